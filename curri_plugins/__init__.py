@@ -1,0 +1,87 @@
+"""A 2D curriculum, KL-adaptive reference updates and Mix-P online sampling for TRL's stock `DPOTrainer`.
+
+The names in `__all__`, here and in `curri_plugins.testing`, are the whole public surface. Those that need torch
+are imported on first use.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from curri_plugins.errors import CurriError, CurriWarning
+from curri_plugins.plugins.hookspecs import hookimpl
+from curri_plugins.plugins.protocols import (
+    Judge,
+    Ordering,
+    Pair,
+    PairSampler,
+    Ranking,
+    Reader,
+    ReadingContext,
+    ReferenceContext,
+    ReferencePolicy,
+    Sample,
+    SamplingContext,
+    Scorer,
+    ScoringContext,
+    Source,
+)
+from curri_plugins.plugins.registry import Registry
+
+if TYPE_CHECKING:
+    from curri_plugins.data.preferences import load_preferences
+    from curri_plugins.data.prompts import online_dataset
+    from curri_plugins.scoring.ahead import score_prompts
+    from curri_plugins.trainer.attach import attach
+    from curri_plugins.trainer.callbacks import (
+        CurriculumCallback,
+        OnlineSamplingCallback,
+        ReferenceUpdateCallback,
+    )
+
+__all__ = [
+    "CurriError",
+    "CurriWarning",
+    "CurriculumCallback",
+    "Judge",
+    "OnlineSamplingCallback",
+    "Ordering",
+    "Pair",
+    "PairSampler",
+    "Ranking",
+    "Reader",
+    "ReadingContext",
+    "ReferenceContext",
+    "ReferencePolicy",
+    "ReferenceUpdateCallback",
+    "Registry",
+    "Sample",
+    "SamplingContext",
+    "Scorer",
+    "ScoringContext",
+    "Source",
+    "attach",
+    "hookimpl",
+    "load_preferences",
+    "online_dataset",
+    "score_prompts",
+]
+
+_IMPORTED_ON_USE = {
+    "CurriculumCallback": "trainer.callbacks",
+    "OnlineSamplingCallback": "trainer.callbacks",
+    "ReferenceUpdateCallback": "trainer.callbacks",
+    "attach": "trainer.attach",
+    "load_preferences": "data.preferences",
+    "online_dataset": "data.prompts",
+    "score_prompts": "scoring.ahead",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _IMPORTED_ON_USE:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_IMPORTED_ON_USE[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

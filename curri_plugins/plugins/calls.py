@@ -1,0 +1,127 @@
+"""Calling a plugin and holding its answer to the contract. Training and `curri_plugins.testing` both come here."""
+
+import inspect
+import json
+import math
+import numbers
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from curri_plugins.errors import CurriError
+from curri_plugins.plugins.protocols import (
+    Cell,
+    ReferenceContext,
+    Row,
+    SamplingContext,
+    ScoringContext,
+    Source,
+    Text,
+)
+from curri_plugins.plugins.resolve import Plugin
+
+
+def score(scorer: Plugin, rows: Sequence[Row], context: ScoringContext, row_numbers: Sequence[int]) -> list[float]:
+    values = _one_each(scorer, scorer.instance(rows, context), len(rows), "rows")
+    scores = [_as_float(value) for value in values]
+    for number, value, result in zip(row_numbers, values, scores, strict=True):
+        if result is None or not math.isfinite(result):
+            raise CurriError(
+                f"The {scorer} gave {value!r} for row {number} (from 0). A score cannot be missing, NaN or infinite: "
+                "correct or remove that row."
+            )
+    return scores  # type: ignore[return-value]
+
+
+def order(ordering: Plugin, cells: Sequence[Cell], seed: int) -> list[Cell]:
+    seeded = {"seed": seed} if "seed" in inspect.signature(ordering.instance).parameters else {}
+    answer = ordering.instance(list(cells), **seeded)
+    try:
+        ordered = [(k, m) for k, m in answer]
+        if sorted(ordered) == sorted(cells):
+            return [(int(k), int(m)) for k, m in ordered]
+    except (TypeError, ValueError):
+        pass
+    raise CurriError(f"The {ordering} must return each of the cells {list(cells)} once, but returned {answer!r}.")
+
+
+def decide(policy: Plugin, context: ReferenceContext) -> float:
+    answer = policy.instance(context)
+    alpha = _as_float(answer)
+    if alpha is None or not 0 <= alpha <= 1:
+        raise CurriError(f"The {policy} must return True, False or a weight from 0 to 1, but returned {answer!r}.")
+    return alpha
+
+
+def name_sources(sampler: Plugin, context: SamplingContext) -> tuple[Source, Source]:
+    answer = sampler.instance(context)
+    try:
+        first, second = (Source(float(policy), float(reference)) for policy, reference in answer)
+    except (TypeError, ValueError):
+        raise CurriError(f"The {sampler} must return two Source(policy, reference), but returned {answer!r}.") from None
+    for source in (first, second):
+        if not (any(source) and all(map(math.isfinite, source))):
+            raise CurriError(f"The {sampler} named {source}. The weights must be finite, and not both 0.")
+        if source.reference and not sampler.trait("needs_reference", True):
+            raise CurriError(f"The {sampler} says needs_reference = False, but named {source}.")
+    return first, second
+
+
+def judge(
+    plugin: Plugin, prompts: list[Text], completions: list[Text], columns: Mapping[str, list[Any]]
+) -> list[float | None]:
+    """One reward a completion; None where the judge gave no finite one."""
+    parameters = inspect.signature(plugin.instance).parameters
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    # TRL passes everything by keyword, so its reward functions may leave `prompts` to **kwargs.
+    by_keyword = "completions" in parameters or not any(
+        parameter.kind in (parameter.POSITIONAL_ONLY, parameter.POSITIONAL_OR_KEYWORD, parameter.VAR_POSITIONAL)
+        for name, parameter in parameters.items()
+        if name not in ("prompts", *columns)
+    )
+    offered = {**columns, "prompts": prompts, "completions": completions} if by_keyword else columns
+    keywords = {name: value for name, value in offered.items() if takes_any or name in parameters}
+    try:
+        answer = plugin.instance(*(() if by_keyword else (prompts, completions)), **keywords)
+    except Exception as error:
+        raise CurriError(f"The {plugin} raised {type(error).__name__}: {error}") from error
+    rewards = []
+    for value in _one_each(plugin, answer, len(completions), "completions"):
+        reward = math.nan if value is None else _as_float(value)
+        if reward is None:
+            raise CurriError(f"The {plugin} returned {value!r}. A reward is a number, or None for no verdict.")
+        rewards.append(reward if math.isfinite(reward) else None)
+    return rewards
+
+
+def export_state(plugin: Plugin) -> Any:
+    """The plugin's state as it will come back from a checkpoint, or None if it keeps none."""
+    saves, loads = plugin.trait("state_dict"), plugin.trait("load_state_dict")
+    if not (saves or loads):
+        return None
+    if not (saves and loads):
+        raise CurriError(f"The {plugin} must offer both state_dict and load_state_dict, or neither.")
+    try:
+        return json.loads(json.dumps(saves()))
+    except TypeError as error:
+        raise CurriError(f"The state_dict of the {plugin} must be JSON (use .tolist() for arrays): {error}") from error
+
+
+def _one_each(plugin: Plugin, answer: Any, expected: int, things: str) -> list[Any]:
+    try:
+        values = None if isinstance(answer, str | Mapping) else list(answer)
+    except TypeError:
+        values = None
+    if values is None or len(values) != expected:
+        given = repr(answer) if values is None else f"{len(values)} scores"
+        raise CurriError(f"The {plugin} returned {given} for {expected} {things}. It must return one number for each.")
+    return values
+
+
+def _as_float(value: Any) -> float | None:
+    """`value` if it is a number of Python's, NumPy's or torch's."""
+    if isinstance(value, float | numbers.Real) or hasattr(value, "item"):
+        try:
+            return float(value)
+        except (TypeError, ValueError, RuntimeError):
+            return None
+    return None

@@ -1,0 +1,204 @@
+"""The nouns of the domain and the kinds of plugin. The docstrings are the contracts.
+
+A plugin that keeps state between calls also offers `state_dict() -> dict` and `load_state_dict(dict)`. The state
+must be JSON, and is kept in each checkpoint.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+if TYPE_CHECKING:
+    import numpy as np
+
+Text = str | list[dict[str, Any]]
+"""A prompt or a response, as TRL has them: a string, or a list of chat messages."""
+
+Row = Mapping[str, Any]
+"""One row of a data set, by column."""
+
+Cell = tuple[int, int]
+"""A cell (k, m) of the grid, counted from 1. k = 1 has the simplest prompts, m = 1 the clearest pairs."""
+
+
+class Source(NamedTuple):
+    """Where a response comes from: each token is drawn from softmax((a · policy + b · reference logits) / T)."""
+
+    policy: float
+    reference: float
+
+
+POLICY = Source(1.0, 0.0)
+REFERENCE = Source(0.0, 1.0)
+
+
+@dataclass(frozen=True)
+class Sample:
+    """One sampled response."""
+
+    token_ids: list[int]
+    """What was drawn, with the end token if one came."""
+    log_probs: list[float]
+    """Of each token, under its source at temperature 1, untruncated."""
+    text: str
+    """The tokens decoded, without special tokens."""
+    truncated: bool
+    """Whether the length limit came before an end token."""
+
+
+class Generate(Protocol):
+    def __call__(
+        self,
+        prompts: Sequence[Text | Row],
+        *,
+        samples: int = 1,
+        max_new_tokens: int = 128,
+        temperature: float = 1.0,
+        top_k: int | None = None,
+        top_p: float | None = None,
+    ) -> list[list[Sample]]:
+        """Sample responses to each prompt, or row, from a random stream that depends on that prompt alone."""
+
+
+@dataclass(frozen=True)
+class ScoringContext:
+    """What a scorer may use. The model behind it is the one that training starts from."""
+
+    tokenizer: Any
+    seed: int
+    encode: Callable[[Text | Row], list[int]]
+    """The token ids that the model reads for a prompt, or a row, with the chat template applied."""
+    generate: Generate
+    log_probs: Callable[[Sequence[Text | Row], Sequence[Text]], list[list[float]]]
+    """`log_probs(prompts, responses)`: the log-probability of each token of each response, end token included."""
+
+
+class Scorer(Protocol):
+    """Gives each row a finite number. For prompts higher is harder; for pairs higher is easier.
+
+    A row's score must not depend on the other rows of its batch. Optional attributes:
+
+    - `columns`: the columns it reads. It gets only those, once for each distinct set of their values. Without it,
+      a scorer gets whole rows: one for each distinct prompt, or each pair. `optional_columns` may be absent.
+    - `cheap = True`: scoring costs less than a look-up would, so every row is scored on every run.
+    - `version`: change it when the scores change, to leave cached ones behind.
+    - `cache_key()`: JSON that stands for its options in the cache key, where they are not JSON themselves.
+
+    A scorer that is a context manager is entered while there are rows to score.
+    """
+
+    def __call__(self, rows: Sequence[Row], context: ScoringContext, /) -> Sequence[float]: ...
+
+
+class Ordering(Protocol):
+    """Returns the given non-empty cells, each once, in training order.
+
+    An ordering that draws at random takes a keyword `seed`, and is given the run's.
+    """
+
+    def __call__(self, cells: list[Cell], /) -> Sequence[Cell]: ...
+
+
+class EstimateKL(Protocol):
+    def __call__(self, *, batches: int = 4, max_new_tokens: int = 64, per: str = "token") -> float:
+        """KL(policy ‖ reference) in nats, on the policy's responses to `batches` steps' worth of stage prompts."""
+
+
+@dataclass(frozen=True)
+class ReferenceContext:
+    """Where the run stands, just after an optimizer step. Steps and stages count from 1."""
+
+    step: int
+    max_steps: int
+    stage: int
+    stage_step: int
+    """Which of its stage's steps this was."""
+    stage_steps: int
+    """How many steps the stage has."""
+    ends_round: bool
+    """Whether this was the last step of a round of online sampling."""
+    estimate_kl: EstimateKL
+
+    @property
+    def ends_stage(self) -> bool:
+        return self.stage_step == self.stage_steps
+
+
+class ReferencePolicy(Protocol):
+    """Called after each optimizer step. Returns α from 0 to 1, for reference ← α · policy + (1 − α) · reference.
+
+    `True` is 1 and `False` is 0. It must decide from the context and its own state alone, so that all processes
+    decide alike. With the attribute `moves = False` it promises always to return 0, and is not called.
+    """
+
+    def __call__(self, context: ReferenceContext, /) -> float: ...
+
+
+@dataclass(frozen=True)
+class SamplingContext:
+    """One prompt in one round."""
+
+    row: Row
+    round: int
+    """From 1."""
+    rng: np.random.Generator
+    """Seeded by the run, the round and the row. Draw from nothing else."""
+
+
+class PairSampler(Protocol):
+    """Names the sources of a prompt's two responses.
+
+    Optional attributes: `needs_reference = False` if it never names the reference; `anchor = "initial"` to mean
+    the starting reference rather than the current one; `reward_margin`, the default scale of the labels.
+    """
+
+    def __call__(self, context: SamplingContext, /) -> Sequence[Source]: ...
+
+
+class Judge(Protocol):
+    """A reward function in TRL's form: one reward a completion, higher is better, `None` or NaN for no verdict.
+
+    It is given those of `completion_ids` and the data set's other columns that its signature takes. A judge that is
+    a context manager is entered while a round is sampled, and left before training goes on.
+    """
+
+    def __call__(self, prompts: list[Text], completions: list[Text], **columns: Any) -> Sequence[float | None]: ...
+
+
+@dataclass(frozen=True)
+class Pair:
+    """A stated preference. Scores are optional; higher is better."""
+
+    prompt: Text
+    chosen: Text
+    rejected: Text
+    score_chosen: float | None = None
+    score_rejected: float | None = None
+    record: Row = field(default_factory=dict)
+    """The record that it was read from, whose other columns the user may keep."""
+
+
+@dataclass(frozen=True)
+class Ranking:
+    """A prompt's responses, each with its score, still to be paired. Higher is better."""
+
+    prompt: Text
+    responses: Sequence[tuple[Text, float]]
+    record: Row = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class ReadingContext:
+    drop: Callable[[str], None]
+    """Count one thing left out, by reason: `drop("deleted message")`. The user is told the totals."""
+
+
+class Reader(Protocol):
+    """Understands one layout of preference data. Records come parsed, with their top-level keys in lower case."""
+
+    def matches(self, record: Row, /) -> bool:
+        """Whether a source that begins with `record` has this layout."""
+
+    def __call__(self, records: Iterable[Row], context: ReadingContext, /) -> Iterable[Pair | Ranking]: ...

@@ -1,0 +1,122 @@
+"""Which plugins are installed. Each package is loaded alone, so that a broken one harms no other."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from importlib import metadata
+from typing import Any
+
+import pluggy
+
+from curri_plugins.errors import CurriError, suggest, warn
+from curri_plugins.plugins import hookspecs
+
+KINDS = ("prompt_scorer", "pair_scorer", "ordering", "reference_policy", "pair_sampler", "judge", "reader")
+OURS = "curri-plugins"
+
+Factory = Callable[..., Any] | str
+"""`factory(**options)` builds a plugin. As `"module:attribute"`, it is imported only when it is asked for."""
+
+
+@dataclass(frozen=True)
+class Entry:
+    kind: str
+    name: str
+    factory: Factory
+    package: str
+    package_version: str
+
+
+class Registry:
+    """What `curri_register` is handed."""
+
+    def __init__(self, package: str = "", package_version: str = "") -> None:
+        self._origin = (package, package_version)
+        self._entries: list[Entry] = []
+
+    def add_prompt_scorer(self, name: str, factory: Factory) -> None:
+        self._add("prompt_scorer", name, factory)
+
+    def add_pair_scorer(self, name: str, factory: Factory) -> None:
+        self._add("pair_scorer", name, factory)
+
+    def add_ordering(self, name: str, factory: Factory) -> None:
+        self._add("ordering", name, factory)
+
+    def add_reference_policy(self, name: str, factory: Factory) -> None:
+        self._add("reference_policy", name, factory)
+
+    def add_pair_sampler(self, name: str, factory: Factory) -> None:
+        self._add("pair_sampler", name, factory)
+
+    def add_judge(self, name: str, factory: Factory) -> None:
+        self._add("judge", name, factory)
+
+    def add_reader(self, name: str, factory: Factory) -> None:
+        self._add("reader", name, factory)
+
+    def _add(self, kind: str, name: str, factory: Factory) -> None:
+        if not isinstance(name, str) or not name:
+            raise CurriError(f"add_{kind} takes a name first, but was given {name!r}.")
+        if not (callable(factory) or (isinstance(factory, str) and ":" in factory)):
+            raise CurriError(f"The factory of {name!r} must be a callable or 'module:attribute', not {factory!r}.")
+        self._entries.append(Entry(kind, name, factory, *self._origin))
+
+
+class Catalogue:
+    """Every registered plugin, and why each broken package could not be loaded."""
+
+    def __init__(self) -> None:
+        self.entries: list[Entry] = []
+        self.broken: dict[str, str] = {}
+
+    def load(self, point: metadata.EntryPoint, package: str, package_version: str) -> None:
+        registry = Registry(package, package_version)
+        try:
+            _call_hook(point.load(), registry)
+        except (Exception, SystemExit) as error:
+            label = f"{point.name!r} of {package}"
+            self.broken[label] = f"{type(error).__name__}: {error}"
+            warn(f"The plugin {label} is broken and was left out: {self.broken[label]}")
+            return
+        for entry in registry._entries:
+            if rivals := self.named(entry.kind, entry.name):
+                outcome = "the built-in one is used" if rivals[0].package == OURS else "neither can be used by name"
+                warn(f"{rivals[0].package} and {package} both register the {entry.kind} {entry.name!r}; {outcome}.")
+            self.entries.append(entry)
+
+    def names(self, kind: str) -> list[str]:
+        return list(dict.fromkeys(entry.name for entry in self.entries if entry.kind == kind))
+
+    def named(self, kind: str, name: str) -> list[Entry]:
+        return [entry for entry in self.entries if (entry.kind, entry.name) == (kind, name)]
+
+    def find(self, kind: str, name: str) -> Entry:
+        found = self.named(kind, name)
+        if not found:
+            causes = "".join(f" The plugin {label} may have it, but is broken: {c}" for label, c in self.broken.items())
+            raise CurriError(f"There is no {kind} named {name!r}. {suggest(name, self.names(kind))}{causes}")
+        if len(found) > 1 and found[0].package != OURS:
+            packages = " and ".join(entry.package for entry in found)
+            raise CurriError(f"{packages} each register the {kind} {name!r}. Uninstall one, or pass an instance.")
+        return found[0]
+
+
+def _call_hook(module: object, registry: Registry) -> None:
+    manager = pluggy.PluginManager(hookspecs.PROJECT)
+    manager.add_hookspecs(hookspecs)
+    manager.register(module)
+    manager.check_pending()  # A misspelt hook.
+    if not manager.hook.curri_register.get_hookimpls():
+        raise CurriError("it has no function curri_register(registry) under @curri_plugins.hookimpl.")
+    manager.hook.curri_register(registry=registry)
+
+
+@functools.cache
+def catalogue() -> Catalogue:
+    found = Catalogue()
+    # Each built-in has a `version` of its own where that matters, so that an upgrade alone empties no cache.
+    found.load(metadata.EntryPoint("builtin", "curri_plugins.builtin", hookspecs.PROJECT), OURS, "")
+    for point in sorted(metadata.entry_points(group=hookspecs.PROJECT), key=lambda point: point.value):
+        found.load(point, *((point.dist.name, point.dist.version) if point.dist else (point.name, "")))
+    return found

@@ -1,0 +1,105 @@
+"""From a plugin argument (a name, a dict with options, an instance or a function) to the plugin."""
+
+import inspect
+import json
+import pkgutil
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+from curri_plugins.errors import CurriError, suggest
+from curri_plugins.plugins.registry import Entry, catalogue
+
+Spec = str | Mapping[str, Any] | Callable[..., Any]
+
+
+@dataclass(frozen=True)
+class Plugin:
+    kind: str
+    name: str
+    instance: Any
+    options: Mapping[str, Any]
+    entry: Entry | None
+    """None for an instance or a function."""
+
+    def __str__(self) -> str:
+        return f"{self.kind.replace('_', ' ')} {self.name!r}"
+
+    def trait(self, name: str, default: Any = None) -> Any:
+        """One of the optional attributes that `protocols` lists."""
+        return getattr(self.instance, name, default)
+
+    def entered(self) -> AbstractContextManager[Any]:
+        """A scorer or a judge that is a context manager is entered for each spell of its work."""
+        return self.instance if isinstance(self.instance, AbstractContextManager) else nullcontext()
+
+    def describe(self) -> dict[str, Any]:
+        """Its name and options as JSON, for the run's files. An option that may be a secret is left out."""
+        options = {key: value for key, value in self.options.items() if not key.lower().endswith(_SECRETS)}
+        return json.loads(json.dumps({"name": self.name, **options}, default=lambda value: type(value).__name__))
+
+    def cache_key(self) -> Any:
+        """All that its results depend on, as JSON; or None where we cannot know, and so must not cache."""
+        identity = [self.kind, self.name, self.trait("version"), self.entry and self.entry.package_version]
+        if own_key := self.trait("cache_key"):
+            return [*identity, own_key()]
+        try:
+            return [*identity, json.dumps(self.options, sort_keys=True)] if self.entry else None
+        except TypeError:
+            return None
+
+
+_SECRETS = ("key", "token", "secret", "password", "headers")
+
+
+def resolve(kind: str, spec: Spec, **options: Any) -> Plugin:
+    """Build the plugin that `spec` asks for. `options` add to those of a dict."""
+    if isinstance(spec, Mapping):
+        if not isinstance(spec.get("name"), str):
+            raise CurriError(f"A {kind} given as a dict needs a 'name'. {suggest('', catalogue().names(kind))}")
+        if twice := sorted(options.keys() & spec.keys()):
+            raise CurriError(f"The {kind}'s option {twice[0]!r} is given twice. Keep one.")
+        options = {**spec, **options}
+        spec = options.pop("name")
+    if isinstance(spec, str):
+        entry = catalogue().find(kind, spec)
+        return Plugin(kind, spec, _build(entry, options), options, entry)
+    if isinstance(spec, type):
+        raise CurriError(f"The {kind} {spec.__name__} is a class. Pass an instance: {spec.__name__}().")
+    if not callable(spec):
+        raise CurriError(f"A {kind} is a name, a dict with a 'name', or a callable; {spec!r} is none of them.")
+    name = getattr(spec, "__name__", type(spec).__name__)
+    if options:
+        raise CurriError(f"The {kind} {name!r} is built already, so it cannot take {sorted(options)}. Remove them.")
+    return Plugin(kind, name, spec, {}, None)
+
+
+def load_factory(entry: Entry) -> Callable[..., Any]:
+    if not isinstance(entry.factory, str):
+        return entry.factory
+    try:
+        return pkgutil.resolve_name(entry.factory)
+    except Exception as error:
+        raise CurriError(
+            f"The {entry.kind} {entry.name!r} of {entry.package} cannot be imported from {entry.factory}: "
+            f"{type(error).__name__}: {error}"
+        ) from error
+
+
+def _build(entry: Entry, options: Mapping[str, Any]) -> Any:
+    factory = load_factory(entry)
+    signature = inspect.signature(factory)
+    label = f"The {entry.kind} {entry.name!r}"
+    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in signature.parameters.values()):
+        for option in options:
+            if option not in signature.parameters:
+                raise CurriError(f"{label} has no option {option!r}. {suggest(option, signature.parameters)}")
+    try:
+        signature.bind(**options)
+    except TypeError as error:
+        raise CurriError(f"{label} is {error}. Pass {{'name': {entry.name!r}, ...}} with that option.") from None
+    plugin = factory(**options)
+    if not callable(plugin):
+        raise CurriError(f"{label} must be callable, but its factory returned {plugin!r}.")
+    return plugin

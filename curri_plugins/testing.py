@@ -1,0 +1,223 @@
+"""Contract checks for plugin authors. Each raises `AssertionError`, with the reason, on a plugin that is wrong.
+
+A check takes what a callback would (a name, a dict with options, an instance or a function), or a class. None needs
+a download. Use them in your own tests:
+
+    def test_contract():
+        check_ordering("my_ordering")
+"""
+
+import copy
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from curri_plugins.errors import CurriError
+from curri_plugins.plugins import calls
+from curri_plugins.plugins.protocols import (
+    Pair,
+    Ranking,
+    ReadingContext,
+    ReferenceContext,
+    Row,
+    Sample,
+    SamplingContext,
+    ScoringContext,
+    Text,
+)
+from curri_plugins.plugins.resolve import Plugin, resolve
+from curri_plugins.seeds import stream
+
+__all__ = [
+    "check_judge",
+    "check_ordering",
+    "check_pair_sampler",
+    "check_pair_scorer",
+    "check_prompt_scorer",
+    "check_reader",
+    "check_reference_policy",
+]
+
+_ROWS = [
+    {"prompt": prompt, "chosen": chosen, "rejected": rejected, "score_chosen": high, "score_rejected": low}
+    for prompt, chosen, rejected, high, low in [
+        ("Name a colour.", " Deep blue.", " Seven.", 9.0, 2.0),
+        ("Why is the sky blue, and why are sunsets red?", " Air scatters short waves more.", "", 8.0, 7.5),
+        ("Hi", " Hello! How can I help?", " Go away.", 5.0, 5.0),
+        ("Übersetze: 猫", " cat", " a small dog that barks", 6.0, 1.0),
+    ]
+]
+
+
+def check_prompt_scorer(scorer: Any, rows: Sequence[Row] | None = None) -> None:
+    """One finite number a row, the same in any batch. Pass `rows` if it reads columns of its own."""
+    _check_scorer("prompt_scorer", scorer, rows or _ROWS)
+
+
+def check_pair_scorer(scorer: Any, rows: Sequence[Row] | None = None) -> None:
+    """One finite number a row, the same in any batch. Pass `rows` if it reads columns of its own."""
+    _check_scorer("pair_scorer", scorer, rows or _ROWS)
+
+
+def check_ordering(ordering: Any) -> None:
+    """Each cell once, on full grids and on those with holes; the same order every time."""
+    with _checking("ordering", ordering) as build:
+        plugin = build()
+        grids = [list(itertools.product(range(1, k + 1), range(1, m + 1))) for k, m in [(1, 1), (1, 4), (3, 3), (5, 2)]]
+        for cells in [*grids, [(1, 1), (1, 3), (2, 2), (3, 1)], [(1, 2), (2, 1)]]:
+            orders = [calls.order(plugin, cells, seed=0) for _ in range(3)]
+            _require(orders[0] == orders[1] == orders[2], plugin, "gives another order each time. Draw from `seed`.")
+
+
+def check_reference_policy(policy: Any) -> None:
+    """A weight from 0 to 1 at every step, and the same decisions when resumed from its state at any step."""
+
+    def decide(plugin: Plugin, step: int) -> float:
+        stage, stage_step = divmod(step, 60)
+        kl = 0.2 * stream("kl", step).random()
+        context = ReferenceContext(step + 1, 180, stage + 1, stage_step + 1, 60, step == 119, lambda **_: kl)
+        alpha = calls.decide(plugin, context)
+        _require(plugin.trait("moves", True) or not alpha, plugin, "says moves = False, but moved.")
+        return alpha
+
+    with _checking("reference_policy", policy) as build:
+        _check_resumes(build, decide, 180)
+
+
+def check_pair_sampler(sampler: Any) -> None:
+    """Two valid sources a prompt, drawn from the context's generator alone."""
+
+    def name_sources(plugin: Plugin, call: int) -> Any:
+        context = SamplingContext(_ROWS[call % len(_ROWS)], call // 20 + 1, stream("sampler", call))
+        return calls.name_sources(plugin, context)
+
+    with _checking("pair_sampler", sampler) as build:
+        _check_resumes(build, name_sources, 60)
+
+
+def check_judge(
+    judge: Any,
+    prompts: Sequence[Text] | None = None,
+    completions: Sequence[Text] | None = None,
+    **columns: Sequence[Any],
+) -> None:
+    """One reward a completion, an empty one included, and the same in any batch. Pass the `columns` that it reads."""
+    prompts = prompts or [str(row["prompt"]) for row in _ROWS]
+    completions = completions or [str(_ROWS[n % len(_ROWS)]["rejected"]) for n in range(len(prompts))]
+    lengths = [len(completion) for completion in completions]
+    columns = {"completion_ids": [list(range(length + 1)) for length in lengths], **columns}
+
+    def rewards(plugin: Plugin, places: list[int]) -> list[float | None]:
+        picked = {name: [values[place] for place in places] for name, values in columns.items()}
+        return calls.judge(plugin, [prompts[p] for p in places], [completions[p] for p in places], picked)
+
+    with _checking("judge", judge) as build, (plugin := build()).entered():
+        _require(any(r is not None for r in rewards(plugin, list(range(len(prompts))))), plugin, "gave no verdict.")
+        _check_batch_independence(plugin, rewards, len(prompts))
+
+
+def check_reader(reader: Any, records: Sequence[Row]) -> None:
+    """It recognises `records`, a sample of its layout, and no others; and reads well-formed pairs or rankings."""
+    with _checking("reader", reader) as build:
+        plugin = build()
+        _require(
+            bool(plugin.trait("matches")) and plugin.instance.matches(records[0]), plugin, "does not match its sample."
+        )
+        _require(not plugin.instance.matches({"unrelated": 1}), plugin, "matches a layout that is not its own.")
+        # An iterator, as in use: a reader that goes through its records twice finds none the second time.
+        items = list(plugin.instance(iter(records), ReadingContext(lambda reason: None)))
+        _require(bool(items), plugin, "read nothing from its sample.")
+        for item in items:
+            _require(isinstance(item, Pair | Ranking), plugin, f"must yield a Pair or a Ranking, not {item!r}.")
+            scored = item.responses if isinstance(item, Ranking) else [(item.chosen, 0), (item.rejected, 0)]
+            for text, score in [(item.prompt, 0), *scored]:
+                _require(isinstance(text, str | list), plugin, f"gave {text!r}, which is neither text nor messages.")
+                _require(isinstance(score, int | float) and math.isfinite(score), plugin, f"gave the score {score!r}.")
+
+
+@contextmanager
+def _checking(kind: str, spec: Any) -> Iterator[Callable[[], Plugin]]:
+    """Yields a builder of fresh copies, and turns a breach of contract into a failed assertion."""
+
+    def build() -> Plugin:
+        is_named = isinstance(spec, str | Mapping)
+        return resolve(kind, spec if is_named else spec() if isinstance(spec, type) else copy.deepcopy(spec))
+
+    try:
+        calls.export_state(build())
+        yield build
+    except CurriError as error:
+        raise AssertionError(str(error)) from error
+
+
+def _require(holds: bool, plugin: Plugin, otherwise: str) -> None:
+    if not holds:
+        raise AssertionError(f"The {plugin} {otherwise}")
+
+
+def _check_scorer(kind: str, scorer: Any, rows: Sequence[Row]) -> None:
+    context = ScoringContext(None, 0, _encode, _generate, _log_probs)
+
+    def scores(plugin: Plugin, places: list[int]) -> list[float]:
+        columns = plugin.trait("columns")
+        shown = [*columns, *plugin.trait("optional_columns", ())] if columns is not None else list(rows[0])
+        given = [{name: rows[place][name] for name in shown if name in rows[place]} for place in places]
+        try:
+            return calls.score(plugin, given, context, places)
+        except KeyError as error:
+            raise AssertionError(f"The {plugin} reads the column {error}, but is given only {shown}.") from error
+
+    with _checking(kind, scorer) as build, (plugin := build()).entered():
+        _check_batch_independence(plugin, scores, len(rows))
+
+
+def _check_batch_independence(plugin: Plugin, run: Callable[[Plugin, list[int]], Sequence[Any]], count: int) -> None:
+    together, backwards = run(plugin, list(range(count))), run(plugin, list(range(count))[::-1])[::-1]
+    alone = [run(plugin, [place])[0] for place in range(count)]
+    as_array = functools.partial(np.array, dtype=float)
+    same = all(
+        np.allclose(as_array(together), as_array(other), 1e-3, 1e-4, equal_nan=True) for other in (backwards, alone)
+    )
+    _require(same, plugin, f"depends on the batch or on chance: {together} together, {alone} one by one.")
+
+
+def _check_resumes(build: Callable[[], Plugin], call: Callable[[Plugin, int], Any], count: int) -> None:
+    unbroken, states, answers = build(), [], []
+    for number in range(count):
+        states.append(calls.export_state(unbroken))
+        answers.append(call(unbroken, number))
+    for start in (0, 1, count // 3 + 1, count // 2 + 7):
+        resumed = build()
+        if states[start] is not None:
+            resumed.instance.load_state_dict(states[start])
+        same = [call(resumed, number) for number in range(start, count)] == answers[start:]
+        _require(
+            same,
+            resumed,
+            "answers differently when resumed. Keep all its state in state_dict, and use no global generator.",
+        )
+
+
+def _encode(prompt: Text | Row) -> list[int]:
+    return list(str(prompt["prompt"] if isinstance(prompt, Mapping) else prompt).encode())
+
+
+def _generate(
+    prompts: Sequence[Text | Row], *, samples: int = 1, max_new_tokens: int = 128, **_: Any
+) -> list[list[Sample]]:
+    """A stand-in for a model: random letters, which depend on the prompt alone."""
+    groups = []
+    for rng in (stream(_encode(prompt)) for prompt in prompts):
+        drawn = [rng.integers(97, 123, rng.integers(min(max_new_tokens, 8)) + 1).tolist() for _ in range(samples)]
+        groups.append([Sample(ids, (-rng.random(len(ids))).tolist(), bytes(ids).decode(), False) for ids in drawn])
+    return groups
+
+
+def _log_probs(prompts: Sequence[Text | Row], responses: Sequence[Text]) -> list[list[float]]:
+    pairs = zip(prompts, responses, strict=True)
+    return [(-stream(_encode(prompt), response).random(len(response) + 1)).tolist() for prompt, response in pairs]
