@@ -1,0 +1,71 @@
+"""A schedule as users read it: a table before the first step, and JSON for `plan.json`."""
+
+from typing import Any
+
+import numpy as np
+
+from curri_plugins.curriculum.grid import Grid, Scores
+from curri_plugins.curriculum.schedule import Schedule
+from curri_plugins.plugins.protocols import Cell
+
+
+def describe(grid: Grid, schedule: Schedule, prompt_complexity: Scores, distinguishability: Scores) -> dict[str, Any]:
+    """Steps count from 1 here, as in the trainer's logs."""
+    visits = np.bincount(schedule.slots, minlength=len(prompt_complexity))
+    cells = [
+        {
+            "cell": list(cell),
+            "stage": stage.number,
+            "rows": len(rows := grid.cells[cell]),
+            "passes": float(visits[rows].mean()),
+            "prompt_complexity": [float(prompt_complexity[rows].min()), float(prompt_complexity[rows].max())],
+            "distinguishability": [float(distinguishability[rows].min()), float(distinguishability[rows].max())],
+        }
+        for stage in schedule.stages
+        for cell in stage.cells
+    ]
+    stages = [
+        {
+            "stage": stage.number,
+            "cells": [list(cell) for cell in stage.cells],
+            "rows": len(stage.rows),
+            "steps": len(stage.steps),
+            "first_step": stage.steps.start + 1,
+        }
+        for stage in schedule.stages
+    ]
+    return {
+        "grid": list(grid.shape),
+        "rows": len(visits),
+        "unseen_rows": int((visits == 0).sum()),
+        "steps": len(schedule.steps),
+        "stages": stages,
+        "cells": cells,
+        "empty_cells": [list(cell) for cell in grid.empty_cells],
+    }
+
+
+def render(plan: dict[str, Any]) -> str:
+    """The cells in training order."""
+    table = [("stage", "cell (k,m)", "rows", "steps", "passes", "prompt complexity", "distinguishability")]
+    for cell in plan["cells"]:
+        stage = plan["stages"][cell["stage"] - 1]
+        steps = str(stage["steps"]) if cell["cell"] == stage["cells"][0] else "shared"
+        counts = (str(cell["rows"]), steps, f"{cell['passes']:.2f}")
+        spans = (_span(*cell["prompt_complexity"]), _span(*cell["distinguishability"]))
+        table.append((str(cell["stage"]), _label(cell["cell"]), *counts, *spans))
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    lines = ["  ".join(text.rjust(width) for text, width in zip(row, widths, strict=True)) for row in table]
+    if plan["empty_cells"]:
+        lines.append(f"Empty cells, skipped: {' '.join(map(_label, plan['empty_cells']))}")
+    if plan["unseen_rows"]:
+        lines.append(f"{plan['unseen_rows']} of the {plan['rows']} rows are not reached in these steps.")
+    return "\n".join(lines)
+
+
+def _label(cell: Cell) -> str:
+    return f"({cell[0]},{cell[1]})"
+
+
+def _span(low: float, high: float) -> str:
+    return f"{low:.4g}" if low == high else f"{low:.4g} to {high:.4g}"

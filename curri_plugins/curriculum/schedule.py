@@ -1,0 +1,150 @@
+"""One traversal of the grid: which rows each optimizer step trains on.
+
+The trainer decides how many steps there are and how many rows each takes. Laid end to end, those places for rows
+are the *slots*. A pacing says which cell owns each slot; each cell then fills its slots with shuffled passes.
+"""
+
+import bisect
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from curri_plugins.curriculum.grid import Rows
+from curri_plugins.plugins.protocols import Cell
+from curri_plugins.seeds import stream
+
+PACINGS = ("proportional", "equal")
+
+
+@dataclass(frozen=True)
+class Stage:
+    number: int
+    cells: tuple[Cell, ...]
+    """One cell, or neighbours that had to share their steps."""
+    steps: range
+    """Optimizer steps, from 0."""
+    rows: Rows
+
+
+@dataclass(frozen=True)
+class Schedule:
+    stages: list[Stage]
+    slots: Rows
+    """The row in each slot."""
+    offsets: Rows
+    """The first slot of each step, and then the number of slots."""
+    seed: int
+
+    @property
+    def steps(self) -> range:
+        return range(self.stages[0].steps.start, self.stages[-1].steps.stop)
+
+    def stage_at(self, step: int) -> Stage:
+        return self.stages[bisect.bisect_right(self.stages, step, key=lambda stage: stage.steps.start) - 1]
+
+    def rows_at(self, step: int, multiple_of: int = 1) -> Rows:
+        """The rows of `step`, filled up to a multiple of `multiple_of` from the current stage."""
+        position = step - self.steps.start
+        rows = self.slots[self.offsets[position] : self.offsets[position + 1]]
+        if missing := -len(rows) % multiple_of:
+            filling = shuffled_passes(self.stage_at(step).rows, missing, stream(self.seed, "fill", step))
+            return np.concatenate([rows, filling])
+        return rows
+
+
+def build_schedule(
+    cells: Mapping[Cell, Rows],
+    step_sizes: Sequence[int] | Rows,
+    *,
+    pacing: str = "proportional",
+    smoothing: float = 0.0,
+    seed: int = 0,
+    first_step: int = 0,
+) -> Schedule:
+    """Traverse `cells`, in the order given, over steps that take `step_sizes` rows each."""
+    offsets = np.concatenate([[0], np.cumsum(step_sizes)])
+    names, members = list(cells), list(cells.values())
+    if pacing == "equal":
+        groups = [group.tolist() for group in np.array_split(np.arange(len(names)), min(len(names), len(step_sizes)))]
+        suppliers = [np.concatenate([members[index] for index in group]) for group in groups]
+        owners, bounds = _pace_equally(len(groups), offsets, smoothing)
+    else:
+        suppliers = members
+        sizes = np.array([len(rows) for rows in members])
+        owners, starts = _pace_proportionally(sizes, int(offsets[-1]), smoothing, stream(seed, "allowance"))
+        groups, bounds = _round_to_steps(starts, offsets)
+
+    slots = np.empty(len(owners), dtype=np.int64)
+    for number, rows in enumerate(suppliers):
+        owned = np.flatnonzero(owners == number)
+        slots[owned] = shuffled_passes(rows, len(owned), stream(seed, "passes", number))
+    stages = [
+        Stage(
+            number=number + 1,
+            cells=tuple(names[index] for index in group),
+            steps=range(first_step + bounds[number], first_step + bounds[number + 1]),
+            rows=np.concatenate([members[index] for index in group]),
+        )
+        for number, group in enumerate(groups)
+    ]
+    return Schedule(stages, slots, offsets, seed)
+
+
+def shuffled_passes(rows: Rows, count: int, rng: np.random.Generator) -> Rows:
+    """The first `count` of an endless series of passes over `rows`, each in a new order."""
+    passes = np.tile(rows, (-(-count // len(rows)), 1))
+    return rng.permuted(passes, axis=1).ravel()[:count]
+
+
+def _pace_equally(stages: int, offsets: Rows, smoothing: float) -> tuple[Rows, list[int]]:
+    """The owner of each slot, and the steps at which the stages begin and end."""
+    bounds = np.arange(stages + 1) * (len(offsets) - 1) // stages
+    starts = offsets[bounds]
+    owners = np.repeat(np.arange(stages), np.diff(starts))
+    for stage in range(1, stages):
+        _blend(owners, stage, starts[stage], borrowed=int(smoothing * (starts[stage + 1] - starts[stage]) / 2))
+    return owners, bounds.tolist()
+
+
+def _pace_proportionally(sizes: Rows, total: int, smoothing: float, rng: np.random.Generator) -> tuple[Rows, Rows]:
+    """The owner of each slot, and the slots at which the cells' turns begin and end."""
+    # The random offset decides which cells are rounded down, so that it is not always the last that loses a row.
+    rows = int(sizes.sum())
+    starts = np.concatenate([[0], (np.cumsum(sizes) * total + rng.integers(rows)) // rows])
+    allowances = np.diff(starts)
+    owners = np.repeat(np.arange(len(sizes)), allowances)
+    # A turn begins early by the rows that it borrows, so no count changes. Its length depends on what the next turn
+    # borrows from it, hence last to first: 2 · borrowed = smoothing · (own slots + borrowed).
+    for cell in range(len(sizes) - 1, 0, -1):
+        own = starts[cell + 1] - starts[cell]
+        borrowed = min(int(smoothing * own / (2 - smoothing)), int(allowances[cell - 1]) // 2)
+        starts[cell] -= borrowed
+        _blend(owners, cell, starts[cell], borrowed)
+    return owners, starts
+
+
+def _blend(owners: Rows, owner: int, start: int, borrowed: int) -> None:
+    """Give `borrowed` of the 2 · `borrowed` slots from `start` to the previous owner, at a share that falls to 0."""
+    if borrowed:
+        elapsed = np.arange(2 * borrowed + 1)
+        given = np.floor(elapsed - elapsed**2 / (4 * borrowed) + 0.5)  # The integral of the share, rounded.
+        owners[start : start + 2 * borrowed] = owner - np.diff(given).astype(np.int64)
+
+
+def _round_to_steps(starts: Rows, offsets: Rows) -> tuple[list[list[int]], list[int]]:
+    """The cells of each stage, and the steps at which the stages begin and end.
+
+    A stage begins at the step boundary nearest to its cell's turn, as long as that leaves the previous stage a step
+    and this one a step of its turn. A cell with no such step joins the previous stage.
+    """
+    groups, bounds = [[0]], [0]
+    for cell in range(1, len(starts) - 1):
+        last_step = int(np.searchsorted(offsets, starts[cell + 1])) - 1
+        if starts[cell] in (0, starts[cell + 1]) or last_step <= bounds[-1]:
+            groups[-1].append(cell)
+            continue
+        nearest = int(np.abs(offsets - starts[cell]).argmin())
+        groups.append([cell])
+        bounds.append(min(max(nearest, bounds[-1] + 1), last_step))
+    return groups, [*bounds, len(offsets) - 1]
