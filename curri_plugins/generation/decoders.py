@@ -1,0 +1,62 @@
+"""What the engine needs of a decoder, and which one a model gets."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from curri_plugins.attention.route import obstacle
+from curri_plugins.generation.network import Network
+from curri_plugins.generation.plain_decoder import PlainDecoder
+from curri_plugins.generation.routed_decoder import RoutedDecoder
+from curri_plugins.generation.rows import Request, Response
+
+
+class Decoder(Protocol):
+    """One model's cache. Logits are (rows, vocabulary)."""
+
+    refills: bool
+    """Whether it can admit rows while others are live."""
+
+    @property
+    def rows(self) -> list[Response]: ...
+
+    @property
+    def tokens_held(self) -> int: ...
+
+    def admit(self, rows: Sequence[Response]) -> Tensor:
+        """Append `rows`, read their prompts, and return the logits of their first tokens."""
+
+    def step(self) -> Tensor:
+        """Read each live row's newest token, and return the logits of its next."""
+
+    def release_finished(self) -> None: ...
+
+
+def open_decoder(network: Network) -> Decoder:
+    if network.can_be_routed is None:
+        network.can_be_routed = obstacle(network.base) is None and _routing_is_faithful(network)
+    return RoutedDecoder(network) if network.can_be_routed else PlainDecoder(network)
+
+
+def _routing_is_faithful(network: Network) -> bool:
+    """Decode two short sequences and compare with a plain pass, so that an unknown model is never silently wrong."""
+    sequences = [[token % network.vocabulary_size for token in tokens] for tokens in ([5, 9, 4, 7, 6], [8, 3, 11])]
+    inputs = [torch.tensor([sequence], device=network.device) for sequence in sequences]
+    expected = torch.stack(
+        [network(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False).logits[0, -2:] for ids in inputs]
+    )
+    rows = [Response(Request(tuple(sequence[:-1]), 0, 2)) for sequence in sequences]
+    decoder = RoutedDecoder(network)
+    try:
+        first = decoder.admit(rows)
+        for row, sequence in zip(rows, sequences, strict=True):
+            row.token_ids.append(sequence[-1])
+        found = torch.stack([first, decoder.step()], dim=1)
+    except (AttributeError, IndexError, KeyError, RuntimeError, TypeError, ValueError):
+        return False  # The model does something with its mask, or its positions, that a route cannot follow.
+    # Logits that survive a trip through 16 bits were computed in 16 bits, whatever their dtype says now.
+    is_coarse = any(torch.equal(expected.to(dtype).to(expected), expected) for dtype in (torch.bfloat16, torch.float16))
+    error = (found.float() - expected.float()).square().mean().sqrt()
+    return bool(error <= (0.1 if is_coarse else 1e-3) * expected.float().std())

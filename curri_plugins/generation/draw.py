@@ -1,0 +1,56 @@
+"""From logits to tokens, as pure functions of tensors."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from curri_plugins.errors import check_count, check_number
+
+
+@dataclass(frozen=True)
+class Decoding:
+    """How tokens are drawn. A model's own `generation_config` has no say."""
+
+    temperature: float = 1.0
+    top_k: int | None = None
+    top_p: float | None = None
+
+    def __post_init__(self) -> None:
+        check_number("temperature", self.temperature, above=True)
+        if self.top_k is not None:
+            check_count("top_k", self.top_k)
+        if self.top_p is not None:
+            check_number("top_p", self.top_p, 0, 1, above=True)
+
+
+def distribution(logits: Tensor, decoding: Decoding) -> Tensor:
+    """(rows, vocabulary) logits to probabilities, not normalised after truncation: temperature, top-k, top-p."""
+    probabilities = (logits if decoding.temperature == 1 else logits / decoding.temperature).softmax(-1)
+    if decoding.top_k is None and decoding.top_p is None:
+        return probabilities
+    ranked, tokens = probabilities.topk(min(decoding.top_k or logits.shape[-1], logits.shape[-1]))
+    if decoding.top_p is not None:
+        mass = ranked.cumsum(-1)
+        ranked = ranked.masked_fill(mass - ranked >= decoding.top_p * mass[:, -1:], 0)
+    return torch.zeros_like(probabilities).scatter_(-1, tokens, ranked)
+
+
+def draw(logits: Tensor, uniforms: Tensor, decoding: Decoding) -> tuple[Tensor, Tensor]:
+    """One token a row by inverse CDF, and its log-probability at temperature 1, untruncated. Each is (rows,)."""
+    probabilities = distribution(logits, decoding)
+    mass = probabilities.cumsum(-1)
+    total = mass[:, -1:]
+    # Strictly below the total, or rounding could step past the last token that has any probability.
+    targets = torch.minimum(uniforms[:, None] * total, total.nextafter(torch.zeros_like(total)))
+    tokens = torch.searchsorted(mass, targets, right=True).clamp_(max=logits.shape[-1] - 1)
+    if decoding == Decoding():
+        return tokens[:, 0], probabilities.gather(-1, tokens)[:, 0].log()
+    return tokens[:, 0], logits.gather(-1, tokens)[:, 0] - logits.logsumexp(-1)
+
+
+def exact_kl(policy_logits: Tensor, reference_logits: Tensor) -> Tensor:
+    """KL(policy ‖ reference) over the vocabulary: (rows, vocabulary) twice to (rows,)."""
+    policy, reference = policy_logits.log_softmax(-1), reference_logits.log_softmax(-1)
+    terms = torch.where(policy.isneginf(), 0, policy.exp() * (policy - reference))
+    return terms.sum(-1).clamp_(min=0)  # Rounding can take a KL near 0 below it.

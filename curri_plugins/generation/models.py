@@ -1,0 +1,98 @@
+"""The models of a run, and how the ranks share a phase of sampling from them."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from typing import TypeVar
+
+import torch
+
+from curri_plugins import ranks
+from curri_plugins.generation.engine import TOKEN_BUDGET, Engine
+from curri_plugins.generation.network import Network
+from curri_plugins.generation.text import Codec
+from curri_plugins.weights import sharding
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+class Models:
+    def __init__(
+        self,
+        policy: Network,
+        reference: Network | None,
+        codec: Codec,
+        *,
+        gather: bool = True,
+        token_budget: int = TOKEN_BUDGET,
+    ) -> None:
+        """With `gather`, sharded weights are gathered for a whole phase if they fit."""
+        self.policy, self.reference, self.codec = policy, reference, codec
+        self.engine = Engine(policy, reference, codec.end_tokens, token_budget)
+        self._gather = gather
+        self._in_lockstep = False
+
+    @property
+    def context_length(self) -> int | None:
+        return min(filter(None, (network.context_length for network in self.engine.networks)), default=None)
+
+    @contextmanager
+    def phase(self) -> Iterator[None]:
+        """Every rank enters this around its calls to `in_chunks` and `on_each`."""
+        sharded = [network.module for network in self.engine.networks if sharding.is_sharded(network.module)]
+        gathers = bool(sharded) and self._gather and all(ranks.gather(self._has_room_for(sharded)))
+        self._in_lockstep = bool(sharded) and not gathers
+        with sharding.gathered(sharded) if gathers else nullcontext():
+            yield
+        for module in sharded:
+            sharding.parameters(module)  # Lets go of what the last forward pass left gathered.
+
+    def in_chunks(
+        self, work: Callable[[Sequence[Item]], Sequence[Result]], items: Sequence[Item], per_rank: int
+    ) -> Iterator[tuple[Sequence[Item], list[Result]]]:
+        """`ranks.in_chunks`, for work that runs the models."""
+
+        def work_in_step(share: Sequence[Item]) -> Sequence[Result]:
+            with self._lockstep() if self._in_lockstep else nullcontext():
+                return work(share) if share else []
+
+        return ranks.in_chunks(work_in_step, items, per_rank)
+
+    def differ(self, prompt: Sequence[int]) -> bool:
+        """Whether the policy and the reference give different logits anywhere on `prompt`. Call it in a phase."""
+        outputs = []
+        for network in self.engine.networks:
+            with network.evaluating():
+                ids = torch.tensor([prompt], device=network.device)
+                outputs.append(
+                    network(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False).logits.cpu()
+                )
+        return any(ranks.gather(not torch.equal(outputs[0], outputs[-1])))
+
+    def _has_room_for(self, modules: Sequence[torch.nn.Module]) -> bool:
+        if self.policy.device.type != "cuda":
+            return True
+        torch.cuda.empty_cache()
+        free, _ = torch.cuda.mem_get_info()
+        return sum(map(sharding.whole_size, dict.fromkeys(modules))) < 0.7 * free  # The caches need the rest.
+
+    @contextmanager
+    def _lockstep(self) -> Iterator[None]:
+        """A forward pass on sharded weights needs every rank, so a rank that has no use for it runs a blank one."""
+        for number, network in enumerate(self.engine.networks):
+            network.before_forward = functools.partial(self._wait_for_turn, number)
+        try:
+            yield
+        finally:
+            for network in self.engine.networks:
+                network.before_forward = lambda: None
+            self._wait_for_turn(None)
+
+    def _wait_for_turn(self, wanted: int | None) -> None:
+        """Return when all ranks are about to run the network `wanted`; with None, when none has any left to run."""
+        while (turn := min({*ranks.gather(wanted)} - {None}, default=None)) != wanted:  # type: ignore[type-var]
+            assert turn is not None
+            network = self.engine.networks[turn]
+            with network.evaluating():
+                network.forward(input_ids=torch.zeros(1, 1, dtype=torch.long, device=network.device), use_cache=False)

@@ -1,0 +1,1 @@
+"""Reading and writing weights, whether they are whole, sharded or an adapter."""
