@@ -1,0 +1,1 @@
+"""The built-in judges, and what a `judge=` argument means."""

@@ -1,0 +1,35 @@
+"""A `judge=` argument takes more than other plugin arguments do: also a reward model, its name or its folder."""
+
+import difflib
+import os
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from curri_plugins.errors import CurriError
+from curri_plugins.plugins.registry import catalogue
+from curri_plugins.plugins.resolve import Plugin, resolve
+
+
+def resolve_judge(judge: Any) -> Plugin:
+    if judge is None:
+        raise CurriError(
+            "Online sampling needs a judge: pass judge=, with a reward model's name or folder, "
+            "or a function f(prompts, completions, **columns) that returns one number a completion."
+        )
+    if _is_reward_model(judge):
+        return resolve("judge", "reward_model", model=os.fspath(judge) if isinstance(judge, os.PathLike) else judge)
+    return resolve("judge", judge)
+
+
+def _is_reward_model(judge: Any) -> bool:
+    if not isinstance(judge, str):
+        return isinstance(judge, os.PathLike) or (isinstance(judge, nn.Module) and hasattr(judge, "config"))
+    names = catalogue().names("judge")
+    if judge in names:
+        return False
+    if "/" in judge or Path(judge).is_dir():
+        return True
+    # A bare word may be an old hub name, but more likely it is a slip, or the judge of a plugin that is broken.
+    return not (difflib.get_close_matches(judge.lower(), names) or catalogue().broken)

@@ -1,0 +1,53 @@
+"""Scores on disk. SQLite gives whole writes after a kill or on a full disk, and lets runs share the file."""
+
+import os
+import sqlite3
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+from datasets import config as datasets_config
+
+from curri_plugins import files
+from curri_plugins.errors import CurriError
+
+_KEYS_PER_QUERY = 500
+
+
+def default_directory() -> Path:
+    return Path(os.environ.get("CURRI_CACHE") or Path(datasets_config.HF_CACHE_HOME, "curri_plugins"))
+
+
+class ScoreCache:
+    def __init__(self, directory: str | os.PathLike[str] | None = None) -> None:
+        self.path = Path(directory or default_directory()).expanduser() / "scores.sqlite"
+
+    def get(self, keys: Sequence[str]) -> dict[str, float]:
+        found: dict[str, float] = {}
+        with self._transaction() as database:
+            for start in range(0, len(keys), _KEYS_PER_QUERY):
+                some = keys[start : start + _KEYS_PER_QUERY]
+                marks = ",".join("?" * len(some))
+                found.update(database.execute(f"SELECT key, score FROM scores WHERE key IN ({marks})", some))
+        return found
+
+    def put(self, scores: Mapping[str, float]) -> None:
+        with self._transaction() as database:
+            database.executemany("INSERT OR REPLACE INTO scores VALUES (?, ?)", scores.items())
+
+    @contextmanager
+    def _transaction(self) -> Iterator[sqlite3.Connection]:
+        try:
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            with closing(sqlite3.connect(self.path, timeout=600)) as database, database:
+                (version,) = database.execute("PRAGMA user_version").fetchone()
+                files.check_version(version, self.path)
+                if not version:
+                    database.execute("CREATE TABLE IF NOT EXISTS scores (key TEXT PRIMARY KEY, score REAL NOT NULL)")
+                    database.execute(f"PRAGMA user_version = {files.FORMAT_VERSION}")
+                yield database
+        except (OSError, sqlite3.Error) as error:
+            raise CurriError(
+                f"The score cache {self.path} cannot be used: {error}. Free some space, delete the file if it is "
+                "damaged, or choose another folder with cache_dir= or CURRI_CACHE."
+            ) from error

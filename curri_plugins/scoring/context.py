@@ -1,0 +1,71 @@
+"""The services that a scorer is handed."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+
+from curri_plugins.errors import check_count
+from curri_plugins.generation import likelihood
+from curri_plugins.generation.draw import Decoding
+from curri_plugins.generation.models import Models
+from curri_plugins.generation.rows import Request, fit
+from curri_plugins.generation.text import Codec
+from curri_plugins.plugins.protocols import Row, Sample, ScoringContext, Text
+from curri_plugins.seeds import derive_seed
+
+
+class Services:
+    def __init__(self, models: Callable[[], Models], codec: Callable[[], Codec], seed: int) -> None:
+        """Both are fetched only if a scorer uses them, so that reading a column works for any trainer."""
+        self.models, self.codec, self.seed = models, codec, seed
+        self.oddities: Counter[str] = Counter()
+        """What the user should hear of, counted."""
+
+    def context(self, tokenizer: object) -> ScoringContext:
+        return ScoringContext(tokenizer, self.seed, self.encode, self.generate, self.log_probs)
+
+    def encode(self, prompt: Text | Row) -> list[int]:
+        return self.codec().encode(prompt)
+
+    def generate(
+        self,
+        prompts: Sequence[Text | Row],
+        *,
+        samples: int = 1,
+        max_new_tokens: int = 128,
+        temperature: float = 1.0,
+        top_k: int | None = None,
+        top_p: float | None = None,
+    ) -> list[list[Sample]]:
+        check_count("samples", samples)
+        check_count("max_new_tokens", max_new_tokens)
+        requests = []
+        for prompt in map(self.encode, prompts):
+            kept, room = self._fit(prompt, max_new_tokens)
+            seed = derive_seed(self.seed, prompt)
+            requests += [Request(tuple(kept), derive_seed(seed, number), room) for number in range(samples)]
+        drawn = [
+            Sample(response.token_ids, response.log_probs, self.codec().decode(response.token_ids), not response.ended)
+            for response in self.models().engine.sample(requests, Decoding(temperature, top_k, top_p))
+        ]
+        groups = [drawn[start : start + samples] for start in range(0, len(drawn), samples)]
+        self.oddities["empty responses"] += sum(not sample.text for sample in drawn)
+        self.oddities["prompts whose samples were all the same"] += sum(
+            samples > 1 and all(sample.token_ids == group[0].token_ids for sample in group) for group in groups
+        )
+        return groups
+
+    def log_probs(self, prompts: Sequence[Text | Row], responses: Sequence[Text]) -> list[list[float]]:
+        prompt_ids, response_ids = [], []
+        for pair in zip(prompts, responses, strict=True):
+            prompt, response = self.codec().encode_pair(*pair)
+            kept, room = self._fit(prompt, len(response))
+            prompt_ids.append(kept)
+            response_ids.append(response[:room])
+        return likelihood.log_probs(self.models().policy, prompt_ids, response_ids)
+
+    def _fit(self, prompt: list[int], new_tokens: int) -> tuple[Sequence[int], int]:
+        context = self.models().context_length
+        kept, room = fit(prompt, new_tokens, context)
+        is_cut = len(kept) < len(prompt) or room < new_tokens
+        self.oddities[f"long prompts or responses cut to fit the model's context of {context} tokens"] += is_cut
+        return kept, room

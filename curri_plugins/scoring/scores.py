@@ -1,0 +1,124 @@
+"""One score a row."""
+
+import os
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from datasets import Dataset
+from tqdm.auto import tqdm
+
+from curri_plugins import ranks
+from curri_plugins.curriculum.grid import Scores
+from curri_plugins.errors import CurriError
+from curri_plugins.generation.randomness import global_generators_seeded
+from curri_plugins.generation.text import PROMPT_COLUMNS
+from curri_plugins.plugins import calls
+from curri_plugins.plugins.protocols import Row
+from curri_plugins.plugins.resolve import Plugin
+from curri_plugins.scoring.cache import ScoreCache
+from curri_plugins.scoring.context import Services
+from curri_plugins.seeds import derive_seed, digest
+from curri_plugins.weights.fingerprint import fingerprint
+
+_ROWS_PER_READ = 4096
+_ROWS_PER_CHUNK = 64  # For each rank, between two writes to the cache.
+
+
+@dataclass
+class Scoring:
+    services: Services
+    tokenizer: Any
+    cache_dir: str | os.PathLike[str] | None = None
+
+    def score(self, scorer: Plugin, dataset: Dataset) -> Scores:
+        """Every rank calls this with the same rows, and gets the same scores."""
+        inputs = select_inputs(scorer, dataset)
+        if scorer.trait("cheap"):
+            context = self.services.context(self.tokenizer)
+            return np.concatenate([calls.score(scorer, rows, context, numbers) for numbers, rows in _read(inputs)])
+        firsts, keys, distinct_of_row = self._distinct(scorer, inputs)
+        return self._score_distinct(scorer, inputs, firsts, keys)[distinct_of_row]
+
+    def _distinct(self, scorer: Plugin, inputs: Dataset) -> tuple[list[int], list[str] | None, list[int]]:
+        """The first row with each distinct input, its key in the cache, and each row's place among those."""
+        by_prompt = scorer.kind == "prompt_scorer" and scorer.trait("columns") is None and "prompt" in inputs.features
+        own_key = scorer.cache_key()
+        if own_key is not None:
+            models = self.services.models()
+            own_key = digest(own_key, self.services.seed, fingerprint(models.policy.module), models.codec.fingerprint())
+        places: dict[str, int] = {}
+        firsts, keys, distinct_of_row = [], [], []
+        for numbers, rows in _read(inputs):
+            for number, row in zip(numbers, rows, strict=True):
+                key = digest(own_key, row)
+                identity = digest([row.get(column) for column in PROMPT_COLUMNS]) if by_prompt else key
+                distinct_of_row.append(places.setdefault(identity, len(places)))
+                if len(places) > len(firsts):
+                    firsts.append(number)
+                    keys.append(key)
+        return firsts, None if own_key is None else keys, distinct_of_row
+
+    def _score_distinct(self, scorer: Plugin, inputs: Dataset, firsts: list[int], keys: list[str] | None) -> Scores:
+        things = "prompts" if scorer.kind == "prompt_scorer" else "pairs"
+        cache = ScoreCache(self.cache_dir)
+        scores = np.full(len(firsts), np.nan)
+        if keys is not None:
+            found = ranks.on_main(lambda: cache.get(keys))
+            scores[:] = [found.get(key, np.nan) for key in keys]
+            if found:
+                ranks.notify(
+                    f"The scores of {len(found):,} of the {len(keys):,} {things} are in the cache, {cache.path}."
+                )
+        missing = np.flatnonzero(np.isnan(scores)).tolist()
+        if not missing:
+            return scores
+        context = self.services.context(self.tokenizer)
+
+        def work(places: Sequence[int]) -> list[float]:
+            numbers = [firsts[place] for place in places]
+            with global_generators_seeded(derive_seed(self.services.seed, scorer.kind, numbers)):
+                return calls.score(scorer, list(inputs.select(numbers)), context, numbers)
+
+        models = self.services.models()
+        bar = tqdm(
+            desc=f"Scoring {things}", total=len(firsts), initial=len(firsts) - len(missing), disable=ranks.index()
+        )
+        with bar, scorer.entered(), models.phase():
+            for places, values in models.in_chunks(work, missing, _ROWS_PER_CHUNK):
+                scores[list(places)] = values
+                if keys is not None:
+                    new = {keys[place]: value for place, value in zip(places, values, strict=True)}
+                    ranks.on_main(lambda new=new: cache.put(new))  # type: ignore[misc]
+                bar.update(len(places))
+        oddities = sum(ranks.gather(self.services.oddities), Counter[str]())
+        self.services.oddities.clear()
+        if oddities:
+            ranks.warn(
+                f"While scoring {things}: " + "; ".join(f"{count} {what}" for what, count in oddities.items()) + "."
+            )
+        return scores
+
+
+def select_inputs(scorer: Plugin, dataset: Dataset) -> Dataset:
+    """The columns that `scorer` reads, or an error if one is missing."""
+    dataset = dataset.with_format(None) if dataset.format["type"] not in (None, "custom") else dataset
+    required = scorer.trait("columns")
+    if required is None:
+        return dataset
+    if missing := [column for column in required if column not in dataset.column_names]:
+        raise CurriError(
+            f"The {scorer} reads the columns {missing}, but the data set has only {dataset.column_names}. "
+            f"Add them, or name another with {scorer.kind}={{'name': 'column', 'column': ...}}."
+        )
+    wanted = {*required, *scorer.trait("optional_columns", ())}
+    return dataset.select_columns([column for column in dataset.column_names if column in wanted])
+
+
+def _read(dataset: Dataset) -> Iterator[tuple[range, list[Row]]]:
+    for start in range(0, len(dataset), _ROWS_PER_READ):
+        columns = dataset[start : start + _ROWS_PER_READ]
+        rows: list[Row] = [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
+        yield range(start, start + len(rows)), rows
