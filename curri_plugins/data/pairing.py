@@ -1,0 +1,27 @@
+"""From a prompt's ranked responses to pairs."""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+
+from curri_plugins.errors import CurriError
+from curri_plugins.plugins.protocols import Pair, Ranking
+
+MOST_RESPONSES = 256
+"""For one prompt. `all` makes pairs by the square of this."""
+
+PAIRINGS: dict[str, Callable[[int], Iterable[tuple[int, int]]]] = {
+    "top": lambda count: ((0, other) for other in range(1, count)),
+    "best_worst": lambda count: [(0, count - 1)],
+    "adjacent": lambda count: itertools.pairwise(range(count)),
+    "all": lambda count: itertools.combinations(range(count), 2),
+}
+
+
+def pair_up(ranking: Ranking, pairing: str) -> Iterator[Pair]:
+    """Ties are among the pairs: the caller counts them as it drops them."""
+    if len(ranking.responses) > MOST_RESPONSES:
+        raise CurriError(f"a prompt has {len(ranking.responses)} responses, and the limit is {MOST_RESPONSES}.")
+    best_first = sorted(ranking.responses, key=lambda response: -response[1])
+    for better, worse in PAIRINGS[pairing](len(best_first)):
+        (chosen, score_chosen), (rejected, score_rejected) = best_first[better], best_first[worse]
+        yield Pair(ranking.prompt, chosen, rejected, score_chosen, score_rejected, ranking.record)

@@ -1,0 +1,1 @@
+"""The built-in readers, one for each layout of preference data."""

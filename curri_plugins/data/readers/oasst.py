@@ -1,0 +1,103 @@
+"""OpenAssistant's conversation trees, flat or nested. Sibling replies are ranked, and rank 0 is the best."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from curri_plugins.data.fields import as_text, normal
+from curri_plugins.data.readers.scored import score_of
+from curri_plugins.errors import CurriError
+from curri_plugins.plugins.protocols import Ranking, ReadingContext, Row
+
+MOST_TURNS = 200
+
+_ROLES = {"prompter": "user", "assistant": "assistant"}
+_KEPT = ("message_id", "message_tree_id", "lang")
+
+
+@dataclass
+class _Message:
+    turn: dict[str, Any]
+    score: float | None
+    deleted: bool
+    record: Row
+    replies: list["_Message"] = field(default_factory=list)
+
+    @classmethod
+    def read(cls, record: Row) -> "_Message":
+        if normal(record["role"]) not in _ROLES:
+            raise CurriError(f"the role must be 'prompter' or 'assistant', not {record['role']!r}.")
+        turn = {"role": _ROLES[normal(record["role"])], "content": as_text(record["text"], "text")}
+        kept = {key: record[key] for key in _KEPT if key in record}
+        return cls(turn, score_of({"rank": record.get("rank")}), normal(record.get("deleted")) in ("true", "1"), kept)
+
+
+class Messages:
+    """One message a row, linked by `parent_id`."""
+
+    def matches(self, record: Row) -> bool:
+        return {"message_id", "role", "text"} <= record.keys()
+
+    def __call__(self, records: Iterable[Row], context: ReadingContext) -> Iterator[Ranking]:
+        messages: dict[Any, tuple[Any, _Message]] = {}
+        for record in records:
+            if record["message_id"] in messages:
+                context.drop("repeated messages")
+            else:
+                messages[record["message_id"]] = (record.get("parent_id"), _Message.read(record))
+        for parent, message in messages.values():
+            if parent in messages:
+                messages[parent][1].replies.append(message)
+        roots = [message for parent, message in messages.values() if parent in (None, "")]
+        for root in roots:
+            yield from _rankings(root, [], context)
+        for _ in range(len(messages) - sum(map(_size, roots))):
+            context.drop("messages whose conversation is incomplete")
+
+
+class Trees:
+    """One conversation a row, nested under `prompt.replies`."""
+
+    def matches(self, record: Row) -> bool:
+        return isinstance(prompt := record.get("prompt"), Mapping) and {"role", "text"} <= {*map(normal, prompt)}
+
+    def __call__(self, records: Iterable[Row], context: ReadingContext) -> Iterator[Ranking]:
+        for record in records:
+            yield from _rankings(_nested(record["prompt"], record.get("message_tree_id"), 1), [], context)
+
+
+def _nested(raw: Row, tree: Any, depth: int) -> _Message:
+    _check_depth(depth)
+    record = {"message_tree_id": tree} | {normal(key): value for key, value in raw.items()}
+    message = _Message.read(record)
+    message.replies = [_nested(reply, tree, depth + 1) for reply in record.get("replies") or ()]
+    return message
+
+
+def _rankings(message: _Message, history: list[dict[str, Any]], context: ReadingContext) -> Iterator[Ranking]:
+    _check_depth(len(history) + 1)
+    if message.deleted:
+        for _ in range(_size(message)):
+            context.drop("deleted messages and their replies")
+        return
+    conversation = [*history, message.turn]
+    answers = [reply for reply in message.replies if reply.turn["role"] == "assistant" and not reply.deleted]
+    ranked = [([answer.turn], answer.score) for answer in answers if answer.score is not None]
+    for _ in range(len(answers) - len(ranked)):
+        context.drop("unranked replies")
+    if ranked:
+        yield Ranking(conversation, ranked, message.record)
+    for reply in message.replies:
+        yield from _rankings(reply, conversation, context)
+
+
+def _size(message: _Message) -> int:
+    found = [message]
+    for each in found:
+        found += each.replies
+    return len(found)
+
+
+def _check_depth(depth: int) -> None:
+    if depth > MOST_TURNS:
+        raise CurriError(f"a conversation has more than {MOST_TURNS} turns. Shorten or remove it.")

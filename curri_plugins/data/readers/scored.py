@@ -1,0 +1,57 @@
+"""A prompt with a list of scored responses, raw UltraFeedback among them."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from curri_plugins.data.fields import as_score, as_text, first_of, normal
+from curri_plugins.errors import CurriError
+from curri_plugins.plugins.protocols import Ranking, ReadingContext, Row
+
+PROMPT = ("prompt", "instruction", "question")
+_LIST = ("responses", "completions", "answers")
+_TEXT = ("response", "text", "answer", "completion", "content")
+_SCORE = ("score", "fine-grained_score", "overall_score", "reward", "rating")
+_BESIDE = {"scores": "score", "rewards": "score", "ratings": "score", "ranks": "rank"}
+
+
+class ScoredResponses:
+    """`responses`: objects with a text and a `score` or `rank`, or texts with a list `scores` or `ranks` beside."""
+
+    def matches(self, record: Row) -> bool:
+        return isinstance(first_of(record, _LIST), list) and any(key in record for key in PROMPT)
+
+    def __call__(self, records: Iterable[Row], context: ReadingContext) -> Iterator[Ranking]:
+        for record in records:
+            responses = []
+            for item in _items(record):
+                text, score = first_of(item, _TEXT), score_of(item)
+                if text is None or score is None:
+                    context.drop("responses without a text or a score")
+                else:
+                    responses.append((as_text(text, "a response"), score))
+            prompt = first_of(record, PROMPT)
+            yield Ranking("" if prompt is None else as_text(prompt, "prompt"), responses, record)
+
+
+def score_of(response: Row) -> float | None:
+    """A rank becomes a score by its sign: the lowest rank is the best."""
+    if "score" in response or "rank" not in response:
+        return as_score(response["score"] if "score" in response else first_of(response, _SCORE), "a score")
+    rank = as_score(response["rank"], "a rank")
+    return None if rank is None else 0.0 - rank
+
+
+def _items(record: Row) -> list[dict[str, Any]]:
+    listed = first_of(record, _LIST) or []
+    if not isinstance(listed, list):
+        raise CurriError(f"the responses must be a list, not {listed!r:.80}.")
+    items = [
+        {normal(key): value for key, value in item.items()} if isinstance(item, Mapping) else {"response": item}
+        for item in listed
+    ]
+    for column, key in _BESIDE.items():
+        if (values := record.get(column)) is not None:
+            if not isinstance(values, list) or len(values) != len(items):
+                raise CurriError(f"{column} must hold one number for each of the {len(items)} responses.")
+            return [{**item, key: value} for item, value in zip(items, values, strict=True)]
+    return items

@@ -1,0 +1,68 @@
+"""Rows to a `Dataset`, by way of the disk, so that memory does not grow with their number."""
+
+import json
+import tempfile
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import xxhash
+from datasets import Dataset, Features, Json, List, Value
+
+from curri_plugins.errors import CurriError
+from curri_plugins.plugins.protocols import Row
+
+_MESSAGE = {"role": Value("string"), "content": Value("string")}
+
+
+def build_dataset(rows: Iterable[Row]) -> Dataset | None:
+    """None if there are no rows. A column's type is settled only when all its values have been seen."""
+    kinds: defaultdict[str, set[str]] = defaultdict(set)
+    content = xxhash.xxh3_128()
+    with tempfile.TemporaryDirectory() as folder:
+        spool = Path(folder, "rows.jsonl")
+        with spool.open("wb") as file:
+            for row in rows:
+                for column, value in row.items():
+                    kinds[column].add(_kind(value))
+                try:
+                    line = f"{json.dumps(row, ensure_ascii=False, default=str)}\n".encode()
+                except UnicodeEncodeError as error:
+                    raise CurriError(f"the text holds half a character, {error.object[error.start]!r}.") from None
+                content.update(line)
+                file.write(line)
+        if not kinds:
+            return None
+        features = Features({column: _feature(found - {"NoneType"}) for column, found in kinds.items()})
+        arguments = {"spool": str(spool), "columns": tuple(features)}
+        return Dataset.from_generator(_unspool, features, gen_kwargs=arguments, fingerprint=content.hexdigest())
+
+
+def _unspool(spool: str, columns: tuple[str, ...]) -> Iterator[Row]:
+    with Path(spool).open("rb") as file:
+        yield from (dict.fromkeys(columns) | json.loads(line) for line in file)
+
+
+def _kind(value: Any) -> str:
+    if not isinstance(value, list):
+        return type(value).__name__
+    if all(
+        isinstance(item, dict) and item.keys() == _MESSAGE.keys() and type(item["content"]) is str for item in value
+    ):
+        return "messages"
+    return "objects" if all(isinstance(item, dict) for item in value) else "list"
+
+
+def _feature(kinds: set[str]) -> Any:
+    for possible, feature in (
+        ({"str"}, Value("string")),
+        ({"bool"}, Value("bool")),
+        ({"int"}, Value("int64")),
+        ({"int", "float"}, Value("float64")),
+        ({"messages"}, List(_MESSAGE)),
+        ({"messages", "objects"}, List(Json())),  # Tool calls: a struct would give each the keys of all.
+    ):
+        if kinds <= possible:
+            return feature
+    return Json()
