@@ -1,0 +1,1 @@
+"""The callbacks, and all else that knows `Trainer` or TRL."""

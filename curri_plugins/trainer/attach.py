@@ -1,0 +1,112 @@
+"""`attach`: hand the trainer to our callbacks, and wrap the few of its public methods that they need."""
+
+import functools
+import weakref
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any, TypeVar
+
+from transformers import Trainer
+
+from curri_plugins.errors import CurriError
+from curri_plugins.trainer import checkpoint, evaluation, feed, reference, soft_labels
+from curri_plugins.trainer.callbacks import OnlineSamplingCallback
+from curri_plugins.trainer.member import Member
+from curri_plugins.trainer.session import Session
+
+AnyTrainer = TypeVar("AnyTrainer")
+
+_wrapped: "weakref.WeakSet[Any]" = weakref.WeakSet()
+
+
+def attach(trainer: AnyTrainer, *callbacks: Any) -> AnyTrainer:
+    """Add `callbacks` to `trainer`, hand it to all of ours in its list, and return it. Harmless twice.
+
+    Only this one trainer is touched. Soft labels and packing need it, as does a moving reference in full fine-tuning
+    without `ref_model=`. It also gets our metrics to reporters, and lets a run resume from any folder.
+    """
+    _attach(trainer, callbacks)
+    return trainer
+
+
+def _attach(trainer: Any, callbacks: tuple[Any, ...]) -> None:
+    if not isinstance(trainer, Trainer):
+        raise CurriError(f"attach takes the trainer first, then callbacks, but was given a {type(trainer).__name__}.")
+    for callback in callbacks:
+        if isinstance(callback, list | tuple):
+            raise CurriError("attach takes callbacks one by one: attach(trainer, *callbacks).")
+        if callback not in trainer.callback_handler.callbacks:
+            trainer.add_callback(callback)
+    wrappers = _Wrappers(trainer)
+    wrappers.hand_over()
+    if trainer not in _wrapped:
+        _wrapped.add(trainer)
+        for name in ("train", "evaluate", "get_eval_dataloader", "compute_loss", "log"):
+            stock = getattr(trainer, name)
+            setattr(trainer, name, functools.wraps(stock)(functools.partial(getattr(wrappers, name), stock)))
+
+
+class _Wrappers:
+    """Each method takes the trainer's own first."""
+
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = trainer
+        self._held_out_reward: float | None = None
+
+    @property
+    def _members(self) -> list[Member]:
+        return [callback for callback in self._trainer.callback_handler.callbacks if isinstance(callback, Member)]
+
+    @property
+    def _session(self) -> Session | None:
+        return next((member._session for member in self._members if member._session), None)
+
+    def hand_over(self) -> None:
+        trainer = self._trainer
+        for member in self._members:
+            member._trainer = trainer
+            if member._turned_off_column_removal:  # We can see the whole data set now.
+                trainer.args.remove_unused_columns, member._turned_off_column_removal = True, False
+            member._prepare(trainer.args, reference.unwrap(trainer.model))
+
+    def train(self, stock: Callable[..., Any], resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+        self.hand_over()
+        path = (
+            checkpoint.choose(resume_from_checkpoint, self._trainer.args.output_dir) if resume_from_checkpoint else None
+        )
+        for member in self._members:
+            member._resumed_from = path
+        return stock(path and str(path), *args, **kwargs)
+
+    def evaluate(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        moving = self._session and self._session.moving
+        showed_start = bool(moving and moving.shows_start)
+        evaluation.show_starting_reference(moving or None)
+        try:
+            return stock(*args, **kwargs)
+        finally:
+            if moving:
+                moving.show(start=showed_start)
+
+    def get_eval_dataloader(self, stock: Callable[..., Any], eval_dataset: Any = None) -> Any:
+        loader, own = stock(eval_dataset), self._trainer.eval_dataset
+        dataset = own[eval_dataset] if isinstance(eval_dataset, str) else own if eval_dataset is None else eval_dataset
+        for member in self._members:
+            if isinstance(member, OnlineSamplingCallback) and evaluation.is_prompts_only(dataset):
+                self._held_out_reward = evaluation.sample_held_out(self._trainer, loader, dataset, member._settings)
+        return loader
+
+    def compute_loss(self, stock: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        with ExitStack() as stack:
+            if feed.LABEL in inputs:
+                stack.enter_context(soft_labels.applied(self._trainer, inputs[feed.LABEL]))
+                inputs = {name: value for name, value in inputs.items() if name != feed.LABEL}
+            return stock(model, inputs, *args, **kwargs)
+
+    def log(self, stock: Callable[..., Any], logs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+        if self._session:
+            self._session.add_metrics(logs)
+        prefixes = [name.removesuffix("_runtime") for name in logs if name.endswith("_runtime")]
+        if self._held_out_reward is not None and prefixes and "train_loss" not in logs:
+            logs[f"{prefixes[0]}_curri/reward"], self._held_out_reward = self._held_out_reward, None
+        return stock(logs, *args, **kwargs)

@@ -1,0 +1,127 @@
+"""Our folder in a checkpoint: `state.json`, and the large files hard-linked beside it."""
+
+import json
+import re
+import zipfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from curri_plugins import files, ranks
+from curri_plugins.errors import CurriError
+from curri_plugins.seeds import digest
+from curri_plugins.trainer.reference import ATTACH
+
+FOLDER = "curri"
+_MARK = "curri_plugins"
+"""Our entry in the trainer's state. It says that this checkpoint has a folder of ours, and which."""
+
+_TRAINER_STATE = "trainer_state.json"
+_TRAINERS_FILES = ("*.safetensors", "*.bin", "*.pt")
+
+
+def save(checkpoint: Path, state: files.Record, large: Mapping[str, Path], trainer_state: Any) -> None:
+    """Called after the trainer has written its weights, and before it writes its state, uploads or rotates."""
+    for name, source in large.items():
+        files.link(source, checkpoint / FOLDER / name)
+    paths = [path for pattern in _TRAINERS_FILES for path in checkpoint.glob(pattern)]
+    paths = [path for path in paths if path.name != "training_args.bin"] + [
+        checkpoint / FOLDER / name for name in large
+    ]
+    sizes = {path.relative_to(checkpoint).as_posix(): path.stat().st_size for path in paths}
+    mark = {"version": files.FORMAT_VERSION, "step": trainer_state.global_step, "id": digest(state)}
+    files.write_json(checkpoint / FOLDER / "state.json", {"id": mark["id"], "sizes": sizes, **state})
+    trainer_state.stateful_callbacks[_MARK] = mark
+
+
+def load(trainer_state: Any, output_dir: str, resumed_from: Path | None) -> tuple[files.Record, Path] | None:
+    """Our state and folder in the checkpoint that was resumed, or None if it has none of ours."""
+    mark = trainer_state.stateful_callbacks.get(_MARK)
+    if mark is None or mark["step"] != trainer_state.global_step:
+        return None
+    checkpoint = resumed_from or Path(output_dir, f"checkpoint-{mark['step']}")
+    files.check_version(mark["version"], checkpoint)
+    elsewhere = f"To resume from a folder outside output_dir, {ATTACH}."
+    if resumed_from is None and not checkpoint.is_dir():
+        raise CurriError(
+            f"The resumed checkpoint is not {checkpoint}, and callbacks are not told its path. {elsewhere}"
+        )
+    state = _read_state(checkpoint)
+    if state["id"] != mark["id"]:
+        raise CurriError(f"{checkpoint / FOLDER} belongs to another run than the resumed checkpoint. {elsewhere}")
+    return state, checkpoint / FOLDER
+
+
+def check_same_settings(stored: files.Record, current: files.Record) -> None:
+    if differences := list(_differences(stored, json.loads(json.dumps(current)), "")):
+        raise CurriError(
+            f"The checkpoint was made with other data or settings: {'; '.join(differences)}. Resume with the same "
+            "ones, or load the checkpoint as the model of a new run."
+        )
+
+
+def choose(requested: Any, output_dir: str) -> Path:
+    """The checkpoint to resume from. For `True`, the newest that is whole on every node."""
+    if requested is not True:
+        if damage := next(filter(None, ranks.on_each(lambda: _damage(Path(requested)))), None):
+            raise CurriError(f"{damage} Resume from an earlier checkpoint; resume_from_checkpoint=True finds one.")
+        return Path(requested)
+    found = [path for path in Path(output_dir).glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", path.name)]
+    names = {name for some in ranks.gather([path.name for path in found]) for name in some}
+    for name in sorted(names, key=lambda name: -int(name.split("-")[1])):
+        damage = next(filter(None, ranks.on_each(lambda name=name: _damage(Path(output_dir, name)))), None)  # type: ignore[misc]
+        if damage is None:
+            return Path(output_dir, name)
+        ranks.warn(f"{damage} Looking for an earlier checkpoint.")
+    raise CurriError(f"{output_dir} holds no whole checkpoint. Start afresh, without resume_from_checkpoint.")
+
+
+class _Damaged(CurriError):
+    pass
+
+
+def _damage(checkpoint: Path) -> str | None:
+    """What a kill, a full disk or a broken copy has done to it, if anything."""
+    try:
+        trainer_state = json.loads((checkpoint / _TRAINER_STATE).read_bytes())
+    except (OSError, ValueError):
+        return f"{checkpoint} is cut short or absent: it has no whole {_TRAINER_STATE}."
+    if (checkpoint / "checkpoint-is-incomplete.txt").exists():
+        return f"{checkpoint} is cut short: the save after SIGTERM did not finish."
+    generators = list(checkpoint.glob("rng_state*.pth"))
+    if not all(map(zipfile.is_zipfile, generators)):
+        return f"{checkpoint} is cut short: a process did not finish saving its random state."
+    mark = (trainer_state.get("stateful_callbacks") or {}).get(_MARK)
+    if mark is None or mark["step"] != trainer_state["global_step"]:
+        return None
+    files.check_version(mark["version"], checkpoint)
+    try:
+        state = _read_state(checkpoint)
+    except _Damaged as damage:
+        return str(damage)
+    if 0 < len(generators) < state["local_processes"]:
+        return f"{checkpoint} is cut short: a process did not save its random state."
+    return None
+
+
+def _read_state(checkpoint: Path) -> files.Record:
+    path = checkpoint / FOLDER / "state.json"
+    try:
+        state = json.loads(path.read_bytes())
+    except (OSError, ValueError):
+        raise _Damaged(f"{checkpoint} is cut short: {FOLDER}/state.json is missing or incomplete.") from None
+    files.check_version(state.get("version"), path)
+    for name, size in state["sizes"].items():
+        # Deleting the optimizer's state to save space is the user's right; our own files must be there.
+        found = (checkpoint / name).stat().st_size if (checkpoint / name).exists() else None
+        if found != size and (found is not None or name.startswith(FOLDER)):
+            raise _Damaged(f"{checkpoint} is cut short: {name} has {found or 0:,} of its {size:,} bytes.")
+    return state
+
+
+def _differences(stored: Any, current: Any, path: str) -> Iterator[str]:
+    if isinstance(stored, dict) and isinstance(current, dict):
+        for key in sorted(stored.keys() | current.keys()):
+            yield from _differences(stored.get(key), current.get(key), f"{path}.{key}".lstrip("."))
+    elif stored != current:
+        yield f"{path} was {stored!r} and is {current!r}"

@@ -1,0 +1,161 @@
+"""The curriculum's part in a run: score the rows, and schedule a traversal."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from datasets import Dataset
+from safetensors.numpy import load_file, save_file
+
+from curri_plugins import files, ranks
+from curri_plugins.curriculum import plan
+from curri_plugins.curriculum.grid import Grid, Scores, build_grid, build_grid_spreading_ties
+from curri_plugins.curriculum.schedule import Schedule, build_schedule
+from curri_plugins.errors import CurriError
+from curri_plugins.plugins import calls
+from curri_plugins.plugins.registry import catalogue
+from curri_plugins.plugins.resolve import Plugin, resolve
+from curri_plugins.scoring.ahead import COLUMN
+from curri_plugins.scoring.context import Services
+from curri_plugins.scoring.scores import Scoring, select_inputs
+from curri_plugins.seeds import derive_seed, stream
+from curri_plugins.trainer.setup import Setup
+
+SCORES_FILE = "scores.safetensors"
+
+
+@dataclass(frozen=True)
+class CurriculumSettings:
+    prompt_scorer: Plugin
+    pair_scorer: Plugin | None
+    """None for `"auto"`."""
+    ordering: Plugin
+    grid: tuple[int, int]
+    pacing: str
+    smoothing: float
+    ties: str
+    cache_dir: str | os.PathLike[str] | None
+
+    def describe(self) -> dict[str, Any]:
+        described = {
+            name: value.describe() if isinstance(value, Plugin) else value for name, value in vars(self).items()
+        }
+        return {name: value for name, value in described.items() if name != "cache_dir"}
+
+    @property
+    def plugins(self) -> list[Plugin]:
+        return [plugin for plugin in (self.prompt_scorer, self.pair_scorer, self.ordering) if plugin]
+
+
+class Curriculum:
+    def __init__(self, settings: CurriculumSettings, setup: Setup, is_online: bool) -> None:
+        self._settings, self._setup = settings, setup
+        services = Services(lambda: setup.models, lambda: setup.codec, setup.args.seed)
+        self._scoring = Scoring(
+            services, getattr(setup.processing_class, "tokenizer", setup.processing_class), settings.cache_dir
+        )
+        self._prompt_scorer = self._choose_prompt_scorer() if settings.grid[0] > 1 else None
+        self._pair_scorer = self._choose_pair_scorer(is_online) if settings.grid[1] > 1 else None
+        for scorer in (self._prompt_scorer, None if is_online else self._pair_scorer):
+            if scorer:
+                select_inputs(scorer, setup.dataset)
+        self._scores: dict[str, Scores] = {}
+        """`prompts` has one for each row of the data set, `pairs` one for each pair of the current traversal."""
+
+    def restore(self, folder: Path) -> None:
+        """The model that gave these scores is gone by now. Those that come from the data must still agree."""
+        self._scores = load_file(folder / SCORES_FILE)
+
+    def forget_pairs(self) -> None:
+        self._scores.pop("pairs", None)
+
+    def score_prompts(self) -> None:
+        self._score("prompts", self._prompt_scorer, self._setup.dataset)
+
+    def score_pairs(self, pairs: Dataset) -> None:
+        self._score("pairs", self._pair_scorer, pairs)
+
+    def save(self) -> None:
+        if self._setup.log.writes:
+            with files.replacing(self._setup.log.folder / SCORES_FILE) as scratch:
+                save_file(self._scores, scratch, metadata={"version": str(files.FORMAT_VERSION)})
+
+    def schedule(self, steps: range, rows: list[int] | None = None, round: int | None = None) -> Schedule:
+        """Traverse the scored pairs over `steps`. Online, `rows` gives each pair's row in the data set."""
+        settings, setup = self._settings, self._setup
+        complexity = self._scores["prompts"] if rows is None else self._scores["prompts"][rows]
+        grid = self._grid(complexity, self._scores["pairs"], round)
+        cells = {cell: grid.cells[cell] for cell in calls.order(settings.ordering, list(grid.cells), setup.order_seed)}
+        schedule = build_schedule(
+            cells,
+            setup.timeline.step_sizes(steps),
+            pacing=settings.pacing,
+            smoothing=settings.smoothing,
+            seed=setup.order_seed if round is None else derive_seed(setup.order_seed, round),
+            first_step=steps.start,
+        )
+        description = {"round": round, **plan.describe(grid, schedule, complexity, self._scores["pairs"])}
+        setup.log.traversal(description)
+        title = "Curriculum" if round is None else f"Curriculum of round {round}"
+        ranks.notify(
+            f"{title}: {len(complexity):,} rows, a {grid.shape[0]} x {grid.shape[1]} grid, {len(steps):,} steps, "
+            f"in the order {settings.ordering.name}.\n{plan.render(description)}"
+        )
+        if len(schedule.stages) < len(cells):
+            ranks.warn(
+                f"There are too few steps to give each of the {len(cells)} cells its own, so neighbouring cells were "
+                f"merged into {len(schedule.stages)} stages. Use a smaller grid or batch, or train for longer."
+            )
+        return schedule
+
+    def _score(self, axis: str, scorer: Plugin | None, dataset: Dataset) -> None:
+        stored = self._scores.get(axis)
+        if scorer is None:
+            self._scores[axis] = np.zeros(len(dataset))
+        elif stored is None or scorer.trait("cheap"):
+            self._scores[axis] = self._scoring.score(scorer, dataset)
+        if stored is not None and not np.array_equal(stored, self._scores[axis]):
+            raise CurriError(f"The checkpoint was made with other data: the {scorer} now gives other scores.")
+
+    def _grid(self, complexity: Scores, distinguishability: Scores, round: int | None) -> Grid:
+        shape = (self._settings.grid[0], self._settings.grid[1] if self._pair_scorer else 1)
+        if self._pair_scorer and self._settings.ties == "spread":
+            return build_grid_spreading_ties(
+                complexity, distinguishability, shape, stream(self._setup.order_seed, round)
+            )
+        ties = int((distinguishability == 0).sum())
+        if ties and self._pair_scorer and self._pair_scorer.name != "column" and round in (None, 1):
+            ranks.warn(
+                f"{ties:,} of the {len(complexity):,} pairs are ties. They count as hardest, so training would end on "
+                "noise. Pass ties='spread' to share them over all stages, or drop them, as load_preferences does."
+            )
+        return build_grid(complexity, distinguishability, shape)
+
+    def _choose_prompt_scorer(self) -> Plugin:
+        scorer = self._settings.prompt_scorer
+        if scorer.name != "perplexity_spread":
+            return scorer
+        if not scorer.options and COLUMN in self._setup.dataset.column_names:
+            ranks.notify(f"Using the data set's {COLUMN} column instead of sampling.")
+            return resolve("prompt_scorer", "column", column=COLUMN)
+        if not getattr(self._setup.model, "can_generate", lambda: False)():
+            raise CurriError(
+                f"perplexity_spread samples from the model, which a {type(self._setup.model).__name__} cannot do. "
+                "Add the scores beforehand with score_prompts(dataset, language_model), or use prompt_scorer='length'."
+            )
+        return scorer
+
+    def _choose_pair_scorer(self, is_online: bool) -> Plugin | None:
+        if self._settings.pair_scorer is not None:
+            return self._settings.pair_scorer
+        score_gap = resolve("pair_scorer", "score_gap")
+        if is_online or set(score_gap.trait("columns")) <= set(self._setup.dataset.column_names):
+            return score_gap
+        others = ", ".join(name for name in catalogue().names("pair_scorer") if name != "score_gap")
+        ranks.warn(
+            "The data set has no score_chosen and score_rejected for score_gap, so the curriculum has one axis, prompt "
+            f"complexity. For the second, choose a pair_scorer ({others}); or pass grid=({self._settings.grid[0]}, 1)."
+        )
+        return None

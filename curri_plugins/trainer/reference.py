@@ -1,0 +1,90 @@
+"""Finding the reference that TRL's loss uses, which callbacks are not shown."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from accelerate.utils import extract_model_from_parallel
+from peft import LoraConfig
+from peft.tuners.tuners_utils import BaseTunerLayer
+
+from curri_plugins.errors import CurriError
+from curri_plugins.generation.network import Network
+from curri_plugins.weights import adapters
+
+ATTACH = "call curri_plugins.attach(trainer) before trainer.train()"
+
+
+def unwrap(model: Any) -> Any:
+    return extract_model_from_parallel(model, keep_torch_compile=False)
+
+
+def find_model(who: str, policy: Any, trainer: Any, given: Sequence[Any]) -> Any:
+    """The reference model, or None where the policy is its own reference through an adapter."""
+    models = list(dict.fromkeys(unwrap(model) for model in given if model is not None))
+    if len(models) > 1:
+        raise CurriError("The callbacks were given different ref_model objects. Give them the same one.")
+    if trainer is not None:
+        used = getattr(trainer, "ref_model", None)
+        if models and (used is None or unwrap(used) is not models[0]):
+            raise CurriError(
+                f"The ref_model given to {who} is not the trainer's. Pass the same object to "
+                "DPOTrainer(ref_model=...), or remove it from the callback."
+            )
+        models = [] if used is None else [unwrap(used)]
+    if not models and not adapters.is_peft(policy):
+        raise CurriError(
+            f"{who} needs the reference model, which TRL does not show to callbacks: {ATTACH}. "
+            "Or pass the same ref_model= to both DPOTrainer and the callback."
+        )
+    return models[0] if models else None
+
+
+def as_network(policy: Any, model: Any) -> Network:
+    return Network(policy, adapters.as_reference(policy)) if model is None else Network(model)
+
+
+def check_can_move(policy: Any, model: Any) -> None:
+    if not adapters.is_peft(policy):
+        return
+    if model is not None:
+        raise CurriError(
+            "A separate ref_model cannot be moved to a policy that is an adapter. "
+            "Remove ref_model: the reference is then a second adapter on the same base model."
+        )
+    if not (adapters.has_reference(policy) or isinstance(policy.active_peft_config, LoraConfig)):
+        raise CurriError(
+            f"A moving reference needs LoRA, not {type(policy.active_peft_config).__name__}. Or use policy='fixed'."
+        )
+
+
+def check_nothing_precomputed(who: str, args: Any, columns: Sequence[str] = ()) -> None:
+    if getattr(args, "precompute_ref_log_probs", False):
+        raise CurriError(
+            f"precompute_ref_log_probs=True would go stale under {who}. Set it to False: "
+            "PackingCallback reuses the reference's log-probabilities for as long as they hold."
+        )
+    if stale := [column for column in ("ref_chosen_logps", "ref_rejected_logps") if column in columns]:
+        raise CurriError(f"The precomputed columns {stale} would go stale under {who}. Remove them from the data set.")
+
+
+class Witness:
+    """Without the trainer we only suppose which reference TRL uses. This watches the first loss to make sure."""
+
+    def __init__(self, policy: Any, model: Any) -> None:
+        self._was_used = False
+        self._is_adapter = model is None
+        layers = (module for module in policy.modules() if isinstance(module, BaseTunerLayer))
+        self._hooks = [module.register_forward_pre_hook(self._see) for module in (layers if model is None else [model])]
+
+    def _see(self, module: Any, _: Any) -> None:
+        if not self._is_adapter or module.disable_adapters or adapters.REFERENCE in module.active_adapters:
+            self._was_used = True
+
+    def testify(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
+        if not self._was_used:
+            raise CurriError(
+                "The first loss did not use the reference that the callbacks have, so TRL has another. "
+                f"Pass the same ref_model= to both DPOTrainer and the callback, or to neither and {ATTACH}."
+            )

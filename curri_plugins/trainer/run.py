@@ -1,0 +1,203 @@
+"""One call of `train()`. The callbacks hold settings and pass events on; this makes the parts act in one order."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from curri_plugins import files, ranks
+from curri_plugins.curriculum.schedule import Schedule, Stage, build_schedule
+from curri_plugins.errors import CurriError
+from curri_plugins.online.sampling import OnlineSettings
+from curri_plugins.plugins import calls
+from curri_plugins.plugins.resolve import Plugin
+from curri_plugins.seeds import derive_seed
+from curri_plugins.trainer import checkpoint, feed
+from curri_plugins.trainer.curriculum import SCORES_FILE, Curriculum, CurriculumSettings
+from curri_plugins.trainer.rounds import ROUND_FILE, Preempted, Rounds
+from curri_plugins.trainer.setup import Setup
+from curri_plugins.trainer.updates import REFERENCE_FILE, Updates
+from curri_plugins.weights.moving import MovingReference
+
+
+@dataclass
+class Wishes:
+    """What the callbacks in the list ask for, together."""
+
+    curriculum: CurriculumSettings | None = None
+    online: OnlineSettings | None = None
+    resample_every: int = 1
+    reference_policy: Plugin | None = None
+    find_moving_reference: Callable[[Any, Any], MovingReference] | None = None
+    """From the policy and the reference model. None if the reference does not move."""
+
+    @property
+    def plugins(self) -> dict[str, Plugin]:
+        found = [*(self.curriculum.plugins if self.curriculum else ()), self.reference_policy]
+        found += [self.online.sampler, self.online.judge] if self.online else []
+        return {plugin.kind: plugin for plugin in found if plugin}
+
+    def describe(self) -> files.Record:
+        return {
+            "curriculum": self.curriculum and self.curriculum.describe(),
+            "online": self.online and {**self.online.describe(), "resample_every": self.resample_every},
+            "reference_policy": self.reference_policy and self.reference_policy.describe(),
+        }
+
+
+class Run:
+    def __init__(self, wishes: Wishes, setup: Setup, moving: MovingReference | None, resumed_from: Path | None) -> None:
+        self.wishes, self.setup = wishes, setup
+        self.curriculum = wishes.curriculum and Curriculum(wishes.curriculum, setup, is_online=bool(wishes.online))
+        self.rounds = wishes.online and Rounds(wishes.online, wishes.resample_every, setup)
+        self.updates = Updates(wishes.reference_policy, moving, setup) if wishes.reference_policy and moving else None
+        self._first_step = self._finished_step = setup.state.global_step
+        self._resumed_step = setup.state.global_step
+        self._schedule: Schedule | None = None
+        self._start(resumed_from)
+
+    def begin_epoch(self) -> bool:
+        """Sample a round if one is due, and order the epoch. False if SIGTERM cut the sampling short."""
+        setup, step = self.setup, self.setup.state.global_step
+        if not (self.curriculum or self.rounds):
+            return True
+        if step % setup.timeline.epoch_steps and (step != self._resumed_step or setup.args.ignore_data_skip):
+            raise CurriError(
+                f"An epoch begins at step {step}, in the middle of the planned one, so rows would be skipped or seen "
+                "twice. Set ignore_data_skip=False, and let no callback set should_epoch_stop."
+            )
+        if self.rounds and step >= self.rounds.steps.stop and step < setup.timeline.max_steps:
+            try:
+                self._sample_round(step)
+            except Preempted:
+                setup.loader.set_sampler([])
+                return False
+        assert self._schedule is not None
+        feed.order_epoch(setup.loader, self._schedule, setup.timeline, step)
+        return True
+
+    def end_step(self) -> None:
+        setup, step = self.setup, self.setup.state.global_step
+        if step == self._finished_step or step > setup.timeline.max_steps:
+            return
+        if self._schedule:
+            stage = self._schedule.stage_at(step - 1)
+        else:
+            stage = Stage(1, ((1, 1),), range(self._first_step, setup.timeline.max_steps), np.arange(0))
+        if self.curriculum:
+            setup.log.metrics["stage"] = stage.number
+            if step - 1 == stage.steps.start:
+                setup.log.event("stage", step, stage=stage.number, cells=stage.cells, steps=len(stage.steps))
+        if self.updates:
+            ends_round = self.rounds is not None and step == self.rounds.steps.stop
+            self.updates.after_step(step, stage, lambda: self._dataset_rows(stage), ends_round)
+        self._finished_step = step
+
+    def save(self) -> None:
+        setup = self.setup
+        large = {SCORES_FILE: setup.log.folder / SCORES_FILE} if self.curriculum else {}
+        if self.updates:
+            large[REFERENCE_FILE] = self.updates.file()
+        if self.rounds and self.rounds.number:
+            large[ROUND_FILE] = self.rounds.file()
+        state = {
+            "settings": self._settings_that_must_hold(),
+            "local_processes": int(os.environ.get("LOCAL_WORLD_SIZE", 1)),
+            "first_step": self._first_step,
+            "finished_step": self._finished_step,
+            "plugins": {kind: calls.export_state(plugin) for kind, plugin in self.wishes.plugins.items()},
+            "log": setup.log.state_dict(),
+            "updates": self.updates and self.updates.state_dict(),
+            "rounds": self.rounds and self.rounds.state_dict(),
+        }
+        checkpoint.save(Path(setup.args.output_dir, f"checkpoint-{setup.state.global_step}"), state, large, setup.state)
+
+    def _start(self, resumed_from: Path | None) -> None:
+        setup, step = self.setup, self.setup.state.global_step
+        for plugin in self.wishes.plugins.values():
+            calls.export_state(plugin)  # Better to fail now than at the first checkpoint.
+        stored = ranks.on_each(lambda: checkpoint.load(setup.state, setup.args.output_dir, resumed_from))[ranks.index()]
+        if stored:
+            self._restore(*stored)
+        elif step:
+            ranks.notify(f"The checkpoint was made without our callbacks. They start now, at step {step + 1}.")
+        if self.wishes.reference_policy:
+            setup.log.metrics.setdefault("reference_updates", 0)
+        setup.log.open(self.wishes.describe() | {"max_steps": setup.timeline.max_steps, "seed": setup.args.seed})
+
+        if self.curriculum:
+            if not self.rounds:  # First, since a bad score here is found in no time.
+                self.curriculum.score_pairs(setup.dataset)
+            self.curriculum.score_prompts()
+            self.curriculum.save()
+        if self.rounds and self.rounds.number:
+            self._schedule = self._schedule_round()
+        elif self.curriculum and not self.rounds:
+            first = min(self._first_step, setup.timeline.max_steps - 1)
+            self._schedule = self.curriculum.schedule(range(first, setup.timeline.max_steps))
+        if self.updates:
+            self.updates.write_ahead()
+        # The save after SIGTERM can come before we hear that a step has ended.
+        self.end_step()
+
+    def _restore(self, state: files.Record, folder: Path) -> None:
+        checkpoint.check_same_settings(state["settings"], self._settings_that_must_hold())
+        self._first_step, self._finished_step = state["first_step"], state["finished_step"]
+        self.setup.log.load_state_dict(state["log"])
+        for kind, plugin in self.wishes.plugins.items():
+            if state["plugins"][kind] is not None:
+                plugin.instance.load_state_dict(state["plugins"][kind])
+        if self.curriculum:
+            self.curriculum.restore(folder)
+        if self.updates:
+            self.updates.restore(state["updates"], folder)
+        if self.rounds:
+            self.rounds.restore(state["rounds"], folder)
+            steps = self.rounds.steps
+            if steps and steps != self.rounds.steps_from(steps.start):
+                raise CurriError(
+                    f"The checkpoint was made with other settings: its round ends at step {steps.stop}, which "
+                    "max_steps or num_train_epochs now changes. Resume with the same ones."
+                )
+
+    def _settings_that_must_hold(self) -> files.Record:
+        setup = self.setup
+        settings = self.wishes.describe() | {
+            "data": setup.data_fingerprint,
+            "rows_per_epoch": setup.timeline.epoch_rows,
+            "global_batch": setup.timeline.step_rows,
+            "seed": [setup.args.seed, setup.order_seed],
+        }
+        # One traversal spans the whole run, so its length is part of the plan. Rounds may be added.
+        return settings | ({"max_steps": setup.timeline.max_steps} if self.curriculum and not self.rounds else {})
+
+    def _sample_round(self, step: int) -> None:
+        assert self.rounds is not None
+        assert self.wishes.online is not None
+        if self.updates:
+            self.updates.reference.show(start=self.wishes.online.sampler.trait("anchor") == "initial")
+        self.rounds.sample(step)
+        if self.updates:
+            self.updates.reference.show(start=False)
+            self.updates.make_deferred_move()
+        if self.curriculum:
+            self.curriculum.forget_pairs()
+        self._schedule = self._schedule_round()
+
+    def _schedule_round(self) -> Schedule:
+        rounds, setup = self.rounds, self.setup
+        assert rounds is not None
+        if self.curriculum:
+            self.curriculum.score_pairs(rounds.as_dataset())
+            self.curriculum.save()
+            return self.curriculum.schedule(rounds.steps, [pair.row for pair in rounds.pairs], rounds.number)
+        sizes, seed = setup.timeline.step_sizes(rounds.steps), derive_seed(setup.order_seed, rounds.number)
+        return build_schedule({(1, 1): np.arange(len(rounds.pairs))}, sizes, seed=seed, first_step=rounds.steps.start)
+
+    def _dataset_rows(self, stage: Stage) -> Any:
+        if self.rounds:
+            return np.array([self.rounds.pairs[number].row for number in stage.rows])
+        return stage.rows if self._schedule else np.arange(len(self.setup.dataset))

@@ -1,0 +1,59 @@
+"""What a run tells the world: its metrics, and the files in `output_dir/_curri`."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from curri_plugins import files, ranks
+
+FOLDER = "_curri"  # Hub pushes skip names that begin with an underscore.
+
+
+class RunLog:
+    def __init__(self, args: Any) -> None:
+        self.folder = Path(args.output_dir, FOLDER)
+        self.writes: bool = args.should_save
+        """Whether this process writes files: the first, or under `save_on_each_node` the first of each node."""
+        self.metrics: dict[str, float] = {}
+        """Logged at every logging step."""
+        self.news: dict[str, float] = {}
+        """Logged once, at the next logging step."""
+        self._settings: files.Record = {}
+        self._events: list[files.Record] = []
+        self._traversals: list[files.Record] = []
+
+    def open(self, settings: files.Record) -> None:
+        """Write the files as they stand at this step: empty, or as in the checkpoint."""
+        self._settings = settings
+        if self.writes:
+            files.write_lines(self.folder / "events.jsonl", self._events)
+        self._write_plan()
+
+    def write(self, action: Callable[..., None], *arguments: Any) -> None:
+        """Run `action` on the processes that write. If it fails, on a full disk say, all stop."""
+        ranks.on_each(lambda: action(*arguments) if self.writes else None)
+
+    def event(self, kind: str, step: int, **details: Any) -> None:
+        self._events.append({"event": kind, "step": step, **details})
+        if self.writes:
+            files.append_lines(self.folder / "events.jsonl", self._events[-1:])
+
+    def traversal(self, plan: files.Record) -> None:
+        if plan not in self._traversals[-1:]:
+            self._traversals.append(plan)
+            self._write_plan()
+
+    def take_metrics(self) -> dict[str, float]:
+        metrics, self.news = self.metrics | self.news, {}
+        return {f"curri/{name}": value for name, value in metrics.items()}
+
+    def state_dict(self) -> files.Record:
+        return {"metrics": self.metrics, "news": self.news, "events": self._events, "traversals": self._traversals}
+
+    def load_state_dict(self, state: files.Record) -> None:
+        self.metrics, self.news = state["metrics"], state["news"]
+        self._events, self._traversals = state["events"], state["traversals"]
+
+    def _write_plan(self) -> None:
+        if self.writes:
+            files.write_json(self.folder / "plan.json", {"settings": self._settings, "traversals": self._traversals})

@@ -1,0 +1,192 @@
+"""Between the callbacks and a `Run`: gathers what the trainer shows us, and refuses what cannot work."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from datasets import Dataset
+
+from curri_plugins import ranks
+from curri_plugins.errors import CurriError
+from curri_plugins.trainer import evaluation, feed, reference
+from curri_plugins.trainer.run import Run, Wishes
+from curri_plugins.trainer.run_log import RunLog
+from curri_plugins.trainer.setup import Setup
+from curri_plugins.trainer.timeline import Timeline
+from curri_plugins.weights.moving import MovingReference
+
+if TYPE_CHECKING:
+    from curri_plugins.trainer.member import Member
+
+
+class Session:
+    """Opens with the first epoch, since only then have all members joined."""
+
+    def __init__(self, args: Any, state: Any, shown: dict[str, Any], previous: Session | None) -> None:
+        self.args, self.state = args, state
+        self.members: list[Member] = []
+        self.run: Run | None = None
+        self.moving: MovingReference | None = None
+        self.is_open = False
+        self._model, self._loader = reference.unwrap(shown["model"]), shown["train_dataloader"]
+        self._processing_class = shown["processing_class"]
+        self._remembered: Dataset | None = previous._remembered if previous else None
+        """The data set with all its columns, where a second `train()` will not be shown them."""
+        self._witness: reference.Witness | None = None
+        self._is_watching = False
+        self._reference_model: Any = None
+
+    @property
+    def trainer(self) -> Any:
+        return next((member._trainer for member in self.members if member._trainer is not None), None)
+
+    def begin_epoch(self, control: Any) -> None:
+        if self.run is None:
+            self.run = self._open()
+            self.is_open = True
+        self._show_current_reference()
+        if not self.run.begin_epoch():
+            control.should_training_stop = True
+
+    def begin_step(self) -> None:
+        self._show_current_reference()
+        if self._is_watching:  # From here, so that our own passes through the reference do not count.
+            self._witness, self._is_watching = reference.Witness(self._model, self._reference_model), False
+
+    def before_optimizer_step(self) -> None:
+        if witness := self._witness:
+            self._witness = None
+            witness.testify()
+
+    def end_step(self, control: Any) -> None:
+        assert self.run is not None
+        self.run.end_step()
+        self.before_evaluation(control)
+
+    def before_evaluation(self, control: Any) -> None:
+        if self.moving and control.should_evaluate and self.trainer is None:
+            self.moving.show(start=True)
+
+    def after_evaluation(self, loader: Any) -> None:
+        if self.trainer is None and self.run:
+            evaluation.check_bare(self.args, self.moving, loader if self.run.rounds else None)
+
+    def add_metrics(self, *logs: dict[str, Any]) -> None:
+        """To the logs of training, not to those of evaluation."""
+        if self.run and self.is_open and logs[0].keys() & {"loss", "train_loss"}:
+            metrics = self.run.setup.log.take_metrics()
+            for log in logs:
+                log.update(metrics)
+
+    def save(self) -> None:
+        assert self.run is not None
+        self.run.save()
+
+    def close(self) -> None:
+        self.is_open = False
+        if self.run and self.run.updates:
+            self.run.updates.close()
+        if self.moving:
+            self.moving.uninstall()
+            if self.trainer is None:  # No event comes before an evaluate() after training.
+                self.moving.show(start=True)
+
+    def _show_current_reference(self) -> None:
+        if self.moving:
+            self.moving.show(start=False)
+
+    def _open(self) -> Run:
+        args, wishes = self.args, Wishes()
+        for member in self.members:
+            member._prepare(args, self._model, policy_is_untrained=self.state.global_step == 0)
+            member._wish(wishes)
+        if not isinstance(self._loader.dataset, Dataset):
+            raise CurriError(
+                f"The callbacks need rows that can be counted and indexed, not a streaming or other "
+                f"{type(self._loader.dataset).__name__}. Load a datasets.Dataset, without streaming=True."
+            )
+        if any(type(module).__name__ == "FullyShardedDataParallel" for module in self._model.modules()):
+            raise CurriError("FSDP1 flattens the weights that we must read. Set fsdp_version: 2.")
+        if wishes.curriculum or wishes.online:
+            feed.check_can_order(self._loader, args)
+        timeline = Timeline.of(self._loader, args, self.state)
+        dataset = self._all_columns()
+        setup = Setup(
+            args,
+            self.state,
+            self._model,
+            self._processing_class,
+            self._loader,
+            self.trainer,
+            dataset,
+            timeline,
+            RunLog(args),
+        )
+        self._check_data(wishes, setup)
+        if users := [member for member in self.members if member._needs_reference]:
+            self._find_reference(type(users[0]).__name__, wishes, setup)
+        if self.trainer is None and args.report_to:
+            ranks.warn(
+                f"The curri/ metrics reach log_history, but not {', '.join(args.report_to)}, since reporters run "
+                f"before your callbacks. For that, {reference.ATTACH}."
+            )
+        return Run(wishes, setup, self.moving, self.members[0]._resumed_from)
+
+    def _all_columns(self) -> Dataset:
+        loader, served = self._loader, self._loader.dataset
+        if self.trainer is not None:
+            whole = self.trainer.train_dataset
+            return whole if isinstance(whole, Dataset) and len(whole) == len(served) else served
+        turned_off = [member for member in self.members if member._turned_off_column_removal]
+        # TRL's collators pick the columns that they need. Any other gets what it would have got without us.
+        if turned_off and not type(loader.collate_fn).__module__.startswith("trl."):
+            self.args.remove_unused_columns, self._remembered = True, served
+            for member in turned_off:
+                member._turned_off_column_removal = False
+            feed.serve(loader, feed.without_unused_columns(served, self._model, self.args), loader.collate_fn)
+        elif self.args.remove_unused_columns and any(member._reads_columns for member in self.members):
+            kept = self._remembered
+            if kept is None or len(kept) != len(served) or kept.select_columns(served.column_names)[:64] != served[:64]:
+                raise CurriError(
+                    f"The trainer has dropped the columns that we score by, since the callback was added late: "
+                    f"{reference.ATTACH}, or pass it in callbacks=[...]."
+                )
+            return kept
+        return served
+
+    def _check_data(self, wishes: Wishes, setup: Setup) -> None:
+        dataset = setup.dataset
+        if (wishes.online or wishes.find_moving_reference) and not setup.is_dpo:
+            raise CurriError(
+                "Online sampling and reference updates need a DPOTrainer on text, whose rows have prompt_ids, "
+                f"chosen_ids and rejected_ids. These have {dataset.column_names}."
+            )
+        if not setup.is_dpo:
+            return
+        if wishes.online or wishes.find_moving_reference:
+            what = "online sampling" if wishes.online else "a moving reference"
+            reference.check_nothing_precomputed(what, self.args, dataset.column_names)
+        is_prompts_only = evaluation.is_prompts_only(dataset)
+        if wishes.online and not is_prompts_only:
+            ranks.notify("Online sampling uses the data set's prompts; its stored responses are not trained on.")
+        if not wishes.online and is_prompts_only:
+            raise CurriError("The data set holds prompts and no pairs. Add OnlineSamplingCallback to sample them.")
+        # TRL's filter leaves its dropped rows in the table beneath the data set, and says nothing.
+        if dropped := dataset.data.num_rows - len(dataset):
+            ranks.warn(f"TRL dropped {dropped:,} rows whose prompt fills max_length={self.args.max_length}.")
+
+    def _find_reference(self, who: str, wishes: Wishes, setup: Setup) -> None:
+        given = [member._ref_model for member in self.members]
+        self._reference_model = model = reference.find_model(who, self._model, self.trainer, given)
+        setup.reference = reference.as_network(self._model, model)
+        setup.models  # noqa: B018  # Refuses another vocabulary now, not at the first use.
+        self._is_watching = self.trainer is None
+        if wishes.find_moving_reference:
+            reference.check_can_move(self._model, model)
+            self.moving = moving = wishes.find_moving_reference(self._model, model)
+            moving.check()
+            evaluates = self.args.eval_strategy != "no" or self.args.do_eval
+            evaluates |= getattr(self.trainer, "eval_dataset", None) is not None
+            anchored = wishes.online is not None and wishes.online.sampler.trait("anchor") == "initial"
+            moving.keeps_start |= evaluates or anchored
+            moving.show(start=False)

@@ -1,0 +1,72 @@
+"""What the parts of a run have in common."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import xxhash
+from datasets import Dataset
+
+from curri_plugins.errors import CurriError
+from curri_plugins.generation.models import Models
+from curri_plugins.generation.network import Network
+from curri_plugins.generation.text import Codec
+from curri_plugins.trainer.run_log import RunLog
+from curri_plugins.trainer.timeline import Timeline
+
+
+@dataclass
+class Setup:
+    args: Any
+    state: Any
+    model: Any
+    processing_class: Any
+    loader: Any
+    trainer: Any
+    """None under a bare callback list."""
+    dataset: Dataset
+    """The rows that the trainer will really train on, with all their columns."""
+    timeline: Timeline
+    log: RunLog
+    reference: Network | None = None
+
+    @property
+    def order_seed(self) -> int:
+        return self.args.seed if self.args.data_seed is None else self.args.data_seed
+
+    @property
+    def is_dpo(self) -> bool:
+        return {"prompt_ids", "chosen_ids", "rejected_ids"} <= set(self.dataset.column_names)
+
+    @functools.cached_property
+    def codec(self) -> Codec:
+        if self.processing_class is None:
+            raise CurriError("This scorer needs a tokenizer. Pass processing_class= to the trainer.")
+        return Codec(self.processing_class, self.model)
+
+    @functools.cached_property
+    def models(self) -> Models:
+        return build_models(self.model, self.reference, self.codec, self.args)
+
+    @functools.cached_property
+    def data_fingerprint(self) -> str:
+        """Of the rows' tokens, in order."""
+        content = xxhash.xxh3_128()
+        for name in sorted(name for name in self.dataset.column_names if name.endswith("_ids")):
+            for batch in self.dataset.select_columns(name).with_format("arrow").iter(4096):
+                if pa.types.is_list(batch[name].type) and pa.types.is_integer(batch[name].type.value_type):
+                    for values in (pc.list_value_length(batch[name]), pc.list_flatten(batch[name])):
+                        content.update(values.to_numpy().astype("int64"))
+        return content.hexdigest()
+
+
+def build_models(model: Any, reference: Network | None, codec: Codec, args: Any) -> Models:
+    policy = Network(model)
+    if reference is not None and reference.vocabulary_size != policy.vocabulary_size:
+        raise CurriError(
+            f"The reference has a vocabulary of {reference.vocabulary_size} tokens and the policy one of "
+            f"{policy.vocabulary_size}, so their logits cannot be mixed or compared. Use a reference with the same one."
+        )
+    return Models(policy, reference, codec, gather=getattr(args, "ds3_gather_for_generation", True))
