@@ -1,0 +1,128 @@
+"""`curri demo`: a whole run with real models, small enough for two CPU cores."""
+
+import argparse
+import itertools
+import random
+from statistics import fmean, stdev
+from typing import Any
+
+import datasets
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer, PrinterCallback, TrainerCallback
+from transformers.utils import logging
+from trl import DPOConfig, DPOTrainer
+
+from curri_plugins.data.prompts import online_dataset
+from curri_plugins.errors import CurriError
+from curri_plugins.generation.models import Models
+from curri_plugins.generation.network import Network
+from curri_plugins.generation.text import Codec
+from curri_plugins.judges.reward_model import RewardModel
+from curri_plugins.scoring.context import Services
+from curri_plugins.trainer.attach import attach
+from curri_plugins.trainer.callbacks import CurriculumCallback, OnlineSamplingCallback, ReferenceUpdateCallback
+
+POLICY = "distilbert/distilgpt2"
+JUDGE = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+NEW_TOKENS = 16
+
+_TRAINING_SUBJECTS = "film book meal hotel album concert play game show service phone trip course lecture café museum"
+_HELD_OUT_SUBJECTS = "novel restaurant sequel festival laptop tour"
+_OPENINGS = (
+    "The {} was",
+    "I thought the {} was",
+    "Honestly, this {} is",
+    "My review of the {}:",
+    "After that {} we felt",
+    "Critics say the {}",
+    "All in all, the {}",
+    "What a {}. It",
+)
+
+
+def prompts_about(subjects: str) -> list[str]:
+    prompts = [opening.format(subject) for subject, opening in itertools.product(subjects.split(), _OPENINGS)]
+    return random.Random(0).sample(prompts, len(prompts))
+
+
+def run(options: argparse.Namespace) -> None:
+    logging.disable_progress_bar()
+    datasets.disable_progress_bars()
+    rounds, training, held_out = (2, 32, 16) if options.quick else (3, 96, 48)
+    prompts = prompts_about(_HELD_OUT_SUBJECTS)[:held_out]
+    try:
+        model, tokenizer = AutoModelForCausalLM.from_pretrained(POLICY), AutoTokenizer.from_pretrained(POLICY)
+    except OSError as error:
+        raise CurriError(f"The demo downloads {POLICY} from huggingface.co, and could not: {error}") from error
+    judge = RewardModel(JUDGE)
+    trainer = DPOTrainer(
+        model,
+        processing_class=tokenizer,
+        train_dataset=online_dataset(prompts_about(_TRAINING_SUBJECTS)[:training]),
+        args=DPOConfig(
+            options.output_dir,
+            num_train_epochs=rounds,
+            per_device_train_batch_size=8,
+            learning_rate=4e-5,
+            lr_scheduler_type="constant",
+            max_length=64,
+            pad_to_multiple_of=None,
+            bf16=False,
+            gradient_checkpointing=False,
+            dataloader_pin_memory=torch.cuda.is_available(),
+            logging_steps=1,
+            save_strategy="no",
+            disable_tqdm=True,
+            report_to=[],
+            seed=options.seed,
+        ),
+        callbacks=[
+            OnlineSamplingCallback("mix_p", judge=judge, max_new_tokens=NEW_TOKENS),
+            CurriculumCallback({"name": "perplexity_spread", "samples": 4, "max_new_tokens": 8}, grid=(2, 2)),
+            ReferenceUpdateCallback(batches=2, max_new_tokens=NEW_TOKENS),
+            _Progress(),
+        ],
+    )
+    trainer.remove_callback(PrinterCallback)
+    before = _sample_and_judge(trainer, judge, prompts)
+    attach(trainer).train()
+    _summarise(trainer, prompts, before, _sample_and_judge(trainer, judge, prompts))
+
+
+class _Progress(TrainerCallback):
+    def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, float], **kwargs: Any) -> None:
+        if "loss" in logs and "curri/kl" in logs:
+            print(
+                f"step {state.global_step}/{state.max_steps}  stage {logs['curri/stage']}  loss {logs['loss']:.3f}  "
+                f"KL {logs['curri/kl']:.3f}  reference updates {logs['curri/reference_updates']}"
+            )
+
+
+def _sample_and_judge(trainer: Any, judge: RewardModel, prompts: list[str]) -> list[tuple[str, float]]:
+    """Two responses to each prompt, from the same random numbers before and after training."""
+    models = Models(Network(trainer.model), None, Codec(trainer.processing_class, trainer.model))
+    services = Services(lambda: models, lambda: models.codec, trainer.args.seed)
+    groups = services.generate(prompts, samples=2, max_new_tokens=NEW_TOKENS, temperature=0.7)
+    texts = [sample.text for group in groups for sample in group]
+    with judge:
+        rewards = judge([prompt for prompt in prompts for _ in range(2)], texts)
+    return [(text, reward or 0.0) for text, reward in zip(texts, rewards, strict=True)]
+
+
+def _summarise(
+    trainer: Any, prompts: list[str], before: list[tuple[str, float]], after: list[tuple[str, float]]
+) -> None:
+    logs = [log for log in trainer.state.log_history if "loss" in log]
+    print(f"\nReward on {len(prompts)} held-out prompts (log-odds of positive sentiment, ± standard error)")
+    for name, samples in (("before", before), ("after", after)):
+        rewards = [reward for _, reward in samples]
+        print(f"  {name:>6}: {fmean(rewards):+.2f} ± {stdev(rewards) / len(rewards) ** 0.5:.2f}")
+    counts = [0, *(log["curri/reference_updates"] for log in logs)]
+    steps = [str(log["step"]) for log, (old, new) in zip(logs, itertools.pairwise(counts), strict=True) if new > old]
+    print(f"Reference updates: {counts[-1]}" + (f", after steps {', '.join(steps)}" if steps else ""))
+    mixed = {log["curri/round"]: log["curri/mixed_share"] for log in logs}
+    print("Pairs really mixed: " + ", ".join(f"{share:.0%} in round {number}" for number, share in mixed.items()))
+    print("Samples")
+    for number, prompt in enumerate(prompts[:4]):
+        print(f"  {prompt}\n    before: {before[2 * number][0]!r}\n     after: {after[2 * number][0]!r}")
+    print(f"The plan, the events and the sampled pairs are in {trainer.args.output_dir}/_curri.")
