@@ -35,6 +35,7 @@ if TYPE_CHECKING:
     from curri_plugins.trainer.callbacks import (
         CurriculumCallback,
         OnlineSamplingCallback,
+        PackingCallback,
         ReferenceUpdateCallback,
     )
 
@@ -45,6 +46,7 @@ __all__ = [
     "Judge",
     "OnlineSamplingCallback",
     "Ordering",
+    "PackingCallback",
     "Pair",
     "PairSampler",
     "Ranking",
@@ -69,6 +71,7 @@ __all__ = [
 _IMPORTED_ON_USE = {
     "CurriculumCallback": "trainer.callbacks",
     "OnlineSamplingCallback": "trainer.callbacks",
+    "PackingCallback": "trainer.callbacks",
     "ReferenceUpdateCallback": "trainer.callbacks",
     "attach": "trainer.attach",
     "load_preferences": "data.preferences",

@@ -18,6 +18,9 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 _NAME = "curri_route"
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
+FAILURES = (AttributeError, IndexError, KeyError, RuntimeError, TypeError, ValueError)
+"""What a model raises when it does something with its mask, or its positions, that a route cannot follow."""
+
 _active: ContextVar[tuple["Route", str]] = ContextVar(_NAME)
 
 
@@ -72,6 +75,17 @@ def obstacle(model: nn.Module) -> str | None:
     if getattr(config, "attn_temperature_tuning", False):
         return f"{config.model_type} models scale attention by a token's place in the batch"
     return None
+
+
+def agree(found: Tensor, expected: Tensor, is_coarse: bool) -> bool:
+    """Whether a routed pass gave what a plain one did, beyond rounding. `is_coarse` says that it ran in 16 bits."""
+    if found.shape != expected.shape or not expected.numel():
+        return found.shape == expected.shape
+    is_coarse |= expected.is_cuda and torch.backends.cuda.matmul.allow_tf32
+    found, expected = found.float(), expected.float()
+    rounding = expected.abs().max() * (2**-8 if is_coarse else 2**-20)
+    tolerance = (0.1 if is_coarse else 1e-3) * expected.std(correction=0) + rounding
+    return bool((found - expected).square().mean().sqrt() <= tolerance)
 
 
 def text_config(model: Any) -> Any:

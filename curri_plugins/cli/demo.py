@@ -3,6 +3,7 @@
 import argparse
 import itertools
 import random
+import warnings
 from statistics import fmean, stdev
 from typing import Any
 
@@ -20,11 +21,16 @@ from curri_plugins.generation.text import Codec
 from curri_plugins.judges.reward_model import RewardModel
 from curri_plugins.scoring.context import Services
 from curri_plugins.trainer.attach import attach
-from curri_plugins.trainer.callbacks import CurriculumCallback, OnlineSamplingCallback, ReferenceUpdateCallback
+from curri_plugins.trainer.callbacks import (
+    CurriculumCallback,
+    OnlineSamplingCallback,
+    PackingCallback,
+    ReferenceUpdateCallback,
+)
 
 POLICY = "distilbert/distilgpt2"
 JUDGE = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
-NEW_TOKENS = 16
+NEW_TOKENS = 12
 
 _TRAINING_SUBJECTS = "film book meal hotel album concert play game show service phone trip course lecture café museum"
 _HELD_OUT_SUBJECTS = "novel restaurant sequel festival laptop tour"
@@ -47,8 +53,10 @@ def prompts_about(subjects: str) -> list[str]:
 
 def run(options: argparse.Namespace) -> None:
     logging.disable_progress_bar()
+    warnings.filterwarnings("ignore", ".*gradient_checkpointing.* is deprecated")  # Its new name is unknown to some.
+    warnings.filterwarnings("ignore", ".*cut off before their end token")  # distilgpt2 never learnt to stop.
     datasets.disable_progress_bars()
-    rounds, training, held_out = (2, 32, 16) if options.quick else (3, 96, 48)
+    rounds, training, held_out = (2, 16, 8) if options.quick else (3, 64, 32)
     prompts = prompts_about(_HELD_OUT_SUBJECTS)[:held_out]
     try:
         model, tokenizer = AutoModelForCausalLM.from_pretrained(POLICY), AutoTokenizer.from_pretrained(POLICY)
@@ -62,8 +70,8 @@ def run(options: argparse.Namespace) -> None:
         args=DPOConfig(
             options.output_dir,
             num_train_epochs=rounds,
-            per_device_train_batch_size=8,
-            learning_rate=4e-5,
+            per_device_train_batch_size=4 if options.quick else 8,
+            learning_rate=3e-5,
             lr_scheduler_type="constant",
             max_length=64,
             pad_to_multiple_of=None,
@@ -78,8 +86,9 @@ def run(options: argparse.Namespace) -> None:
         ),
         callbacks=[
             OnlineSamplingCallback("mix_p", judge=judge, max_new_tokens=NEW_TOKENS),
-            CurriculumCallback({"name": "perplexity_spread", "samples": 4, "max_new_tokens": 8}, grid=(2, 2)),
-            ReferenceUpdateCallback(batches=2, max_new_tokens=NEW_TOKENS),
+            CurriculumCallback({"name": "perplexity_spread", "samples": 4, "max_new_tokens": 6}, grid=(2, 2)),
+            ReferenceUpdateCallback(batches=2, max_new_tokens=6),
+            PackingCallback(),
             _Progress(),
         ],
     )

@@ -6,7 +6,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from curri_plugins.attention.route import obstacle
+from curri_plugins.attention import route
 from curri_plugins.generation.network import Network
 from curri_plugins.generation.plain_decoder import PlainDecoder
 from curri_plugins.generation.routed_decoder import RoutedDecoder
@@ -36,7 +36,7 @@ class Decoder(Protocol):
 
 def open_decoder(network: Network) -> Decoder:
     if network.can_be_routed is None:
-        network.can_be_routed = obstacle(network.base) is None and _routing_is_faithful(network)
+        network.can_be_routed = route.obstacle(network.base) is None and _routing_is_faithful(network)
     return RoutedDecoder(network) if network.can_be_routed else PlainDecoder(network)
 
 
@@ -54,9 +54,8 @@ def _routing_is_faithful(network: Network) -> bool:
         for row, sequence in zip(rows, sequences, strict=True):
             row.token_ids.append(sequence[-1])
         found = torch.stack([first, decoder.step()], dim=1)
-    except (AttributeError, IndexError, KeyError, RuntimeError, TypeError, ValueError):
-        return False  # The model does something with its mask, or its positions, that a route cannot follow.
+    except route.FAILURES:
+        return False
     # Logits that survive a trip through 16 bits were computed in 16 bits, whatever their dtype says now.
     is_coarse = any(torch.equal(expected.to(dtype).to(expected), expected) for dtype in (torch.bfloat16, torch.float16))
-    error = (found.float() - expected.float()).square().mean().sqrt()
-    return bool(error <= (0.1 if is_coarse else 1e-3) * expected.float().std())
+    return route.agree(found, expected, is_coarse)

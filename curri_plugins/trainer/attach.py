@@ -10,7 +10,7 @@ from transformers import Trainer
 
 from curri_plugins.errors import CurriError
 from curri_plugins.trainer import checkpoint, evaluation, feed, reference, soft_labels
-from curri_plugins.trainer.callbacks import OnlineSamplingCallback
+from curri_plugins.trainer.callbacks import OnlineSamplingCallback, PackingCallback
 from curri_plugins.trainer.member import Member
 from curri_plugins.trainer.session import Session
 
@@ -101,6 +101,14 @@ class _Wrappers:
             if feed.LABEL in inputs:
                 stack.enter_context(soft_labels.applied(self._trainer, inputs[feed.LABEL]))
                 inputs = {name: value for name, value in inputs.items() if name != feed.LABEL}
+            packer = next((member for member in self._members if isinstance(member, PackingCallback)), None)
+            # `compute_metrics` may look at any logit, even one of the padding.
+            if packer and packer._packing and packer._reuse and not (args[0] if args else kwargs.get("return_outputs")):
+                packed = functools.partial(packer._packing.applied, model)
+                if packer._reuse.applies(inputs):
+                    version = self._session.moving.version if self._session and self._session.moving else 0
+                    inputs = stack.enter_context(packer._reuse.supplied(inputs, version, packed))
+                stack.enter_context(packed(inputs))
             return stock(model, inputs, *args, **kwargs)
 
     def log(self, stock: Callable[..., Any], logs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:

@@ -14,6 +14,8 @@ from curri_plugins.plugins.resolve import Spec, resolve
 from curri_plugins.trainer import reference, soft_labels
 from curri_plugins.trainer.curriculum import CurriculumSettings
 from curri_plugins.trainer.member import Member
+from curri_plugins.trainer.packing import Packing
+from curri_plugins.trainer.reuse import Reuse
 from curri_plugins.trainer.run import Wishes
 from curri_plugins.weights import adapters
 from curri_plugins.weights.moving import MovingReference
@@ -183,7 +185,7 @@ class OnlineSamplingCallback(Member):
 
     def _prepare(self, args: Any, model: Any, policy_is_untrained: bool = True) -> None:
         super()._prepare(args, model)
-        if not hasattr(args, "loss_type") or not hasattr(args, "sync_ref_model"):
+        if not _is_dpo(args):
             raise CurriError(f"OnlineSamplingCallback needs a DPOTrainer, but the trainer has a {type(args).__name__}.")
         reference.check_nothing_precomputed("online sampling", args)
         if args.max_length is not None and self._settings.max_new_tokens >= args.max_length:
@@ -198,3 +200,54 @@ class OnlineSamplingCallback(Member):
         if self._settings.labels == "soft" and self._trainer is None:
             raise CurriError(f"labels='soft' needs the trainer: {reference.ATTACH}. Or use labels='sampled'.")
         wishes.online, wishes.resample_every = self._settings, self._resample_every
+
+
+class PackingCallback(Member):
+    """Compute the same loss and gradients with less work. Needs `attach`.
+
+    No padding goes through the model, a prompt is computed once, the output head sees only labelled positions, and
+    the reference is not asked twice about a pair while it has not moved. The first batch is also run the stock way:
+    a model on which the two differ takes the stock path, with a warning.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._packing: Packing | None = None
+        self._reuse: Reuse | None = None
+        self._built_for: Any = None
+
+    def _prepare(self, args: Any, model: Any, policy_is_untrained: bool = True) -> None:
+        if not _is_dpo(args):
+            raise CurriError(f"PackingCallback needs a DPOTrainer, but the trainer has a {type(args).__name__}.")
+        for setting in ("torch_compile", "use_liger_kernel"):
+            if getattr(args, setting, False):
+                raise CurriError(f"{setting}=True and PackingCallback would both replace the forward pass. Keep one.")
+        sizes = ("cp_size", "sp_size", "tp_size")
+        if any(getattr(getattr(args, "parallelism_config", None), size, 1) > 1 for size in sizes):
+            raise CurriError("PackingCallback cannot be used with context, sequence or tensor parallelism. Remove it.")
+        if self._trainer is not self._built_for:
+            self._built_for = trainer = self._trainer
+            self._packing, self._reuse = (None, None) if trainer is None else (Packing(trainer), Reuse(trainer))
+
+    def _wish(self, wishes: Wishes) -> None:
+        if self._trainer is None:
+            raise CurriError(f"PackingCallback needs the trainer: {reference.ATTACH}.")
+        wishes.reuse = self._reuse
+
+    def on_optimizer_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if self._reuse:
+            self._reuse.share("train")
+
+    def on_evaluate(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        super().on_evaluate(args, state, control, **kwargs)
+        if self._reuse:
+            self._reuse.share("eval")
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        super().on_train_end(args, state, control, **kwargs)
+        if self._packing:
+            self._packing.close()
+
+
+def _is_dpo(args: Any) -> bool:
+    return any(kind.__name__.endswith("DPOConfig") for kind in type(args).__mro__)

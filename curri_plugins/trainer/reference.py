@@ -55,6 +55,8 @@ def check_can_move(policy: Any, model: Any) -> None:
         raise CurriError(
             f"A moving reference needs LoRA, not {type(policy.active_peft_config).__name__}. Or use policy='fixed'."
         )
+    if getattr(policy.active_peft_config, "bias", "none") != "none":
+        raise CurriError("The reference would share the base model's trained biases. Use LoraConfig(bias='none').")
 
 
 def check_nothing_precomputed(who: str, args: Any, columns: Sequence[str] = ()) -> None:

@@ -17,6 +17,7 @@ from curri_plugins.plugins.resolve import Plugin
 from curri_plugins.seeds import derive_seed
 from curri_plugins.trainer import checkpoint, feed
 from curri_plugins.trainer.curriculum import SCORES_FILE, Curriculum, CurriculumSettings
+from curri_plugins.trainer.reuse import REUSE_FILE, Reuse
 from curri_plugins.trainer.rounds import ROUND_FILE, Preempted, Rounds
 from curri_plugins.trainer.setup import Setup
 from curri_plugins.trainer.updates import REFERENCE_FILE, Updates
@@ -33,6 +34,11 @@ class Wishes:
     reference_policy: Plugin | None = None
     find_moving_reference: Callable[[Any, Any], MovingReference] | None = None
     """From the policy and the reference model. None if the reference does not move."""
+    reuse: Reuse | None = None
+
+    @property
+    def reads_data(self) -> bool:
+        return bool(self.curriculum or self.online or self.find_moving_reference)
 
     @property
     def plugins(self) -> dict[str, Plugin]:
@@ -103,8 +109,10 @@ class Run:
             large[REFERENCE_FILE] = self.updates.file()
         if self.rounds and self.rounds.number:
             large[ROUND_FILE] = self.rounds.file()
+        if self.wishes.reuse:
+            large[REUSE_FILE] = self.wishes.reuse.save(setup.log.folder / REUSE_FILE)
         state = {
-            "settings": self._settings_that_must_hold(),
+            "settings": self._settings_that_must_hold() if self.wishes.reads_data else None,
             "local_processes": int(os.environ.get("LOCAL_WORLD_SIZE", 1)),
             "first_step": self._first_step,
             "finished_step": self._finished_step,
@@ -120,9 +128,12 @@ class Run:
         for plugin in self.wishes.plugins.values():
             calls.export_state(plugin)  # Better to fail now than at the first checkpoint.
         stored = ranks.on_each(lambda: checkpoint.load(setup.state, setup.args.output_dir, resumed_from))[ranks.index()]
-        if stored:
+        if self.wishes.reuse:
+            self.wishes.reuse.restore(stored[1] / REUSE_FILE if stored else None)
+        # A run that was only packed has no plan to keep to.
+        if stored and stored[0]["settings"] is not None:
             self._restore(*stored)
-        elif step:
+        elif step and self.wishes.reads_data:
             ranks.notify(f"The checkpoint was made without our callbacks. They start now, at step {step + 1}.")
         if self.wishes.reference_policy:
             setup.log.metrics.setdefault("reference_updates", 0)

@@ -41,11 +41,11 @@ class Session:
         return next((member._trainer for member in self.members if member._trainer is not None), None)
 
     def begin_epoch(self, control: Any) -> None:
-        if self.run is None:
+        if not self.is_open:
             self.run = self._open()
             self.is_open = True
         self._show_current_reference()
-        if not self.run.begin_epoch():
+        if self.run and not self.run.begin_epoch():
             control.should_training_stop = True
 
     def begin_step(self) -> None:
@@ -59,8 +59,8 @@ class Session:
             witness.testify()
 
     def end_step(self, control: Any) -> None:
-        assert self.run is not None
-        self.run.end_step()
+        if self.run:
+            self.run.end_step()
         self.before_evaluation(control)
 
     def before_evaluation(self, control: Any) -> None:
@@ -79,8 +79,8 @@ class Session:
                 log.update(metrics)
 
     def save(self) -> None:
-        assert self.run is not None
-        self.run.save()
+        if self.run:
+            self.run.save()
 
     def close(self) -> None:
         self.is_open = False
@@ -95,12 +95,14 @@ class Session:
         if self.moving:
             self.moving.show(start=False)
 
-    def _open(self) -> Run:
+    def _open(self) -> Run | None:
         args, wishes = self.args, Wishes()
         for member in self.members:
             member._prepare(args, self._model, policy_is_untrained=self.state.global_step == 0)
             member._wish(wishes)
         if not isinstance(self._loader.dataset, Dataset):
+            if not wishes.reads_data:
+                return None
             raise CurriError(
                 f"The callbacks need rows that can be counted and indexed, not a streaming or other "
                 f"{type(self._loader.dataset).__name__}. Load a datasets.Dataset, without streaming=True."

@@ -86,11 +86,11 @@ class Updates:
             self._path.unlink(missing_ok=True)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"count": self._count, "deferred": self._deferred}
+        return {"count": self._count, "deferred": self._deferred, "moves": self.reference.moves}
 
     def restore(self, state: dict[str, Any], folder: Path) -> None:
         self._count, self._deferred = state["count"], state["deferred"]
-        self.reference.load(folder / REFERENCE_FILE, has_moved=self._count > bool(self._deferred))
+        self.reference.load(folder / REFERENCE_FILE, state["moves"])
         if self._setup.log.writes:
             files.link(folder / REFERENCE_FILE, self._path)
         self._written = self.reference.moves

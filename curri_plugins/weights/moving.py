@@ -71,7 +71,7 @@ class MovingReference:
             if parameter.requires_grad and parameter not in covered:
                 raise CurriError(
                     f"{name} is trained but is no part of the adapter, so the reference would share it with the "
-                    "policy. Use LoraConfig(bias='none'), and list other trained modules in modules_to_save."
+                    "policy. Freeze it, or list its module in modules_to_save."
                 )
 
     def move(self, alpha: float) -> None:
@@ -109,14 +109,15 @@ class MovingReference:
                 save_file(tensors, scratch, metadata={"version": str(files.FORMAT_VERSION)})
         self.show(start=showed_start)
 
-    def load(self, path: Path, has_moved: bool) -> None:
+    def load(self, path: Path, moves: int) -> None:
         with safe_open(path, "pt") as file:
             pairs = self._pairs()
             stored = {name: tuple(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
             if stored != {name: _shape(reference) for name, (_, reference) in pairs.items()}:
                 raise CurriError(f"{path} holds the reference of another model or adapter. Resume with the same one.")
-            if has_moved or self.moves:
+            if moves or self.moves:
                 self._prepare_to_change()
+            self.moves = moves
             for name, (_, reference) in pairs.items():
                 sharding.assign(reference, file.get_tensor(name))
 

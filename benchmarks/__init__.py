@@ -1,0 +1,1 @@
+"""Speed, as ratios against the peer: `python -m benchmarks`."""

@@ -1,0 +1,135 @@
+"""Run the benchmarks and print every ratio. Each measurement has a process of its own, and the sides alternate."""
+
+import argparse
+import contextlib
+import json
+import multiprocessing
+import sys
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+from benchmarks.worker import measure
+
+# A benchmark's sides, each a function and its arguments.
+BENCHMARKS: dict[str, dict[str, tuple[Any, ...]]] = {
+    "planning": {"100k": ("planning:schedule", 100_000), "1m": ("planning:schedule", 1_000_000)},
+    "scoring": {side: ("sampling:score", side) for side in ("ours", "generate", "generate_batch")},
+    "one_pass": {side: ("training:train", side, 2) for side in ("packed", "stock")},
+    "tuned": {side: ("training:train", side, 2, 1, True) for side in ("packed", "tuned")},
+    "online": {side: ("sampling:online", side) for side in ("mix_p", "on_policy", "trl")},
+    "kl": {"check": ("sampling:kl_check",)},
+    "three_passes": {side: ("training:train", side, 1, 3) for side in ("packed", "stock")},
+}
+
+Run = dict[str, dict[str, Any]]
+"""One repeat's measurements, by `benchmark/side`."""
+
+
+def _speed(run: Run, side: str, seconds: str = "seconds") -> float:
+    return run[side]["work"] / run[side][seconds]
+
+
+FIGURES = [
+    (
+        "training, one pass: against stock",
+        "≥ 2.5",
+        lambda r: _speed(r, "one_pass/packed") / _speed(r, "one_pass/stock"),
+    ),
+    ("  its peak memory", "≤ 0.7", lambda r: r["one_pass/packed"]["peak_gb"] / r["one_pass/stock"]["peak_gb"]),
+    ("training, three passes", "≥ 3", lambda r: _speed(r, "three_passes/packed") / _speed(r, "three_passes/stock")),
+    ("training, one pass: against tuned TRL", "≥ 1.3", lambda r: _speed(r, "tuned/packed") / _speed(r, "tuned/tuned")),
+    (
+        "scoring: against generate and a pass",
+        "≥ 6",
+        lambda r: _speed(r, "scoring/ours") / _speed(r, "scoring/generate"),
+    ),
+    (
+        "  generate alone",
+        "> 1",
+        lambda r: _speed(r, "scoring/ours") / _speed(r, "scoring/generate", "generate_seconds"),
+    ),
+    ("  generate_batch", "> 1", lambda r: _speed(r, "scoring/ours") / _speed(r, "scoring/generate_batch")),
+    ("Mix-P run: against OnlineDPOTrainer", "≥ 1", lambda r: _speed(r, "online/mix_p") / _speed(r, "online/trl")),
+    ("  on_policy", "≥ 1.5", lambda r: _speed(r, "online/on_policy") / _speed(r, "online/trl")),
+    # A check takes 4 steps' worth of prompts, and comes after 50 steps' worth of pairs.
+    (
+        "KL checks, % of packed training",
+        "≤ 5",
+        lambda r: 100 * (4 / _speed(r, "kl/check")) / (50 / _speed(r, "one_pass/packed")),
+    ),
+    ("planning 1,000,000 pairs: seconds", "< 10", lambda r: r["planning/1m"]["seconds"]),
+    ("  GB added", "< 1", lambda r: r["planning/1m"]["added_gb"]),
+    ("  time over that of 100,000", "≤ 12", lambda r: r["planning/1m"]["seconds"] / r["planning/100k"]["seconds"]),
+]
+
+
+def report(records: list[dict[str, Any]]) -> None:
+    runs: dict[int, Run] = {}
+    for record in records:
+        runs.setdefault(record["repeat"], {})[record["name"]] = record
+    print(f"\n{'':42}{'target':>8}{'median':>9}  spread")
+    for title, target, figure in FIGURES:
+        values = []
+        for run in runs.values():
+            with contextlib.suppress(KeyError):  # A side that was not asked for, or that failed.
+                values.append(figure(run))
+        found = (
+            f"{median(values):9.2f}  {min(values):.2f} to {max(values):.2f} in {len(values)}" if values else "  not run"
+        )
+        print(f"{title:42}{target:>8}{found}")
+    print(f"\n{'':28}{'seconds':>9}{'work':>10}{'peak GB':>9}")
+    for name in dict.fromkeys(record["name"] for record in records):
+        seconds, work, peak = (
+            median(r[key] for r in records if r["name"] == name) for key in ("seconds", "work", "peak_gb")
+        )
+        print(f"{name:28}{seconds:9.1f}{work:10.0f}{peak:9.2f}")
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("data", type=Path, help="UltraFeedback pairs as JSONL: the strings prompt, chosen and rejected")
+    parser.add_argument("--only", nargs="+", choices=BENCHMARKS, default=list(BENCHMARKS))
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--scale", type=int, default=1, help="multiplies the number of rows; try 16 on a GPU")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--random-1b", action="store_true", help="the model's architecture at 1B, with random weights")
+    parser.add_argument(
+        "--results", type=Path, default=Path("runs/benchmarks.jsonl"), help="what it holds is not rerun"
+    )
+    options = parser.parse_args()
+
+    settings = {
+        "data": options.data,
+        "model_name": options.model,
+        "scale": options.scale,
+        "random_1b": options.random_1b,
+    }
+    label = {**settings, "data": options.data.name}
+    options.results.parent.mkdir(parents=True, exist_ok=True)
+    options.results.touch()
+    records = [r for r in map(json.loads, options.results.read_text().splitlines()) if r["settings"] == label]
+    context, failures = multiprocessing.get_context("forkserver"), 0
+    context.set_forkserver_preload(["trl.trainer.dpo_trainer"])
+    for repeat in range(options.repeats):
+        for benchmark in options.only:
+            for side, call in list(BENCHMARKS[benchmark].items())[:: -1 if repeat % 2 else 1]:
+                record = {"name": f"{benchmark}/{side}", "repeat": repeat, "settings": label}
+                if any(record.items() <= done.items() for done in records):
+                    continue
+                try:
+                    with ProcessPoolExecutor(1, context) as pool:
+                        records.append(record | pool.submit(measure, settings, *call).result())
+                except Exception as error:  # One peer that does not run should not cost the other figures.
+                    print(f"{record['name']} failed: {error!r}", file=sys.stderr)
+                    failures += 1
+                    continue
+                with options.results.open("a") as file:
+                    file.write(json.dumps(records[-1]) + "\n")
+    report(records)
+    return int(failures > 0)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

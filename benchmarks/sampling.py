@@ -1,0 +1,129 @@
+"""Prompt scoring, the KL check and whole online runs."""
+
+import tempfile
+from typing import Any
+
+import torch
+from datasets import Dataset
+from transformers import ContinuousBatchingConfig, GenerationConfig
+from trl import DPOConfig, DPOTrainer
+
+from benchmarks.workload import BATCH, Workload, timed, typical_prompts, warm_up
+from curri_plugins import OnlineSamplingCallback, PackingCallback, attach, online_dataset, score_prompts
+from curri_plugins.generation.kl import estimate_kl
+from curri_plugins.generation.models import Models
+from curri_plugins.generation.network import Network
+from curri_plugins.generation.text import Codec
+from curri_plugins.scorers.perplexity import PerplexitySpread
+
+SAMPLES, NEW_TOKENS = 10, 128
+_UNTRUNCATED = {"do_sample": True, "temperature": 1.0, "top_k": 0, "top_p": 1.0, "max_new_tokens": NEW_TOKENS}
+
+
+def score(workload: Workload, side: str) -> dict[str, Any]:
+    """The work is the number of tokens sampled."""
+    model, tokenizer, prompts = workload.model(), workload.tokenizer(), typical_prompts(workload, workload.scale)
+    warm_up(model)
+    return {"ours": _ours, "generate": _generate, "generate_batch": _generate_batch}[side](model, tokenizer, prompts)
+
+
+def _ours(model: Any, tokenizer: Any, prompts: list[Any]) -> dict[str, Any]:
+    lengths = []
+
+    class Counting(PerplexitySpread):
+        def _spread(self, row: Any, samples: Any) -> float:
+            lengths.extend(len(sample.token_ids) for sample in samples)
+            return super()._spread(row, samples)
+
+    dataset = Dataset.from_dict({"prompt": prompts})
+    with tempfile.TemporaryDirectory() as cache:
+        seconds, _ = timed(lambda: score_prompts(dataset, model, Counting(), tokenizer=tokenizer, cache_dir=cache))
+    return {"seconds": seconds, "work": sum(lengths)}
+
+
+@torch.no_grad()
+def _generate(model: Any, tokenizer: Any, prompts: list[Any]) -> dict[str, Any]:
+    """`generate` on a batch of prompts, then one pass over each prompt's samples for their log-probabilities."""
+    generating, scoring, tokens = 0.0, 0.0, 0
+    for start in range(0, len(prompts), BATCH):
+        chats = prompts[start : start + BATCH]
+        inputs = tokenizer.apply_chat_template(chats, add_generation_prompt=True, padding=True, return_tensors="pt")
+        inputs = inputs.to(model.device)
+        seconds, sequences = timed(
+            lambda inputs=inputs: model.generate(**inputs, **_UNTRUNCATED, num_return_sequences=SAMPLES)
+        )
+        responses = sequences[:, inputs["input_ids"].shape[1] :]
+        is_end = responses == tokenizer.eos_token_id
+        real = is_end.cumsum(1) - is_end.long() == 0
+        mask = torch.cat([inputs["attention_mask"].repeat_interleave(SAMPLES, 0), real.long()], dim=1)
+        generating, tokens = generating + seconds, tokens + int(real.sum())
+        for ids, seen in zip(sequences.split(SAMPLES), mask.split(SAMPLES), strict=True):
+            scoring += timed(lambda ids=ids, seen=seen, n=responses.shape[1]: _log_probs(model, ids, seen, n))[0]
+    return {"seconds": generating + scoring, "generate_seconds": generating, "work": tokens}
+
+
+def _log_probs(model: Any, ids: torch.Tensor, mask: torch.Tensor, count: int) -> torch.Tensor:
+    positions = (mask.cumsum(1) - 1).clamp(min=0)
+    logits = model(
+        input_ids=ids, attention_mask=mask, position_ids=positions, logits_to_keep=count + 1, use_cache=False
+    ).logits
+    return logits[:, :-1].log_softmax(-1).gather(-1, ids[:, -count:, None])
+
+
+def _generate_batch(model: Any, tokenizer: Any, prompts: list[Any]) -> dict[str, Any]:
+    ids = [tokenizer.apply_chat_template(prompt, add_generation_prompt=True)["input_ids"] for prompt in prompts]
+    ends = {"eos_token_id": tokenizer.eos_token_id, "pad_token_id": tokenizer.pad_token_id}
+    config = GenerationConfig(**_UNTRUNCATED, **ends, num_return_sequences=SAMPLES)
+    # Left to itself, it sizes its cache to most of the machine's memory.
+    cache = (
+        None if model.device.type == "cuda" else ContinuousBatchingConfig(max_memory_percent=0.25, max_batch_tokens=512)
+    )
+    seconds, results = timed(lambda: model.generate_batch(ids, config, cache, progress_bar=False))
+    if len(results) != SAMPLES * len(prompts):
+        raise RuntimeError(f"generate_batch returned {len(results)} of {SAMPLES * len(prompts)} samples")
+    return {"seconds": seconds, "work": sum(len(result.generated_tokens) for result in results.values())}
+
+
+def kl_check(workload: Workload) -> dict[str, Any]:
+    """The work is the number of prompts."""
+    policy, reference = workload.model(), workload.model()
+    codec = Codec(workload.tokenizer(), policy)
+    prompts = [codec.encode(prompt) for prompt in typical_prompts(workload, 4 * workload.scale)]
+    warm_up(policy)
+    warm_up(reference)
+    models = Models(Network(policy), Network(reference), codec)
+    return {"seconds": timed(lambda: estimate_kl(models, prompts, seed=0, max_new_tokens=64))[0], "work": len(prompts)}
+
+
+def online(workload: Workload, side: str) -> dict[str, Any]:
+    """Two rounds, so that Mix-P really mixes in the second. The work is the number of pairs."""
+    model, reference, tokenizer = workload.model(), workload.model(), workload.tokenizer()
+    prompts = typical_prompts(workload, workload.scale)
+    warm_up(model)
+    warm_up(reference)
+
+    def judge(completions: list[Any], **columns: Any) -> list[float]:
+        return [len(set(completion[0]["content"])) / 10 for completion in completions]
+
+    with tempfile.TemporaryDirectory() as folder:
+        settings = workload.trainer_settings(folder) | {"num_train_epochs": 2, "learning_rate": 1e-5}
+        sampling: dict[str, Any] = {"max_new_tokens": 64, "temperature": 0.7}
+        if side == "trl":
+            from trl.experimental.online_dpo import OnlineDPOConfig, OnlineDPOTrainer
+
+            config, dataset = OnlineDPOConfig(**settings, **sampling), Dataset.from_dict({"prompt": prompts})
+            trainer = OnlineDPOTrainer(
+                model, reference, judge, config, train_dataset=dataset, processing_class=tokenizer
+            )
+        else:
+            dataset = online_dataset(prompts)
+            trainer = DPOTrainer(
+                model, reference, DPOConfig(**settings), train_dataset=dataset, processing_class=tokenizer
+            )
+            attach(trainer, OnlineSamplingCallback(side, judge, **sampling), PackingCallback())
+        seconds, _ = timed(trainer.train)
+    return {
+        "seconds": seconds,
+        "work": 2 * len(prompts),
+        "mixed_share": trainer.state.log_history[-1].get("curri/mixed_share"),
+    }

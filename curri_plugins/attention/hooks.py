@@ -1,0 +1,153 @@
+"""Packing a padded batch on its way into a model, and unpacking what comes out, so that the caller sees no change."""
+
+import functools
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import pad
+from transformers import PreTrainedModel
+
+from curri_plugins.attention import route
+from curri_plugins.attention.packed import Packed
+
+_IGNORED = -100
+_UNDERSTOOD = {"input_ids", "attention_mask", "use_cache", "labels", "fused_lm_head", "output_router_logits"}
+
+
+class Packer:
+    """For one causal language model. `outer` is what gets called: the model itself, or its PEFT wrapper."""
+
+    def __init__(self, outer: nn.Module, model: Any) -> None:
+        self.outer, self.model = outer, model
+        self.passed_over: str | None = None
+        """Why the latest call could not be packed, if it could not."""
+        self._layer_hooks = ExitStack()
+        self._has_layer_hooks = False
+
+    @contextmanager
+    def packing(self, wanted_logits: Tensor | None) -> Iterator[None]:
+        """Pack every call of the model. Logits are left at 0 where `wanted_logits`, (batch, length), is false."""
+        self._follow_recomputation()
+        call = _Call(self, wanted_logits)
+        stages = (
+            (self.outer, call.enter_model, call.leave_model),
+            (self.model.base_model, call.enter_backbone, call.leave_backbone),
+            (self.model.get_output_embeddings(), call.enter_head, call.leave_head),
+        )
+        with ExitStack() as hooks:
+            for module, before, after in stages:
+                hooks.enter_context(module.register_forward_pre_hook(before, with_kwargs=True))
+                hooks.enter_context(module.register_forward_hook(after, always_call=True))
+            yield
+
+    def close(self) -> None:
+        self._layer_hooks.close()
+        self._has_layer_hooks = False
+
+    def _follow_recomputation(self) -> None:
+        """Gradient checkpointing runs each layer again in the backward pass, long after the route was left."""
+        if self._has_layer_hooks:
+            return
+        self._has_layer_hooks = True
+        config, previous = route.text_config(self.model), list[str | None]()
+        for layer in self.model.modules():
+            # Attention modules are among these: they look up their function in the configuration.
+            if hasattr(layer, "config") and not isinstance(layer, PreTrainedModel):
+                before, after = (functools.partial(hook, config, previous) for hook in (_enter_layer, _leave_layer))
+                self._layer_hooks.enter_context(layer.register_forward_pre_hook(before, with_kwargs=True))
+                self._layer_hooks.enter_context(layer.register_forward_hook(after, always_call=True))
+
+
+def _enter_layer(config: Any, previous: list[str | None], layer: nn.Module, args: Any, kwargs: Any) -> None:
+    is_routed = any(isinstance(value, route.MaskRule) for value in (*args, *kwargs.values()))
+    previous.append(route.switch(config) if is_routed else None)
+
+
+def _leave_layer(config: Any, previous: list[str | None], layer: nn.Module, args: Any, output: Any) -> None:
+    if previous and (implementation := previous.pop()) is not None:
+        route.restore(config, implementation)
+
+
+class _Call:
+    def __init__(self, packer: Packer, wanted_logits: Tensor | None) -> None:
+        self.packer, self.wanted_logits = packer, wanted_logits
+        self.packed: Packed | None = None
+        self.places = torch.empty(0)
+        """(batch, length): each position's place in the packed row."""
+        self.labelled: Tensor | None = None
+        """(batch, length − 1): the positions whose next token TRL's fused head is to score."""
+        self.routing = ExitStack()
+
+    def enter_model(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]] | None:
+        self.packed = self.labelled = None
+        if (reason := _why_not(args, kwargs)) is not None:
+            self.packer.passed_over = reason
+            return None
+        tokens, lengths = kwargs["input_ids"], kwargs["attention_mask"].sum(1).tolist()
+        self.packed = Packed(
+            [row[:length] for row, length in zip(tokens.tolist(), lengths, strict=True)], tokens.device
+        )
+        self.places = pad(self.packed.places, (0, tokens.shape[1] - self.packed.places.shape[1]))
+        if not kwargs.get("fused_lm_head") or not (labelled := kwargs["labels"][:, 1:] != _IGNORED).any():
+            return None
+        # The head is shown one sequence that holds the labelled positions alone. It shifts by one, hence the extra.
+        self.labelled = labelled
+        return args, {**kwargs, "labels": pad(kwargs["labels"][:, 1:][labelled], (1, 0), value=_IGNORED)[None]}
+
+    def enter_backbone(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]] | None:
+        if self.packed is None:
+            return None
+        self.routing.enter_context(route.routed(self.packer.model, self.packed))
+        return (), {**kwargs, **self.packed.model_inputs()}
+
+    def leave_backbone(self, module: nn.Module, args: Any, outputs: Any) -> None:
+        self.routing.close()
+        if self.packed is None or outputs is None:
+            return
+        places = self.places if self.labelled is None else pad(self.places[:, :-1][self.labelled], (0, 1))[None]
+        outputs.last_hidden_state = _take(outputs.last_hidden_state[0], places)
+        # The load-balancing loss counts a shared prompt once for each sequence, so it is given the padded layout.
+        if routers := getattr(outputs, "router_logits", None):
+            outputs.router_logits = tuple(_take(logits, self.places.flatten()) for logits in routers)
+
+    def enter_head(self, module: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
+        return ((args[0][self.wanted_logits],), kwargs) if self._skips_logits else None
+
+    def leave_head(self, module: nn.Module, args: Any, logits: Tensor | None) -> Tensor | None:
+        return _spread(logits, self.wanted_logits) if self._skips_logits and logits is not None else None
+
+    def leave_model(self, module: nn.Module, args: Any, outputs: Any) -> None:
+        if self.labelled is not None and outputs is not None:
+            for name, value in list(outputs.items()):
+                if isinstance(value, Tensor) and value.dim() >= 2:
+                    outputs[name] = _spread(value[0], self.labelled)
+        self.packed = self.labelled = None
+
+    @property
+    def _skips_logits(self) -> bool:
+        return (
+            self.packed is not None and self.wanted_logits is not None and self.wanted_logits.shape == self.places.shape
+        )
+
+
+def _why_not(args: Any, kwargs: dict[str, Any]) -> str | None:
+    if args or not {"input_ids", "attention_mask"} <= kwargs.keys():
+        return "the model is not called with input_ids= and attention_mask="
+    if others := sorted(name for name in kwargs.keys() - _UNDERSTOOD if kwargs[name] is not None):
+        return f"the model is also given {', '.join(others)}"
+    mask = kwargs["attention_mask"]
+    if mask.dim() != 2 or (mask[:, 1:] > mask[:, :-1]).any() or not mask[:, 0].all():
+        return "the batch is not padded on the right"
+    return None
+
+
+def _take(rows: Tensor, places: Tensor) -> Tensor:
+    return rows.index_select(0, places.flatten().to(rows.device)).unflatten(0, places.shape)
+
+
+def _spread(values: Tensor, where: Any) -> Tensor:
+    """(count, ...) to (*where.shape, ...), with zeros where `where` is false."""
+    return values.new_zeros(*where.shape, *values.shape[1:]).index_put_((where.to(values.device),), values)

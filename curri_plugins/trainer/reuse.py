@@ -1,0 +1,135 @@
+"""The reference's log-probabilities, remembered for as long as the reference stands still."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+from safetensors import safe_open
+from safetensors.numpy import save_file
+from torch import Tensor
+
+from curri_plugins import files, ranks
+from curri_plugins.trainer.packing import has_dropout, loss_is_trls
+from curri_plugins.trainer.reference import unwrap
+from curri_plugins.weights import sharding
+
+REUSE_FILE = "reference_log_probs.safetensors"
+
+Values = dict[int, tuple[float, float]]
+"""From a hash of a pair's tokens to the log-probabilities of its two responses."""
+
+
+@dataclass
+class _Table:
+    reference: str = ""
+    known: Values = field(default_factory=dict)
+    fresh: Values = field(default_factory=dict)
+    """Not looked at until `share`, so that all ranks, and a resumed run, know the same at the same step."""
+
+
+class Reuse:
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = trainer
+        self._tables = {"train": _Table(), "eval": _Table()}
+        self._applies: bool | None = None
+
+    def applies(self, inputs: dict[str, Any]) -> bool:
+        trainer = self._trainer
+        if self._applies is None:
+            is_steady = not trainer.args.sync_ref_model and not has_dropout(trainer, unwrap(trainer.model))
+            self._applies = is_steady and loss_is_trls(trainer) and not trainer.precompute_ref_logps
+        return self._applies and inputs.keys() == {"input_ids", "attention_mask", "completion_mask"}
+
+    @contextmanager
+    def supplied(
+        self, inputs: dict[str, Any], version: int, packed: Callable[[dict[str, Any]], AbstractContextManager[None]]
+    ) -> Iterator[dict[str, Any]]:
+        """Yield `inputs` with the reference's values added, while the trainer takes them for precomputed ones."""
+        trainer = self._trainer
+        table = self._current_table(version)
+        keys = _keys(inputs)
+        missing = [pair for pair, key in enumerate(keys) if key not in table.known]
+        # A pass through sharded weights needs every rank, also one that has nothing to ask.
+        if sharding.is_sharded(self._reference) and any(ranks.gather(bool(missing))):
+            missing = missing or [0]
+        computed: Values = {}
+        if missing:
+            rows = [*missing, *(pair + len(keys) for pair in missing)]
+            with packed(some := {name: value[rows] for name, value in inputs.items()}):
+                values = torch.stack(self._compute(some), dim=1).tolist()
+            computed = {keys[pair]: tuple(value) for pair, value in zip(missing, values, strict=True)}
+            table.fresh |= computed
+        found = torch.tensor([table.known.get(key) or computed[key] for key in keys], device=inputs["input_ids"].device)
+        trainer.precompute_ref_logps = True
+        try:
+            yield {**inputs, "ref_chosen_logps": found[:, 0], "ref_rejected_logps": found[:, 1]}
+        finally:
+            trainer.precompute_ref_logps = False
+
+    def share(self, mode: str) -> None:
+        """The next pass deals the rows to other ranks."""
+        table = self._tables[mode]
+        for fresh in ranks.gather(table.fresh):
+            table.known.update(fresh)
+        table.fresh = {}
+
+    def save(self, path: Path) -> Path:
+        """A value computed in another batch would round otherwise, so an exact resume needs these very ones."""
+        table = self._tables["train"]
+        arrays = {
+            "keys": np.fromiter(table.known, np.uint64, len(table.known)),
+            "log_probs": np.array(list(table.known.values()), np.float32).reshape(-1, 2),
+        }
+        with files.replacing(path) as scratch:
+            save_file(arrays, scratch, metadata={"version": str(files.FORMAT_VERSION), "reference": table.reference})
+        return path
+
+    def restore(self, path: Path | None) -> None:
+        self._tables = {"train": _Table(), "eval": _Table()}
+        if path is not None and path.exists():
+            with safe_open(path, "np") as file:
+                pairs = zip(file.get_tensor("keys").tolist(), file.get_tensor("log_probs").tolist(), strict=True)
+                self._tables["train"] = _Table(file.metadata()["reference"], {key: tuple(v) for key, v in pairs})
+
+    @property
+    def _reference(self) -> Any:
+        return unwrap(self._trainer.model if self._trainer.ref_model is None else self._trainer.ref_model)
+
+    def _current_table(self, version: int) -> _Table:
+        mode = "train" if self._trainer.model.training else "eval"
+        reference = f"{version} {self._trainer.ld_alpha} {self._spot_check()}"
+        if self._tables[mode].reference != reference:
+            self._tables[mode] = _Table(reference)
+        return self._tables[mode]
+
+    def _spot_check(self) -> str:
+        """A few values from each of the reference's tensors, to notice when someone else's callback moves it."""
+        model = self._reference
+        if sharding.is_sharded(model):
+            return ""
+        own_adapter = f".{model.active_adapter}." if self._trainer.ref_model is None else None
+        spots = [
+            tensor.detach().flatten()[:: max(1, tensor.numel() // 7)].to(model.device, torch.float32)
+            for name, tensor in model.named_parameters()
+            if own_adapter is None or own_adapter not in f"{name}."
+        ]
+        return xxhash.xxh3_64_hexdigest(torch.cat(spots).cpu().numpy())
+
+    def _compute(self, inputs: dict[str, Any]) -> tuple[Tensor, Tensor]:
+        trainer = self._trainer
+        if "model" not in inspect.signature(trainer.compute_ref_log_probs).parameters:  # Early releases of TRL 1.
+            return trainer.compute_ref_log_probs(inputs)
+        return trainer.compute_ref_log_probs(trainer.model if trainer.ref_model is None else trainer.ref_model, inputs)
+
+
+def _keys(inputs: dict[str, Any]) -> list[int]:
+    tokens = (2 * inputs["input_ids"] + inputs["completion_mask"]).cpu().numpy()
+    real = inputs["attention_mask"].bool().cpu().numpy()
+    hashes = np.array([xxhash.xxh3_64_intdigest(row[mask]) for row, mask in zip(tokens, real, strict=True)], np.uint64)
+    return [xxhash.xxh3_64_intdigest(pair) for pair in hashes.reshape(2, -1).T.copy()]

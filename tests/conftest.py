@@ -1,0 +1,34 @@
+import os
+import tempfile
+
+# Before any Hugging Face library reads them: the tests download nothing, and leave nothing in the user's caches.
+_home = tempfile.TemporaryDirectory(prefix="curri-tests-")
+os.environ.update(
+    HF_HOME=_home.name,
+    HF_HUB_OFFLINE="1",
+    HF_DATASETS_DISABLE_PROGRESS_BARS="1",
+    HF_HUB_DISABLE_PROGRESS_BARS="1",
+    TOKENIZERS_PARALLELISM="false",
+    OMP_NUM_THREADS="1",
+)
+
+from pathlib import Path  # noqa: E402
+
+import pytest  # noqa: E402
+from hypothesis import settings  # noqa: E402
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def own_score_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("CURRI_CACHE", str(tmp_path / "cache"))
+
+
+@pytest.fixture
+def shared_data():
+    folder = Path(__file__).resolve().parents[2] / "shared" / "data"
+    if not folder.is_dir():
+        pytest.skip("the public data samples are not beside the checkout, in ../shared/data")
+    return folder

@@ -1,0 +1,80 @@
+import math
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from curri_plugins.curriculum.schedule import build_schedule
+from curri_plugins.trainer.timeline import Timeline
+
+
+def cells_of(sizes):
+    return {(1, m + 1): rows for m, rows in enumerate(np.split(np.arange(sum(sizes)), np.cumsum(sizes)[:-1]))}
+
+
+@st.composite
+def runs(draw):
+    sizes = draw(st.lists(st.integers(1, 60), min_size=1, max_size=9))
+    batch, accumulation, rows = draw(st.integers(1, 8)), draw(st.integers(1, 4)), sum(sizes)
+    epoch_rows = rows - rows % batch if rows >= batch and draw(st.booleans()) else rows
+    epoch_steps = math.ceil(epoch_rows / (batch * accumulation))
+    steps = draw(
+        st.one_of(st.integers(1, 80), st.sampled_from([0.5, 1, 2, 3]).map(lambda e: math.ceil(e * epoch_steps)))
+    )
+    return sizes, Timeline(steps, epoch_rows, batch * accumulation, batch).step_sizes(range(steps))
+
+
+@settings(max_examples=400)
+@given(runs(), st.sampled_from(["proportional", "equal"]), st.sampled_from([0, 0.1, 0.5, 1]), st.integers(0, 3))
+def test_invariants(run, pacing, smoothing, seed):
+    sizes, step_sizes = run
+    cells = cells_of(sizes)
+    schedule = build_schedule(cells, step_sizes, pacing=pacing, smoothing=smoothing, seed=seed)
+    again = build_schedule(cells, step_sizes, pacing=pacing, smoothing=smoothing, seed=seed)
+    assert np.array_equal(schedule.slots, again.slots)
+
+    # The trainer's steps, each of its own size, in stages that hold every cell once and in order.
+    assert [len(schedule.rows_at(step)) for step in schedule.steps] == step_sizes.tolist()
+    assert [step for stage in schedule.stages for step in stage.steps] == list(range(len(step_sizes)))
+    assert [cell for stage in schedule.stages for cell in stage.cells] == list(cells)
+    for stage in schedule.stages:
+        assert np.isin(np.concatenate([schedule.rows_at(step) for step in stage.steps]), stage.rows).any()
+
+    visits = np.bincount(schedule.slots, minlength=sum(sizes))
+    if pacing == "proportional":
+        assert np.ptp(visits) <= 1  # So whole epochs give every row just as many visits as a stock run.
+    else:
+        assert np.ptp([len(stage.steps) for stage in schedule.stages]) <= 1
+        assert len(schedule.stages) == min(len(cells), len(step_sizes))
+        assert all(np.ptp(visits[stage.rows]) <= 1 for stage in schedule.stages)
+    if not smoothing and pacing == "proportional":
+        assert (np.diff(np.repeat(np.arange(len(sizes)), sizes)[schedule.slots]) >= 0).all()
+
+    last = len(step_sizes) - 1
+    filled = schedule.rows_at(last, multiple_of=7)
+    assert len(filled) % 7 == 0
+    assert np.isin(filled[step_sizes[last] :], schedule.stage_at(last).rows).all()
+
+
+@pytest.mark.parametrize("pacing", ["proportional", "equal"])
+def test_smoothing_fades_the_previous_cell_out_linearly(pacing):
+    schedule = build_schedule(cells_of([10_000, 10_000]), [100] * 200, pacing=pacing, smoothing=0.1)
+    stage = schedule.stages[1]
+    shares = np.array([(schedule.rows_at(step) < 10_000).mean() for step in stage.steps])
+    window = 0.1 * len(stage.steps)
+    assert shares == pytest.approx(np.clip(1 - (np.arange(len(shares)) + 0.5) / window, 0, 1), abs=0.06)
+    assert not shares[math.ceil(window) + 1 :].any()
+
+
+def test_each_pass_has_a_new_order():
+    slots = build_schedule(cells_of([20]), [5] * 8).slots
+    assert sorted(slots[:20]) == sorted(slots[20:]) == list(range(20))
+    assert slots[:20].tolist() != slots[20:].tolist()
+
+
+def test_rows_left_out_come_from_any_cell():
+    left_out = {
+        min({*range(9)} - {*build_schedule(cells_of([3, 3, 3]), [4, 4], seed=seed).slots}) for seed in range(60)
+    }
+    assert left_out == set(range(9))
