@@ -3,12 +3,12 @@
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 
 from curri_plugins import ranks
-from curri_plugins.generation.engine import TOKEN_BUDGET, Engine
+from curri_plugins.generation.engine import Engine
 from curri_plugins.generation.network import Network
 from curri_plugins.generation.text import Codec
 from curri_plugins.weights import sharding
@@ -25,12 +25,12 @@ class Models:
         codec: Codec,
         *,
         gather: bool = True,
-        token_budget: int = TOKEN_BUDGET,
+        optimizer: Any = None,
     ) -> None:
-        """With `gather`, sharded weights are gathered for a whole phase if they fit."""
+        """With `gather`, sharded weights are gathered for a whole phase if they fit. ZeRO-3 needs `optimizer`."""
         self.policy, self.reference, self.codec = policy, reference, codec
-        self.engine = Engine(policy, reference, codec.end_tokens, token_budget)
-        self._gather = gather
+        self.engine = Engine(policy, reference, codec.end_tokens)
+        self._gather, self._optimizer = gather, optimizer
         self._in_lockstep = False
 
     @property
@@ -45,6 +45,8 @@ class Models:
         self._in_lockstep = bool(sharded) and not gathers
         with sharding.gathered(sharded) if gathers else nullcontext():
             yield
+        if self._in_lockstep:
+            sharding.forget_passes(self._optimizer)
         for module in sharded:
             sharding.parameters(module)  # Lets go of what the last forward pass left gathered.
 

@@ -71,9 +71,7 @@ class _Wrappers:
 
     def train(self, stock: Callable[..., Any], resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         self.hand_over()
-        path = (
-            checkpoint.choose(resume_from_checkpoint, self._trainer.args.output_dir) if resume_from_checkpoint else None
-        )
+        path = checkpoint.choose(resume_from_checkpoint, self._trainer.args) if resume_from_checkpoint else None
         for member in self._members:
             member._resumed_from = path
         return stock(path and str(path), *args, **kwargs)

@@ -222,9 +222,6 @@ class PackingCallback(Member):
         for setting in ("torch_compile", "use_liger_kernel"):
             if getattr(args, setting, False):
                 raise CurriError(f"{setting}=True and PackingCallback would both replace the forward pass. Keep one.")
-        sizes = ("cp_size", "sp_size", "tp_size")
-        if any(getattr(getattr(args, "parallelism_config", None), size, 1) > 1 for size in sizes):
-            raise CurriError("PackingCallback cannot be used with context, sequence or tensor parallelism. Remove it.")
         if self._trainer is not self._built_for:
             self._built_for = trainer = self._trainer
             self._packing, self._reuse = (None, None) if trainer is None else (Packing(trainer), Reuse(trainer))

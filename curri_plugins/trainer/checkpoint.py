@@ -1,9 +1,10 @@
 """Our folder in a checkpoint: `state.json`, and the large files hard-linked beside it."""
 
 import json
+import os
 import re
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -30,14 +31,18 @@ def save(checkpoint: Path, state: files.Record, large: Mapping[str, Path], train
     ]
     sizes = {path.relative_to(checkpoint).as_posix(): path.stat().st_size for path in paths}
     mark = {"version": files.FORMAT_VERSION, "step": trainer_state.global_step, "id": digest(state)}
+    mark["local_processes"] = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     files.write_json(checkpoint / FOLDER / "state.json", {"id": mark["id"], "sizes": sizes, **state})
     trainer_state.stateful_callbacks[_MARK] = mark
 
 
+def has_ours(trainer_state: Any) -> bool:
+    return _mark(vars(trainer_state)) is not None
+
+
 def load(trainer_state: Any, output_dir: str, resumed_from: Path | None) -> tuple[files.Record, Path] | None:
     """Our state and folder in the checkpoint that was resumed, or None if it has none of ours."""
-    mark = trainer_state.stateful_callbacks.get(_MARK)
-    if mark is None or mark["step"] != trainer_state.global_step:
+    if (mark := _mark(vars(trainer_state))) is None:
         return None
     checkpoint = resumed_from or Path(output_dir, f"checkpoint-{mark['step']}")
     files.check_version(mark["version"], checkpoint)
@@ -60,48 +65,66 @@ def check_same_settings(stored: files.Record, current: files.Record) -> None:
         )
 
 
-def choose(requested: Any, output_dir: str) -> Path:
+def choose(requested: Any, args: Any) -> Path | None:
     """The checkpoint to resume from. For `True`, the newest that is whole on every node."""
     if requested is not True:
-        if damage := next(filter(None, ranks.on_each(lambda: _damage(Path(requested)))), None):
+        if damage := _on_any_node(_unfinished, Path(requested)) or _on_any_node(_damaged, Path(requested)):
             raise CurriError(f"{damage} Resume from an earlier checkpoint; resume_from_checkpoint=True finds one.")
         return Path(requested)
-    found = [path for path in Path(output_dir).glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", path.name)]
-    names = {name for some in ranks.gather([path.name for path in found]) for name in some}
-    for name in sorted(names, key=lambda name: -int(name.split("-")[1])):
-        damage = next(filter(None, ranks.on_each(lambda name=name: _damage(Path(output_dir, name)))), None)  # type: ignore[misc]
-        if damage is None:
-            return Path(output_dir, name)
+    names = [re.fullmatch(r"checkpoint-(\d+)", path.name) for path in Path(args.output_dir).glob("checkpoint-*")]
+    steps = sorted({step for some in ranks.gather([int(name[1]) for name in names if name]) for step in some})
+    damage = unfinished = None
+    for step in reversed(steps):
+        path = Path(args.output_dir, f"checkpoint-{step}")
+        unfinished = _on_any_node(_unfinished, path)
+        if not (damage := unfinished or _on_any_node(_damaged, path)):
+            return path
         ranks.warn(f"{damage} Looking for an earlier checkpoint.")
-    raise CurriError(f"{output_dir} holds no whole checkpoint. Start afresh, without resume_from_checkpoint.")
+    if unfinished and len(steps) == 1 and not (args.save_strategy == "steps" and 1 <= args.save_steps < steps[0]):
+        ranks.warn("The run was stopped while it wrote its first checkpoint, so it starts from the beginning.")
+        return None
+    raise CurriError(
+        f"{args.output_dir} holds no whole checkpoint. {damage or ''} Start afresh, without resume_from_checkpoint."
+    )
 
 
 class _Damaged(CurriError):
     pass
 
 
-def _damage(checkpoint: Path) -> str | None:
-    """What a kill, a full disk or a broken copy has done to it, if anything."""
+def _on_any_node(examine: Callable[[Path], str | None], checkpoint: Path) -> str | None:
+    return next(filter(None, ranks.on_each(lambda: examine(checkpoint))), None)
+
+
+def _unfinished(checkpoint: Path) -> str | None:
+    """How a kill or a full disk has left it, if its save did not end. Each process saves its random state alone."""
     try:
         trainer_state = json.loads((checkpoint / _TRAINER_STATE).read_bytes())
     except (OSError, ValueError):
         return f"{checkpoint} is cut short or absent: it has no whole {_TRAINER_STATE}."
     if (checkpoint / "checkpoint-is-incomplete.txt").exists():
         return f"{checkpoint} is cut short: the save after SIGTERM did not finish."
-    generators = list(checkpoint.glob("rng_state*.pth"))
-    if not all(map(zipfile.is_zipfile, generators)):
+    generators, mark = list(checkpoint.glob("rng_state*.pth")), _mark(trainer_state)
+    if not all(map(zipfile.is_zipfile, generators)) or (mark and 0 < len(generators) < mark.get("local_processes", 0)):
         return f"{checkpoint} is cut short: a process did not finish saving its random state."
-    mark = (trainer_state.get("stateful_callbacks") or {}).get(_MARK)
-    if mark is None or mark["step"] != trainer_state["global_step"]:
-        return None
-    files.check_version(mark["version"], checkpoint)
-    try:
-        state = _read_state(checkpoint)
-    except _Damaged as damage:
-        return str(damage)
-    if 0 < len(generators) < state["local_processes"]:
-        return f"{checkpoint} is cut short: a process did not save its random state."
     return None
+
+
+def _damaged(checkpoint: Path) -> str | None:
+    """Which of its files is no longer as it was saved, if any."""
+    if mark := _mark(json.loads((checkpoint / _TRAINER_STATE).read_bytes())):
+        files.check_version(mark["version"], checkpoint)
+        try:
+            _read_state(checkpoint)
+        except _Damaged as damage:
+            return str(damage)
+    return None
+
+
+def _mark(trainer_state: Mapping[str, Any]) -> files.Record | None:
+    """A run without our callbacks passes an old mark on to its own checkpoints, so the step must agree."""
+    mark = (trainer_state.get("stateful_callbacks") or {}).get(_MARK)
+    return mark if mark and mark["step"] == trainer_state["global_step"] else None
 
 
 def _read_state(checkpoint: Path) -> files.Record:

@@ -50,7 +50,7 @@ def check_bare(args: Any, moving: MovingReference | None, online_loader: Any) ->
 def sample_held_out(trainer: Any, loader: Any, dataset: Dataset, settings: OnlineSettings) -> float:
     """Make `loader` serve fresh on-policy pairs for the prompts in `dataset`, and return their mean reward."""
     model = reference.unwrap(trainer.model)
-    models = build_models(model, None, Codec(trainer.processing_class, model), trainer.args)
+    models = build_models(model, None, Codec(trainer.processing_class, model), trainer.args, trainer.optimizer)
     prompts = find_prompts(dataset, models, settings, trainer.args)
     # Round 0 every time: the same random numbers make one evaluation comparable with the next.
     sampling = PairSampling(settings, models, trainer.args.seed, round=0)

@@ -50,7 +50,7 @@ class Rounds:
     def sample(self, step: int) -> None:
         setup, steps = self._setup, self.steps_from(step)
         number = step // (self._epochs * setup.timeline.epoch_steps) + 1
-        if not self.number and not self._is_resumed and setup.log.writes:
+        if not self.number and not self._is_resumed and setup.log.appends:
             for stale in self._folder.glob("round-????.jsonl"):  # Of an earlier run in the same folder.
                 stale.unlink()
         # A round that is cut short has no use for more pairs than it has places.

@@ -1,6 +1,5 @@
 """One call of `train()`. The callbacks hold settings and pass events on; this makes the parts act in one order."""
 
-import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -113,7 +112,6 @@ class Run:
             large[REUSE_FILE] = self.wishes.reuse.save(setup.log.folder / REUSE_FILE)
         state = {
             "settings": self._settings_that_must_hold() if self.wishes.reads_data else None,
-            "local_processes": int(os.environ.get("LOCAL_WORLD_SIZE", 1)),
             "first_step": self._first_step,
             "finished_step": self._finished_step,
             "plugins": {kind: calls.export_state(plugin) for kind, plugin in self.wishes.plugins.items()},

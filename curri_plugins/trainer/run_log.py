@@ -1,5 +1,6 @@
 """What a run tells the world: its metrics, and the files in `output_dir/_curri`."""
 
+import uuid
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,8 @@ class RunLog:
         self.folder = Path(args.output_dir, FOLDER)
         self.writes: bool = args.should_save
         """Whether this process writes files: the first, or under `save_on_each_node` the first of each node."""
+        self.appends = self._is_first_on_its_disk()
+        """Whether it also adds to logs. Whole files may have two writers; a log may not."""
         self.metrics: dict[str, float] = {}
         """Logged at every logging step."""
         self.news: dict[str, float] = {}
@@ -25,17 +28,17 @@ class RunLog:
     def open(self, settings: files.Record) -> None:
         """Write the files as they stand at this step: empty, or as in the checkpoint."""
         self._settings = settings
-        if self.writes:
+        if self.appends:
             files.write_lines(self.folder / "events.jsonl", self._events)
         self._write_plan()
 
     def write(self, action: Callable[..., None], *arguments: Any) -> None:
-        """Run `action` on the processes that write. If it fails, on a full disk say, all stop."""
-        ranks.on_each(lambda: action(*arguments) if self.writes else None)
+        """Run `action` on the processes that keep logs. If it fails, on a full disk say, all stop."""
+        ranks.on_each(lambda: action(*arguments) if self.appends else None)
 
     def event(self, kind: str, step: int, **details: Any) -> None:
         self._events.append({"event": kind, "step": step, **details})
-        if self.writes:
+        if self.appends:
             files.append_lines(self.folder / "events.jsonl", self._events[-1:])
 
     def traversal(self, plan: files.Record) -> None:
@@ -57,3 +60,19 @@ class RunLog:
     def _write_plan(self) -> None:
         if self.writes:
             files.write_json(self.folder / "plan.json", {"settings": self._settings, "traversals": self._traversals})
+
+    def _is_first_on_its_disk(self) -> bool:
+        marker = self.folder / f".{uuid.uuid4().hex}"
+
+        def leave_marker() -> Path | None:
+            if not self.writes:
+                return None
+            self.folder.mkdir(parents=True, exist_ok=True)
+            marker.touch()
+            return marker
+
+        markers = ranks.on_each(leave_marker)[: ranks.index()]
+        is_first = self.writes and not any(other and (self.folder / other.name).exists() for other in markers)
+        ranks.gather(None)  # All have looked.
+        marker.unlink(missing_ok=True)
+        return is_first

@@ -8,7 +8,7 @@ from datasets import Dataset
 
 from curri_plugins import ranks
 from curri_plugins.errors import CurriError
-from curri_plugins.trainer import evaluation, feed, reference
+from curri_plugins.trainer import checkpoint, evaluation, feed, reference
 from curri_plugins.trainer.run import Run, Wishes
 from curri_plugins.trainer.run_log import RunLog
 from curri_plugins.trainer.setup import Setup
@@ -29,7 +29,7 @@ class Session:
         self.moving: MovingReference | None = None
         self.is_open = False
         self._model, self._loader = reference.unwrap(shown["model"]), shown["train_dataloader"]
-        self._processing_class = shown["processing_class"]
+        self._processing_class, self._optimizer = shown["processing_class"], shown["optimizer"]
         self._remembered: Dataset | None = previous._remembered if previous else None
         """The data set with all its columns, where a second `train()` will not be shown them."""
         self._witness: reference.Witness | None = None
@@ -83,6 +83,8 @@ class Session:
             self.run.save()
 
     def close(self) -> None:
+        if not self.is_open and checkpoint.has_ours(self.state):  # Nothing was left to train, but is that right?
+            self.run = self._open()
         self.is_open = False
         if self.run and self.run.updates:
             self.run.updates.close()
@@ -97,6 +99,7 @@ class Session:
 
     def _open(self) -> Run | None:
         args, wishes = self.args, Wishes()
+        check_launch(args, self._model)
         for member in self.members:
             member._prepare(args, self._model, policy_is_untrained=self.state.global_step == 0)
             member._wish(wishes)
@@ -107,8 +110,6 @@ class Session:
                 f"The callbacks need rows that can be counted and indexed, not a streaming or other "
                 f"{type(self._loader.dataset).__name__}. Load a datasets.Dataset, without streaming=True."
             )
-        if any(type(module).__name__ == "FullyShardedDataParallel" for module in self._model.modules()):
-            raise CurriError("FSDP1 flattens the weights that we must read. Set fsdp_version: 2.")
         if wishes.curriculum or wishes.online:
             feed.check_can_order(self._loader, args)
         timeline = Timeline.of(self._loader, args, self.state)
@@ -118,6 +119,7 @@ class Session:
             self.state,
             self._model,
             self._processing_class,
+            self._optimizer,
             self._loader,
             self.trainer,
             dataset,
@@ -192,3 +194,19 @@ class Session:
             anchored = wishes.online is not None and wishes.online.sampler.trait("anchor") == "initial"
             moving.keeps_start |= evaluates or anchored
             moving.show(start=False)
+
+
+def check_launch(args: Any, model: Any) -> None:
+    if any(type(module).__name__ == "FullyShardedDataParallel" for module in model.modules()):
+        raise CurriError("FSDP1 flattens the weights that we must read. Set fsdp_version: 2.")
+    sizes = [getattr(getattr(args, "parallelism_config", None), size, 1) for size in ("cp_size", "sp_size", "tp_size")]
+    if max(*sizes, getattr(model, "tp_size", None) or 1) > 1:
+        raise CurriError(
+            "Tensor, context and sequence parallelism give several processes one batch, but we give each its own. "
+            "Use DDP, FSDP2 or DeepSpeed ZeRO."
+        )
+    if ranks.count() != args.world_size:
+        raise CurriError(
+            f"torch.distributed has {ranks.count()} processes, but the trainer counts {args.world_size}. "
+            "On CPUs, set use_cpu=True."
+        )

@@ -23,6 +23,7 @@ class Setup:
     state: Any
     model: Any
     processing_class: Any
+    optimizer: Any
     loader: Any
     trainer: Any
     """None under a bare callback list."""
@@ -48,7 +49,7 @@ class Setup:
 
     @functools.cached_property
     def models(self) -> Models:
-        return build_models(self.model, self.reference, self.codec, self.args)
+        return build_models(self.model, self.reference, self.codec, self.args, self.optimizer)
 
     @functools.cached_property
     def data_fingerprint(self) -> str:
@@ -62,11 +63,13 @@ class Setup:
         return content.hexdigest()
 
 
-def build_models(model: Any, reference: Network | None, codec: Codec, args: Any) -> Models:
+def build_models(model: Any, reference: Network | None, codec: Codec, args: Any, optimizer: Any) -> Models:
     policy = Network(model)
     if reference is not None and reference.vocabulary_size != policy.vocabulary_size:
         raise CurriError(
             f"The reference has a vocabulary of {reference.vocabulary_size} tokens and the policy one of "
             f"{policy.vocabulary_size}, so their logits cannot be mixed or compared. Use a reference with the same one."
         )
-    return Models(policy, reference, codec, gather=getattr(args, "ds3_gather_for_generation", True))
+    return Models(
+        policy, reference, codec, gather=getattr(args, "ds3_gather_for_generation", True), optimizer=optimizer
+    )

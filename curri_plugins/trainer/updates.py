@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from curri_plugins import files
+from curri_plugins import files, ranks
 from curri_plugins.curriculum.grid import Rows
 from curri_plugins.curriculum.schedule import Stage, shuffled_passes
 from curri_plugins.errors import check_count
@@ -82,6 +82,7 @@ class Updates:
         return self._path
 
     def close(self) -> None:
+        ranks.gather(None)  # Another node may still be linking it into the last checkpoint.
         if self._setup.log.writes:
             self._path.unlink(missing_ok=True)
 

@@ -86,6 +86,15 @@ def gathered(models: Sequence[nn.Module]) -> Iterator[None]:
         yield
 
 
+def forget_passes(optimizer: Any) -> None:
+    """ZeRO-3 prefetches by the order of its last passes. Ours would have it fetch the head under TRL's fused loss."""
+    offload = getattr(getattr(optimizer, "optimizer", optimizer), "parameter_offload", None)
+    if offload is not None:
+        offload.partition_all_parameters()
+        if not (coordinator := offload.get_param_coordinator()).is_invalid_trace():
+            coordinator._invalidate_trace()
+
+
 def _zero3_gathered(sharded: list[nn.Parameter], modifier_rank: int | None = None) -> Any:
     import deepspeed
 

@@ -211,7 +211,7 @@ def test_real_files(shared_data):
     assert len(load_preferences(shared_data / "oasst_trees.jsonl")) > 100
     for name, path in (("ultrafeedback_pairs.jsonl", "metadata"), ("ultrafeedback_binarized.jsonl", None)):
         scores = [json.loads(line) for line in (shared_data / name).read_text().split("\n") if line]
-        scores = [row[path] if path else row for row in scores]
+        scores = [row[path] if path else row for row in scores if row["chosen"] != row["rejected"]]
         assert len(load_preferences(shared_data / name)) == sum(
             s["score_chosen"] != s["score_rejected"] for s in scores
         )

@@ -190,14 +190,14 @@ def test_both_papers_together(tmp_path, order):
 
 def test_the_initial_anchor_samples_from_the_starting_model(tmp_path):
     def from_reference(context):
-        return [(0, 1), (0, 1)]
+        return [(0, 1), (0, -1)]
 
     def second_round(anchor):
         from_reference.anchor = anchor
         build(
             tmp_path, online(from_reference, top_k=1), ReferenceUpdateCallback("interval", every=1), num_train_epochs=2
         ).train()
-        return [list(map(sequences, tiny.round_pairs(tmp_path, number))) for number in (1, 2)]
+        return [[sorted(sequences(pair)) for pair in tiny.round_pairs(tmp_path, number)] for number in (1, 2)]
 
     (first, second), (_, moved) = second_round("initial"), second_round("current")
     assert first == second != moved
@@ -205,10 +205,10 @@ def test_the_initial_anchor_samples_from_the_starting_model(tmp_path):
 
 def test_equal_models_need_no_second_pass_and_one_round_says_so(tmp_path):
     trainer, passes = build(tmp_path, online(mix_ratio=1)), []
-    trainer.ref_model.register_forward_hook(lambda *_: passes.append(trainer.model.training))
+    trainer.ref_model.register_forward_hook(lambda *_: passes.append(None))
     with pytest.warns(CurriWarning, match="one round"):
         trainer.train()
-    assert passes.count(False) == 1  # The comparison of the two.
+    assert len(passes) == 1 + 4  # The comparison of the two, then one for each step.
     assert set(tiny.logged(trainer, "curri/mixed_share")) == {0}
 
 

@@ -1,0 +1,95 @@
+"""One plugin of each kind. Install it with `pip install ./integration_examples/example_plugin`."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Any
+
+import curri_plugins
+from curri_plugins import Pair, ReadingContext, ReferenceContext, Registry, SamplingContext, ScoringContext, Source
+
+Row = dict[str, Any]
+
+
+@curri_plugins.hookimpl
+def curri_register(registry: Registry) -> None:
+    registry.add_prompt_scorer("surprise", Surprise)
+    registry.add_pair_scorer("likelihood_gap", lambda: likelihood_gap)
+    registry.add_ordering("snake", lambda: snake)
+    registry.add_reference_policy("doubling", Doubling)
+    registry.add_pair_sampler("bold", Bold)
+    registry.add_judge("variety", lambda: variety)
+    registry.add_reader("duel", Duel)
+
+
+@dataclass
+class Surprise:
+    """A prompt is hard if the model is unsure of its own answers."""
+
+    samples: int = 4
+    max_new_tokens: int = 16
+    version = 1
+
+    def __call__(self, rows: Sequence[Row], context: ScoringContext) -> list[float]:
+        groups = context.generate(rows, samples=self.samples, max_new_tokens=self.max_new_tokens)
+        return [-fmean(fmean(sample.log_probs) for sample in group) for group in groups]
+
+
+def likelihood_gap(rows: Sequence[Row], context: ScoringContext) -> list[float]:
+    """A pair is easy if the model already prefers the chosen response, token for token."""
+    chosen, rejected = (context.log_probs(rows, [row[side] for row in rows]) for side in ("chosen", "rejected"))
+    return [fmean(better) - fmean(worse) for better, worse in zip(chosen, rejected, strict=True)]
+
+
+def snake(cells: list[tuple[int, int]]) -> list[tuple[int, int]]:
+    """Up one column of the grid and down the next, so that each stage is a neighbour of the last."""
+    return sorted(cells, key=lambda cell: (cell[0], cell[1] if cell[0] % 2 else -cell[1]))
+
+
+@dataclass
+class Doubling:
+    """Moves the reference after steps 2, 4, 8 and so on. Its state is kept in each checkpoint."""
+
+    next_step: int = 2
+
+    def __call__(self, context: ReferenceContext) -> bool:
+        is_due = context.step >= self.next_step
+        self.next_step *= 2 if is_due else 1
+        return is_due
+
+    def state_dict(self) -> dict[str, int]:
+        return {"next_step": self.next_step}
+
+    def load_state_dict(self, state: dict[str, int]) -> None:
+        self.next_step = state["next_step"]
+
+
+@dataclass
+class Bold:
+    """The policy against a step further in the direction that training has taken."""
+
+    step: float = 1.0
+
+    def __call__(self, context: SamplingContext) -> tuple[Source, Source]:
+        return Source(policy=1, reference=0), Source(policy=1 + self.step, reference=-self.step)
+
+
+def variety(prompts: list[Any], completions: list[Any], **columns: Any) -> list[float]:
+    """The number of different words."""
+    texts = [text if isinstance(text, str) else text[0]["content"] for text in completions]
+    return [len(set(text.split())) for text in texts]
+
+
+class Duel:
+    """Rows such as {"task": "...", "left": "...", "right": "...", "winner": "left"}."""
+
+    def matches(self, record: Row) -> bool:
+        return {"task", "left", "right", "winner"} <= record.keys()
+
+    def __call__(self, records: Iterable[Row], context: ReadingContext) -> Iterator[Pair]:
+        for record in records:
+            if record["winner"] in ("left", "right"):
+                loser = "right" if record["winner"] == "left" else "left"
+                yield Pair(record["task"], record[record["winner"]], record[loser])
+            else:
+                context.drop("draws")

@@ -1,0 +1,163 @@
+"""Real processes under torchrun, on gloo. Each launch runs several jobs, since starting one is slow."""
+
+import json
+import math
+import os
+import socket
+import subprocess
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+
+from tests.distributed import worker
+
+ROOT = Path(__file__).resolve().parents[2]
+JOBS = {
+    "ddp": ["offline", "online", "online_lora", "moved", "resumed", "from_one_process", "slow", "failing"],
+    "fsdp": ["online", "online_lora", "lockstep", "moved", "resumed", "resumed_lora"],
+    "zero2": ["online", "moved", "resumed"],
+    "zero3": ["online", "online_lora", "lockstep", "moved", "resumed"],
+    "nodes": ["offline", "resumed_lora", "on_one_disk"],
+}
+
+
+def with_job(job):
+    return [pytest.param(name, marks=pytest.mark.xdist_group(name)) for name, jobs in JOBS.items() if job in jobs]
+
+
+def launch(backend, folder):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        address = ["--master-addr", "127.0.0.1", "--master-port", str(probe.getsockname()[1])]
+    nodes = [folder / "node0", folder / "node1"] if backend == "nodes" else [folder]
+    processes = []
+    for number, node in enumerate(nodes):
+        node.mkdir(exist_ok=True)
+        layout = ["--nnodes", str(len(nodes)), "--node-rank", str(number), "--nproc-per-node", str(2 // len(nodes))]
+        command = [sys.executable, "-m", "torch.distributed.run", *layout, *address, "-m", worker.__name__]
+        # Each node has its own caches and folder, as if they shared no disk.
+        disks = {"CURRI_CACHE": str(node / "cache"), "HF_HOME": str(node / "home"), "GLOO_SOCKET_IFNAME": "lo"}
+        with (node / "log").open("w") as log:
+            arguments = [*command, backend, str(node), *JOBS[backend]]
+            processes.append(subprocess.Popen(arguments, cwd=ROOT, env=os.environ | disks, stdout=log, stderr=log))
+    try:
+        codes = [process.wait(400) for process in processes]
+    finally:
+        for process in processes:
+            process.terminate()
+    assert not any(codes), (nodes[codes.index(max(codes, key=abs))] / "log").read_text()[-6000:]
+
+
+@pytest.fixture(scope="module")
+def single(tmp_path_factory):
+    """One process with the same global batch."""
+    found = {}
+
+    def run(job):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("CURRI_CACHE", str(tmp_path_factory.mktemp("cache")))
+            if job not in found:
+                found[job] = getattr(worker, job)(tmp_path_factory.mktemp(job))
+        return found[job]
+
+    return run
+
+
+@pytest.fixture(scope="module")
+def ranks(tmp_path_factory):
+    folders, saved = {}, {}
+
+    def results(backend, job):
+        if backend.startswith("zero") and not find_spec("deepspeed"):
+            pytest.skip("deepspeed is not installed")
+        if backend not in folders:
+            folders[backend] = folder = tmp_path_factory.mktemp(backend)
+            if "from_one_process" in JOBS[backend]:
+                saved.update(worker.run(folder / "single", online=True, rows=20, save_strategy="steps", save_steps=3))
+            launch(backend, folder)
+        return [json.loads(next(folders[backend].rglob(f"{job}-{rank}.json")).read_text()) for rank in (0, 1)]
+
+    results.folders, results.saved = folders, saved
+    return results
+
+
+def ours(history):
+    return [
+        {name: value for name, value in log.items() if name.startswith("curri/") or name == "loss"} for log in history
+    ]
+
+
+def assert_same_run(first, second, expected):
+    assert first["history"] == second["history"]
+    assert first["policy"] == second["policy"]
+    assert ours(first["history"]) == [pytest.approx(log, abs=2e-4) for log in ours(expected["history"])]
+
+
+@pytest.mark.parametrize("backend", with_job("offline"))
+def test_every_row_is_covered_and_the_tail_is_filled_from_the_current_cell(ranks, single, backend):
+    first, second = ranks(backend, "offline")
+    expected = single("offline")
+    together = [a + b for a, b in zip(first["steps"], second["steps"], strict=True)]
+    assert {row for step in together for row in step} == set(range(21))
+    assert [step[: len(alone)] for step, alone in zip(together, expected["steps"], strict=True)] == expected["steps"]
+    assert set(together[-1]) <= {row for step in expected["steps"][-4:] for row in step}
+    stages = [[log["curri/stage"] for log in found["history"]] for found in (first, second, expected)]
+    assert stages[0] == stages[1] == stages[2]
+
+
+@pytest.mark.parametrize(
+    ("backend", "job"),
+    [
+        pytest.param(*p.values, job, marks=p.marks)
+        for job in ("online", "online_lora", "lockstep")
+        for p in with_job(job)
+    ],
+)
+def test_two_processes_share_the_work_and_train_as_one(ranks, single, backend, job):
+    first, second = ranks(backend, job)
+    expected = single("online" if job == "lockstep" else job)
+    assert_same_run(first, second, expected)
+    assert [a + b for a, b in zip(first["steps"], second["steps"], strict=True)] == expected["steps"]
+    assert first["scored"] == second["scored"] == expected["scored"] / 2
+    assert first["judged"] == second["judged"] == expected["judged"] / 2
+    assert first["history"][-1]["curri/reference_updates"] > 0
+    assert first["history"][-1]["curri/mixed_share"] > 0
+
+
+@pytest.mark.parametrize("backend", with_job("moved"))
+def test_an_update_is_a_whole_copy_on_every_rank(ranks, single, backend):
+    for found in ranks(backend, "moved"):
+        assert found["reference"] == found["policy"]
+        assert found["losses"][3] == pytest.approx(math.log(2), abs=1e-5)
+        assert found["eval_loss"] == pytest.approx(single("moved")["eval_loss"], abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("backend", "job"),
+    [pytest.param(*p.values, job, marks=p.marks) for job in ("resumed", "resumed_lora") for p in with_job(job)],
+)
+def test_resuming_is_exact(ranks, backend, job):
+    for found in ranks(backend, job):
+        assert found["resumed"] == found["unbroken"] | {"steps": found["unbroken"]["steps"][3:]}
+
+
+@pytest.mark.xdist_group("ddp")
+def test_resuming_on_another_process_count(ranks, tmp_path):
+    assert_same_run(*ranks("ddp", "from_one_process"), ranks.saved)
+    alone = worker.run(tmp_path, str(ranks.folders["ddp"] / "resumed" / "checkpoint-3"), online=True, rows=20)
+    assert_same_run(alone, alone, ranks("ddp", "resumed")[0]["unbroken"])
+
+
+@pytest.mark.xdist_group("ddp")
+def test_a_slow_rank_trips_no_time_out_and_a_failing_one_stops_all(ranks):
+    assert [len(found["history"]) for found in ranks("ddp", "slow")] == [1, 1]
+    errors = [found["error"] for found in ranks("ddp", "failing")]
+    assert all("ZeroDivisionError" in error for error in errors)
+    assert "Process 1 failed" in errors[0]
+
+
+@pytest.mark.xdist_group("nodes")
+def test_nodes_that_both_save_to_one_disk_log_once(ranks):
+    assert [found["rounds"] for found in ranks("nodes", "on_one_disk")] == [2, 2]

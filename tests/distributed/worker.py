@@ -1,0 +1,167 @@
+"""One process of a launch. `python -m tests.distributed.worker BACKEND FOLDER JOB...` writes FOLDER/JOB-RANK.json."""
+
+import json
+import os
+import sys
+import time
+from datetime import timedelta
+from pathlib import Path
+
+import torch.distributed as dist
+from accelerate import DistributedType, FullyShardedDataParallelPlugin, PartialState
+from accelerate.state import AcceleratorState
+from transformers.integrations.deepspeed import unset_hf_deepspeed_config
+
+from curri_plugins import CurriError
+from curri_plugins.weights import sharding
+from tests import scenarios, tiny
+
+RANK = int(os.environ.get("RANK", 0))
+# With its usual epsilon, Adam would magnify the rounding that differs between layouts.
+GENTLE = {"adam_epsilon": 0.01, "learning_rate": 0.03}
+
+
+def checksum(model):
+    return [
+        round(sharding.whole(value).double().square().sum().item(), 7) for value in sharding.parameters(model).values()
+    ]
+
+
+def run(folder, resume=None, **options):
+    trainer = scenarios.build(folder, **GENTLE | options)
+    watch = tiny.Watch(trainer)
+    trainer.train(resume)
+    found = {"steps": watch.steps, "history": scenarios.comparable(trainer), "policy": checksum(trainer.model)}
+    return found | ({} if trainer.ref_model is None else {"reference": checksum(trainer.ref_model)})
+
+
+def offline(folder, **options):
+    return run(folder, **options)
+
+
+def online(folder, **options):
+    """Also notes how much of the scoring and judging this rank did."""
+    scored, judged = [], []
+
+    def scorer(rows, context):
+        scored.extend(rows)
+        return [sum(samples[0].log_probs) for samples in context.generate(rows, max_new_tokens=30)]
+
+    def judge(prompts, completions):
+        judged.extend(prompts)
+        return tiny.likes_a(prompts, completions)
+
+    found = run(folder, online=True, rows=20, plugins={"prompt_scorer": scorer, "judge": judge}, **options)
+    return found | {"scored": len(scored), "judged": len(judged)}
+
+
+def online_lora(folder, **options):
+    return online(folder, lora=True, **options)
+
+
+def lockstep(folder, **options):
+    """Weights that are never gathered, as when they do not fit."""
+    build = tiny.config
+
+    def config(*args, **changes):
+        made = build(*args, **changes)
+        made.ds3_gather_for_generation = False
+        return made
+
+    tiny.config = config
+    try:
+        return online(folder, **options)
+    finally:
+        tiny.config = build
+
+
+def moved(folder, **options):
+    evaluation = {"eval_strategy": "steps", "eval_steps": 6, "given": {"eval_dataset": tiny.pairs(4)}}
+    plugins = {"prompt_scorer": "length", "reference_policy": {"name": "interval", "every": 3}}
+    trainer = scenarios.build(folder, rows=12, plugins=plugins, **GENTLE | evaluation | options)
+    trainer.train()
+    found = {"policy": checksum(trainer.model), "reference": checksum(trainer.ref_model)}
+    return found | {"losses": tiny.logged(trainer), "eval_loss": tiny.logged(trainer, "eval_loss")}
+
+
+def resumed(folder, **options):
+    options |= {"online": True, "rows": 20}
+    unbroken = run(folder, save_strategy="steps", save_steps=3, **options)
+    dist.barrier()
+    return {"unbroken": unbroken, "resumed": run(folder, str(folder / "checkpoint-3"), **options)}
+
+
+def resumed_lora(folder, **options):
+    return resumed(folder, lora=True, **options)
+
+
+def from_one_process(folder, **options):
+    return run(folder, str(folder.parent / "single" / "checkpoint-3"), online=True, rows=20, **options)
+
+
+def on_one_disk(folder, **options):
+    """Two nodes that both save, into the same folder."""
+    shared = folder.parents[1] / "shared"
+    return run(shared, online=True, rows=20, **options) | {"rounds": len(tiny.events(shared, "round"))}
+
+
+def slow(folder, **options):
+    def judge(prompts, completions):
+        time.sleep(12 * RANK)
+        return tiny.likes_a(prompts, completions)
+
+    return run(folder, online=True, rows=4, plugins={"judge": judge}, num_train_epochs=1, **options)
+
+
+def failing(folder, **options):
+    def judge(prompts, completions):
+        return [1 / (1 - RANK)] * len(prompts)
+
+    try:
+        return run(folder, online=True, rows=4, plugins={"judge": judge}, **options)
+    except CurriError as error:
+        return {"error": str(error)}
+
+
+def choose_backend(backend):
+    options = {"gradient_accumulation_steps": 1}
+    if backend == "ddp":
+        dist.init_process_group("gloo", timeout=timedelta(seconds=10))
+    elif backend == "nodes":
+        options["save_on_each_node"] = True
+    elif backend == "fsdp":
+        force_fsdp_on_the_cpu()
+    else:
+        # Accelerate takes a launch without accelerators for a single process, unless DeepSpeed is off.
+        PartialState._prepare_backend = lambda *args, **kwargs: ("gloo", DistributedType.MULTI_CPU)
+        zero = {"stage": int(backend[-1]), "stage3_param_persistence_threshold": 40}
+        automatic = dict.fromkeys(
+            ("train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping"), "auto"
+        )
+        config = {"zero_optimization": zero, "zero_allow_untested_optimizer": True, **automatic}
+        options |= {"use_cpu": False, "deepspeed": config}
+    return options
+
+
+def force_fsdp_on_the_cpu():
+    """Accelerate offers FSDP on accelerators only, though FSDP2 itself runs on gloo."""
+    stock = AcceleratorState.__init__
+
+    def init(self, *args, **kwargs):
+        stock(self, *args, **kwargs)
+        if self.distributed_type == DistributedType.MULTI_CPU:
+            self.distributed_type = DistributedType.FSDP
+            self.fsdp_plugin = FullyShardedDataParallelPlugin(
+                fsdp_version=2, auto_wrap_policy="transformer_based_wrap", state_dict_type="FULL_STATE_DICT"
+            )
+
+    AcceleratorState.__init__ = init
+
+
+if __name__ == "__main__":
+    backend, folder, *jobs = sys.argv[1:]
+    settings = choose_backend(backend)
+    for job in jobs:
+        unset_hf_deepspeed_config()  # Or the last job would have the next model initialised by ZeRO, to other values.
+        Path(folder, f"{job}-{RANK}.json").write_text(json.dumps(globals()[job](Path(folder, job), **settings)))
+    dist.destroy_process_group()
