@@ -33,7 +33,7 @@ def quantile_bins(difficulty: Scores, bins: int) -> Rows:
     ends = np.cumsum(sizes)
     bin_of_group = bins * (2 * ends - sizes) // (2 * len(difficulty))
     # A hole in the numbering would change the diagonals that `sum_pd` and `sum_pc` walk.
-    renumbered = np.cumsum(np.diff(bin_of_group, prepend=-1) > 0)
+    renumbered = np.cumsum(np.diff(bin_of_group, prepend=-1) > 0, dtype=np.int64)
     return renumbered[group_of_row]
 
 

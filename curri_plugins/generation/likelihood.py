@@ -1,6 +1,7 @@
 """Log-probabilities of given responses."""
 
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 
@@ -21,7 +22,7 @@ def log_probs(network: Network, prompts: Sequence[Ids], responses: Sequence[Ids]
             padded = [sequences[row] + [-1] * (width - len(sequences[row])) for row in batch]
             tokens = torch.tensor(padded, device=network.device)
             kept = width - min(len(prompts[row]) for row in batch) + 1
-            optional = {"logits_to_keep": kept} if network.takes("logits_to_keep") else {}
+            optional: dict[str, Any] = {"logits_to_keep": kept} if network.takes("logits_to_keep") else {}
             mask = (tokens >= 0).long()
             logits = network(input_ids=tokens.clamp(min=0), attention_mask=mask, use_cache=False, **optional).logits
             for row, row_logits in zip(batch, logits, strict=True):

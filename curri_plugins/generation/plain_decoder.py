@@ -57,7 +57,7 @@ class PlainDecoder:
         # A purely recurrent model masks its inputs, where attention masks all that it has seen.
         mask = self._mask[:, -tokens.shape[1] :] if self._cache_argument == "cache_params" else self._mask
         optional = {"position_ids": (self._mask.cumsum(1) - 1).clamp(min=0)[:, -tokens.shape[1] :], "logits_to_keep": 1}
-        inputs = {name: value for name, value in optional.items() if self._network.takes(name)}
+        inputs: dict[str, Any] = {name: value for name, value in optional.items() if self._network.takes(name)}
         inputs[self._cache_argument] = self._cache
         outputs = self._network(input_ids=tokens, attention_mask=mask, use_cache=True, **inputs)
         self._cache = next((outputs[name] for name in _CACHE_ARGUMENTS if name in outputs), None)

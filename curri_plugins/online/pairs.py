@@ -44,7 +44,8 @@ class SampledPair:
     @classmethod
     def from_record(cls, record: Record) -> Self:
         values: dict[str, Any] = {field.name: record[field.name] for field in dataclasses.fields(cls)}
-        return cls(**values | {side: Judged(**record[side]) for side in ("chosen", "rejected")})
+        values |= {side: Judged(**record[side]) for side in ("chosen", "rejected")}
+        return cls(**values)
 
 
 def sigmoid(value: float) -> float:

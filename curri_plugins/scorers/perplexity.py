@@ -65,7 +65,7 @@ class PerplexitySpread:
             self._guest.leave()
 
     def __call__(self, rows: Sequence[Row], context: ScoringContext) -> list[float]:
-        groups = context.generate(rows, **self._sampling)  # type: ignore[arg-type]
+        groups = context.generate(rows, **self._sampling)
         return [self._spread(row, samples) for row, samples in zip(rows, groups, strict=True)]
 
     def _spread(self, row: Row, samples: list[Sample]) -> float:

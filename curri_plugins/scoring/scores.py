@@ -50,7 +50,7 @@ class Scoring:
             models = self.services.models()
             own_key = digest(own_key, self.services.seed, fingerprint(models.policy.module), models.codec.fingerprint())
         places: dict[str, int] = {}
-        firsts, keys, distinct_of_row = [], [], []
+        firsts, keys, distinct_of_row = list[int](), list[str](), list[int]()
         for numbers, rows in _read(inputs):
             for number, row in zip(numbers, rows, strict=True):
                 key = digest(own_key, row)

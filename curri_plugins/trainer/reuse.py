@@ -82,7 +82,7 @@ class Reuse:
     def save(self, path: Path) -> Path:
         """A value computed in another batch would round otherwise, so an exact resume needs these very ones."""
         table = self._tables["train"]
-        arrays = {
+        arrays: dict[str, np.ndarray] = {
             "keys": np.fromiter(table.known, np.uint64, len(table.known)),
             "log_probs": np.array(list(table.known.values()), np.float32).reshape(-1, 2),
         }
@@ -119,7 +119,7 @@ class Reuse:
             for name, tensor in model.named_parameters()
             if own_adapter is None or own_adapter not in f"{name}."
         ]
-        return xxhash.xxh3_64_hexdigest(torch.cat(spots).cpu().numpy())
+        return xxhash.xxh3_64_hexdigest(torch.cat(spots).cpu().numpy().data)
 
     def _compute(self, inputs: dict[str, Any]) -> tuple[Tensor, Tensor]:
         trainer = self._trainer
@@ -132,4 +132,4 @@ def _keys(inputs: dict[str, Any]) -> list[int]:
     tokens = (2 * inputs["input_ids"] + inputs["completion_mask"]).cpu().numpy()
     real = inputs["attention_mask"].bool().cpu().numpy()
     hashes = np.array([xxhash.xxh3_64_intdigest(row[mask]) for row, mask in zip(tokens, real, strict=True)], np.uint64)
-    return [xxhash.xxh3_64_intdigest(pair) for pair in hashes.reshape(2, -1).T.copy()]
+    return [xxhash.xxh3_64_intdigest(pair.tobytes()) for pair in hashes.reshape(2, -1).T.copy()]

@@ -177,7 +177,7 @@ def find_prompts(dataset: Dataset, models: Models, settings: OnlineSettings, arg
 
 def _is_preempted() -> bool:
     """Under `enable_jit_checkpoint`, the trainer notes SIGTERM on the object whose method handles the signal."""
-    manager = getattr(signal.getsignal(signal.SIGTERM), "__self__", None)
+    manager: Any = getattr(signal.getsignal(signal.SIGTERM), "__self__", None)
     if not hasattr(manager, "is_checkpoint_requested") or not any(ranks.gather(manager.is_checkpoint_requested)):
         return False
     manager.is_checkpoint_requested = True  # On every rank, or only some would save.

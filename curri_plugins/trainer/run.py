@@ -56,8 +56,8 @@ class Wishes:
 class Run:
     def __init__(self, wishes: Wishes, setup: Setup, moving: MovingReference | None, resumed_from: Path | None) -> None:
         self.wishes, self.setup = wishes, setup
-        self.curriculum = wishes.curriculum and Curriculum(wishes.curriculum, setup, is_online=bool(wishes.online))
-        self.rounds = wishes.online and Rounds(wishes.online, wishes.resample_every, setup)
+        self.curriculum = Curriculum(wishes.curriculum, setup, bool(wishes.online)) if wishes.curriculum else None
+        self.rounds = Rounds(wishes.online, wishes.resample_every, setup) if wishes.online else None
         self.updates = Updates(wishes.reference_policy, moving, setup) if wishes.reference_policy and moving else None
         self._first_step = self._finished_step = setup.state.global_step
         self._resumed_step = setup.state.global_step

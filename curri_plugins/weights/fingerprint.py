@@ -8,8 +8,12 @@ import xxhash
 from curri_plugins.seeds import digest
 from curri_plugins.weights import adapters, sharding
 
-# The trainer rewrites these, or they say where a model came from, and none changes a logit.
-_INCIDENTAL = {"_name_or_path", "architectures", "dtype", "transformers_version", "use_cache"}
+# What changes the logits of given weights. The whole configuration would not do: the trainer rewrites parts of it,
+# and each release of transformers adds others.
+_SETTINGS = (
+    *("model_type", "num_attention_heads", "hidden_act", "activation_function", "rms_norm_eps", "layer_norm_epsilon"),
+    *("rope_parameters", "sliding_window", "attn_logit_softcapping", "final_logit_softcapping", "num_experts_per_tok"),
+)
 
 
 def fingerprint(model: Any) -> str:
@@ -19,10 +23,6 @@ def fingerprint(model: Any) -> str:
     weights = xxhash.xxh3_128()
     for name, parameter in parameters.items():
         if name not in idle:
-            weights.update(sharding.whole(parameter).cpu().contiguous().view(-1).view(torch.uint8).numpy())
-    config = {
-        key: value
-        for key, value in model.config.to_dict().items()
-        if key not in _INCIDENTAL and not key.endswith("_token_id")
-    }
+            weights.update(sharding.whole(parameter).cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+    config = {name: getattr(model.config.get_text_config(), name, None) for name in _SETTINGS}
     return digest(weights.hexdigest(), config, adapters.scalings(model, idle))

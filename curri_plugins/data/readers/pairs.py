@@ -22,11 +22,11 @@ class Pairs:
                 continue
             prompt = None if record.get("prompt") is None else as_text(record["prompt"], "prompt")
             texts = _split(prompt, as_text(record["chosen"], "chosen"), as_text(record["rejected"], "rejected"))
-            scores = (
+            score_chosen, score_rejected = (
                 as_score(first_of(record, (f"score_{side}", f"metadata.score_{side}")), f"score_{side}")
                 for side in ("chosen", "rejected")
             )
-            yield Pair(*texts, *scores, record=record)
+            yield Pair(*texts, score_chosen, score_rejected, record)
 
 
 def _split(prompt: Text | None, chosen: Text, rejected: Text) -> tuple[Text, Text, Text]:
