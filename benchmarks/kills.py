@@ -4,6 +4,7 @@ python -m benchmarks.kills --kills 30
 """
 
 import argparse
+import gc
 import json
 import multiprocessing
 import os
@@ -45,6 +46,7 @@ def train(folder: Path, lora: bool, rank: int, processes: int, port: int, kill: 
     from curri_plugins.weights.fingerprint import fingerprint
     from tests import scenarios
 
+    gc.freeze()
     torch.set_num_threads(1)
     sampling._PROMPTS_PER_CHUNK = scores._ROWS_PER_CHUNK = 3  # So that a kill can fall between two chunks.
     durations = {

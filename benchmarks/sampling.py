@@ -22,7 +22,7 @@ _UNTRUNCATED = {"do_sample": True, "temperature": 1.0, "top_k": 0, "top_p": 1.0,
 
 def score(workload: Workload, side: str) -> dict[str, Any]:
     """The work is the number of tokens sampled."""
-    model, tokenizer, prompts = workload.model(), workload.tokenizer(), typical_prompts(workload, workload.scale)
+    model, tokenizer, prompts = workload.model(), workload.tokenizer(), typical_prompts(workload, 2 * workload.scale)
     warm_up(model)
     return {"ours": _ours, "generate": _generate, "generate_batch": _generate_batch}[side](model, tokenizer, prompts)
 

@@ -1,3 +1,4 @@
+import gc
 import os
 import tempfile
 
@@ -32,3 +33,8 @@ def shared_data():
     if not folder.is_dir():
         pytest.skip("the public data samples are not beside the checkout, in ../shared/data")
     return folder
+
+
+def pytest_collection_finish():
+    # Every train() collects garbage, and would go through all that the imports have made.
+    gc.freeze()

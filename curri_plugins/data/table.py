@@ -40,8 +40,10 @@ def build_dataset(rows: Iterable[Row]) -> Dataset | None:
 
 
 def _unspool(spool: str, columns: tuple[str, ...]) -> Iterator[Row]:
+    # TRL unpacks `chat_template_kwargs`, so a row without them needs an empty dict.
+    blank: dict[str, Any] = {column: {} if column == "chat_template_kwargs" else None for column in columns}
     with Path(spool).open("rb") as file:
-        yield from (dict.fromkeys(columns) | json.loads(line) for line in file)
+        yield from (blank | json.loads(line) for line in file)
 
 
 def _kind(value: Any) -> str:

@@ -54,6 +54,8 @@ def _routing_is_faithful(network: Network) -> bool:
         for row, sequence in zip(rows, sequences, strict=True):
             row.token_ids.append(sequence[-1])
         found = torch.stack([first, decoder.step()], dim=1)
+    except torch.OutOfMemoryError:
+        raise
     except route.FAILURES:
         return False
     # Logits that survive a trip through 16 bits were computed in 16 bits, whatever their dtype says now.

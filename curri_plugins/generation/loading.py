@@ -9,6 +9,7 @@ from accelerate.utils.memory import clear_device_cache
 from transformers import AutoTokenizer
 
 from curri_plugins.errors import CurriError, check_choice
+from curri_plugins.weights import sharding
 
 
 class Guest:
@@ -32,6 +33,8 @@ class Guest:
                 )
         elif not isinstance(model, torch.nn.Module):
             raise CurriError(f"The {role} must be a name, a folder or a model, not {model!r}.")
+        elif sharding.is_sharded(model):
+            raise CurriError(f"The {role} is sharded, but each process runs it alone. Pass its name or folder instead.")
         elif dtype is not None:
             model = model.to(dtype)
         if tokenizer is None and not (tokenizer := model.name_or_path):
@@ -58,6 +61,7 @@ class Guest:
 
 def _load(role: str, auto_class: Any, name: str | os.PathLike[str], **options: Any) -> Any:
     try:
-        return auto_class.from_pretrained(name, trust_remote_code=False, **options)
+        with sharding.loading_whole():
+            return auto_class.from_pretrained(name, trust_remote_code=False, **options)
     except (OSError, ValueError) as error:
         raise CurriError(f"The {role} cannot be loaded from {str(name)!r}: {error}") from error

@@ -1,5 +1,6 @@
 """Calling a plugin and holding its answer to the contract. Training and `curri_plugins.testing` both come here."""
 
+import asyncio
 import inspect
 import json
 import math
@@ -82,6 +83,8 @@ def judge(
     keywords = {name: value for name, value in offered.items() if takes_any or name in parameters}
     try:
         answer = plugin.instance(*(() if by_keyword else (prompts, completions)), **keywords)
+        if inspect.iscoroutine(answer):
+            answer = asyncio.run(answer)
     except Exception as error:
         raise CurriError(f"The {plugin} raised {type(error).__name__}: {error}") from error
     rewards = []

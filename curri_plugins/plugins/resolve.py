@@ -36,7 +36,7 @@ class Plugin:
 
     def describe(self) -> dict[str, Any]:
         """Its name and options as JSON, for the run's files. An option that may be a secret is left out."""
-        options = {key: value for key, value in self.options.items() if not key.lower().endswith(_SECRETS)}
+        options = {key: value for key, value in self.options.items() if not _may_be_secret(key, value)}
         return json.loads(json.dumps({"name": self.name, **options}, default=lambda value: type(value).__name__))
 
     def cache_key(self) -> Any:
@@ -50,7 +50,10 @@ class Plugin:
             return None
 
 
-_SECRETS = ("key", "token", "secret", "password", "headers")
+def _may_be_secret(option: str, value: Any) -> bool:
+    return isinstance(value, str | Mapping) and option.lower().endswith(
+        ("key", "token", "secret", "password", "headers")
+    )
 
 
 def resolve(kind: str, spec: Spec, **options: Any) -> Plugin:

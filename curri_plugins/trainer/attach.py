@@ -10,9 +10,10 @@ from transformers import Trainer
 
 from curri_plugins.errors import CurriError
 from curri_plugins.trainer import checkpoint, evaluation, feed, reference, soft_labels
-from curri_plugins.trainer.callbacks import OnlineSamplingCallback, PackingCallback
+from curri_plugins.trainer.callbacks import OnlineSamplingCallback, PackingCallback, ReferenceUpdateCallback
 from curri_plugins.trainer.member import Member
 from curri_plugins.trainer.session import Session
+from curri_plugins.weights.moving import MovingReference
 
 AnyTrainer = TypeVar("AnyTrainer")
 
@@ -41,7 +42,7 @@ def _attach(trainer: Any, callbacks: tuple[Any, ...]) -> None:
     wrappers.hand_over()
     if trainer not in _wrapped:
         _wrapped.add(trainer)
-        for name in ("train", "evaluate", "get_eval_dataloader", "compute_loss", "log"):
+        for name in ("train", "evaluate", "predict", "get_eval_dataloader", "compute_loss", "log"):
             stock = getattr(trainer, name)
             setattr(trainer, name, functools.wraps(stock)(functools.partial(getattr(wrappers, name), stock)))
 
@@ -61,13 +62,17 @@ class _Wrappers:
     def _session(self) -> Session | None:
         return next((member._session for member in self._members if member._session), None)
 
+    @property
+    def _moving(self) -> MovingReference | None:
+        return next((member._moving for member in self._members if isinstance(member, ReferenceUpdateCallback)), None)
+
     def hand_over(self) -> None:
         trainer = self._trainer
         for member in self._members:
             member._trainer = trainer
             if member._turned_off_column_removal:  # We can see the whole data set now.
                 trainer.args.remove_unused_columns, member._turned_off_column_removal = True, False
-            member._prepare(trainer.args, reference.unwrap(trainer.model))
+            member._prepare(trainer.args, reference.unwrap(trainer.model), trainer.state.global_step == 0)
 
     def train(self, stock: Callable[..., Any], resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         self.hand_over()
@@ -77,14 +82,16 @@ class _Wrappers:
         return stock(path and str(path), *args, **kwargs)
 
     def evaluate(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        moving = self._session and self._session.moving
+        moving = self._moving
         showed_start = bool(moving and moving.shows_start)
-        evaluation.show_starting_reference(moving or None)
+        evaluation.show_starting_reference(moving)
         try:
             return stock(*args, **kwargs)
         finally:
             if moving:
                 moving.show(start=showed_start)
+
+    predict = evaluate
 
     def get_eval_dataloader(self, stock: Callable[..., Any], eval_dataset: Any = None) -> Any:
         loader, own = stock(eval_dataset), self._trainer.eval_dataset
@@ -104,7 +111,7 @@ class _Wrappers:
             if packer and packer._packing and packer._reuse and not (args[0] if args else kwargs.get("return_outputs")):
                 packed = functools.partial(packer._packing.applied, model)
                 if packer._reuse.applies(inputs):
-                    version = self._session.moving.version if self._session and self._session.moving else 0
+                    version = self._moving.version if self._moving else 0
                     inputs = stack.enter_context(packer._reuse.supplied(inputs, version, packed))
                 stack.enter_context(packed(inputs))
             return stock(model, inputs, *args, **kwargs)

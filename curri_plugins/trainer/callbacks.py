@@ -93,11 +93,7 @@ class ReferenceUpdateCallback(Member):
 
     def _prepare(self, args: Any, model: Any, policy_is_untrained: bool = True) -> None:
         super()._prepare(args, model)
-        if getattr(args, "sync_ref_model", False):
-            raise CurriError(
-                "sync_ref_model=True and ReferenceUpdateCallback would both govern the reference. Set it to False; "
-                "policy={'name': 'interval', 'every': ..., 'alpha': ...} does what it does."
-            )
+        reference.check_not_synced("ReferenceUpdateCallback", args)
         if not self._needs_reference:
             return
         reference.check_nothing_precomputed("a moving reference", args)
@@ -187,6 +183,7 @@ class OnlineSamplingCallback(Member):
         super()._prepare(args, model)
         if not _is_dpo(args):
             raise CurriError(f"OnlineSamplingCallback needs a DPOTrainer, but the trainer has a {type(args).__name__}.")
+        reference.check_not_synced("OnlineSamplingCallback", args)
         reference.check_nothing_precomputed("online sampling", args)
         if args.max_length is not None and self._settings.max_new_tokens >= args.max_length:
             raise CurriError(

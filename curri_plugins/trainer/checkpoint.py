@@ -21,6 +21,13 @@ _TRAINER_STATE = "trainer_state.json"
 _TRAINERS_FILES = ("*.safetensors", "*.bin", "*.pt")
 
 
+def is_being_written(checkpoint: Path) -> bool:
+    """Whether the trainer has put weights there since it last wrote its state, which ends a save."""
+    ended = (checkpoint / _TRAINER_STATE).stat().st_mtime_ns if (checkpoint / _TRAINER_STATE).exists() else 0
+    theirs = (path for path in checkpoint.glob("*") if not path.name.startswith((FOLDER, "rng_state")))
+    return any(path.stat().st_mtime_ns > ended for path in theirs)
+
+
 def save(checkpoint: Path, state: files.Record, large: Mapping[str, Path], trainer_state: Any) -> None:
     """Called after the trainer has written its weights, and before it writes its state, uploads or rotates."""
     for name, source in large.items():

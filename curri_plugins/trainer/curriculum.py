@@ -14,7 +14,9 @@ from curri_plugins.curriculum import plan
 from curri_plugins.curriculum.grid import Grid, Scores, build_grid, build_grid_spreading_ties
 from curri_plugins.curriculum.schedule import Schedule, build_schedule
 from curri_plugins.errors import CurriError
+from curri_plugins.generation.randomness import global_generators_seeded
 from curri_plugins.plugins import calls
+from curri_plugins.plugins.protocols import Cell
 from curri_plugins.plugins.registry import catalogue
 from curri_plugins.plugins.resolve import Plugin, resolve
 from curri_plugins.scoring.ahead import COLUMN
@@ -87,7 +89,7 @@ class Curriculum:
         settings, setup = self._settings, self._setup
         complexity = self._scores["prompts"] if rows is None else self._scores["prompts"][rows]
         grid = self._grid(complexity, self._scores["pairs"], round)
-        cells = {cell: grid.cells[cell] for cell in calls.order(settings.ordering, list(grid.cells), setup.order_seed)}
+        cells = {cell: grid.cells[cell] for cell in self._order(grid, round)}
         schedule = build_schedule(
             cells,
             setup.timeline.step_sizes(steps),
@@ -118,6 +120,13 @@ class Curriculum:
             self._scores[axis] = self._scoring.score(scorer, dataset)
         if stored is not None and not np.array_equal(stored, self._scores[axis]):
             raise CurriError(f"The checkpoint was made with other data: the {scorer} now gives other scores.")
+
+    def _order(self, grid: Grid, round: int | None) -> list[Cell]:
+        """On resume, the order that was planned: an ordering with state has moved on since."""
+        if planned := self._setup.log.planned(round):
+            return [(entry["cell"][0], entry["cell"][1]) for entry in planned["cells"]]
+        with global_generators_seeded(derive_seed(self._setup.order_seed, "ordering", round)):
+            return calls.order(self._settings.ordering, list(grid.cells), self._setup.order_seed)
 
     def _grid(self, complexity: Scores, distinguishability: Scores, round: int | None) -> Grid:
         shape = (self._settings.grid[0], self._settings.grid[1] if self._pair_scorer else 1)

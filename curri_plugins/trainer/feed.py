@@ -1,6 +1,5 @@
 """Putting our order, and our rows, into the data loader that the trainer has built."""
 
-import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +12,6 @@ from curri_plugins.curriculum.schedule import Schedule
 from curri_plugins.errors import CurriError
 from curri_plugins.online.pairs import SampledPair
 from curri_plugins.trainer.timeline import Timeline
-from curri_plugins.weights import adapters
 
 LABEL = "curri_label"
 """In a row, the soft label. In a batch, its bits as an integer, since DeepSpeed casts every float input to 16 bits."""
@@ -21,10 +19,6 @@ LABEL = "curri_label"
 _LOADER_OPTIONS = (
     *("num_workers", "pin_memory", "timeout", "worker_init_fn", "multiprocessing_context"),
     *("generator", "prefetch_factor", "persistent_workers"),
-)
-_TRL_COLUMNS = (
-    *("prompt_ids", "chosen_ids", "rejected_ids", "completion_ids", "completion_mask", "assistant_masks"),
-    *("ref_chosen_logps", "ref_rejected_logps", "ref_logps", "margin", "seq_lengths"),
 )
 
 
@@ -70,13 +64,6 @@ def serve(loader: Any, rows: Any, collate: Callable[..., Any]) -> None:
     inner = loader.base_dataloader
     options = {name: getattr(inner, name) for name in _LOADER_OPTIONS}
     loader.base_dataloader = type(inner)(rows, batch_sampler=inner.batch_sampler, collate_fn=collate, **options)
-
-
-def without_unused_columns(dataset: Dataset, model: Any, args: Any) -> Dataset:
-    """What the trainer would have left, had we not turned `remove_unused_columns` off to see the rest."""
-    base = model.get_base_model() if adapters.is_peft(model) else model
-    used = {*inspect.signature(base.forward).parameters, "label", "label_ids", *(args.label_names or ()), *_TRL_COLUMNS}
-    return dataset.select_columns([column for column in dataset.column_names if column in used])
 
 
 @dataclass

@@ -53,9 +53,7 @@ class Member(TrainerCallback, ExportableState):
         if id(state) not in _sessions:
             _sessions[id(state)] = session = Session(args, state, kwargs, previous=self._session)
         self._session = session = _sessions[id(state)]
-        if any(type(member) is type(self) for member in session.members):
-            raise CurriError(f"{type(self).__name__} is in the trainer's callbacks twice. Keep one.")
-        session.members.append(self)
+        session.join(self)
 
     def on_epoch_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self._led:

@@ -92,6 +92,8 @@ class Packing:
             try:
                 with packer.packing(self._wanted_logits(inputs)):
                     found = run()
+            except torch.OutOfMemoryError:
+                raise
             except route.FAILURES as error:
                 return f"it cannot be run packed ({type(error).__name__}: {error})"
         is_coarse = self._trainer.args.bf16 or self._trainer.args.fp16 or packer.model.dtype.itemsize < 4

@@ -59,6 +59,14 @@ def check_can_move(policy: Any, model: Any) -> None:
         raise CurriError("The reference would share the base model's trained biases. Use LoraConfig(bias='none').")
 
 
+def check_not_synced(who: str, args: Any) -> None:
+    if getattr(args, "sync_ref_model", False):
+        raise CurriError(
+            f"sync_ref_model=True would move the reference unknown to {who}. Set it to False: "
+            "ReferenceUpdateCallback('interval', every=..., alpha=...) does the same."
+        )
+
+
 def check_nothing_precomputed(who: str, args: Any, columns: Sequence[str] = ()) -> None:
     if getattr(args, "precompute_ref_log_probs", False):
         raise CurriError(

@@ -62,6 +62,7 @@ class Run:
         self._first_step = self._finished_step = setup.state.global_step
         self._resumed_step = setup.state.global_step
         self._schedule: Schedule | None = None
+        self._plugin_states: list[files.Record] = []
         self._start(resumed_from)
 
     def begin_epoch(self) -> bool:
@@ -103,6 +104,10 @@ class Run:
 
     def save(self) -> None:
         setup = self.setup
+        folder = Path(setup.args.output_dir, f"checkpoint-{setup.state.global_step}")
+        # The trainer also asks for our state as a `train()` begins, which may follow one that ended in an error.
+        if not (setup.log.writes and checkpoint.is_being_written(folder)):
+            return
         large = {SCORES_FILE: setup.log.folder / SCORES_FILE} if self.curriculum else {}
         if self.updates:
             large[REFERENCE_FILE] = self.updates.file()
@@ -114,17 +119,16 @@ class Run:
             "settings": self._settings_that_must_hold() if self.wishes.reads_data else None,
             "first_step": self._first_step,
             "finished_step": self._finished_step,
-            "plugins": {kind: calls.export_state(plugin) for kind, plugin in self.wishes.plugins.items()},
+            "plugins": [states | self._export_states("reference_policy") for states in self._plugin_states],
             "log": setup.log.state_dict(),
             "updates": self.updates and self.updates.state_dict(),
             "rounds": self.rounds and self.rounds.state_dict(),
         }
-        checkpoint.save(Path(setup.args.output_dir, f"checkpoint-{setup.state.global_step}"), state, large, setup.state)
+        checkpoint.save(folder, state, large, setup.state)
 
     def _start(self, resumed_from: Path | None) -> None:
         setup, step = self.setup, self.setup.state.global_step
-        for plugin in self.wishes.plugins.values():
-            calls.export_state(plugin)  # Better to fail now than at the first checkpoint.
+        self._note_plugin_states()  # If one cannot be stored, better to fail now than at the first checkpoint.
         stored = ranks.on_each(lambda: checkpoint.load(setup.state, setup.args.output_dir, resumed_from))[ranks.index()]
         if self.wishes.reuse:
             self.wishes.reuse.restore(stored[1] / REUSE_FILE if stored else None)
@@ -149,6 +153,8 @@ class Run:
             self._schedule = self.curriculum.schedule(range(first, setup.timeline.max_steps))
         if self.updates:
             self.updates.write_ahead()
+            self.updates.warn_if_idle(has_stages=bool(self.rounds or (self._schedule and self._schedule.stages[1:])))
+        self._note_plugin_states()
         # The save after SIGTERM can come before we hear that a step has ended.
         self.end_step()
 
@@ -156,9 +162,10 @@ class Run:
         checkpoint.check_same_settings(state["settings"], self._settings_that_must_hold())
         self._first_step, self._finished_step = state["first_step"], state["finished_step"]
         self.setup.log.load_state_dict(state["log"])
+        states = state["plugins"][ranks.index() % len(state["plugins"])]
         for kind, plugin in self.wishes.plugins.items():
-            if state["plugins"][kind] is not None:
-                plugin.instance.load_state_dict(state["plugins"][kind])
+            if states[kind] is not None:
+                plugin.instance.load_state_dict(states[kind])
         if self.curriculum:
             self.curriculum.restore(folder)
         if self.updates:
@@ -195,6 +202,14 @@ class Run:
         if self.curriculum:
             self.curriculum.forget_pairs()
         self._schedule = self._schedule_round()
+        self._note_plugin_states()
+
+    def _note_plugin_states(self) -> None:
+        """Each rank's, since each judges other pairs; and only between rounds, since half a round is begun again."""
+        self._plugin_states = ranks.gather(self._export_states(*self.wishes.plugins))
+
+    def _export_states(self, *kinds: str) -> files.Record:
+        return {kind: calls.export_state(plugin) for kind, plugin in self.wishes.plugins.items() if kind in kinds}
 
     def _schedule_round(self) -> Schedule:
         rounds, setup = self.rounds, self.setup

@@ -42,9 +42,12 @@ class RunLog:
             files.append_lines(self.folder / "events.jsonl", self._events[-1:])
 
     def traversal(self, plan: files.Record) -> None:
-        if plan not in self._traversals[-1:]:
+        if not self.planned(plan["round"]):
             self._traversals.append(plan)
             self._write_plan()
+
+    def planned(self, round: int | None) -> files.Record | None:
+        return next((plan for plan in self._traversals if plan["round"] == round), None)
 
     def take_metrics(self) -> dict[str, float]:
         metrics, self.news = self.metrics | self.news, {}
@@ -73,6 +76,8 @@ class RunLog:
 
         markers = ranks.on_each(leave_marker)[: ranks.index()]
         is_first = self.writes and not any(other and (self.folder / other.name).exists() for other in markers)
+        for scratch in self.folder.rglob(".*.tmp") if is_first else ():  # Left by a kill, and as large as a model.
+            scratch.unlink()
         ranks.gather(None)  # All have looked.
         marker.unlink(missing_ok=True)
         return is_first

@@ -8,7 +8,7 @@ from datasets import Dataset
 
 from curri_plugins import ranks
 from curri_plugins.errors import CurriError
-from curri_plugins.trainer import checkpoint, evaluation, feed, reference
+from curri_plugins.trainer import checkpoint, columns, evaluation, feed, reference
 from curri_plugins.trainer.run import Run, Wishes
 from curri_plugins.trainer.run_log import RunLog
 from curri_plugins.trainer.setup import Setup
@@ -39,6 +39,17 @@ class Session:
     @property
     def trainer(self) -> Any:
         return next((member._trainer for member in self.members if member._trainer is not None), None)
+
+    def join(self, member: Member) -> None:
+        if any(type(other) is type(member) for other in self.members):
+            raise CurriError(f"{type(member).__name__} is in the trainer's callbacks twice. Keep one.")
+        self.members.append(member)
+        loader = self._loader
+        is_indexed = isinstance(loader.dataset, Dataset)
+        if member._turned_off_column_removal and is_indexed and columns.minds_extra_columns(loader.collate_fn):
+            self.args.remove_unused_columns, member._turned_off_column_removal = True, False
+            self._remembered = loader.dataset
+            columns.hide_unused(loader, self._model, self.args)
 
     def begin_epoch(self, control: Any) -> None:
         if not self.is_open:
@@ -113,6 +124,10 @@ class Session:
         if wishes.curriculum or wishes.online:
             feed.check_can_order(self._loader, args)
         timeline = Timeline.of(self._loader, args, self.state)
+        if not timeline.epoch_rows:
+            raise CurriError("dataloader_drop_last=True leaves no batch of these few rows. Set it to False.")
+        if getattr(args, "sync_ref_model", False) and args.save_strategy != "no":
+            ranks.warn("TRL does not save the reference that sync_ref_model moves, so this run cannot resume exactly.")
         dataset = self._all_columns()
         setup = Setup(
             args,
@@ -137,18 +152,11 @@ class Session:
         return Run(wishes, setup, self.moving, self.members[0]._resumed_from)
 
     def _all_columns(self) -> Dataset:
-        loader, served = self._loader, self._loader.dataset
+        served = self._loader.dataset
         if self.trainer is not None:
             whole = self.trainer.train_dataset
             return whole if isinstance(whole, Dataset) and len(whole) == len(served) else served
-        turned_off = [member for member in self.members if member._turned_off_column_removal]
-        # TRL's collators pick the columns that they need. Any other gets what it would have got without us.
-        if turned_off and not type(loader.collate_fn).__module__.startswith("trl."):
-            self.args.remove_unused_columns, self._remembered = True, served
-            for member in turned_off:
-                member._turned_off_column_removal = False
-            feed.serve(loader, feed.without_unused_columns(served, self._model, self.args), loader.collate_fn)
-        elif self.args.remove_unused_columns and any(member._reads_columns for member in self.members):
+        if self.args.remove_unused_columns and any(member._reads_columns for member in self.members):
             kept = self._remembered
             if kept is None or len(kept) != len(served) or kept.select_columns(served.column_names)[:64] != served[:64]:
                 raise CurriError(

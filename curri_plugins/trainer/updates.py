@@ -9,8 +9,9 @@ import numpy as np
 from curri_plugins import files, ranks
 from curri_plugins.curriculum.grid import Rows
 from curri_plugins.curriculum.schedule import Stage, shuffled_passes
-from curri_plugins.errors import check_count
+from curri_plugins.errors import CurriError, check_count
 from curri_plugins.generation.kl import estimate_kl
+from curri_plugins.generation.randomness import global_generators_seeded
 from curri_plugins.plugins import calls
 from curri_plugins.plugins.protocols import ReferenceContext
 from curri_plugins.plugins.resolve import Plugin
@@ -30,6 +31,13 @@ class Updates:
         self._written: int | None = None
         """The move after which the reference was last written to the run's folder."""
         self._path = setup.log.folder / REFERENCE_FILE
+
+    def warn_if_idle(self, has_stages: bool) -> None:
+        name, steps = self._policy.name, self._setup.timeline.max_steps
+        if name == "per_stage" and not has_stages:
+            ranks.warn("The run has one stage, so per_stage will never move the reference. Add a CurriculumCallback.")
+        if name == "interval" and self._policy.trait("every", 0) > steps:
+            ranks.warn(f"The run has {steps} steps, so interval will never move the reference. Lower its `every`.")
 
     def after_step(self, step: int, stage: Stage, rows: Callable[[], Rows], ends_round: bool) -> None:
         """`step` counts from 1. `rows()` gives the stage's rows in the data set."""
@@ -54,7 +62,11 @@ class Updates:
         context = ReferenceContext(
             step, max_steps, stage.number, step - stage.steps.start, len(stage.steps), ends_round, measure
         )
-        if alpha := calls.decide(self._policy, context):
+        with global_generators_seeded(derive_seed(setup.args.seed, "reference policy", step)):
+            alpha = calls.decide(self._policy, context)
+        if len(decisions := set(ranks.gather(alpha))) > 1:
+            raise CurriError(f"The {self._policy} must decide alike on all processes, but gave {sorted(decisions)}.")
+        if alpha:
             self._count += 1
             setup.log.metrics["reference_updates"] = self._count
             setup.log.event("reference_update", step, stage=stage.number, alpha=alpha)
@@ -79,6 +91,8 @@ class Updates:
         """The current reference on disk. It is written only if it has moved since the last time."""
         if not self.reference.is_sharded:
             self._write()
+        elif self._written != self.reference.moves:
+            raise CurriError("A sharded reference cannot be saved under save_strategy='no'. Choose another strategy.")
         return self._path
 
     def close(self) -> None:

@@ -62,6 +62,10 @@ def add_reference(model: Any) -> None:
         parameter.requires_grad_(trainable.get(parameter, False))
     for policy, reference in paired_parameters(model).values():
         reference.data = reference.data.to(policy.dtype)
+    for module in model.modules():  # TRL may have turned dropout off before this adapter was there.
+        dropouts = getattr(module, "lora_dropout", None)
+        if isinstance(dropouts, nn.ModuleDict) and model.active_adapter in dropouts:
+            dropouts[REFERENCE] = copy.deepcopy(dropouts[model.active_adapter])
 
 
 def paired_parameters(model: Any) -> dict[str, tuple[nn.Parameter, nn.Parameter]]:

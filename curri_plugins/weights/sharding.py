@@ -1,11 +1,13 @@
 """FSDP2 and DeepSpeed ZeRO-3 keep a slice of each parameter on each rank. All ranks must make these calls together."""
 
+import os
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers.integrations import deepspeed as hf_deepspeed
 
 
 def _is_dtensor(tensor: Tensor) -> bool:
@@ -84,6 +86,21 @@ def gathered(models: Sequence[nn.Module]) -> Iterator[None]:
                 stack.enter_context(_zero3_gathered(sharded))
                 stack.enter_context(_without_hooks_of("deepspeed", model))
         yield
+
+
+@contextmanager
+def loading_whole() -> Iterator[None]:
+    """Once a launch is set up for ZeRO-3 or FSDP, `from_pretrained` gives a rank only a part of any model."""
+    reference = hf_deepspeed._hf_deepspeed_config_weak_ref
+    config, frugal = reference and reference(), os.environ.pop("FSDP_CPU_RAM_EFFICIENT_LOADING", None)
+    hf_deepspeed.unset_hf_deepspeed_config()
+    try:
+        yield
+    finally:
+        if config is not None:
+            hf_deepspeed.set_hf_deepspeed_config(config)
+        if frugal is not None:
+            os.environ["FSDP_CPU_RAM_EFFICIENT_LOADING"] = frugal
 
 
 def forget_passes(optimizer: Any) -> None:

@@ -120,6 +120,8 @@ def test_tool_calls_survive():
     call = {"role": "assistant", "content": "", "tool_calls": [{"function": {"name": "f", "arguments": {"x": 1}}}]}
     rows = [{**CHAT, "tools": [{"name": "f"}]}, {**CHAT, "chosen": [call], "tools": [{"name": "g", "strict": True}]}]
     assert list(load_preferences(rows)) == rows
+    rows = [CHAT, CHAT | {"chat_template_kwargs": {"think": True}}]
+    assert list(load_preferences(rows)["chat_template_kwargs"]) == [{}, {"think": True}]
 
 
 def test_dropped_rows_are_counted_by_reason():

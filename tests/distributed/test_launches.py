@@ -18,7 +18,7 @@ JOBS = {
     "ddp": ["offline", "online", "online_lora", "moved", "resumed", "from_one_process", "slow", "failing"],
     "fsdp": ["online", "online_lora", "lockstep", "moved", "resumed", "resumed_lora"],
     "zero2": ["online", "moved", "resumed"],
-    "zero3": ["online", "online_lora", "lockstep", "moved", "resumed"],
+    "zero3": ["online", "online_lora", "lockstep", "moved", "resumed", "reward_model"],
     "nodes": ["offline", "resumed_lora", "on_one_disk"],
 }
 
@@ -161,3 +161,9 @@ def test_a_slow_rank_trips_no_time_out_and_a_failing_one_stops_all(ranks):
 @pytest.mark.xdist_group("nodes")
 def test_nodes_that_both_save_to_one_disk_log_once(ranks):
     assert [found["rounds"] for found in ranks("nodes", "on_one_disk")] == [2, 2]
+
+
+@pytest.mark.xdist_group("zero3")
+def test_a_judge_is_loaded_whole_under_zero3(ranks):
+    for found in ranks("zero3", "reward_model"):
+        assert (found["found"], found["stage"]) == (pytest.approx(found["expected"]), 3)

@@ -1,5 +1,6 @@
 """One process of a launch. `python -m tests.distributed.worker BACKEND FOLDER JOB...` writes FOLDER/JOB-RANK.json."""
 
+import gc
 import json
 import os
 import sys
@@ -10,9 +11,12 @@ from pathlib import Path
 import torch.distributed as dist
 from accelerate import DistributedType, FullyShardedDataParallelPlugin, PartialState
 from accelerate.state import AcceleratorState
+from safetensors.torch import save_file
+from transformers import AutoModelForSequenceClassification
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from curri_plugins import CurriError
+from curri_plugins.judges.reward_model import RewardModel
 from curri_plugins.weights import sharding
 from tests import scenarios, tiny
 
@@ -84,15 +88,32 @@ def moved(folder, **options):
     return found | {"losses": tiny.logged(trainer), "eval_loss": tiny.logged(trainer, "eval_loss")}
 
 
-def resumed(folder, **options):
+class Remembering:
+    """A judge whose state differs from rank to rank."""
+
+    heard = 0
+
+    def __call__(self, prompts, completions):
+        self.heard += len("".join(completions))
+        return [reward + self.heard % 7 for reward in tiny.likes_a(prompts, completions)]
+
+    def state_dict(self):
+        return {"heard": self.heard}
+
+    def load_state_dict(self, state):
+        self.heard = state["heard"]
+
+
+def resumed(folder, judge=lambda: tiny.likes_a, **options):
     options |= {"online": True, "rows": 20}
-    unbroken = run(folder, save_strategy="steps", save_steps=3, **options)
+    unbroken = run(folder, plugins={"judge": judge()}, save_strategy="steps", save_steps=3, **options)
     dist.barrier()
-    return {"unbroken": unbroken, "resumed": run(folder, str(folder / "checkpoint-3"), **options)}
+    again = run(folder, str(folder / "checkpoint-3"), plugins={"judge": judge()}, **options)
+    return {"unbroken": unbroken, "resumed": again}
 
 
 def resumed_lora(folder, **options):
-    return resumed(folder, lora=True, **options)
+    return resumed(folder, Remembering, lora=True, **options)
 
 
 def from_one_process(folder, **options):
@@ -103,6 +124,22 @@ def on_one_disk(folder, **options):
     """Two nodes that both save, into the same folder."""
     shared = folder.parents[1] / "shared"
     return run(shared, online=True, rows=20, **options) | {"rounds": len(tiny.events(shared, "round"))}
+
+
+def reward_model(folder, **options):
+    """Loaded after the trainer's arguments exist, as in a script."""
+    saved = folder / str(RANK)
+    model = tiny.model(auto=AutoModelForSequenceClassification, num_labels=1)
+    model.config.save_pretrained(saved)
+    save_file(model.state_dict(), saved / "model.safetensors")
+    tiny.tokenizer().save_pretrained(saved)
+    expected = RewardModel(model, tiny.tokenizer())(["a"], [" b"])
+    arguments = tiny.config(folder, **options)
+    return {
+        "found": RewardModel(saved)(["a"], [" b"]),
+        "expected": expected,
+        "stage": arguments.deepspeed_plugin.zero_stage,
+    }
 
 
 def slow(folder, **options):
@@ -161,6 +198,7 @@ def force_fsdp_on_the_cpu():
 if __name__ == "__main__":
     backend, folder, *jobs = sys.argv[1:]
     settings = choose_backend(backend)
+    gc.freeze()
     for job in jobs:
         unset_hf_deepspeed_config()  # Or the last job would have the next model initialised by ZeRO, to other values.
         Path(folder, f"{job}-{RANK}.json").write_text(json.dumps(globals()[job](Path(folder, job), **settings)))

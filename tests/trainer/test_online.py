@@ -104,7 +104,7 @@ def test_the_soft_loss_and_its_gradient_match_the_formula(tmp_path, gap):
     def judge(prompts, completions):
         return [gap * (1 + place // 2) if place % 2 == 0 else 0.0 for place in range(len(completions))]
 
-    args = {"optim": "sgd", "learning_rate": 1.0, "max_grad_norm": 0, "gradient_accumulation_steps": 2}
+    args = {"optim": "sgd", "learning_rate": 1.0, "max_grad_norm": 0, "per_device_train_batch_size": 4}
     trainer = build(
         tmp_path, online("on_policy", judge, reward_scale=2), prompts=4, ref_model=tiny.model(seed=1), **args
     )
@@ -223,7 +223,7 @@ def test_a_round_may_last_several_epochs_and_samples_only_what_it_uses(tmp_path)
 def test_the_judge_gets_chat_messages_and_the_other_columns(tmp_path):
     calls = []
 
-    def judge(completions, **columns):
+    async def judge(completions, **columns):
         calls.append((completions, columns))
         return tiny.likes_a(None, completions)
 
@@ -339,6 +339,8 @@ def test_evaluation_on_prompts_is_finite_and_leaves_training_alone(tmp_path, bar
         (lambda f: build(f, online(), ref_model=tiny.model(vocab_size=70)), "vocabulary of 70"),
         (lambda f: build(f, online(), loss_type="ipo"), "loss_type='sigmoid'"),
         (lambda f: build(f, online(), precompute_ref_log_probs=True), "precompute_ref_log_probs"),
+        (lambda f: build(f, online(), sync_ref_model=True), "sync_ref_model"),
+        (lambda f: build(f, online(), prompts=1, dataloader_drop_last=True), "leaves no batch"),
         (lambda f: build(f, CurriculumCallback("length")), "prompts and no pairs"),
         (lambda f: online(judge=None), "needs a judge"),
         (lambda f: online(labels="hard", reward_scale=2), "no effect"),

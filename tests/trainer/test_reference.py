@@ -217,3 +217,22 @@ def test_a_second_train_goes_on_from_the_moved_reference(tmp_path):
         trainer = tiny.trainer(tmp_path, every(3, ref_model=reference), peft=copy.deepcopy(peft), ref_model=reference)
         trainer.train(), trainer.train()
         assert fresh_steps(trainer) == [1, 4]
+
+
+def test_an_adapter_added_late_has_no_dropout_where_trl_turned_it_off(tmp_path):
+    trainer = attach(tiny.trainer(tmp_path, peft=tiny.lora(lora_dropout=0.5)), every(3))
+    trainer.train()
+    assert fresh_steps(trainer) == [1, 4]
+
+
+def test_attaching_after_stock_training_keeps_the_base_model_as_reference(tmp_path):
+    trainer = tiny.trainer(tmp_path, peft=tiny.lora())
+    trainer.train()
+    attach(trainer, every(3)).train()
+    assert fresh_steps(trainer) == [4]
+
+
+@pytest.mark.parametrize("policy", ["per_stage", "interval"])
+def test_a_policy_that_can_never_move_says_so(tmp_path, policy):
+    with pytest.warns(CurriWarning, match="will never move"):
+        tiny.trainer(tmp_path, ReferenceUpdateCallback(policy), peft=tiny.lora(), max_steps=1).train()

@@ -73,12 +73,14 @@ def test_every_registered_plugin_resumes(tmp_path, kind, name):
 
 
 class Counting:
-    """A reference policy or a judge whose answers depend on how often it was asked."""
+    """A reference policy, an ordering or a judge whose answers depend on how often it was asked."""
 
     calls = 0
 
     def __call__(self, context=None, completions=None):
         self.calls += 1
+        if isinstance(context, list):
+            return sorted(context, reverse=self.calls % 2 == 0)
         return self.calls % 3 == 0 if context else [random.random() * self.calls for _ in completions]
 
     def state_dict(self):
@@ -91,7 +93,10 @@ class Counting:
 def test_plugin_state_and_a_judges_randomness_come_back(tmp_path):
     def run(resume, **args):
         trainer = scenarios.build(
-            tmp_path, online=True, plugins={"reference_policy": Counting(), "judge": Counting()}, **args
+            tmp_path,
+            online=True,
+            plugins={"reference_policy": Counting(), "judge": Counting(), "ordering": Counting()},
+            **args,
         )
         trainer.train(resume)
         return comparable(trainer)
@@ -348,3 +353,22 @@ def test_sigterm_in_the_middle_of_sampling(tmp_path, monkeypatch):
     assert sum(calls) == 12 + 12
     (unbroken := build("unbroken")).train()
     assert tiny.same(tiny.weights(resumed.model), tiny.weights(unbroken.model))
+
+
+@pytest.mark.parametrize("bare", [False, True])
+@pytest.mark.parametrize("stop", [2, 3])
+def test_the_same_trainer_resumes_after_an_error(tmp_path, bare, stop):
+    def fail_once(module, args):
+        if module.training and trainer.state.global_step == stop:
+            hook.remove()
+            raise KeyboardInterrupt
+
+    options = {"online": True, "bare": bare, "rows": 8, "plugins": {"prompt_scorer": "length"}}
+    (unbroken := scenarios.build(tmp_path / "unbroken", **options)).train()
+    trainer = scenarios.build(tmp_path, save_strategy="epoch", **options)
+    hook = trainer.model.register_forward_pre_hook(fail_once)
+    with pytest.raises(KeyboardInterrupt):
+        trainer.train()
+    trainer.train(resume_from_checkpoint=True)
+    assert comparable(trainer) == comparable(unbroken)
+    assert sorted(path.name for path in tmp_path.glob("checkpoint-*")) == ["checkpoint-2", "checkpoint-4"]

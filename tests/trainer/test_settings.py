@@ -1,6 +1,7 @@
 """Trainer settings, other trainers, subclasses and collators."""
 
 import math
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -28,6 +29,7 @@ from curri_plugins import (
     load_preferences,
     online_dataset,
 )
+from curri_plugins.trainer.session import check_launch
 from tests import scenarios, tiny
 from tests.tiny import Watch
 
@@ -173,7 +175,9 @@ def other_trainer(name, folder, callback, **args):
     if name == "plain":
         data = completions.map(lambda row: tokenizer(row["prompt"] + row["completion"]))
         collator = DataCollatorForLanguageModeling(tokenizer, mlm=False)
-        return Trainer(tiny.model(), tiny.config(folder, TrainingArguments), collator, data, data, **common)
+        return Trainer(
+            tiny.model(), tiny.config(folder, TrainingArguments, eval_on_start=True), collator, data, data, **common
+        )
     if name == "sft":
         return trl.SFTTrainer(tiny.model(), tiny.config(folder, trl.SFTConfig), train_dataset=completions, **common)
     if name == "reward":
@@ -253,3 +257,42 @@ def test_a_subclass_keeps_soft_labels_or_is_refused(tmp_path):
 def test_attach_wants_a_trainer():
     with pytest.raises(CurriError, match="takes the trainer first"):
         attach(Dataset.from_dict({}))
+
+
+def test_a_column_that_only_a_subclass_keeps_is_served_or_refused(tmp_path):
+    class Weighted(trl.DPOTrainer):
+        def _set_signature_columns_if_needed(self):
+            self._signature_columns = ["prompt_ids", "chosen_ids", "rejected_ids", "level"]
+
+    def collate(rows):
+        seen.extend(row.get("level") for row in rows)
+        return DataCollatorForPreference(tiny.PAD)(rows)
+
+    def build():
+        data = tiny.pairs(12, level=LEVELS)
+        return tiny.trainer(tmp_path, by_level(), data=data, kind=Weighted, given={"data_collator": collate})
+
+    seen = []
+    attach(build()).train()
+    assert seen == sorted(LEVELS)
+    with pytest.raises(CurriError, match=r"reads 'level'.*attach\(trainer\)"):
+        build().train()
+
+
+def test_uneven_batches_are_refused(tmp_path):
+    trainer = tiny.trainer(tmp_path, CurriculumCallback("length"), accelerator_config={"even_batches": False})
+    with pytest.raises(CurriError, match="even_batches"):
+        trainer.train()
+
+
+@pytest.mark.parametrize(
+    ("args", "model", "message"),
+    [
+        ({}, type("FullyShardedDataParallel", (torch.nn.Module,), {})(), "FSDP1"),
+        ({"parallelism_config": SimpleNamespace(cp_size=2)}, torch.nn.Module(), "context and sequence parallelism"),
+        ({"world_size": 2}, torch.nn.Module(), "the trainer counts 2"),
+    ],
+)
+def test_launches_that_cannot_be_right_are_refused(args, model, message):
+    with pytest.raises(CurriError, match=message):
+        check_launch(SimpleNamespace(**{"world_size": 1} | args), model)
