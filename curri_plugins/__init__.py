@@ -1,7 +1,7 @@
 """A 2D curriculum, KL-adaptive reference updates and Mix-P online sampling for TRL's stock `DPOTrainer`.
 
-The names in `__all__`, here and in `curri_plugins.testing`, are the whole public surface. Those that need torch
-are imported on first use.
+The names in `__all__`, here and in `curri_plugins.testing` and `curri_plugins.theory`, are the whole public surface.
+Those that need torch are imported on first use.
 """
 
 from importlib import import_module
@@ -11,6 +11,12 @@ from curri_plugins.errors import CurriError, CurriWarning
 from curri_plugins.plugins.hookspecs import hookimpl
 from curri_plugins.plugins.protocols import (
     Judge,
+    Candidate,
+    Choice,
+    GenerationContext,
+    GenerationRequest,
+    Generator,
+    PairPicker,
     Ordering,
     Pair,
     PairSampler,
@@ -32,9 +38,10 @@ if TYPE_CHECKING:
     from curri_plugins.data.prompts import online_dataset
     from curri_plugins.scoring.ahead import score_prompts
     from curri_plugins.trainer.attach import attach
+    from curri_plugins.trainer.drawing import OnlineSamplingCallback
+    from curri_plugins.trainer.offline import ListwiseCallback, OfflineSamplingCallback, SoftLabelCallback
     from curri_plugins.trainer.callbacks import (
         CurriculumCallback,
-        OnlineSamplingCallback,
         PackingCallback,
         ReferenceUpdateCallback,
     )
@@ -44,6 +51,15 @@ __all__ = [
     "CurriWarning",
     "CurriculumCallback",
     "Judge",
+    "Candidate",
+    "Choice",
+    "GenerationContext",
+    "GenerationRequest",
+    "Generator",
+    "PairPicker",
+    "ListwiseCallback",
+    "OfflineSamplingCallback",
+    "SoftLabelCallback",
     "OnlineSamplingCallback",
     "Ordering",
     "PackingCallback",
@@ -70,9 +86,12 @@ __all__ = [
 
 _IMPORTED_ON_USE = {
     "CurriculumCallback": "trainer.callbacks",
-    "OnlineSamplingCallback": "trainer.callbacks",
+    "ListwiseCallback": "trainer.offline",
+    "OfflineSamplingCallback": "trainer.offline",
+    "OnlineSamplingCallback": "trainer.drawing",
     "PackingCallback": "trainer.callbacks",
     "ReferenceUpdateCallback": "trainer.callbacks",
+    "SoftLabelCallback": "trainer.offline",
     "attach": "trainer.attach",
     "load_preferences": "data.preferences",
     "online_dataset": "data.prompts",

@@ -1,41 +1,61 @@
 """The samplers of "The Crucial Role of Samplers in Online Direct Preference Optimization" (arXiv 2409.19605)."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from curri_plugins.errors import CurriError, check_choice, check_number
-from curri_plugins.plugins.protocols import POLICY, REFERENCE, PairSampler, SamplingContext, Source
+from curri_plugins import pickers
+from curri_plugins.errors import CurriError, check_choice, check_count, check_number
+from curri_plugins.plugins.protocols import (
+    POLICY,
+    REFERENCE,
+    Candidate,
+    PairPicker,
+    PairSampler,
+    SamplingContext,
+    Source,
+)
 
 BEYOND_POLICY = Source(1.5, -0.5)
 HALFWAY = Source(0.5, 0.5)
 
+_ANCHORS = ("current", "initial")
+
 
 @dataclass(frozen=True)
 class _Always:
-    first: Source
-    second: Source
+    sources: tuple[Source, Source]
+    anchor: str = "current"
+
+    def __post_init__(self) -> None:
+        check_choice("anchor", self.anchor, _ANCHORS)
 
     @property
     def needs_reference(self) -> bool:
-        return bool(self.first.reference or self.second.reference)
+        return any(source.reference for source in self.sources)
 
     def __call__(self, context: SamplingContext) -> tuple[Source, Source]:
-        return self.first, self.second
+        return self.sources
 
 
 def on_policy() -> PairSampler:
-    """Both responses from the policy."""
-    return _Always(POLICY, POLICY)
+    """Both responses from the policy. It is also Mix-P's first component alone."""
+    return _Always((POLICY, POLICY))
 
 
-def reference() -> PairSampler:
+def reference(anchor: str = "current") -> PairSampler:
     """Both responses from the reference: the paper's vanilla DPO."""
-    return _Always(REFERENCE, REFERENCE)
+    return _Always((REFERENCE, REFERENCE), anchor)
 
 
-def hybrid() -> PairSampler:
+def hybrid(anchor: str = "current") -> PairSampler:
     """One response from each: hybrid GSHF."""
-    return _Always(POLICY, REFERENCE)
+    return _Always((POLICY, REFERENCE), anchor)
+
+
+def mix_p_guided(anchor: str = "current") -> PairSampler:
+    """Mix-P's second component alone."""
+    return _Always((BEYOND_POLICY, HALFWAY), anchor)
 
 
 class MixP:
@@ -44,10 +64,12 @@ class MixP:
     Otherwise both come from the policy. A `reward_margin` r sets the ratio to the theory's cosh r / (cosh r + 1).
     """
 
+    sources = (POLICY, BEYOND_POLICY, HALFWAY)
+
     def __init__(
         self, mix_ratio: float | None = None, reward_margin: float | None = None, anchor: str = "current"
     ) -> None:
-        check_choice("anchor", anchor, ("current", "initial"))
+        check_choice("anchor", anchor, _ANCHORS)
         if reward_margin is not None:
             if mix_ratio is not None:
                 raise CurriError(
@@ -62,3 +84,48 @@ class MixP:
 
     def __call__(self, context: SamplingContext) -> tuple[Source, Source]:
         return (BEYOND_POLICY, HALFWAY) if context.rng.random() < self.mix_ratio else (POLICY, POLICY)
+
+
+class MixPStar(MixP):
+    """Mix-P, but a mixed pair is kept only with probability min(1, cosh 1 / cosh g), for its implicit margin g.
+
+    An on-policy pair takes a rejected one's place, before the judge has seen either.
+    """
+
+    needs_implicit_rewards = True
+
+    def redraw(self, candidates: Sequence[Candidate], context: SamplingContext) -> tuple[Source, Source] | None:
+        first, second = candidates
+        margin = min(abs(first.implicit_reward - second.implicit_reward), 700)
+        is_kept = first.source == POLICY or context.rng.random() < math.cosh(1) / math.cosh(margin)
+        return None if is_kept else (POLICY, POLICY)
+
+
+class _OfSeveral:
+    """`candidates` responses from the policy are judged, and two of them picked."""
+
+    sources = (POLICY,)
+    needs_reference = False
+
+    def __init__(self, candidates: int, pick: PairPicker) -> None:
+        check_count("candidates", candidates, least=2)
+        check_number("candidates", candidates, 2, 256)
+        self.candidates, self.pick = candidates, pick
+
+    def __call__(self, context: SamplingContext) -> list[Source]:
+        return [POLICY] * self.candidates
+
+
+class BestWorst(_OfSeveral):
+    """Online GSHF."""
+
+    def __init__(self, candidates: int = 4) -> None:
+        super().__init__(candidates, pickers.best_worst())
+
+
+class MixR(_OfSeveral):
+    """A pair drawn by the reward-guided weights."""
+
+    def __init__(self, candidates: int = 4, reward_margin: float = 1.0, weigh_loss: bool = False) -> None:
+        super().__init__(candidates, pickers.MixR(reward_margin, weigh_loss))
+        self.reward_margin, self.weigh_loss = reward_margin, weigh_loss

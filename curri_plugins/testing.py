@@ -20,6 +20,10 @@ import numpy as np
 from curri_plugins.errors import CurriError
 from curri_plugins.plugins import calls
 from curri_plugins.plugins.protocols import (
+    POLICY,
+    Candidate,
+    GenerationContext,
+    GenerationRequest,
     Pair,
     Ranking,
     ReadingContext,
@@ -34,7 +38,9 @@ from curri_plugins.plugins.resolve import Plugin, resolve
 from curri_plugins.seeds import stream
 
 __all__ = [
+    "check_generator",
     "check_judge",
+    "check_pair_picker",
     "check_ordering",
     "check_pair_sampler",
     "check_pair_scorer",
@@ -90,14 +96,42 @@ def check_reference_policy(policy: Any) -> None:
 
 
 def check_pair_sampler(sampler: Any) -> None:
-    """Two valid sources a prompt, drawn from the context's generator alone."""
+    """Valid sources, and a valid pick or redraw if it offers one, all drawn from the context's generator alone."""
 
     def name_sources(plugin: Plugin, call: int) -> Any:
-        context = SamplingContext(_ROWS[call % len(_ROWS)], call // 20 + 1, stream("sampler", call))
-        return calls.name_sources(plugin, context)
+        context = _sampling_context(call)
+        sources = calls.name_sources(plugin, context)
+        candidates = _candidates(sources, call)
+        redrawn = plugin.trait("redraw") and calls.redraw(plugin, candidates, context)
+        return sources, redrawn, plugin.trait("pick") and calls.pick(plugin, candidates, context)
 
     with _checking("pair_sampler", sampler) as build:
         _check_resumes(build, name_sources, 60)
+
+
+def check_pair_picker(picker: Any) -> None:
+    """Two different candidates, of few or many and with tied rewards, drawn from the context's generator alone."""
+
+    def pick(plugin: Plugin, call: int) -> Any:
+        return calls.pick(plugin, _candidates([None] * (2 + call % 5), call), _sampling_context(call))
+
+    with _checking("pair_picker", picker) as build:
+        _check_resumes(build, pick, 60)
+
+
+def check_generator(generator: Any) -> None:
+    """One sample a request, within its length, and the same for the same seed in any batch."""
+
+    def sample_locally(requests: Sequence[GenerationRequest]) -> list[Sample]:
+        return [_generate([f"{r.row} {r.seed}"], max_new_tokens=r.max_new_tokens)[0][0] for r in requests]
+
+    with _checking("generator", generator) as build:
+        plugin, context = build(), GenerationContext(1.0, None, None, sample_locally)
+        source = plugin.trait("sources", [POLICY])[0]
+        requests = [GenerationRequest({"prompt": row["prompt"]}, seed, 4, source) for seed, row in enumerate(_ROWS)]
+        together = [sample.text for sample in calls.generate(plugin, requests, context)]
+        alone = [calls.generate(plugin, [request], context)[0].text for request in requests]
+        _require(together == alone, plugin, "depends on the batch or on chance. Draw from each request's seed.")
 
 
 def check_judge(
@@ -112,9 +146,13 @@ def check_judge(
     lengths = [len(completion) for completion in completions]
     columns = {"completion_ids": [list(range(length + 1)) for length in lengths], **columns}
 
+
     def rewards(plugin: Plugin, places: list[int]) -> list[float | None]:
-        picked = {name: [values[place] for place in places] for name, values in columns.items()}
-        return calls.judge(plugin, [prompts[p] for p in places], [completions[p] for p in places], picked)
+        rivals = 2 if plugin.trait("compares") else 1  # One that compares gets each completion with a rival.
+        owners = [place for place in places for _ in range(rivals)]
+        picked = {name: [values[place] for place in owners] for name, values in columns.items()}
+        texts = [completions[place - rival] for place in places for rival in range(rivals)]
+        return calls.judge(plugin, [prompts[p] for p in owners], texts, picked | {calls.GROUPS: owners})[::rivals]
 
     with _checking("judge", judge) as build, (plugin := build()).entered():
         _require(any(r is not None for r in rewards(plugin, list(range(len(prompts))))), plugin, "gave no verdict.")
@@ -201,6 +239,15 @@ def _check_resumes(build: Callable[[], Plugin], call: Callable[[Plugin, int], An
             resumed,
             "answers differently when resumed. Keep all its state in state_dict, and use no global generator.",
         )
+
+
+def _sampling_context(call: int) -> SamplingContext:
+    return SamplingContext(_ROWS[call % len(_ROWS)], call // 20 + 1, stream("sampler", call))
+
+
+def _candidates(sources: Sequence[Any], call: int) -> list[Candidate]:
+    rng = stream("candidates", call)
+    return [Candidate("a" * n, float(rng.integers(3)), rng.normal(), source) for n, source in enumerate(sources)]
 
 
 def _encode(prompt: Text | Row) -> list[int]:

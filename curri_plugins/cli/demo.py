@@ -21,12 +21,8 @@ from curri_plugins.generation.text import Codec
 from curri_plugins.judges.reward_model import RewardModel
 from curri_plugins.scoring.context import Services
 from curri_plugins.trainer.attach import attach
-from curri_plugins.trainer.callbacks import (
-    CurriculumCallback,
-    OnlineSamplingCallback,
-    PackingCallback,
-    ReferenceUpdateCallback,
-)
+from curri_plugins.trainer.callbacks import CurriculumCallback, PackingCallback, ReferenceUpdateCallback
+from curri_plugins.trainer.drawing import OnlineSamplingCallback
 
 POLICY = "distilbert/distilgpt2"
 JUDGE = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"

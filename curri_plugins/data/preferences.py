@@ -7,7 +7,7 @@ from typing import Any
 from datasets import Dataset
 
 from curri_plugins.data.fields import MISSING, as_score, lookup
-from curri_plugins.data.pairing import PAIRINGS, pair_up
+from curri_plugins.data.pairing import LIST, PAIRINGS, pair_up
 from curri_plugins.data.records import Records
 from curri_plugins.data.sources import read_source
 from curri_plugins.data.table import build_dataset
@@ -36,7 +36,7 @@ def load_preferences(
     Args:
         source: A file, a folder, a hub name or a `Dataset`.
         pairs: How to pair a prompt's ranked responses: `"top"` (the best with each other one), `"best_worst"`,
-            `"adjacent"` or `"all"`.
+            `"adjacent"` or `"all"`. `"list"` is `"best_worst"` with the whole list in `responses` and `scores`.
         columns: Our names to yours, for a layout that is not recognised: `{"prompt": "question.text"}`.
         split: Of a source that has several. By default `"train"`.
         keep: Other columns to carry over.
@@ -86,6 +86,8 @@ def find_reader(record: Row) -> Plugin:
 def _pairs(items: Iterable[Pair | Ranking], pairing: str, reader: Plugin, dropped: Counter[str]) -> Iterator[Pair]:
     for item in items:
         if isinstance(item, Pair):
+            if pairing == "list":
+                raise CurriError(f"pairs='list' needs ranked responses, but the {reader} finds pairs. Leave pairs= out.")
             yield item
         elif not isinstance(item, Ranking):
             raise CurriError(f"the {reader} must yield a Pair or a Ranking, not {item!r:.80}.")
@@ -117,6 +119,9 @@ class _Rows:
                 row["score_chosen"], row["score_rejected"] = scores
                 self.scored += 1
                 self.contrary += scores[0] < scores[1]
+            if listed := pair.record.get(LIST):
+                row["responses"] = [_as_chat(text, "chosen") if is_chat else text for text, _ in listed]
+                row["scores"] = [float(score) for _, score in listed]
             kept = {name: lookup(pair.record, name) for name in self.keep}
             kept |= {name: pair.record[name] for name in _ALWAYS_KEPT if pair.record.get(name) is not None}
             yield row | {name: value for name, value in kept.items() if value is not MISSING and name not in row}

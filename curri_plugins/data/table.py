@@ -53,6 +53,8 @@ def _kind(value: Any) -> str:
         isinstance(item, dict) and item.keys() == _MESSAGE.keys() and type(item["content"]) is str for item in value
     ):
         return "messages"
+    if (kinds := {type(item) for item in value}) in ({str}, {float}):
+        return f"{kinds.pop().__name__} list"
     return "objects" if all(isinstance(item, dict) for item in value) else "list"
 
 
@@ -63,6 +65,8 @@ def _feature(kinds: set[str]) -> Any:
         ({"int"}, Value("int64")),
         ({"int", "float"}, Value("float64")),
         ({"messages"}, List(_MESSAGE)),
+        ({"str list"}, List(Value("string"))),
+        ({"float list"}, List(Value("float64"))),
         ({"messages", "objects"}, List(Json())),  # Tool calls: a struct would give each the keys of all.
     ):
         if kinds <= possible:

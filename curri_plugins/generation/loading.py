@@ -6,9 +6,12 @@ from typing import Any
 import torch
 from accelerate import PartialState
 from accelerate.utils.memory import clear_device_cache
-from transformers import AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from curri_plugins.errors import CurriError, check_choice
+from curri_plugins.generation.models import Models
+from curri_plugins.generation.network import Network
+from curri_plugins.generation.text import Codec
 from curri_plugins.weights import sharding
 
 
@@ -57,6 +60,15 @@ class Guest:
         if self.model.device != self._home:
             self.model.to(self._home)
             clear_device_cache()
+
+
+def load_models(role: str, model: Any, tokenizer: Any = None) -> Models:
+    """A language model to sample from. One given by name is loaded in float32, as TRL loads it, onto the device."""
+    is_ours = isinstance(model, str | os.PathLike)
+    guest = Guest(role, AutoModelForCausalLM, model, tokenizer, dtype="float32" if is_ours else None)
+    if is_ours:
+        guest.arrive()
+    return Models(Network(guest.model), None, Codec(guest.tokenizer, guest.model))
 
 
 def _load(role: str, auto_class: Any, name: str | os.PathLike[str], **options: Any) -> Any:

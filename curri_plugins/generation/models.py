@@ -11,6 +11,10 @@ from curri_plugins import ranks
 from curri_plugins.generation.engine import Engine
 from curri_plugins.generation.network import Network
 from curri_plugins.generation.text import Codec
+from curri_plugins.generation.draw import Decoding
+from curri_plugins.generation.likelihood import log_probs
+from curri_plugins.generation.rows import Request
+from curri_plugins.plugins.protocols import Sample
 from curri_plugins.weights import sharding
 
 Item = TypeVar("Item")
@@ -60,6 +64,18 @@ class Models:
                 return work(share) if share else []
 
         return ranks.in_chunks(work_in_step, items, per_rank)
+
+    def sample(self, requests: Sequence[Request], decoding: Decoding) -> list[Sample]:
+        return [
+            Sample(response.token_ids, response.log_probs, self.codec.decode(response.token_ids), not response.ended)
+            for response in self.engine.sample(requests, decoding)
+        ]
+
+    def log_ratios(self, prompts: Sequence[Sequence[int]], responses: Sequence[Sequence[int]]) -> list[float]:
+        """log(policy / reference) of each response."""
+        assert self.reference is not None
+        policy, reference = (log_probs(network, prompts, responses) for network in (self.policy, self.reference))
+        return [sum(ours) - sum(theirs) for ours, theirs in zip(policy, reference, strict=True)]
 
     def differ(self, prompt: Sequence[int]) -> bool:
         """Whether the policy and the reference give different logits anywhere on `prompt`. Call it in a phase."""

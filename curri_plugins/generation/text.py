@@ -26,16 +26,21 @@ class Codec:
 
     def encode(self, prompt: Text | Row) -> list[int]:
         """Never empty: with no token to go on from, a model starts from its first or last special token."""
-        ids = self._encode(_as_row(prompt), None)
+        ids = self._encode(as_row(prompt), None)
         first = self.tokenizer.bos_token_id
         return ids or [self.tokenizer.eos_token_id if first is None else first]
 
     def encode_pair(self, prompt: Text | Row, response: Text) -> tuple[list[int], list[int]]:
         """The ids of the prompt and of the response. The response starts where the joint encoding departs."""
-        row = _as_row(prompt)
+        row = as_row(prompt)
         alone, joint = self._encode(row, None), self._encode(row, response)
         common = next((n for n, (a, b) in enumerate(zip(alone, joint, strict=False)) if a != b), len(alone))
         return joint[:common] or self.encode(""), joint[common:]
+
+    def encode_sample(self, text: str, ended: bool) -> list[int]:
+        """The ids of a response that another model wrote. What spells a special token stays text."""
+        ids = self.tokenizer(text, add_special_tokens=False, split_special_tokens=True).input_ids
+        return ids + [self.tokenizer.eos_token_id] * (ended or not ids)
 
     def decode(self, token_ids: Sequence[int]) -> str:
         ended = bool(token_ids) and token_ids[-1] in self.end_tokens
@@ -68,12 +73,17 @@ def as_messages(text: Text, role: str) -> list[dict[str, Any]]:
     return [{"role": role, "content": text}] if isinstance(text, str) else text
 
 
+def as_completion(text: str, prompt: Text) -> Text:
+    """A response in the form of its prompt, as judges take it."""
+    return text if isinstance(prompt, str) else as_messages(text, "assistant")
+
+
 def plain_text(text: Text) -> str:
     """For a model that has no chat template."""
     return text if isinstance(text, str) else "\n\n".join(str(message.get("content") or "") for message in text)
 
 
-def _as_row(prompt: Text | Row) -> Row:
+def as_row(prompt: Text | Row) -> Row:
     row = prompt if isinstance(prompt, Mapping) else {"prompt": prompt}
     if row.get("prompt") is None:
         raise CurriError(f"A row needs a 'prompt' to be sampled for, but has only {list(row)}.")

@@ -1,4 +1,4 @@
-"""A `judge=` argument takes more than other plugin arguments do: also a reward model, its name or its folder."""
+"""A `judge=` argument takes more than other plugin arguments do: also a reward model, its name or folder, or a list."""
 
 import difflib
 import os
@@ -18,6 +18,8 @@ def resolve_judge(judge: Any) -> Plugin:
             "Online sampling needs a judge: pass judge=, with a reward model's name or folder, "
             "or a function f(prompts, completions, **columns) that returns one number a completion."
         )
+    if isinstance(judge, list | tuple):
+        return resolve("judge", "weighted", judges=judge)
     if _is_reward_model(judge):
         return resolve("judge", "reward_model", model=os.fspath(judge) if isinstance(judge, os.PathLike) else judge)
     return resolve("judge", judge)

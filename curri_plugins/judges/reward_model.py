@@ -11,8 +11,9 @@ from transformers import AutoModelForSequenceClassification
 
 from curri_plugins.errors import CurriError, check_count, suggest, warn
 from curri_plugins.generation.loading import Guest
-from curri_plugins.generation.text import as_messages, plain_text
+from curri_plugins.generation.text import Codec, as_messages, plain_text
 from curri_plugins.plugins.protocols import Text
+from curri_plugins.weights.fingerprint import fingerprint
 
 
 class RewardModel:
@@ -44,6 +45,9 @@ class RewardModel:
         self._max_length = max_length or limit
         self._label = _find_label(self._model.config.id2label, label)
         self._cut = 0
+
+    def cache_key(self) -> Any:
+        return [fingerprint(self._model), Codec(self._tokenizer).fingerprint(), self._max_length, self._label]
 
     def __enter__(self) -> Self:
         self._guest.arrive()

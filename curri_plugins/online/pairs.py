@@ -21,6 +21,7 @@ class Judged:
     text: str
     token_ids: list[int]
     source: list[float]
+    """Empty for a stored response."""
     truncated: bool
     reward: float | None
 
@@ -36,7 +37,9 @@ class SampledPair:
     label: float | None
     """The probability, in the loss, that `chosen` wins. None if a reward is missing: the pair is then left out."""
     mixed: bool
-    """Whether it was drawn from two models that really differed."""
+    """Whether it was drawn from, or picked by, two models that really differed."""
+    weight: float = 1.0
+    """Of its loss."""
 
     def to_record(self) -> Record:
         return dataclasses.asdict(self)

@@ -1,131 +1,138 @@
-"""From prompts to judged pairs."""
+"""From prompts to judged pairs: name the sources, sample, perhaps redraw, judge, pick."""
 
 import dataclasses
+import math
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from curri_plugins.errors import CurriError
 from curri_plugins.generation.draw import Decoding
-from curri_plugins.generation.models import Models
 from curri_plugins.generation.randomness import global_generators_seeded
-from curri_plugins.generation.rows import Request, Response
-from curri_plugins.generation.text import as_messages
-from curri_plugins.online.pairs import Judged, SampledPair, label
+from curri_plugins.generation.text import as_completion
+from curri_plugins.online import supply
+from curri_plugins.online.pairs import Judged, SampledPair
+from curri_plugins.online.picking import PROMPTS_PER_CHUNK, Drawing, PairSettings, Prompt, Round, as_candidate
 from curri_plugins.plugins import calls
-from curri_plugins.plugins.protocols import Row, SamplingContext, Source
+from curri_plugins.plugins.protocols import GenerationRequest, Source
 from curri_plugins.plugins.resolve import Plugin
-from curri_plugins.seeds import derive_seed, stream
+from curri_plugins.seeds import derive_seed
 
-_PROMPTS_PER_CHUNK = 128  # For each rank, between two writes to the round's file.
+Sources = Sequence[Source]
 
 
 @dataclass(frozen=True)
-class OnlineSettings:
-    sampler: Plugin
+class OnlineSettings(PairSettings):
     judge: Plugin
-    labels: str
-    reward_scale: float
+    generator: Plugin
     max_new_tokens: int
     decoding: Decoding
     missing_eos_penalty: float | None
 
     def describe(self) -> dict[str, Any]:
-        plugins = {"sampler": self.sampler.describe(), "judge": self.judge.describe()}
-        return {**vars(self), **plugins, "decoding": dataclasses.asdict(self.decoding)}
+        return super().describe() | {"decoding": dataclasses.asdict(self.decoding)}
 
-
-@dataclass(frozen=True)
-class Prompt:
-    number: int
-    """Its row in the data set."""
-    row: Row
-    ids: tuple[int, ...]
-    room: int
-    """How many tokens a response may have."""
-
-
-@dataclass(frozen=True)
-class PairSampling:
-    """One round's sampling. Every rank makes the same calls, and gets the same pairs."""
-
-    settings: OnlineSettings
-    models: Models
-    seed: int
-    round: int
-
-    def name_sources(self, prompts: Sequence[Prompt]) -> dict[int, tuple[Source, Source]]:
-        return {
-            prompt.number: calls.name_sources(
-                self.settings.sampler, SamplingContext(prompt.row, self.round, stream(*self._name("sources", prompt)))
-            )
+    def open(self, round: Round, prompts: Sequence[Prompt]) -> Drawing:
+        # On every rank and for every prompt, so that a sampler with state has the same one everywhere.
+        sources = {
+            (prompt.number, prompt.repeat): calls.name_sources(self.sampler, self.context(round, "sources", prompt))
             for prompt in prompts
         }
+        return _Sampling(self, round, sources)
 
-    def sample(
-        self, prompts: Sequence[Prompt], sources: dict[int, tuple[Source, Source]]
-    ) -> Generator[list[SampledPair], None, None]:
-        """Yield the pairs chunk by chunk, in the order of `prompts`."""
+
+@dataclass
+class _Group:
+    """A prompt's responses."""
+
+    prompt: Prompt
+    responses: list[Judged]
+    implicit: list[float]
+
+
+@dataclass
+class _Sampling:
+    settings: OnlineSettings
+    round: Round
+    sources: dict[tuple[int, int], tuple[Source, ...]]
+    differ: bool = False
+
+    def __call__(self, prompts: Sequence[Prompt]) -> Generator[list[SampledPair], None, None]:
         if not prompts:
             return
-        with self.models.phase(), self.settings.judge.entered():
-            uses_reference = any(source.reference for pair in sources.values() for source in pair)
-            if uses_reference and self.models.reference is None:
-                raise CurriError(f"The {self.settings.sampler} needs the reference, but there is none at hand.")
-            differ = uses_reference and self.models.differ(prompts[0].ids[-32:])
-
-            def work(share: Sequence[Prompt]) -> list[SampledPair]:
-                return self._sample(share, [sources[prompt.number] for prompt in share], differ)
-
-            for _, pairs in self.models.in_chunks(work, prompts, _PROMPTS_PER_CHUNK):
+        settings, models = self.settings, self.round.models
+        named = {source for sources in self.sources.values() for source in sources}
+        supply.check_can_supply(settings.generator, settings.sampler, named)
+        uses_reference = any(source.reference for source in named) or settings.sampler.trait("needs_implicit_rewards")
+        if uses_reference and models.reference is None:
+            raise CurriError(f"The {settings.sampler} needs the reference, but there is none at hand.")
+        with models.phase(), settings.judge.entered():
+            may_need_it = uses_reference or (settings.sampler.trait("redraw") and models.reference is not None)
+            self.differ = bool(may_need_it) and models.differ(prompts[0].ids[-32:])
+            for _, pairs in models.in_chunks(self._make_pairs, prompts, PROMPTS_PER_CHUNK):
                 yield pairs
 
-    def _sample(
-        self, prompts: Sequence[Prompt], sources: list[tuple[Source, Source]], differ: bool
-    ) -> list[SampledPair]:
-        requests = [
-            # Two models that are equal mix to either one, so the second forward pass is skipped.
-            Request(
-                prompt.ids, derive_seed(*self._name(side, prompt)), prompt.room, source if differ else _alone(source)
-            )
-            for prompt, pair in zip(prompts, sources, strict=True)
-            for side, source in enumerate(pair)
-        ]
-        responses = self.models.engine.sample(requests, self.settings.decoding)
-        owners = [prompt for prompt in prompts for _ in range(2)]
-        judged = self._judge(owners, responses, [source for pair in sources for source in pair])
+    def _make_pairs(self, prompts: Sequence[Prompt]) -> list[SampledPair]:
+        groups = self._sample([(prompt, self.sources[prompt.number, prompt.repeat]) for prompt in prompts], "")
+        if self.settings.sampler.trait("redraw"):
+            groups = self._redraw(groups)
+        self._judge(groups)
         pairs = []
-        for prompt, pair, first, second in zip(prompts, sources, judged[::2], judged[1::2], strict=True):
-            rng = stream(*self._name("label", prompt))
-            labelled = label(first, second, self.settings.labels, self.settings.reward_scale, rng)
-            mixed = differ and any(source.policy for source in pair) and any(source.reference for source in pair)
-            pairs.append(SampledPair(prompt.number, prompt.row["prompt"], list(prompt.ids), *labelled, mixed))
+        for group in groups:
+            uses_both = all(any(response.source[model] for response in group.responses) for model in (0, 1))
+            mixed = self.differ and uses_both
+            pairs.append(self.settings.make_pair(self.round, group.prompt, group.responses, group.implicit, mixed))
         return pairs
 
-    def _judge(self, prompts: list[Prompt], responses: list[Response], sources: list[Source]) -> list[Judged]:
-        texts = [self.models.codec.decode(response.token_ids) for response in responses]
-        completions = [
-            text if isinstance(prompt.row["prompt"], str) else as_messages(text, "assistant")
-            for prompt, text in zip(prompts, texts, strict=True)
-        ]
-        names = prompts[0].row.keys() - {"prompt"}
-        columns = {name: [prompt.row[name] for prompt in prompts] for name in sorted(names)}
-        columns["completion_ids"] = [list(response.token_ids) for response in responses]
-        with global_generators_seeded(derive_seed(*self._name("judge", prompts[0]))):
-            rewards = calls.judge(
-                self.settings.judge, [prompt.row["prompt"] for prompt in prompts], completions, columns
+    def _sample(self, wanted: Sequence[tuple[Prompt, Sources]], attempt: str) -> list[_Group]:
+        settings = self.settings
+        places = [(prompt, side, source) for prompt, sources in wanted for side, source in enumerate(sources)]
+        requests = [
+            GenerationRequest(
+                prompt.row,
+                derive_seed(*self.round.name(f"{attempt} {side}" if attempt else side, prompt)),
+                prompt.room or settings.max_new_tokens,
+                source,
+                prompt.ids,
             )
-        judged = []
-        for text, response, source, reward in zip(texts, responses, sources, rewards, strict=True):
-            if reward is not None and not response.ended:
-                reward -= self.settings.missing_eos_penalty or 0
-            judged.append(Judged(text, response.token_ids, list(source), not response.ended, reward))
-        return judged
+            for prompt, side, source in places
+        ]
+        samples = supply.sample(settings.generator, self.round.models, requests, settings.decoding, self.differ)
+        if not settings.sampler.trait("needs_implicit_rewards"):
+            implicit = [math.nan] * len(samples)
+        elif self.differ:
+            implicit = self.round.implicit_rewards([(p[0], s.token_ids) for p, s in zip(places, samples, strict=True)])
+        else:
+            implicit = [0.0] * len(samples)
+        groups: list[_Group] = []
+        for (prompt, side, source), sample, value in zip(places, samples, implicit, strict=True):
+            if side == 0:
+                groups.append(_Group(prompt, [], []))
+            groups[-1].responses.append(Judged(sample.text, sample.token_ids, list(source), sample.truncated, None))
+            groups[-1].implicit.append(value)
+        return groups
 
-    def _name(self, purpose: str | int, prompt: Prompt) -> tuple[Any, ...]:
-        return self.seed, "online", self.round, prompt.number, purpose
+    def _redraw(self, groups: list[_Group]) -> list[_Group]:
+        wanted = {}
+        for place, group in enumerate(groups):
+            candidates = [*map(as_candidate, group.responses, group.implicit)]
+            context = self.settings.context(self.round, "redraw", group.prompt)
+            if sources := calls.redraw(self.settings.sampler, candidates, context):
+                wanted[place] = (group.prompt, sources)
+        replaced = dict(zip(wanted, self._sample(list(wanted.values()), "redrawn"), strict=True))
+        return [replaced.get(place, group) for place, group in enumerate(groups)]
 
-
-def _alone(source: Source) -> Source:
-    """The same distribution from the policy alone, where the reference equals it."""
-    return Source(sum(source), 0.0) if sum(source) else source
+    def _judge(self, groups: list[_Group]) -> None:
+        rows = [group.prompt.row for group in groups]
+        completions = [
+            [(as_completion(response.text, row["prompt"]), list(response.token_ids)) for response in group.responses]
+            for row, group in zip(rows, groups, strict=True)
+        ]
+        with global_generators_seeded(derive_seed(*self.round.name("judge", groups[0].prompt))):
+            verdicts = calls.judge_groups(self.settings.judge, rows, completions)
+        penalty = self.settings.missing_eos_penalty or 0
+        for group, rewards in zip(groups, verdicts, strict=True):
+            group.responses = [
+                response if reward is None else dataclasses.replace(response, reward=reward - penalty * response.truncated)
+                for response, reward in zip(group.responses, rewards, strict=True)
+            ]

@@ -10,7 +10,12 @@ from typing import Any
 
 from curri_plugins.errors import CurriError
 from curri_plugins.plugins.protocols import (
+    Candidate,
     Cell,
+    Choice,
+    GenerationContext,
+    GenerationRequest,
+    Sample,
     ReferenceContext,
     Row,
     SamplingContext,
@@ -20,12 +25,17 @@ from curri_plugins.plugins.protocols import (
 )
 from curri_plugins.plugins.resolve import Plugin
 
+GROUPS = "completion_groups"
+_NOT_FOR_JUDGES = {"prompt", "chosen", "rejected", "prompt_ids", "chosen_ids", "rejected_ids"}
+
 
 def score(scorer: Plugin, rows: Sequence[Row], context: ScoringContext, row_numbers: Sequence[int]) -> list[float]:
+    """NaN where a scorer that may abstain has done so."""
     values = _one_each(scorer, scorer.instance(rows, context), len(rows), "rows")
-    scores = [_as_float(value) for value in values]
+    scores = [math.nan if value is None else _as_float(value) for value in values]
     for number, value, result in zip(row_numbers, values, scores, strict=True):
-        if result is None or not math.isfinite(result):
+        abstains = value is None and scorer.trait("may_abstain")
+        if not abstains and (result is None or not math.isfinite(result)):
             raise CurriError(
                 f"The {scorer} gave {value!r} for row {number} (from 0). A score cannot be missing, NaN or infinite: "
                 "correct or remove that row."
@@ -53,24 +63,66 @@ def decide(policy: Plugin, context: ReferenceContext) -> float:
     return alpha
 
 
-def name_sources(sampler: Plugin, context: SamplingContext) -> tuple[Source, Source]:
-    answer = sampler.instance(context)
+def name_sources(sampler: Plugin, context: SamplingContext) -> tuple[Source, ...]:
+    return _as_sources(sampler, sampler.instance(context))
+
+
+def redraw(sampler: Plugin, candidates: Sequence[Candidate], context: SamplingContext) -> tuple[Source, ...] | None:
+    answer = sampler.instance.redraw(candidates, context)
+    return None if answer is None else _as_sources(sampler, answer)
+
+
+def _as_sources(sampler: Plugin, answer: Any) -> tuple[Source, ...]:
     try:
-        first, second = (Source(float(policy), float(reference)) for policy, reference in answer)
+        sources = tuple(Source(float(policy), float(reference)) for policy, reference in answer)
     except (TypeError, ValueError):
-        raise CurriError(f"The {sampler} must return two Source(policy, reference), but returned {answer!r}.") from None
-    for source in (first, second):
+        sources = ()
+    if len(sources) < 2 or (len(sources) > 2 and not sampler.trait("pick")):
+        raise CurriError(
+            f"The {sampler} must return two Source(policy, reference), or more if it has a method `pick`, but "
+            f"returned {answer!r}."
+        )
+    for source in sources:
         if not (any(source) and all(map(math.isfinite, source))):
             raise CurriError(f"The {sampler} named {source}. The weights must be finite, and not both 0.")
         if source.reference and not sampler.trait("needs_reference", True):
             raise CurriError(f"The {sampler} says needs_reference = False, but named {source}.")
-    return first, second
+        if source not in sampler.trait("sources", sources):
+            raise CurriError(f"The {sampler} named {source}, which is not among its `sources`.")
+    return sources
+
+
+def pick(plugin: Plugin, candidates: Sequence[Candidate], context: SamplingContext) -> Choice:
+    """`plugin` is a pair picker, or a sampler that has one."""
+    answer = (plugin.instance if plugin.kind == "pair_picker" else plugin.instance.pick)(candidates, context)
+    try:
+        first, second, weight = Choice(*answer)
+        places = range(len(candidates))
+        is_valid = first != second and first in places and second in places and 0 <= weight < math.inf
+    except TypeError:
+        is_valid = False
+    if not is_valid:
+        raise CurriError(f"The {plugin} must pick two different places below {len(candidates)}, not {answer!r}.")
+    if weight != 1 and not plugin.trait("weigh_loss"):
+        raise CurriError(f"The {plugin} gave a pair the weight {weight}, so it must have weigh_loss = True.")
+    return Choice(int(first), int(second), float(weight))
+
+
+def generate(generator: Plugin, requests: Sequence[GenerationRequest], context: GenerationContext) -> list[Sample]:
+    samples = list(generator.instance(requests, context))
+    if len(samples) != len(requests) or not all(isinstance(sample, Sample) for sample in samples):
+        raise CurriError(f"The {generator} must return one Sample for each of {len(requests)} requests.")
+    for request, sample in zip(requests, samples, strict=True):
+        if len(sample.token_ids) > request.max_new_tokens:
+            raise CurriError(f"The {generator} gave more than max_new_tokens={request.max_new_tokens} tokens.")
+    return samples
 
 
 def judge(
     plugin: Plugin, prompts: list[Text], completions: list[Text], columns: Mapping[str, list[Any]]
 ) -> list[float | None]:
     """One reward a completion; None where the judge gave no finite one."""
+    columns = {name: values for name, values in columns.items() if name != GROUPS or plugin.trait("compares")}
     parameters = inspect.signature(plugin.instance).parameters
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
     # TRL passes everything by keyword, so its reward functions may leave `prompts` to **kwargs.
@@ -85,6 +137,8 @@ def judge(
         answer = plugin.instance(*(() if by_keyword else (prompts, completions)), **keywords)
         if inspect.iscoroutine(answer):
             answer = asyncio.run(answer)
+    except CurriError:
+        raise
     except Exception as error:
         raise CurriError(f"The {plugin} raised {type(error).__name__}: {error}") from error
     rewards = []
@@ -94,6 +148,19 @@ def judge(
             raise CurriError(f"The {plugin} returned {value!r}. A reward is a number, or None for no verdict.")
         rewards.append(reward if math.isfinite(reward) else None)
     return rewards
+
+
+def judge_groups(
+    plugin: Plugin, rows: Sequence[Row], groups: Sequence[Sequence[tuple[Text, Any]]]
+) -> list[list[float | None]]:
+    """The rewards of each row's responses, which are given with their token ids. The row's columns go along."""
+    owners = [number for number, group in enumerate(groups) for _ in group]
+    completions, ids = zip(*(response for group in groups for response in group), strict=True)
+    names = sorted(rows[0].keys() - _NOT_FOR_JUDGES)
+    columns = {name: [rows[owner][name] for owner in owners] for name in names}
+    columns |= {"completion_ids": [*ids], GROUPS: owners}
+    rewards = iter(judge(plugin, [rows[owner]["prompt"] for owner in owners], [*completions], columns))
+    return [[next(rewards) for _ in group] for group in groups]
 
 
 def export_state(plugin: Plugin) -> Any:

@@ -39,13 +39,45 @@ class Sample:
     """One sampled response."""
 
     token_ids: list[int]
-    """What was drawn, with the end token if one came."""
+    """What was drawn, with the end token if one came. Empty where a server does not tell."""
     log_probs: list[float]
     """Of each token, under its source at temperature 1, untruncated."""
     text: str
     """The tokens decoded, without special tokens."""
     truncated: bool
     """Whether the length limit came before an end token."""
+
+
+@dataclass(frozen=True)
+class GenerationRequest:
+    """One response to be sampled."""
+
+    row: Row
+    """With the `prompt`, and perhaps `tools` and `chat_template_kwargs`."""
+    seed: int
+    max_new_tokens: int
+    source: Source = POLICY
+    prompt_ids: Sequence[int] | None = None
+    """Given where the response will be trained on, and so must follow these very tokens."""
+
+
+@dataclass(frozen=True)
+class GenerationContext:
+    temperature: float
+    top_k: int | None
+    top_p: float | None
+    sample_locally: Callable[[Sequence[GenerationRequest]], list[Sample]]
+    """The built-in engine, on the models of this process."""
+
+
+class Generator(Protocol):
+    """Returns one sample a request. The same request gives the same sample, as far as the back end allows.
+
+    Optional attributes: `sources`, the only ones that it can supply, if it cannot mix logits; `frozen = True` if its
+    weights stay those of the starting model; `uses_model = False` if it never calls `sample_locally`; `cache_key()`.
+    """
+
+    def __call__(self, requests: Sequence[GenerationRequest], context: GenerationContext, /) -> Sequence[Sample]: ...
 
 
 class Generate(Protocol):
@@ -58,6 +90,7 @@ class Generate(Protocol):
         temperature: float = 1.0,
         top_k: int | None = None,
         top_p: float | None = None,
+        generator: Generator | None = None,
     ) -> list[list[Sample]]:
         """Sample responses to each prompt, or row, from a random stream that depends on that prompt alone."""
 
@@ -84,12 +117,14 @@ class Scorer(Protocol):
       a scorer gets whole rows: one for each distinct prompt, or each pair. `optional_columns` may be absent.
     - `cheap = True`: scoring costs less than a look-up would, so every row is scored on every run.
     - `version`: change it when the scores change, to leave cached ones behind.
-    - `cache_key()`: JSON that stands for its options in the cache key, where they are not JSON themselves.
+    - `cache_key()`: JSON that stands for its options in the cache key; or None, to turn caching off.
+    - `uses_model = False`: it needs nothing of the starting model, which is then no part of the cache key.
+    - `may_abstain = True`: it may return None for a row, which is counted and given the median score.
 
     A scorer that is a context manager is entered while there are rows to score.
     """
 
-    def __call__(self, rows: Sequence[Row], context: ScoringContext, /) -> Sequence[float]: ...
+    def __call__(self, rows: Sequence[Row], context: ScoringContext, /) -> Sequence[float | None]: ...
 
 
 class Ordering(Protocol):
@@ -145,13 +180,50 @@ class SamplingContext:
     """From 1."""
     rng: np.random.Generator
     """Seeded by the run, the round and the row. Draw from nothing else."""
+    reward_scale: float = 1.0
+    """What turns a gap between two rewards into the log-odds of the label."""
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """One of a prompt's responses."""
+
+    text: str
+    reward: float
+    """From the judge, or as stored. NaN before it is judged."""
+    implicit_reward: float
+    """β · log(policy / reference). NaN unless the plugin has `needs_implicit_rewards = True`."""
+    source: Source | None = None
+    """None for a stored response."""
+
+
+class Choice(NamedTuple):
+    """Two candidates, by their places. The label, not their order, says which is the better."""
+
+    first: int
+    second: int
+    weight: float = 1.0
+    """Of the pair's loss. Only a plugin with `weigh_loss = True` may change it."""
+
+
+class PairPicker(Protocol):
+    """Picks the pair to train on from two or more scored responses, drawing from the context's generator alone.
+
+    Optional attributes: `needs_implicit_rewards`, `weigh_loss`, and `reward_margin`, the default scale of the labels.
+    """
+
+    def __call__(self, candidates: Sequence[Candidate], context: SamplingContext, /) -> Choice | tuple[int, int]: ...
 
 
 class PairSampler(Protocol):
-    """Names the sources of a prompt's two responses.
+    """Names the sources of a prompt's responses: two, unless it can `pick` among more. Optional attributes:
 
-    Optional attributes: `needs_reference = False` if it never names the reference; `anchor = "initial"` to mean
-    the starting reference rather than the current one; `reward_margin`, the default scale of the labels.
+    - `pick(candidates, context)`: a `PairPicker`, given those of the responses that the judge has scored.
+    - `redraw(candidates, context)`: before judging, the sources of responses to take their place; or None.
+    - `sources`: all that it may name, so that a generator which lacks one is refused early.
+    - `needs_reference = False` if it never uses the reference.
+    - `anchor = "initial"` to mean the starting reference rather than the current one.
+    - `needs_implicit_rewards`, `weigh_loss` and `reward_margin`, as for a `PairPicker`.
     """
 
     def __call__(self, context: SamplingContext, /) -> Sequence[Source]: ...
@@ -161,7 +233,9 @@ class Judge(Protocol):
     """A reward function in TRL's form: one reward a completion, higher is better, `None` or NaN for no verdict.
 
     It is given those of `completion_ids` and the data set's other columns that its signature takes. A judge that is
-    a context manager is entered while a round is sampled, and left before training goes on.
+    a context manager is entered while a round is sampled, and left before training goes on. One with
+    `compares = True` is also given `completion_groups`: completions with the same number are rivals, and their
+    rewards mean something only beside each other.
     """
 
     def __call__(self, prompts: list[Text], completions: list[Text], **columns: Any) -> Sequence[float | None]: ...

@@ -11,7 +11,10 @@ import pluggy
 from curri_plugins.errors import CurriError, suggest, warn
 from curri_plugins.plugins import hookspecs
 
-KINDS = ("prompt_scorer", "pair_scorer", "ordering", "reference_policy", "pair_sampler", "judge", "reader")
+KINDS = (
+    *("prompt_scorer", "pair_scorer", "ordering", "reference_policy"),
+    *("pair_sampler", "pair_picker", "generator", "judge", "reader"),
+)
 OURS = "curri-plugins"
 
 Factory = Callable[..., Any] | str
@@ -48,6 +51,12 @@ class Registry:
 
     def add_pair_sampler(self, name: str, factory: Factory) -> None:
         self._add("pair_sampler", name, factory)
+
+    def add_pair_picker(self, name: str, factory: Factory) -> None:
+        self._add("pair_picker", name, factory)
+
+    def add_generator(self, name: str, factory: Factory) -> None:
+        self._add("generator", name, factory)
 
     def add_judge(self, name: str, factory: Factory) -> None:
         self._add("judge", name, factory)

@@ -13,6 +13,9 @@ from curri_plugins.plugins.registry import Entry, catalogue
 
 Spec = str | Mapping[str, Any] | Callable[..., Any]
 
+_SECRETS = ("key", "token", "secret", "password", "headers")
+_LOGISTICS = ("base_url", "concurrency", "retries", "timeout", "cache_dir")
+
 
 @dataclass(frozen=True)
 class Plugin:
@@ -35,25 +38,28 @@ class Plugin:
         return self.instance if isinstance(self.instance, AbstractContextManager) else nullcontext()
 
     def describe(self) -> dict[str, Any]:
-        """Its name and options as JSON, for the run's files. An option that may be a secret is left out."""
-        options = {key: value for key, value in self.options.items() if not _may_be_secret(key, value)}
-        return json.loads(json.dumps({"name": self.name, **options}, default=lambda value: type(value).__name__))
+        """Its name and options as JSON, for the run's files; without secrets, or what may change on resume."""
+        return json.loads(json.dumps(_public({"name": self.name, **self.options}), default=lambda v: type(v).__name__))
 
     def cache_key(self) -> Any:
         """All that its results depend on, as JSON; or None where we cannot know, and so must not cache."""
         identity = [self.kind, self.name, self.trait("version"), self.entry and self.entry.package_version]
         if own_key := self.trait("cache_key"):
-            return [*identity, own_key()]
+            return None if (key := own_key()) is None else [*identity, key]
         try:
             return [*identity, json.dumps(self.options, sort_keys=True)] if self.entry else None
         except TypeError:
             return None
 
 
-def _may_be_secret(option: str, value: Any) -> bool:
-    return isinstance(value, str | Mapping) and option.lower().endswith(
-        ("key", "token", "secret", "password", "headers")
-    )
+def _public(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _public(item) for key, item in value.items() if not _is_private(str(key).lower(), item)}
+    return [_public(item) for item in value] if isinstance(value, list | tuple) else value
+
+
+def _is_private(option: str, value: Any) -> bool:
+    return option in _LOGISTICS or (isinstance(value, str | Mapping) and option.endswith(_SECRETS))
 
 
 def resolve(kind: str, spec: Spec, **options: Any) -> Plugin:
@@ -90,10 +96,9 @@ def load_factory(entry: Entry) -> Callable[..., Any]:
         ) from error
 
 
-def _build(entry: Entry, options: Mapping[str, Any]) -> Any:
-    factory = load_factory(entry)
+def check_options(label: str, factory: Callable[..., Any], options: Mapping[str, Any]) -> None:
+    """Refuse `options` that `factory` does not take, or that lack one which it needs."""
     signature = inspect.signature(factory)
-    label = f"The {entry.kind} {entry.name!r}"
     if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in signature.parameters.values()):
         for option in options:
             if option not in signature.parameters:
@@ -101,7 +106,12 @@ def _build(entry: Entry, options: Mapping[str, Any]) -> Any:
     try:
         signature.bind(**options)
     except TypeError as error:
-        raise CurriError(f"{label} is {error}. Pass {{'name': {entry.name!r}, ...}} with that option.") from None
+        raise CurriError(f"{label} is {error}. Pass a dict with its 'name' and that option.") from None
+
+
+def _build(entry: Entry, options: Mapping[str, Any]) -> Any:
+    factory, label = load_factory(entry), f"The {entry.kind} {entry.name!r}"
+    check_options(label, factory, options)
     plugin = factory(**options)
     if not callable(plugin):
         raise CurriError(f"{label} must be callable, but its factory returned {plugin!r}.")

@@ -1,17 +1,17 @@
 """Scoring prompts before there is a trainer."""
 
 import os
-from typing import Any
+from typing import Any, NoReturn
 
 from datasets import Dataset
 from transformers import AutoModelForCausalLM
 
 from curri_plugins.errors import CurriError
-from curri_plugins.generation.loading import Guest
+from curri_plugins.generation.loading import load_models
 from curri_plugins.generation.models import Models
 from curri_plugins.generation.network import Network
 from curri_plugins.generation.text import Codec
-from curri_plugins.plugins.resolve import Spec, resolve
+from curri_plugins.plugins.resolve import Plugin, Spec, resolve
 from curri_plugins.scoring.context import Services
 from curri_plugins.scoring.scores import Scoring
 
@@ -31,7 +31,8 @@ def score_prompts(
 
     Args:
         dataset: Any `Dataset` with a `prompt` column.
-        model: The model that training will start from: a hub name, a folder or an instance.
+        model: The model that training will start from: a hub name, a folder or an instance. None will do for
+            a scorer that samples through a server.
         scorer: A prompt scorer.
         tokenizer: By default, the one stored with the model.
         seed: The default is the trainer's, so that both find each other's scores in the cache.
@@ -42,11 +43,21 @@ def score_prompts(
     if not len(dataset):
         raise CurriError("score_prompts was given a data set with no rows.")
     plugin = resolve("prompt_scorer", scorer)
-    is_ours = isinstance(model, str | os.PathLike)
-    guest = Guest("model", AutoModelForCausalLM, model, tokenizer, dtype="float32" if is_ours else None)
-    if is_ours:
-        guest.arrive()
-    models = Models(Network(guest.model), None, Codec(guest.tokenizer, guest.model))
-    scoring = Scoring(Services(lambda: models, lambda: models.codec, seed), guest.tokenizer, cache_dir)
-    unscored = dataset.remove_columns(COLUMN) if COLUMN in dataset.column_names else dataset
-    return unscored.add_column(COLUMN, scoring.score(plugin, unscored))
+    return with_scores(dataset, COLUMN, plugin, open_scoring(model, tokenizer, seed, cache_dir))
+
+
+def with_scores(dataset: Dataset, column: str, scorer: Plugin, scoring: Scoring) -> Dataset:
+    unscored = dataset.remove_columns(column) if column in dataset.column_names else dataset
+    return unscored.add_column(column, scoring.score(scorer, unscored))
+
+
+def open_scoring(model: Any, tokenizer: Any, seed: int, cache_dir: str | os.PathLike[str] | None) -> Scoring:
+    """With no model, only a scorer that needs none will work."""
+    if model is None:
+        return Scoring(Services(_no_model, _no_model, seed), None, cache_dir)
+    models = load_models("model", model, tokenizer)
+    return Scoring(Services(lambda: models, lambda: models.codec, seed), models.codec.tokenizer, cache_dir)
+
+
+def _no_model() -> NoReturn:
+    raise CurriError("This scorer needs the model that training will start from. Name it.")

@@ -8,8 +8,10 @@ from curri_plugins.generation import likelihood
 from curri_plugins.generation.draw import Decoding
 from curri_plugins.generation.models import Models
 from curri_plugins.generation.rows import Request, fit
-from curri_plugins.generation.text import Codec
-from curri_plugins.plugins.protocols import Row, Sample, ScoringContext, Text
+from curri_plugins.generation.text import PROMPT_COLUMNS, Codec, as_row
+from curri_plugins.plugins import calls
+from curri_plugins.plugins.resolve import resolve
+from curri_plugins.plugins.protocols import POLICY, GenerationContext, GenerationRequest, Generator, Row, Sample, ScoringContext, Text
 from curri_plugins.seeds import derive_seed
 
 
@@ -35,22 +37,32 @@ class Services:
         temperature: float = 1.0,
         top_k: int | None = None,
         top_p: float | None = None,
+        generator: Generator | None = None,
     ) -> list[list[Sample]]:
         check_count("samples", samples)
         check_count("max_new_tokens", max_new_tokens)
-        requests = []
-        for prompt in map(self.encode, prompts):
-            kept, room = self._fit(prompt, max_new_tokens)
-            seed = derive_seed(self.seed, prompt)
-            requests += [Request(tuple(kept), derive_seed(seed, number), room) for number in range(samples)]
-        drawn = [
-            Sample(response.token_ids, response.log_probs, self.codec().decode(response.token_ids), not response.ended)
-            for response in self.models().engine.sample(requests, Decoding(temperature, top_k, top_p))
-        ]
+        decoding, requests = Decoding(temperature, top_k, top_p), []
+        for row in map(as_row, prompts):
+            # Another generator may have no tokenizer of ours to go by.
+            ids = None if generator else self.encode(row)
+            seed = derive_seed(self.seed, ids or [row.get(column) for column in PROMPT_COLUMNS])
+            requests += [
+                GenerationRequest(row, derive_seed(seed, number), max_new_tokens, POLICY, ids)
+                for number in range(samples)
+            ]
+
+        def sample_locally(some: Sequence[GenerationRequest]) -> list[Sample]:
+            return self.models().sample([self._fitted(request) for request in some], decoding)
+
+        if generator:
+            context = GenerationContext(temperature, top_k, top_p, sample_locally)
+            drawn = calls.generate(resolve("generator", generator), requests, context)
+        else:
+            drawn = sample_locally(requests)
         groups = [drawn[start : start + samples] for start in range(0, len(drawn), samples)]
         self.oddities["empty responses"] += sum(not sample.text for sample in drawn)
         self.oddities["prompts whose samples were all the same"] += sum(
-            samples > 1 and all(sample.token_ids == group[0].token_ids for sample in group) for group in groups
+            samples > 1 and len({(sample.text, *sample.token_ids) for sample in group}) == 1 for group in groups
         )
         return groups
 
@@ -63,9 +75,13 @@ class Services:
             response_ids.append(response[:room])
         return likelihood.log_probs(self.models().policy, prompt_ids, response_ids)
 
-    def _fit(self, prompt: list[int], new_tokens: int) -> tuple[Sequence[int], int]:
+    def _fitted(self, request: GenerationRequest) -> Request:
+        kept, room = self._fit(request.prompt_ids or self.encode(request.row), request.max_new_tokens)
+        return Request(tuple(kept), request.seed, room)
+
+    def _fit(self, prompt: Sequence[int], new_tokens: int) -> tuple[Sequence[int], int]:
         context = self.models().context_length
         kept, room = fit(prompt, new_tokens, context)
         is_cut = len(kept) < len(prompt) or room < new_tokens
-        self.oddities[f"long prompts or responses cut to fit the model's context of {context} tokens"] += is_cut
+        self.oddities[f"responses that, or whose prompts, were cut to fit the context of {context} tokens"] += is_cut
         return kept, room

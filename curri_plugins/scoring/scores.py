@@ -3,6 +3,7 @@
 import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,7 +19,7 @@ from curri_plugins.generation.text import PROMPT_COLUMNS
 from curri_plugins.plugins import calls
 from curri_plugins.plugins.protocols import Row
 from curri_plugins.plugins.resolve import Plugin
-from curri_plugins.scoring.cache import ScoreCache
+from curri_plugins.cache import Cache
 from curri_plugins.scoring.context import Services
 from curri_plugins.seeds import derive_seed, digest
 from curri_plugins.weights.fingerprint import fingerprint
@@ -38,17 +39,21 @@ class Scoring:
         inputs = select_inputs(scorer, dataset)
         if scorer.trait("cheap"):
             context = self.services.context(self.tokenizer)
-            return np.concatenate([calls.score(scorer, rows, context, numbers) for numbers, rows in _read(inputs)])
-        firsts, keys, distinct_of_row = self._distinct(scorer, inputs)
-        return self._score_distinct(scorer, inputs, firsts, keys)[distinct_of_row]
+            scores = np.concatenate([calls.score(scorer, rows, context, numbers) for numbers, rows in _read(inputs)])
+        else:
+            firsts, keys, distinct_of_row = self._distinct(scorer, inputs)
+            scores = self._score_distinct(scorer, inputs, firsts, keys)[distinct_of_row]
+        return _fill_abstentions(scorer, scores)
 
     def _distinct(self, scorer: Plugin, inputs: Dataset) -> tuple[list[int], list[str] | None, list[int]]:
         """The first row with each distinct input, its key in the cache, and each row's place among those."""
         by_prompt = scorer.kind == "prompt_scorer" and scorer.trait("columns") is None and "prompt" in inputs.features
         own_key = scorer.cache_key()
-        if own_key is not None:
+        if own_key is not None and scorer.trait("uses_model", True):
             models = self.services.models()
             own_key = digest(own_key, self.services.seed, fingerprint(models.policy.module), models.codec.fingerprint())
+        elif own_key is not None:
+            own_key = digest(own_key, self.services.seed)
         places: dict[str, int] = {}
         firsts, keys, distinct_of_row = list[int](), list[str](), list[int]()
         for numbers, rows in _read(inputs):
@@ -63,7 +68,7 @@ class Scoring:
 
     def _score_distinct(self, scorer: Plugin, inputs: Dataset, firsts: list[int], keys: list[str] | None) -> Scores:
         things = "prompts" if scorer.kind == "prompt_scorer" else "pairs"
-        cache = ScoreCache(self.cache_dir)
+        cache = Cache("scores", self.cache_dir)
         scores = np.full(len(firsts), np.nan)
         if keys is not None:
             found = ranks.on_main(lambda: cache.get(keys))
@@ -80,17 +85,17 @@ class Scoring:
         def work(places: Sequence[int]) -> list[float]:
             numbers = [firsts[place] for place in places]
             with global_generators_seeded(derive_seed(self.services.seed, scorer.kind, numbers)):
-                return calls.score(scorer, list(inputs.select(numbers)), context, numbers)
+                return calls.score(scorer, list(inputs.select(numbers)), context, numbers) if numbers else []
 
-        models = self.services.models()
+        models = self.services.models() if scorer.trait("uses_model", True) else None
         bar = tqdm(
             desc=f"Scoring {things}", total=len(firsts), initial=len(firsts) - len(missing), disable=ranks.index()
         )
-        with bar, scorer.entered(), models.phase():
-            for places, values in models.in_chunks(work, missing, _ROWS_PER_CHUNK):
+        with bar, scorer.entered(), models.phase() if models else nullcontext():
+            for places, values in (models.in_chunks if models else ranks.in_chunks)(work, missing, _ROWS_PER_CHUNK):
                 scores[list(places)] = values
                 if keys is not None:
-                    new = {keys[place]: value for place, value in zip(places, values, strict=True)}
+                    new = {keys[place]: scores[place].item() for place in places if not np.isnan(scores[place])}
                     ranks.on_main(lambda new=new: cache.put(new))  # type: ignore[misc]
                 bar.update(len(places))
         oddities = sum(ranks.gather(self.services.oddities), Counter[str]())
@@ -100,6 +105,16 @@ class Scoring:
                 f"While scoring {things}: " + "; ".join(f"{count} {what}" for what, count in oddities.items()) + "."
             )
         return scores
+
+
+def _fill_abstentions(scorer: Plugin, scores: Scores) -> Scores:
+    """A row is never dropped, and the middle of the axis is where a wrong guess does least harm."""
+    unscored = np.isnan(scores)
+    if unscored.all():
+        raise CurriError(f"The {scorer} could score no row. See its warnings for the cause.")
+    if unscored.any():
+        ranks.warn(f"The {scorer} could not score {unscored.sum():,} of {len(scores):,} rows. They get the median.")
+    return np.where(unscored, np.nanmedian(scores), scores)
 
 
 def select_inputs(scorer: Plugin, dataset: Dataset) -> Dataset:

@@ -9,22 +9,25 @@ from typing import Any, TypeVar
 from transformers import Trainer
 
 from curri_plugins.errors import CurriError
-from curri_plugins.trainer import checkpoint, evaluation, feed, reference, soft_labels
-from curri_plugins.trainer.callbacks import OnlineSamplingCallback, PackingCallback, ReferenceUpdateCallback
+from curri_plugins.trainer import checkpoint, evaluation, feed, listwise, own_loss, reference, soft_labels
+from curri_plugins.trainer.callbacks import PackingCallback, ReferenceUpdateCallback
+from curri_plugins.trainer.drawing import OnlineSamplingCallback
 from curri_plugins.trainer.member import Member
 from curri_plugins.trainer.session import Session
 from curri_plugins.weights.moving import MovingReference
 
 AnyTrainer = TypeVar("AnyTrainer")
 
+_WRAPPED_METHODS = ("train", "evaluate", "predict", "get_eval_dataloader", "get_batch_samples", "compute_loss", "log")
 _wrapped: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
 
 def attach(trainer: AnyTrainer, *callbacks: Any) -> AnyTrainer:
     """Add `callbacks` to `trainer`, hand it to all of ours in its list, and return it. Harmless twice.
 
-    Only this one trainer is touched. Soft labels and packing need it, as does a moving reference in full fine-tuning
-    without `ref_model=`. It also gets our metrics to reporters, and lets a run resume from any folder.
+    Only this one trainer is touched. Packing, per-step sampling and any change to the loss need it, as does a moving
+    reference in full fine-tuning without `ref_model=`. It also gets our metrics to reporters, and lets a run resume
+    from any folder.
     """
     _attach(trainer, callbacks)
     return trainer
@@ -42,7 +45,7 @@ def _attach(trainer: Any, callbacks: tuple[Any, ...]) -> None:
     wrappers.hand_over()
     if trainer not in _wrapped:
         _wrapped.add(trainer)
-        for name in ("train", "evaluate", "predict", "get_eval_dataloader", "compute_loss", "log"):
+        for name in _WRAPPED_METHODS:
             stock = getattr(trainer, name)
             setattr(trainer, name, functools.wraps(stock)(functools.partial(getattr(wrappers, name), stock)))
 
@@ -101,11 +104,23 @@ class _Wrappers:
                 self._held_out_reward = evaluation.sample_held_out(self._trainer, loader, dataset, member._settings)
         return loader
 
+    def get_batch_samples(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        batches, *rest = stock(*args, **kwargs)
+        return (self._session.replace_batches(batches) if self._session else batches), *rest
+
     def compute_loss(self, stock: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         with ExitStack() as stack:
-            if feed.LABEL in inputs:
-                stack.enter_context(soft_labels.applied(self._trainer, inputs[feed.LABEL]))
-                inputs = {name: value for name, value in inputs.items() if name != feed.LABEL}
+            loss: own_loss.Loss | None = None
+            if listwise.LIST in inputs:
+                inputs, loss = listwise.split_off(inputs)
+            elif feed.LABEL in inputs:
+                inputs = dict(inputs)
+                labels = feed.from_bits(inputs.pop(feed.LABEL))
+                if feed.WEIGHT in inputs:
+                    weights = feed.from_bits(inputs.pop(feed.WEIGHT))
+                    loss = functools.partial(own_loss.weighted_loss, labels=labels, weights=weights)
+                else:
+                    stack.enter_context(soft_labels.applied(self._trainer, labels))
             packer = next((member for member in self._members if isinstance(member, PackingCallback)), None)
             # `compute_metrics` may look at any logit, even one of the padding.
             if packer and packer._packing and packer._reuse and not (args[0] if args else kwargs.get("return_outputs")):
@@ -114,7 +129,9 @@ class _Wrappers:
                     version = self._moving.version if self._moving else 0
                     inputs = stack.enter_context(packer._reuse.supplied(inputs, version, packed))
                 stack.enter_context(packed(inputs))
-            return stock(model, inputs, *args, **kwargs)
+            if loss is None:
+                return stock(model, inputs, *args, **kwargs)
+            return own_loss.compute(self._trainer, lambda given: stock(model, given, *args, **kwargs), model, inputs, loss)
 
     def log(self, stock: Callable[..., Any], logs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
         if self._session:

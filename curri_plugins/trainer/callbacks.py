@@ -1,4 +1,4 @@
-"""The callbacks that users write. Each checks its arguments and states its wishes; `Member` does the rest."""
+"""The callbacks for the curriculum, the reference and packing. Each checks its arguments and states its wishes."""
 
 import os
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ from curri_plugins.trainer.curriculum import CurriculumSettings
 from curri_plugins.trainer.member import Member
 from curri_plugins.trainer.packing import Packing
 from curri_plugins.trainer.reuse import Reuse
-from curri_plugins.trainer.run import Wishes
+from curri_plugins.trainer.wishes import Wishes
 from curri_plugins.weights import adapters
 from curri_plugins.weights.moving import MovingReference
 
@@ -113,92 +113,6 @@ class ReferenceUpdateCallback(Member):
         wishes.find_moving_reference = self._moving_reference if self._needs_reference else None
 
 
-class OnlineSamplingCallback(Member):
-    """Train on pairs that are sampled and judged as the run goes, in rounds.
-
-    The method is that of "The Crucial Role of Samplers in Online Direct Preference Optimization" (arXiv 2409.19605).
-
-    Args:
-        sampler: Where a prompt's two responses come from: `"mix_p"`, `"on_policy"`, `"reference"`, `"hybrid"`, or
-            another plugin.
-        judge: A reward model's name or folder, a judge plugin, or `f(prompts, completions, **columns)`.
-        labels: With p = σ(reward_scale · reward gap): `"soft"` weighs both orders by p, `"sampled"` draws the winner
-            with probability p, and `"hard"` takes the higher reward. Soft labels need `attach`.
-        reward_scale: By default the sampler's `reward_margin`, or 1.
-        resample_every: `"epoch"`, or a number of epochs.
-        max_new_tokens: A response that is cut off here gets no end token.
-        temperature: Applied after the logits are mixed.
-        top_k: Applied after the temperature.
-        top_p: Applied after `top_k`.
-        ref_model: The one that the trainer was given. Needed only for full fine-tuning without `attach`.
-        missing_eos_penalty: Taken off the reward of a response that was cut off.
-        **options: Of the sampler, as in `OnlineSamplingCallback(judge=..., mix_ratio=1.0)`.
-    """
-
-    _reads_columns = True
-
-    def __init__(
-        self,
-        sampler: Spec = "mix_p",
-        judge: Any = None,
-        labels: str = "soft",
-        reward_scale: float | None = None,
-        resample_every: str | int = "epoch",
-        max_new_tokens: int = 128,
-        temperature: float = 0.7,
-        top_k: int | None = None,
-        top_p: float | None = None,
-        ref_model: Any = None,
-        *,
-        missing_eos_penalty: float | None = None,
-        **options: Any,
-    ) -> None:
-        super().__init__(ref_model)
-        check_choice("labels", labels, LABELS)
-        check_count("max_new_tokens", max_new_tokens)
-        if isinstance(resample_every, str):
-            check_choice("resample_every", resample_every, ("epoch",))
-        else:
-            check_count("resample_every", resample_every)
-        if missing_eos_penalty is not None:
-            check_number("missing_eos_penalty", missing_eos_penalty)
-        if reward_scale is not None:
-            check_number("reward_scale", reward_scale, above=True)
-            if labels == "hard":
-                raise CurriError("reward_scale has no effect on labels='hard'. Remove it, or choose other labels.")
-        plugin = resolve("pair_sampler", sampler, **options)
-        self._resample_every = 1 if resample_every == "epoch" else int(resample_every)
-        self._needs_reference = plugin.trait("needs_reference", True)
-        self._settings = OnlineSettings(
-            sampler=plugin,
-            labels=labels,
-            reward_scale=reward_scale or plugin.trait("reward_margin") or 1.0,
-            max_new_tokens=max_new_tokens,
-            decoding=Decoding(temperature, top_k, top_p),
-            missing_eos_penalty=missing_eos_penalty,
-            judge=resolve_judge(judge),  # Last, since it may load a model.
-        )
-
-    def _prepare(self, args: Any, model: Any, policy_is_untrained: bool = True) -> None:
-        super()._prepare(args, model)
-        if not _is_dpo(args):
-            raise CurriError(f"OnlineSamplingCallback needs a DPOTrainer, but the trainer has a {type(args).__name__}.")
-        reference.check_not_synced("OnlineSamplingCallback", args)
-        reference.check_nothing_precomputed("online sampling", args)
-        if args.max_length is not None and self._settings.max_new_tokens >= args.max_length:
-            raise CurriError(
-                f"max_new_tokens={self._settings.max_new_tokens} leaves no room for a prompt within "
-                f"max_length={args.max_length}. Raise max_length, or lower max_new_tokens."
-            )
-        if self._settings.labels == "soft":
-            soft_labels.check_supported(args, "labels='soft'", "labels='sampled'")
-
-    def _wish(self, wishes: Wishes) -> None:
-        if self._settings.labels == "soft" and self._trainer is None:
-            raise CurriError(f"labels='soft' needs the trainer: {reference.ATTACH}. Or use labels='sampled'.")
-        wishes.online, wishes.resample_every = self._settings, self._resample_every
-
-
 class PackingCallback(Member):
     """Compute the same loss and gradients with less work. Needs `attach`.
 
@@ -214,8 +128,7 @@ class PackingCallback(Member):
         self._built_for: Any = None
 
     def _prepare(self, args: Any, model: Any, policy_is_untrained: bool = True) -> None:
-        if not _is_dpo(args):
-            raise CurriError(f"PackingCallback needs a DPOTrainer, but the trainer has a {type(args).__name__}.")
+        self._check_is_dpo(args)
         for setting in ("torch_compile", "use_liger_kernel"):
             if getattr(args, setting, False):
                 raise CurriError(f"{setting}=True and PackingCallback would both replace the forward pass. Keep one.")
@@ -224,8 +137,7 @@ class PackingCallback(Member):
             self._packing, self._reuse = (None, None) if trainer is None else (Packing(trainer), Reuse(trainer))
 
     def _wish(self, wishes: Wishes) -> None:
-        if self._trainer is None:
-            raise CurriError(f"PackingCallback needs the trainer: {reference.ATTACH}.")
+        self._check_is_attached("PackingCallback")
         wishes.reuse = self._reuse
 
     def on_optimizer_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
@@ -243,5 +155,3 @@ class PackingCallback(Member):
             self._packing.close()
 
 
-def _is_dpo(args: Any) -> bool:
-    return any(kind.__name__.endswith("DPOConfig") for kind in type(args).__mro__)

@@ -52,14 +52,15 @@ class CurriculumSettings:
 
 
 class Curriculum:
-    def __init__(self, settings: CurriculumSettings, setup: Setup, is_online: bool) -> None:
+    def __init__(self, settings: CurriculumSettings, setup: Setup, is_online: bool, has_pairs: bool) -> None:
+        """`has_pairs` is False where a pair is drawn only when its step has come."""
         self._settings, self._setup = settings, setup
         services = Services(lambda: setup.models, lambda: setup.codec, setup.args.seed)
         self._scoring = Scoring(
             services, getattr(setup.processing_class, "tokenizer", setup.processing_class), settings.cache_dir
         )
         self._prompt_scorer = self._choose_prompt_scorer() if settings.grid[0] > 1 else None
-        self._pair_scorer = self._choose_pair_scorer(is_online) if settings.grid[1] > 1 else None
+        self._pair_scorer = self._choose_pair_scorer(is_online, has_pairs) if settings.grid[1] > 1 else None
         for scorer in (self._prompt_scorer, None if is_online else self._pair_scorer):
             if scorer:
                 select_inputs(scorer, setup.dataset)
@@ -149,14 +150,20 @@ class Curriculum:
         if not scorer.options and COLUMN in self._setup.dataset.column_names:
             ranks.notify(f"Using the data set's {COLUMN} column instead of sampling.")
             return resolve("prompt_scorer", "column", column=COLUMN)
-        if not getattr(self._setup.model, "can_generate", lambda: False)():
+        if scorer.trait("uses_model") and not getattr(self._setup.model, "can_generate", lambda: False)():
             raise CurriError(
                 f"perplexity_spread samples from the model, which a {type(self._setup.model).__name__} cannot do. "
                 "Add the scores beforehand with score_prompts(dataset, language_model), or use prompt_scorer='length'."
             )
         return scorer
 
-    def _choose_pair_scorer(self, is_online: bool) -> Plugin | None:
+    def _choose_pair_scorer(self, is_online: bool, has_pairs: bool) -> Plugin | None:
+        if not has_pairs:
+            reason = "With resample_every='step' there is no pair to score ahead, so the curriculum has one axis"
+            if self._settings.pair_scorer is not None:
+                raise CurriError(f"{reason}. Remove pair_scorer, or sample in rounds.")
+            ranks.notify(f"{reason}: it orders the prompts.")
+            return None
         if self._settings.pair_scorer is not None:
             return self._settings.pair_scorer
         score_gap = resolve("pair_scorer", "score_gap")

@@ -1,5 +1,6 @@
 """Evaluation that still means something when the reference moves, or when there are only prompts."""
 
+import dataclasses
 from typing import Any
 
 from datasets import Dataset
@@ -8,11 +9,13 @@ from curri_plugins import ranks
 from curri_plugins.errors import CurriError
 from curri_plugins.generation.text import Codec, plain_text
 from curri_plugins.online.pairs import summarise
-from curri_plugins.online.sampling import OnlineSettings, PairSampling
+from curri_plugins.online.sampling import OnlineSettings
+from curri_plugins.online.picking import Round
+from curri_plugins.plugins.resolve import resolve
 from curri_plugins.plugins import calls
 from curri_plugins.plugins.protocols import POLICY
 from curri_plugins.trainer import feed, reference
-from curri_plugins.trainer.rounds import find_prompts
+from curri_plugins.trainer.prompts import find_prompts
 from curri_plugins.trainer.setup import build_models
 from curri_plugins.weights.moving import MovingReference
 
@@ -53,10 +56,12 @@ def sample_held_out(trainer: Any, loader: Any, dataset: Dataset, settings: Onlin
     models = build_models(model, None, Codec(trainer.processing_class, model), trainer.args, trainer.optimizer)
     prompts = find_prompts(dataset, models, settings, trainer.args)
     # Round 0 every time: the same random numbers make one evaluation comparable with the next.
-    sampling = PairSampling(settings, models, trainer.args.seed, round=0)
+    settings = dataclasses.replace(
+        settings, sampler=resolve("pair_sampler", "on_policy"), generator=resolve("generator", "local")
+    )
+    drawing = settings.open(Round(models, trainer.args.seed, 0, trainer.args.beta), prompts)
     judge_state = calls.export_state(settings.judge)
-    chunks = sampling.sample(prompts, {prompt.number: (POLICY, POLICY) for prompt in prompts})
-    pairs = [pair for chunk in chunks for pair in chunk]
+    pairs = [pair for chunk in drawing(prompts) for pair in chunk]
     if judge_state is not None:  # Training must go as it would have without evaluation.
         settings.judge.instance.load_state_dict(judge_state)
     scored = [pair for pair in pairs if pair.label is not None]
@@ -66,7 +71,7 @@ def sample_held_out(trainer: Any, loader: Any, dataset: Dataset, settings: Onlin
         ranks.warn(f"{len(pairs) - len(scored):,} unscored evaluation pairs were left out; others fill their places.")
     served = loader.dataset.dataset if isinstance(loader.dataset, feed.PairRows) else loader.dataset
     filled = [scored[number % len(scored)] for number in range(len(dataset))]
-    feed.serve(loader, feed.PairRows(served, filled, with_labels=False), loader.collate_fn)
+    feed.serve(loader, feed.PairRows(served, filled), loader.collate_fn)
     return summarise(pairs)["reward"]
 
 

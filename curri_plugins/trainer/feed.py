@@ -11,10 +11,11 @@ from datasets import Dataset
 from curri_plugins.curriculum.schedule import Schedule
 from curri_plugins.errors import CurriError
 from curri_plugins.online.pairs import SampledPair
+from curri_plugins.online.picking import PairSettings
 from curri_plugins.trainer.timeline import Timeline
 
 LABEL = "curri_label"
-"""In a row, the soft label. In a batch, its bits as an integer, since DeepSpeed casts every float input to 16 bits."""
+WEIGHT = "curri_weight"
 
 _LOADER_OPTIONS = (
     *("num_workers", "pin_memory", "timeout", "worker_init_fn", "multiprocessing_context"),
@@ -72,7 +73,8 @@ class PairRows(Sequence[dict[str, Any]]):
 
     dataset: Dataset
     pairs: Sequence[SampledPair]
-    with_labels: bool
+    settings: PairSettings | None = None
+    """Says whether labels and weights go along."""
 
     def __len__(self) -> int:
         return len(self.dataset)  # Accelerate works out an epoch's tail from this.
@@ -84,18 +86,41 @@ class PairRows(Sequence[dict[str, Any]]):
             "chosen_ids": pair.chosen.token_ids,
             "rejected_ids": pair.rejected.token_ids,
         }
-        return {**self.dataset[pair.row], **tokens, **({LABEL: pair.label} if self.with_labels else {})}
+        row = {**self.dataset[pair.row], **tokens}
+        if self.settings and self.settings.weighs_loss:
+            return row | {LABEL: pair.label, WEIGHT: pair.weight}
+        return row | {LABEL: pair.label} if self.settings and self.settings.labels == "soft" else row
+
+
+@dataclass
+class LabelledRows(Sequence[dict[str, Any]]):
+    dataset: Dataset
+    labels: Sequence[float]
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def __getitem__(self, number: Any) -> Any:
+        return {**self.dataset[number], LABEL: self.labels[number]}
 
 
 @dataclass
 class KeepingLabels:
-    """The user's collator, with the soft labels carried past it."""
+    """The user's collator, with the labels and weights carried past it."""
 
     collate: Callable[..., Any]
 
     def __call__(self, rows: list[dict[str, Any]]) -> Any:
-        labels = [row.pop(LABEL) for row in rows if LABEL in row]
+        carried = {name: [row.pop(name) for row in rows] for name in (LABEL, WEIGHT) if name in rows[0]}
         batch = self.collate(rows)
-        if labels:
-            batch[LABEL] = torch.tensor(labels, dtype=torch.float64).view(torch.int64)
+        batch.update({name: to_bits(values) for name, values in carried.items()})
         return batch
+
+
+def to_bits(values: Sequence[float]) -> torch.Tensor:
+    """In a batch, numbers travel as integers, since DeepSpeed casts every float input to 16 bits."""
+    return torch.tensor(values, dtype=torch.float32).view(torch.int32)
+
+
+def from_bits(bits: torch.Tensor) -> torch.Tensor:
+    return bits.view(torch.float32)

@@ -8,7 +8,8 @@ from transformers import TrainerCallback
 from transformers.trainer_callback import ExportableState
 
 from curri_plugins.errors import CurriError
-from curri_plugins.trainer.run import Wishes
+from curri_plugins.trainer.reference import ATTACH
+from curri_plugins.trainer.wishes import Wishes
 from curri_plugins.trainer.session import Session
 
 # The trainer makes a new state for each `train()`, and it is the one object that all callbacks are handed.
@@ -36,6 +37,14 @@ class Member(TrainerCallback, ExportableState):
 
     def _wish(self, wishes: Wishes) -> None:
         raise NotImplementedError
+
+    def _check_is_dpo(self, args: Any) -> None:
+        if not any(kind.__name__.endswith("DPOConfig") for kind in type(args).__mro__):
+            raise CurriError(f"{type(self).__name__} needs a DPOTrainer, but the trainer has a {type(args).__name__}.")
+
+    def _check_is_attached(self, what: str, alternative: str = "") -> None:
+        if self._trainer is None:
+            raise CurriError(f"{what} needs the trainer: {ATTACH}.{alternative}")
 
     @property
     def _led(self) -> Session | None:

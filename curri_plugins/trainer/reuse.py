@@ -15,6 +15,7 @@ from safetensors.numpy import save_file
 from torch import Tensor
 
 from curri_plugins import files, ranks
+from curri_plugins.trainer.own_loss import reference_log_probs
 from curri_plugins.trainer.packing import has_dropout, loss_is_trls
 from curri_plugins.trainer.reference import unwrap
 from curri_plugins.weights import sharding
@@ -62,7 +63,7 @@ class Reuse:
         if missing:
             rows = [*missing, *(pair + len(keys) for pair in missing)]
             with packed(some := {name: value[rows] for name, value in inputs.items()}):
-                values = torch.stack(self._compute(some), dim=1).tolist()
+                values = torch.stack(reference_log_probs(trainer, some), dim=1).tolist()
             computed = {keys[pair]: tuple(value) for pair, value in zip(missing, values, strict=True)}
             table.fresh |= computed
         found = torch.tensor([table.known.get(key) or computed[key] for key in keys], device=inputs["input_ids"].device)
@@ -120,12 +121,6 @@ class Reuse:
             if own_adapter is None or own_adapter not in f"{name}."
         ]
         return xxhash.xxh3_64_hexdigest(torch.cat(spots).cpu().numpy().data)
-
-    def _compute(self, inputs: dict[str, Any]) -> tuple[Tensor, Tensor]:
-        trainer = self._trainer
-        if "model" not in inspect.signature(trainer.compute_ref_log_probs).parameters:  # Early releases of TRL 1.
-            return trainer.compute_ref_log_probs(inputs)
-        return trainer.compute_ref_log_probs(trainer.model if trainer.ref_model is None else trainer.ref_model, inputs)
 
 
 def _keys(inputs: dict[str, Any]) -> list[int]:

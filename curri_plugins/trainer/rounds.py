@@ -1,4 +1,4 @@
-"""Online sampling's part in a run: a round of pairs at the start of an epoch."""
+"""A round of pairs, sampled or picked, at the start of an epoch."""
 
 import signal
 from collections.abc import Sequence
@@ -12,9 +12,13 @@ from tqdm.auto import tqdm
 from curri_plugins import files, ranks
 from curri_plugins.errors import CurriError
 from curri_plugins.generation.models import Models
-from curri_plugins.generation.text import as_messages
+from curri_plugins.generation.text import as_completion
 from curri_plugins.online.pairs import SampledPair, summarise
-from curri_plugins.online.sampling import OnlineSettings, PairSampling, Prompt
+from curri_plugins.online.sampling import OnlineSettings
+from curri_plugins.online.picking import PairSettings, Prompt
+from curri_plugins.plugins.resolve import Plugin
+from curri_plugins.trainer.prompts import find_prompts
+from curri_plugins.trainer.run_log import RunLog
 from curri_plugins.online.store import RoundFile, read_pairs
 from curri_plugins.seeds import digest, stream
 from curri_plugins.trainer import feed
@@ -23,7 +27,6 @@ from curri_plugins.weights.fingerprint import fingerprint
 
 ROUND_FILE = "round.jsonl"
 _TOO_MANY_CUT_OFF = 0.2
-_PLACEHOLDERS = {"chosen", "rejected", "prompt_ids", "chosen_ids", "rejected_ids"}
 
 
 class Preempted(Exception):
@@ -31,7 +34,7 @@ class Preempted(Exception):
 
 
 class Rounds:
-    def __init__(self, settings: OnlineSettings, epochs: int, setup: Setup) -> None:
+    def __init__(self, settings: PairSettings, epochs: int, setup: Setup) -> None:
         self._settings, self._epochs, self._setup = settings, epochs, setup
         self._dataset, self._collate = setup.loader.dataset, setup.loader.collate_fn
         self._prompts = find_prompts(setup.dataset, setup.models, settings, setup.args)
@@ -51,7 +54,7 @@ class Rounds:
         setup, steps = self._setup, self.steps_from(step)
         number = step // (self._epochs * setup.timeline.epoch_steps) + 1
         if not self.number and not self._is_resumed and setup.log.appends:
-            for stale in self._folder.glob("round-????.jsonl"):  # Of an earlier run in the same folder.
+            for stale in [*self._folder.glob("round-????.jsonl"), *self._folder.glob("steps.jsonl")]:  # Of an earlier run in the same folder.
                 stale.unlink()
         # A round that is cut short has no use for more pairs than it has places.
         places = int(setup.timeline.step_sizes(steps).sum())
@@ -66,10 +69,7 @@ class Rounds:
         rows = [
             {f"{side}_ids": response.token_ids for side, response in sides.items()}
             | {f"score_{side}": response.reward for side, response in sides.items()}
-            | {
-                s: r.text if isinstance(pair.prompt, str) else as_messages(r.text, "assistant")
-                for s, r in sides.items()
-            }
+            | {side: as_completion(response.text, pair.prompt) for side, response in sides.items()}
             for pair in self.pairs
             for sides in [{"chosen": pair.chosen, "rejected": pair.rejected}]
         ]
@@ -93,25 +93,23 @@ class Rounds:
     def _begin(self, number: int, steps: range, pairs: list[SampledPair]) -> None:
         self.number, self.steps = number, steps
         self.pairs = sorted((pair for pair in pairs if pair.label is not None), key=lambda pair: pair.row)
-        rows = feed.PairRows(self._dataset, self.pairs, with_labels=self._settings.labels == "soft")
+        rows = feed.PairRows(self._dataset, self.pairs, self._settings)
         feed.serve(self._setup.loader, rows, feed.KeepingLabels(self._collate))
 
     def _collect(self, number: int, prompts: list[Prompt]) -> list[SampledPair]:
         setup, settings = self._setup, self._settings
-        sampling = PairSampling(settings, setup.models, setup.args.seed, number)
-        sources = sampling.name_sources(prompts)
+        drawing = settings.open(setup.round(number), prompts)
         file = RoundFile(self._folder, number)
         weights = [fingerprint(setup.model), setup.log.metrics.get("reference_updates")]
         key = digest(settings.describe(), setup.args.seed, weights, [(p.row, p.ids, p.room) for p in prompts])
-        # A judge with state must hear every pair again, to end up where it would have been.
-        can_salvage = settings.judge.trait("state_dict") is None
+        can_salvage = not any(map(_has_to_see_every_pair, settings.plugins))
         pairs = ranks.on_main(lambda: file.salvage(key, also_finished=self._is_resumed) if can_salvage else [])
         if pairs:
             ranks.notify(f"Round {number}: reusing {len(pairs):,} pairs that were judged before the run stopped.")
         setup.log.write(file.begin, key, pairs)
         with (
             tqdm(desc=f"Sampling round {number}", total=len(prompts), initial=len(pairs), disable=ranks.index()) as bar,
-            closing(sampling.sample(prompts[len(pairs) :], sources)) as chunks,
+            closing(drawing(prompts[len(pairs) :])) as chunks,
         ):
             for chunk in chunks:
                 setup.log.write(file.add, key, chunk)
@@ -121,15 +119,11 @@ class Rounds:
                     raise Preempted
         setup.log.write(file.finish)
         if all(pair.label is None for pair in pairs):
-            raise CurriError(f"The {settings.judge} scored no pair of round {number}: it returned only None or NaN.")
+            raise CurriError(f"The judge scored no pair of round {number}: it returned only None or NaN.")
         return pairs
 
     def _report(self, number: int, step: int, pairs: list[SampledPair]) -> None:
-        summary, log = summarise(pairs), self._setup.log
-        log.event("round", step, round=number, **summary)
-        log.metrics |= {"round": number} | {
-            name: summary[name] for name in ("reward", "mixed_share", "truncated_share")
-        }
+        summary = record(self._setup.log, number, step, pairs)
         counts = {"ties": "ties", "identical": "of identical responses", "empty_responses": "empty responses"}
         oddities = "".join(f", {summary[name]:,} {what}" for name, what in counts.items() if summary[name])
         ranks.notify(
@@ -140,39 +134,34 @@ class Rounds:
             ranks.warn(
                 f"Round {number}: {summary['unscored']:,} unscored pairs were left out; others fill their places."
             )
-        if summary["truncated_share"] > _TOO_MANY_CUT_OFF:
-            ranks.warn(
-                f"More than {_TOO_MANY_CUT_OFF:.0%} of the responses were cut off before their end token (see "
-                f"curri/truncated_share). Raise max_new_tokens={self._settings.max_new_tokens}, or set "
-                "missing_eos_penalty."
-            )
+        warn_if_cut_off(summary["truncated_share"], self._settings)
         is_only_round = number == 1 and self.steps_from(step).stop == self._setup.timeline.max_steps
-        if is_only_round and self._settings.sampler.trait("needs_reference", True) and not summary["mixed_share"]:
+        if is_only_round and self._settings.uses_reference and not summary["mixed_share"]:
             ranks.warn(
                 "The run has one round, and at its start the policy equals the reference, so no pair is really mixed: "
-                "this is on-policy sampling. Train for more epochs than resample_every."
+                "the reference has no say in it. Train for more epochs than resample_every."
             )
 
 
-def find_prompts(dataset: Dataset, models: Models, settings: OnlineSettings, args: Any) -> Sequence[Prompt]:
-    """The rows that leave room for a response, within both `max_length` and the model's context."""
-    limit = min(filter(None, (args.max_length, models.context_length)), default=None)
-    prompts = []
-    for number, row in enumerate(dataset.with_format(None)):
-        ids = tuple(models.codec.encode(row))
-        room = settings.max_new_tokens if limit is None else min(settings.max_new_tokens, limit - len(ids))
-        if room > 0:
-            prompts.append(
-                Prompt(number, {name: value for name, value in row.items() if name not in _PLACEHOLDERS}, ids, room)
-            )
-    what = f"max_length={limit}" if limit == args.max_length else f"the model's context of {limit} tokens"
-    if not prompts:
-        raise CurriError(f"Every prompt fills {what}, which leaves no room for a response. Shorten the prompts.")
-    if left_out := len(dataset) - len(prompts):
-        ranks.warn(f"{left_out:,} prompts fill {what} and are left out; other pairs fill their places.")
-    if cramped := sum(prompt.room < settings.max_new_tokens for prompt in prompts):
-        ranks.warn(f"{cramped:,} prompts leave fewer than max_new_tokens={settings.max_new_tokens} within {what}.")
-    return prompts
+def record(log: RunLog, number: int, step: int, pairs: Sequence[SampledPair]) -> dict[str, Any]:
+    summary = summarise(pairs)
+    log.event("round", step, round=number, **summary)
+    log.metrics |= {"round": number} | {name: summary[name] for name in ("reward", "mixed_share", "truncated_share")}
+    return summary
+
+
+def warn_if_cut_off(share: float, settings: PairSettings) -> None:
+    if share > _TOO_MANY_CUT_OFF and isinstance(settings, OnlineSettings):
+        ranks.warn(
+            f"More than {_TOO_MANY_CUT_OFF:.0%} of the responses were cut off before their end token (see "
+            f"curri/truncated_share). Raise max_new_tokens={settings.max_new_tokens}, or set missing_eos_penalty."
+        )
+
+
+def _has_to_see_every_pair(plugin: Plugin) -> bool:
+    """To end up in the state that it would have had. Naming sources is done again for all prompts anyway."""
+    only_names_sources = plugin.kind == "pair_sampler" and not (plugin.trait("pick") or plugin.trait("redraw"))
+    return plugin.trait("state_dict") is not None and not only_names_sources
 
 
 def _is_preempted() -> bool:

@@ -1,6 +1,7 @@
 """One call of `train()`. The callbacks hold settings and pass events on; this makes the parts act in one order."""
 
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,56 +20,39 @@ from curri_plugins.trainer.curriculum import SCORES_FILE, Curriculum, Curriculum
 from curri_plugins.trainer.reuse import REUSE_FILE, Reuse
 from curri_plugins.trainer.rounds import ROUND_FILE, Preempted, Rounds
 from curri_plugins.trainer.setup import Setup
+from curri_plugins.trainer.steps import Steps
+from curri_plugins.trainer.wishes import Wishes
+from curri_plugins.online import supply
 from curri_plugins.trainer.updates import REFERENCE_FILE, Updates
 from curri_plugins.weights.moving import MovingReference
-
-
-@dataclass
-class Wishes:
-    """What the callbacks in the list ask for, together."""
-
-    curriculum: CurriculumSettings | None = None
-    online: OnlineSettings | None = None
-    resample_every: int = 1
-    reference_policy: Plugin | None = None
-    find_moving_reference: Callable[[Any, Any], MovingReference] | None = None
-    """From the policy and the reference model. None if the reference does not move."""
-    reuse: Reuse | None = None
-
-    @property
-    def reads_data(self) -> bool:
-        return bool(self.curriculum or self.online or self.find_moving_reference)
-
-    @property
-    def plugins(self) -> dict[str, Plugin]:
-        found = [*(self.curriculum.plugins if self.curriculum else ()), self.reference_policy]
-        found += [self.online.sampler, self.online.judge] if self.online else []
-        return {plugin.kind: plugin for plugin in found if plugin}
-
-    def describe(self) -> files.Record:
-        return {
-            "curriculum": self.curriculum and self.curriculum.describe(),
-            "online": self.online and {**self.online.describe(), "resample_every": self.resample_every},
-            "reference_policy": self.reference_policy and self.reference_policy.describe(),
-        }
 
 
 class Run:
     def __init__(self, wishes: Wishes, setup: Setup, moving: MovingReference | None, resumed_from: Path | None) -> None:
         self.wishes, self.setup = wishes, setup
-        self.curriculum = Curriculum(wishes.curriculum, setup, bool(wishes.online)) if wishes.curriculum else None
-        self.rounds = Rounds(wishes.online, wishes.resample_every, setup) if wishes.online else None
+        pairs, every = wishes.pairs, wishes.resample_every
+        if wishes.online:
+            has_one_round = isinstance(every, int) and setup.timeline.max_steps <= every * setup.timeline.epoch_steps
+            reference_moves = moving is not None and not (wishes.is_anchored or has_one_round)
+            supply.check_stays_fresh(wishes.online.generator, not has_one_round, reference_moves)
+        self.curriculum = wishes.curriculum and Curriculum(wishes.curriculum, setup, bool(pairs), every != "step")
+        self.rounds = Rounds(pairs, every, setup) if pairs and isinstance(every, int) else None
+        self.steps = Steps(pairs, setup) if pairs and every == "step" else None
+        if wishes.serve_labels:
+            wishes.serve_labels(setup)
         self.updates = Updates(wishes.reference_policy, moving, setup) if wishes.reference_policy and moving else None
         self._first_step = self._finished_step = setup.state.global_step
         self._resumed_step = setup.state.global_step
         self._schedule: Schedule | None = None
         self._plugin_states: list[files.Record] = []
+        self._before_draw: tuple[int, list[files.Record]] | None = None
+        """The step whose pairs were last drawn, from 0, and the plugins' states until then."""
         self._start(resumed_from)
 
     def begin_epoch(self) -> bool:
         """Sample a round if one is due, and order the epoch. False if SIGTERM cut the sampling short."""
         setup, step = self.setup, self.setup.state.global_step
-        if not (self.curriculum or self.rounds):
+        if not (self.curriculum or self.wishes.pairs):
             return True
         if step % setup.timeline.epoch_steps and (step != self._resumed_step or setup.args.ignore_data_skip):
             raise CurriError(
@@ -84,6 +68,21 @@ class Run:
         assert self._schedule is not None
         feed.order_epoch(setup.loader, self._schedule, setup.timeline, step)
         return True
+
+    def draw_step(self) -> list[Any]:
+        assert self.steps is not None
+        assert self._schedule is not None
+        step = self.setup.state.global_step
+        self._before_draw = (step, self._plugin_states)
+        with self._showing_anchor():
+            batches = self.steps.batches(step, self._schedule.rows_at(step, self.setup.timeline.multiple_of).tolist())
+        self._note_plugin_states()
+        return batches
+
+    def close(self) -> None:
+        for part in (self.steps, self.updates):
+            if part:
+                part.close()
 
     def end_step(self) -> None:
         setup, step = self.setup, self.setup.state.global_step
@@ -115,11 +114,14 @@ class Run:
             large[ROUND_FILE] = self.rounds.file()
         if self.wishes.reuse:
             large[REUSE_FILE] = self.wishes.reuse.save(setup.log.folder / REUSE_FILE)
+        # After SIGTERM, a save can come between a step's draw and its training. The draw is then made again.
+        drawn_step, earlier = self._before_draw or (None, [])
+        plugin_states = earlier if drawn_step == setup.state.global_step else self._plugin_states
         state = {
             "settings": self._settings_that_must_hold() if self.wishes.reads_data else None,
             "first_step": self._first_step,
             "finished_step": self._finished_step,
-            "plugins": [states | self._export_states("reference_policy") for states in self._plugin_states],
+            "plugins": [states | self._export_states("reference_policy") for states in plugin_states],
             "log": setup.log.state_dict(),
             "updates": self.updates and self.updates.state_dict(),
             "rounds": self.rounds and self.rounds.state_dict(),
@@ -141,16 +143,19 @@ class Run:
             setup.log.metrics.setdefault("reference_updates", 0)
         setup.log.open(self.wishes.describe() | {"max_steps": setup.timeline.max_steps, "seed": setup.args.seed})
 
+        rows = [prompt.number for prompt in self.steps.prompts] if self.steps else None
+        steps = range(min(self._first_step, setup.timeline.max_steps - 1), setup.timeline.max_steps)
         if self.curriculum:
             if not self.rounds:  # First, since a bad score here is found in no time.
-                self.curriculum.score_pairs(setup.dataset)
+                self.curriculum.score_pairs(setup.dataset.select(rows) if rows else setup.dataset)
             self.curriculum.score_prompts()
             self.curriculum.save()
         if self.rounds and self.rounds.number:
             self._schedule = self._schedule_round()
         elif self.curriculum and not self.rounds:
-            first = min(self._first_step, setup.timeline.max_steps - 1)
-            self._schedule = self.curriculum.schedule(range(first, setup.timeline.max_steps))
+            self._schedule = self.curriculum.schedule(steps, rows)
+        elif rows:
+            self._schedule = self._shuffle(len(rows), steps, setup.order_seed)
         if self.updates:
             self.updates.write_ahead()
             self.updates.warn_if_idle(has_stages=bool(self.rounds or (self._schedule and self._schedule.stages[1:])))
@@ -162,6 +167,8 @@ class Run:
         checkpoint.check_same_settings(state["settings"], self._settings_that_must_hold())
         self._first_step, self._finished_step = state["first_step"], state["finished_step"]
         self.setup.log.load_state_dict(state["log"])
+        if self.steps:
+            self.setup.log.forget("round", self.setup.state.global_step)
         states = state["plugins"][ranks.index() % len(state["plugins"])]
         for kind, plugin in self.wishes.plugins.items():
             if states[kind] is not None:
@@ -192,17 +199,24 @@ class Run:
 
     def _sample_round(self, step: int) -> None:
         assert self.rounds is not None
-        assert self.wishes.online is not None
+        with self._showing_anchor():
+            self.rounds.sample(step)
         if self.updates:
-            self.updates.reference.show(start=self.wishes.online.sampler.trait("anchor") == "initial")
-        self.rounds.sample(step)
-        if self.updates:
-            self.updates.reference.show(start=False)
             self.updates.make_deferred_move()
         if self.curriculum:
             self.curriculum.forget_pairs()
         self._schedule = self._schedule_round()
         self._note_plugin_states()
+
+    @contextmanager
+    def _showing_anchor(self) -> Iterator[None]:
+        if self.updates:
+            self.updates.reference.show(start=self.wishes.is_anchored)
+        try:
+            yield
+        finally:
+            if self.updates:
+                self.updates.reference.show(start=False)
 
     def _note_plugin_states(self) -> None:
         """Each rank's, since each judges other pairs; and only between rounds, since half a round is begun again."""
@@ -218,10 +232,15 @@ class Run:
             self.curriculum.score_pairs(rounds.as_dataset())
             self.curriculum.save()
             return self.curriculum.schedule(rounds.steps, [pair.row for pair in rounds.pairs], rounds.number)
-        sizes, seed = setup.timeline.step_sizes(rounds.steps), derive_seed(setup.order_seed, rounds.number)
-        return build_schedule({(1, 1): np.arange(len(rounds.pairs))}, sizes, seed=seed, first_step=rounds.steps.start)
+        return self._shuffle(len(rounds.pairs), rounds.steps, derive_seed(setup.order_seed, rounds.number))
+
+    def _shuffle(self, rows: int, steps: range, seed: int) -> Schedule:
+        sizes = self.setup.timeline.step_sizes(steps)
+        return build_schedule({(1, 1): np.arange(rows)}, sizes, seed=seed, first_step=steps.start)
 
     def _dataset_rows(self, stage: Stage) -> Any:
         if self.rounds:
             return np.array([self.rounds.pairs[number].row for number in stage.rows])
+        if self.steps:
+            return np.array([self.steps.prompts[number].number for number in stage.rows])
         return stage.rows if self._schedule else np.arange(len(self.setup.dataset))

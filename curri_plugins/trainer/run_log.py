@@ -41,6 +41,9 @@ class RunLog:
         if self.appends:
             files.append_lines(self.folder / "events.jsonl", self._events[-1:])
 
+    def forget(self, kind: str, step: int) -> None:
+        self._events = [event for event in self._events if (event["event"], event["step"]) != (kind, step)]
+
     def traversal(self, plan: files.Record) -> None:
         if not self.planned(plan["round"]):
             self._traversals.append(plan)

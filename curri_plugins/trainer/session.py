@@ -9,7 +9,8 @@ from datasets import Dataset
 from curri_plugins import ranks
 from curri_plugins.errors import CurriError
 from curri_plugins.trainer import checkpoint, columns, evaluation, feed, reference
-from curri_plugins.trainer.run import Run, Wishes
+from curri_plugins.trainer.run import Run
+from curri_plugins.trainer.wishes import Wishes
 from curri_plugins.trainer.run_log import RunLog
 from curri_plugins.trainer.setup import Setup
 from curri_plugins.trainer.timeline import Timeline
@@ -59,6 +60,12 @@ class Session:
         if self.run and not self.run.begin_epoch():
             control.should_training_stop = True
 
+    def replace_batches(self, loaded: list[Any]) -> list[Any]:
+        if not (self.is_open and self.run and self.run.steps and loaded):
+            return loaded
+        self._show_current_reference()
+        return self.run.draw_step()
+
     def begin_step(self) -> None:
         self._show_current_reference()
         if self._is_watching:  # From here, so that our own passes through the reference do not count.
@@ -80,7 +87,7 @@ class Session:
 
     def after_evaluation(self, loader: Any) -> None:
         if self.trainer is None and self.run:
-            evaluation.check_bare(self.args, self.moving, loader if self.run.rounds else None)
+            evaluation.check_bare(self.args, self.moving, loader if self.run.wishes.online else None)
 
     def add_metrics(self, *logs: dict[str, Any]) -> None:
         """To the logs of training, not to those of evaluation."""
@@ -97,8 +104,8 @@ class Session:
         if not self.is_open and checkpoint.has_ours(self.state):  # Nothing was left to train, but is that right?
             self.run = self._open()
         self.is_open = False
-        if self.run and self.run.updates:
-            self.run.updates.close()
+        if self.run:
+            self.run.close()
         if self.moving:
             self.moving.uninstall()
             if self.trainer is None:  # No event comes before an evaluate() after training.
@@ -121,7 +128,7 @@ class Session:
                 f"The callbacks need rows that can be counted and indexed, not a streaming or other "
                 f"{type(self._loader.dataset).__name__}. Load a datasets.Dataset, without streaming=True."
             )
-        if wishes.curriculum or wishes.online:
+        if wishes.curriculum or wishes.pairs:
             feed.check_can_order(self._loader, args)
         timeline = Timeline.of(self._loader, args, self.state)
         if not timeline.epoch_rows:
@@ -168,15 +175,16 @@ class Session:
 
     def _check_data(self, wishes: Wishes, setup: Setup) -> None:
         dataset = setup.dataset
-        if (wishes.online or wishes.find_moving_reference) and not setup.is_dpo:
+        if (wishes.rows_claimed_by or wishes.find_moving_reference) and not setup.is_dpo:
             raise CurriError(
-                "Online sampling and reference updates need a DPOTrainer on text, whose rows have prompt_ids, "
-                f"chosen_ids and rejected_ids. These have {dataset.column_names}."
+                f"{wishes.rows_claimed_by or 'ReferenceUpdateCallback'} needs a DPOTrainer on text, whose rows have "
+                f"prompt_ids, chosen_ids and rejected_ids. These have {dataset.column_names}."
             )
         if not setup.is_dpo:
             return
-        if wishes.online or wishes.find_moving_reference:
-            what = "online sampling" if wishes.online else "a moving reference"
+        replaces_pairs = wishes.pairs or (wishes.labels and wishes.labels["name"] == "listwise")
+        if replaces_pairs or wishes.find_moving_reference:
+            what = str(wishes.rows_claimed_by) if replaces_pairs else "a moving reference"
             reference.check_nothing_precomputed(what, self.args, dataset.column_names)
         is_prompts_only = evaluation.is_prompts_only(dataset)
         if wishes.online and not is_prompts_only:
@@ -199,8 +207,7 @@ class Session:
             moving.check()
             evaluates = self.args.eval_strategy != "no" or self.args.do_eval
             evaluates |= getattr(self.trainer, "eval_dataset", None) is not None
-            anchored = wishes.online is not None and wishes.online.sampler.trait("anchor") == "initial"
-            moving.keeps_start |= evaluates or anchored
+            moving.keeps_start |= evaluates or wishes.is_anchored
             moving.show(start=False)
 
 

@@ -13,6 +13,7 @@ from curri_plugins.errors import CurriError
 from curri_plugins.generation.models import Models
 from curri_plugins.generation.network import Network
 from curri_plugins.generation.text import Codec
+from curri_plugins.online.picking import Round
 from curri_plugins.trainer.run_log import RunLog
 from curri_plugins.trainer.timeline import Timeline
 
@@ -50,6 +51,9 @@ class Setup:
     @functools.cached_property
     def models(self) -> Models:
         return build_models(self.model, self.reference, self.codec, self.args, self.optimizer)
+
+    def round(self, number: int) -> Round:
+        return Round(self.models, self.args.seed, number, self.args.beta)
 
     @functools.cached_property
     def data_fingerprint(self) -> str:

@@ -31,9 +31,8 @@ class _WatchedList(list[str]):
 
 
 @contextmanager
-def applied(trainer: Any, label_bits: Tensor) -> Iterator[None]:
+def applied(trainer: Any, labels: Tensor) -> Iterator[None]:
     """While in effect, the trainer's loss is the soft one for this batch."""
-    labels = label_bits.view(torch.int64).cpu().view(torch.float64)
     stock = trainer.loss_types, trainer.loss_weights, trainer.label_smoothing
     weight = stock[1][stock[0].index("sigmoid")]
     trainer.loss_types = loss_types = _WatchedList([*stock[0], "robust"])
@@ -41,7 +40,7 @@ def applied(trainer: Any, label_bits: Tensor) -> Iterator[None]:
         *(-3 * w if kind == "sigmoid" else w for kind, w in zip(*stock[:2], strict=True)),
         4 * weight,
     ]
-    trainer.label_smoothing = (-(1 - labels) / (2 + 2 * labels)).float().to(label_bits.device)
+    trainer.label_smoothing = -(1 - labels) / (2 + 2 * labels)
     try:
         yield
     finally:

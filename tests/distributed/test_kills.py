@@ -6,7 +6,7 @@ import pytest
 
 from benchmarks import kills
 from curri_plugins import CurriError
-from curri_plugins.scoring.cache import ScoreCache
+from curri_plugins.cache import Cache
 
 
 def test_killed_runs_end_with_the_unbroken_weights():
@@ -15,7 +15,7 @@ def test_killed_runs_end_with_the_unbroken_weights():
 
 def write_scores(folder, writer):
     for number in range(40):
-        ScoreCache(folder).put({f"{writer} {number}": number, f"shared {number}": number})
+        Cache("scores", folder).put({f"{writer} {number}": number, f"shared {number}": number})
 
 
 def test_two_runs_share_one_cache(tmp_path):
@@ -26,11 +26,11 @@ def test_two_runs_share_one_cache(tmp_path):
         writer.join()
     assert [writer.exitcode for writer in writers] == [0, 0]
     expected = {f"{name} {number}": number for name in ("a", "b", "shared") for number in range(40)}
-    assert ScoreCache(tmp_path).get(list(expected)) == expected
+    assert Cache("scores", tmp_path).get(list(expected)) == expected
 
 
 def test_a_full_disk_leaves_the_cache_usable(tmp_path):
-    cache, limits = ScoreCache(tmp_path), resource.getrlimit(resource.RLIMIT_FSIZE)
+    cache, limits = Cache("scores", tmp_path), resource.getrlimit(resource.RLIMIT_FSIZE)
     cache.put({"kept": 1.0})
     handler = signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
     resource.setrlimit(resource.RLIMIT_FSIZE, (cache.path.stat().st_size + 8192, limits[1]))

@@ -1,10 +1,11 @@
-"""Scores on disk. SQLite gives whole writes after a kill or on a full disk, and lets runs share the file."""
+"""Results on disk. SQLite gives whole writes after a kill or on a full disk, and lets runs share the file."""
 
 import os
 import sqlite3
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
+from typing import Any
 
 from datasets import config as datasets_config
 
@@ -18,22 +19,24 @@ def default_directory() -> Path:
     return Path(os.environ.get("CURRI_CACHE") or Path(datasets_config.HF_CACHE_HOME, "curri_plugins"))
 
 
-class ScoreCache:
-    def __init__(self, directory: str | os.PathLike[str] | None = None) -> None:
-        self.path = Path(directory or default_directory()).expanduser() / "scores.sqlite"
+class Cache:
+    """From keys to numbers or texts, in the file `name`.sqlite."""
 
-    def get(self, keys: Sequence[str]) -> dict[str, float]:
-        found: dict[str, float] = {}
+    def __init__(self, name: str, directory: str | os.PathLike[str] | None = None) -> None:
+        self.path = Path(directory or default_directory()).expanduser() / f"{name}.sqlite"
+
+    def get(self, keys: Sequence[str]) -> dict[str, Any]:
+        found: dict[str, Any] = {}
         with self._transaction() as database:
             for start in range(0, len(keys), _KEYS_PER_QUERY):
                 some = keys[start : start + _KEYS_PER_QUERY]
                 marks = ",".join("?" * len(some))
-                found.update(database.execute(f"SELECT key, score FROM scores WHERE key IN ({marks})", some))
+                found.update(database.execute(f"SELECT key, value FROM results WHERE key IN ({marks})", some))
         return found
 
-    def put(self, scores: Mapping[str, float]) -> None:
+    def put(self, results: Mapping[str, Any]) -> None:
         with self._transaction() as database:
-            database.executemany("INSERT OR REPLACE INTO scores VALUES (?, ?)", scores.items())
+            database.executemany("INSERT OR REPLACE INTO results VALUES (?, ?)", results.items())
 
     @contextmanager
     def _transaction(self) -> Iterator[sqlite3.Connection]:
@@ -43,11 +46,11 @@ class ScoreCache:
                 (version,) = database.execute("PRAGMA user_version").fetchone()
                 files.check_version(version, self.path)
                 if not version:
-                    database.execute("CREATE TABLE IF NOT EXISTS scores (key TEXT PRIMARY KEY, score REAL NOT NULL)")
+                    database.execute("CREATE TABLE IF NOT EXISTS results (key TEXT PRIMARY KEY, value NOT NULL)")
                     database.execute(f"PRAGMA user_version = {files.FORMAT_VERSION}")
                 yield database
         except (OSError, sqlite3.Error) as error:
             raise CurriError(
-                f"The score cache {self.path} cannot be used: {error}. Free some space, delete the file if it is "
+                f"The cache {self.path} cannot be used: {error}. Free some space, delete the file if it is "
                 "damaged, or choose another folder with cache_dir= or CURRI_CACHE."
             ) from error

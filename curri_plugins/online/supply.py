@@ -1,0 +1,93 @@
+"""Dividing a round's responses between a generator plugin and the built-in engine."""
+
+import dataclasses
+from collections.abc import Collection, Sequence
+
+from curri_plugins.errors import CurriError
+from curri_plugins.generation.draw import Decoding
+from curri_plugins.generation.models import Models
+from curri_plugins.generation.rows import Request
+from curri_plugins.generation.text import Codec
+from curri_plugins.plugins import calls
+from curri_plugins.plugins.protocols import POLICY, REFERENCE, GenerationContext, GenerationRequest, Sample, Source
+from curri_plugins.plugins.resolve import Plugin
+
+
+def check_can_supply(generator: Plugin, sampler: Plugin, sources: Collection[Source]) -> None:
+    supplied = generator.trait("sources")
+    if supplied is not None and (mixed := sorted(set(sources) - {*supplied, POLICY, REFERENCE})):
+        raise CurriError(
+            f"The {generator} cannot mix logits, but the {sampler} asks for {mixed[0]}. Use generator='local', or a "
+            "sampler that takes each response from one model."
+        )
+
+
+def check_is_used(generator: Plugin, sampler: Plugin) -> None:
+    supplied, named = generator.trait("sources"), sampler.trait("sources")
+    check_can_supply(generator, sampler, named or ())
+    if supplied is not None and named is not None and not set(supplied) & set(named):
+        raise CurriError(
+            f"The {generator} supplies only {supplied[0]}, which the {sampler} never asks for. For a server that "
+            "stands in for the policy, set its serves='policy'."
+        )
+
+
+def check_stays_fresh(generator: Plugin, policy_moves: bool, reference_moves: bool) -> None:
+    supplied = generator.trait("sources", (POLICY, REFERENCE)) if generator.trait("frozen") else ()
+    if policy_moves and POLICY in supplied:
+        raise CurriError(
+            f"The {generator} keeps the starting weights, so it can stand in for the policy for one round only. Set "
+            "resample_every to the number of epochs and start a run for each round, or use generator='local'."
+        )
+    if reference_moves and REFERENCE in supplied:
+        raise CurriError(
+            f"The {generator} keeps the starting weights, but the reference moves. Give the sampler anchor='initial', "
+            "or use a fixed reference."
+        )
+
+
+def sample(
+    generator: Plugin, models: Models, requests: Sequence[GenerationRequest], decoding: Decoding, differ: bool
+) -> list[Sample]:
+    """Each sample has the token ids to train on."""
+
+    def sample_locally(some: Sequence[GenerationRequest]) -> list[Sample]:
+        # Two models that are equal mix to either one, so the second forward pass is skipped.
+        return models.sample(
+            [
+                Request(tuple(r.prompt_ids or ()), r.seed, r.max_new_tokens, r.source if differ else _alone(r.source))
+                for r in some
+            ],
+            decoding,
+        )
+
+    supplied = generator.trait("sources")
+    is_theirs = [supplied is None or request.source in supplied for request in requests]
+    theirs = [request for request, taken in zip(requests, is_theirs, strict=True) if taken]
+    ours = [request for request, taken in zip(requests, is_theirs, strict=True) if not taken]
+    context = GenerationContext(decoding.temperature, decoding.top_k, decoding.top_p, sample_locally)
+    found = calls.generate(generator, theirs, context) if theirs else []
+    _check_vocabulary(generator, models, found)
+    samples = iter(sample_locally(ours)), (_with_ids(models.codec, *both) for both in zip(found, theirs, strict=True))
+    return [next(samples[taken]) for taken in is_theirs]
+
+
+def _alone(source: Source) -> Source:
+    """The same distribution from the policy alone, where the reference equals it."""
+    return Source(sum(source), 0.0) if sum(source) else source
+
+
+def _with_ids(codec: Codec, sample: Sample, request: GenerationRequest) -> Sample:
+    ids = sample.token_ids or codec.encode_sample(sample.text, not sample.truncated)
+    if not sample.truncated and ids[-1] not in codec.end_tokens:
+        ids = [*ids, codec.tokenizer.eos_token_id]
+    is_cut = sample.truncated or len(ids) > request.max_new_tokens
+    return dataclasses.replace(sample, token_ids=ids[: request.max_new_tokens], truncated=is_cut)
+
+
+def _check_vocabulary(generator: Plugin, models: Models, samples: Sequence[Sample]) -> None:
+    """Most, not all: two programs may well render a broken character differently."""
+    known = [sample for sample in samples if sample.token_ids and sample.text]
+    is_foreign = any(max(sample.token_ids) >= models.policy.vocabulary_size for sample in known)
+    if is_foreign or 2 * sum(models.codec.decode(s.token_ids).split() != s.text.split() for s in known) > len(known) > 3:
+        raise CurriError(f"The tokens of the {generator} are not the trainer's. It must run the same model.")

@@ -1,0 +1,135 @@
+"""Tabular DPO, from "The Crucial Role of Samplers in Online Direct Preference Optimization" (arXiv 2409.19605).
+
+A bandit has A arms with rewards r, and the policy is softmax(θ), which starts at the reference. With
+g(y, y′) = β · (the log-ratio of y − that of y′), DPO should bring δ = r(y) − r(y′) − g to 0. One exact step is
+
+    θ(y) += η · β · Σ w(y, y′) · (σ(r(y) − r(y′)) − σ(g(y, y′))),  summed over y′,
+
+and a sampler is nothing but its weights w. A contextual bandit is one such bandit for each context.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from curri_plugins.errors import CurriError, check_choice, check_count, check_number
+
+__all__ = ["BanditRun", "run_bandit"]
+
+Array = NDArray[np.float64]
+
+MOST_ENTRIES = 10_000_000
+"""Of contexts × arms², and of steps × contexts × arms."""
+
+
+def mixed_weights(gaps: Array) -> Array:
+    """2 + e^z + e^−z, which is 1 / σ′(z): it cancels the slope of the loss at z."""
+    return 2 + 2 * np.cosh(gaps)
+
+
+SAMPLERS: dict[str, Callable[[Array, Array], Array]] = {
+    "unif": lambda rewards, implicit: mixed_weights(0 * rewards),
+    "mix_r": lambda rewards, implicit: mixed_weights(rewards),
+    "mix_p": lambda rewards, implicit: mixed_weights(implicit),
+    "mix_p_star": lambda rewards, implicit: mixed_weights(implicit.clip(-1, 1)),
+    # The paper's ablations: ① alone, which the two mixtures share, and each one's ② alone.
+    "uniform_part": lambda rewards, implicit: np.full_like(rewards, 2),
+    "mix_r_guided": lambda rewards, implicit: 2 * np.cosh(rewards),
+    "mix_p_guided": lambda rewards, implicit: 2 * np.cosh(implicit),
+}
+"""From the gaps between the rewards, and between the implicit rewards, to the weights."""
+
+BOUNDS: dict[str, Callable[[Array], Array]] = {
+    "unif": lambda steps: 0.588**steps,
+    "mix_r": lambda steps: 0.5 ** (2 ** steps.clip(max=64) - 1),
+    "mix_p": lambda steps: 0.611 ** (2 ** steps.clip(max=64) - 1),
+}
+"""Theorems 1, 3 and 4: on max |δ| after so many exact steps, for rewards within a range of 1."""
+
+
+@dataclass(frozen=True)
+class BanditRun:
+    """The arrays have an entry for the state after each step."""
+
+    max_delta: Array
+    """max |δ|, over all pairs of arms and all contexts."""
+    value_gap: Array
+    """V* − V, with V = E[r] − β · KL(policy ‖ reference), averaged over the contexts."""
+    implicit_rewards: Array
+    """β · (θ − the reference's θ), of shape (steps, *the rewards' shape)."""
+
+
+def run_bandit(
+    rewards: ArrayLike,
+    sampler: str = "mix_p",
+    *,
+    beta: float = 3.0,
+    steps: int = 10,
+    learning_rate: float | None = None,
+    noise: float = 0.0,
+    reference: ArrayLike | None = None,
+    seed: int = 0,
+) -> BanditRun:
+    """Run tabular DPO. A run that diverges holds infinities or NaN from there on.
+
+    Args:
+        rewards: Of shape (arms,), or (contexts, arms).
+        sampler: `"unif"`, `"mix_r"`, `"mix_p"`, `"mix_p_star"`, or one component alone: `"uniform_part"`,
+            `"mix_r_guided"`, `"mix_p_guided"`.
+        beta: DPO's β.
+        steps: How many.
+        learning_rate: η. By default the theorems' 1 / (β² · arms).
+        noise: s. Each entry of the gradient gets normal noise with the standard deviation β · arms · s.
+        reference: The reference's logits, in the shape of `rewards`. By default it is uniform.
+        seed: Of the noise.
+    """
+    check_choice("sampler", sampler, SAMPLERS)
+    check_number("beta", beta, 1e-9, 1e9)
+    check_count("steps", steps)
+    check_number("noise", noise)
+    check_count("seed", seed, least=0)
+    table = _as_table(rewards, "rewards")
+    logits = np.zeros_like(table) if reference is None else _as_table(reference, "reference")
+    if logits.shape != table.shape:
+        raise CurriError(f"reference has the shape {logits.shape}, and must have that of the rewards, {table.shape}.")
+    arms = table.shape[-1]
+    if table.size * max(arms, steps) > MOST_ENTRIES:
+        raise CurriError(f"contexts × arms × the larger of arms and steps must be at most {MOST_ENTRIES:,}.")
+    rate = 1 / (beta**2 * arms) if learning_rate is None else learning_rate
+    check_number("learning_rate", rate, above=True)
+
+    rng, reward_gaps = np.random.default_rng(seed), _gaps(table)
+    implicit = np.zeros((steps + 1, *table.shape))
+    with np.errstate(over="ignore", invalid="ignore"):
+        for step in range(steps):
+            gaps = _gaps(implicit[step])
+            errors = (np.tanh(reward_gaps / 2) - np.tanh(gaps / 2)) / 2  # σ(a) − σ(b)
+            ascent = beta * (SAMPLERS[sampler](reward_gaps, gaps) * errors).sum(-1)
+            ascent += beta * arms * noise * rng.standard_normal(table.shape)
+            implicit[step + 1] = implicit[step] + beta * rate * ascent
+        implicit = implicit[1:]
+        # V* − V = β · KL(policy ‖ optimal policy)
+        policy, optimal = _log_softmax(logits + implicit / beta), _log_softmax(logits + table / beta)
+        value_gap = beta * (np.exp(policy) * (policy - optimal)).sum(-1).clip(min=0)
+        max_delta = np.ptp(table - implicit, axis=-1)
+    return BanditRun(max_delta.reshape(steps, -1).max(1), value_gap.reshape(steps, -1).mean(1), implicit)
+
+
+def _as_table(values: ArrayLike, name: str) -> Array:
+    try:
+        table = np.asarray(values, dtype=np.float64)
+    except (TypeError, ValueError):
+        table = np.zeros(0)
+    if table.ndim not in (1, 2) or table.shape[-1] < 2 or not table.size or not np.isfinite(table).all():
+        raise CurriError(f"{name} must be two or more finite numbers, or rows of equally many, not {values!r:.80}.")
+    return table
+
+
+def _gaps(values: Array) -> Array:
+    return values[..., :, None] - values[..., None, :]
+
+
+def _log_softmax(logits: Array) -> Array:
+    return logits - np.logaddexp.reduce(logits, axis=-1, keepdims=True)
