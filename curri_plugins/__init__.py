@@ -36,6 +36,7 @@ from curri_plugins.plugins.registry import Registry
 if TYPE_CHECKING:
     from curri_plugins.data.preferences import load_preferences
     from curri_plugins.data.prompts import online_dataset
+    from curri_plugins.evaluation.evaluate import evaluate
     from curri_plugins.scoring.ahead import score_prompts
     from curri_plugins.trainer.attach import attach
     from curri_plugins.trainer.drawing import OnlineSamplingCallback
@@ -78,6 +79,7 @@ __all__ = [
     "ScoringContext",
     "Source",
     "attach",
+    "evaluate",
     "hookimpl",
     "load_preferences",
     "online_dataset",
@@ -93,6 +95,7 @@ _IMPORTED_ON_USE = {
     "ReferenceUpdateCallback": "trainer.callbacks",
     "SoftLabelCallback": "trainer.offline",
     "attach": "trainer.attach",
+    "evaluate": "evaluation.evaluate",
     "load_preferences": "data.preferences",
     "online_dataset": "data.prompts",
     "score_prompts": "scoring.ahead",

@@ -1,5 +1,6 @@
 """Stored files: written whole or not at all, and stamped with the version of their format."""
 
+import itertools
 import json
 import os
 import shutil
@@ -12,6 +13,11 @@ from typing import Any
 from curri_plugins.errors import CurriError
 
 FORMAT_VERSION = 1
+
+RUN_FOLDER = "_curri"
+"""In a run's `output_dir`. Hub pushes skip names that begin with an underscore."""
+
+HELD_OUT = "held_out.jsonl"
 
 Record = dict[str, Any]
 
@@ -54,6 +60,10 @@ def write_json(path: Path, record: Record) -> None:
         scratch.write_text(json.dumps({"version": FORMAT_VERSION, **record}, indent=1) + "\n", encoding="utf-8")
 
 
+def read_json(path: Path) -> Record:
+    return _parse(path.read_bytes(), path)
+
+
 def write_lines(path: Path, records: Iterable[Record]) -> None:
     with replacing(path) as scratch, scratch.open("w", encoding="utf-8") as file:
         file.writelines(map(_line, records))
@@ -64,10 +74,10 @@ def append_lines(path: Path, records: Iterable[Record]) -> None:
         file.write("".join(map(_line, records)))
 
 
-def read_lines(path: Path) -> list[Record]:
+def read_lines(path: Path, most: int | None = None) -> list[Record]:
     """The records of a log. A last line without its line end was cut short by a kill, and is not a record."""
     with path.open("rb") as file:
-        return [_parse(line, path) for line in file if line.endswith(b"\n")]
+        return [_parse(line, path) for line in itertools.islice(file, most) if line.endswith(b"\n")]
 
 
 def _line(record: Record) -> str:

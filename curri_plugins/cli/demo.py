@@ -4,6 +4,7 @@ import argparse
 import itertools
 import random
 import warnings
+from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any
 
@@ -19,6 +20,7 @@ from curri_plugins.generation.models import Models
 from curri_plugins.generation.network import Network
 from curri_plugins.generation.text import Codec
 from curri_plugins.judges.reward_model import RewardModel
+from curri_plugins.report.page import write_report
 from curri_plugins.scoring.context import Services
 from curri_plugins.trainer.attach import attach
 from curri_plugins.trainer.callbacks import CurriculumCallback, PackingCallback, ReferenceUpdateCallback
@@ -47,7 +49,7 @@ def prompts_about(subjects: str) -> list[str]:
     return random.Random(0).sample(prompts, len(prompts))
 
 
-def run(options: argparse.Namespace) -> None:
+def run(options: argparse.Namespace) -> tuple[Any, str]:
     logging.disable_progress_bar()
     warnings.filterwarnings("ignore", ".*gradient_checkpointing.* is deprecated")  # Its new name is unknown to some.
     warnings.filterwarnings("ignore", ".*cut off before their end token")  # distilgpt2 never learnt to stop.
@@ -91,7 +93,7 @@ def run(options: argparse.Namespace) -> None:
     trainer.remove_callback(PrinterCallback)
     before = _sample_and_judge(trainer, judge, prompts)
     attach(trainer).train()
-    _summarise(trainer, prompts, before, _sample_and_judge(trainer, judge, prompts))
+    return _summarise(trainer, prompts, before, _sample_and_judge(trainer, judge, prompts))
 
 
 class _Progress(TrainerCallback):
@@ -116,18 +118,22 @@ def _sample_and_judge(trainer: Any, judge: RewardModel, prompts: list[str]) -> l
 
 def _summarise(
     trainer: Any, prompts: list[str], before: list[tuple[str, float]], after: list[tuple[str, float]]
-) -> None:
+) -> tuple[Any, str]:
     logs = [log for log in trainer.state.log_history if "loss" in log]
-    print(f"\nReward on {len(prompts)} held-out prompts (log-odds of positive sentiment, ± standard error)")
+    lines = [f"\nReward on {len(prompts)} held-out prompts (log-odds of positive sentiment, ± standard error)"]
+    means = {}
     for name, samples in (("before", before), ("after", after)):
         rewards = [reward for _, reward in samples]
-        print(f"  {name:>6}: {fmean(rewards):+.2f} ± {stdev(rewards) / len(rewards) ** 0.5:.2f}")
+        means[name] = fmean(rewards)
+        lines.append(f"  {name:>6}: {means[name]:+.2f} ± {stdev(rewards) / len(rewards) ** 0.5:.2f}")
     counts = [0, *(log["curri/reference_updates"] for log in logs)]
-    steps = [str(log["step"]) for log, (old, new) in zip(logs, itertools.pairwise(counts), strict=True) if new > old]
-    print(f"Reference updates: {counts[-1]}" + (f", after steps {', '.join(steps)}" if steps else ""))
+    steps = [log["step"] for log, (old, new) in zip(logs, itertools.pairwise(counts), strict=True) if new > old]
+    lines.append(f"Reference updates: {len(steps)}" + f", after steps {', '.join(map(str, steps))}" * bool(steps))
     mixed = {log["curri/round"]: log["curri/mixed_share"] for log in logs}
-    print("Pairs really mixed: " + ", ".join(f"{share:.0%} in round {number}" for number, share in mixed.items()))
-    print("Samples")
+    lines.append("Pairs really mixed: " + ", ".join(f"{share:.0%} in round {n}" for n, share in mixed.items()))
+    lines.append("Samples")
     for number, prompt in enumerate(prompts[:4]):
-        print(f"  {prompt}\n    before: {before[2 * number][0]!r}\n     after: {after[2 * number][0]!r}")
-    print(f"The plan, the events and the sampled pairs are in {trainer.args.output_dir}/_curri.")
+        lines.append(f"  {prompt}\n    before: {before[2 * number][0]!r}\n     after: {after[2 * number][0]!r}")
+    report = write_report([Path(trainer.args.output_dir)])
+    result = {"reward": means, "reference_updates": steps, "mixed_share": list(mixed.values()), "report": str(report)}
+    return result, "\n".join([*lines, f"The report is {report}"])

@@ -1,43 +1,82 @@
-"""Parses the command line. A command's module, and so torch, is imported only when it runs."""
+"""Parses the command line. A command's module, and so torch, is imported only when it runs.
+
+Each module has `run(options)`, which returns its result twice: as JSON, and as text. None means nothing to print.
+"""
 
 import argparse
+import contextlib
+import json
+import re
 import sys
 import warnings
 from collections.abc import Sequence
 from importlib import import_module, metadata
-from typing import Any
+from typing import Any, NoReturn
 
+from curri_plugins.cli import flags
 from curri_plugins.errors import CurriError, CurriWarning
+
+_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+COMMANDS = {
+    "plan": (
+        "Show a data set's grid and schedule, without training.",
+        ["curri plan ranked.csv", f"curri plan ranked.csv --model {_MODEL} --grid 2 3"],
+    ),
+    "score": (
+        "Add the two difficulty columns to a data set. It goes on where it was stopped.",
+        [
+            f"curri score ranked.csv --model {_MODEL} --output scored.jsonl",
+            f"accelerate launch -m curri_plugins score ranked.csv --model {_MODEL}",
+        ],
+    ),
+    "train": (
+        "Train as `trl dpo` does, with the curriculum, KL-adaptive reference updates and packing.",
+        [
+            f"curri train --model_name_or_path {_MODEL} --dataset_name ranked.csv --output_dir out --test_size 0.1",
+            "curri train --config dpo.yaml --judge my/reward-model --sampler mix_p",
+        ],
+    ),
+    "evaluate": (
+        "Measure a model against a baseline. It goes on where it was stopped.",
+        [
+            "curri evaluate out --judge my/reward-model",
+            "curri evaluate out mt_bench.jsonl --judge '{name: llm_score, base_url: \"http://localhost:8000/v1\"}'",
+        ],
+    ),
+    "report": ("Write one page about a run, or several.", ["curri report out", "curri report out baseline"]),
+    "bandit": (
+        "Run the samplers' tabular theory, and plot convergence against its bounds.",
+        ["curri bandit --arms 20 --contexts 5", "curri bandit --rewards 0,0.5,1 --beta 3 --steps 5 --json"],
+    ),
+    "plugins": ("List the installed plugins.", ["curri plugins --json"]),
+    "demo": ("Teach distilgpt2 to write kind reviews, with all the methods together.", ["curri demo --quick"]),
+}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise CurriError(f"{message.removesuffix('.')}. See {self.prog} --help.")
 
 
 def build_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="curri", description="A curriculum, reference updates and Mix-P for TRL's DPO."
-    )
+    parser = _Parser(prog="curri", description="A curriculum, reference updates and Mix-P for TRL's DPO.")
     parser.add_argument("--version", action="version", version=metadata.version("curri-plugins"))
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-
-    def command(name: str, summary: str, example: str) -> argparse.ArgumentParser:
-        return commands.add_parser(
+    for name, (summary, examples) in COMMANDS.items():
+        command = commands.add_parser(
             name,
             help=summary,
             description=summary,
-            epilog=f"example:\n  {example}",
+            epilog="examples:" + "".join(f"\n  {example}" for example in examples),
             formatter_class=argparse.RawDescriptionHelpFormatter,
+            allow_abbrev=False,
         )
-
-    plugins = command("plugins", "List the installed plugins.", "curri plugins --json")
-    plugins.add_argument("--json", action="store_true", help="print JSON")
-
-    demo = command("demo", "Teach distilgpt2 to write kind reviews, with all three callbacks.", "curri demo --quick")
-    demo.add_argument("--quick", action="store_true", help="a shorter run, to see that all works")
-    demo.add_argument("--output-dir", default="runs/demo", help="where the run's files go (default: %(default)s)")
-    demo.add_argument("--seed", type=int, default=42, help="(default: %(default)s)")
+        command.add_argument("--json", action="store_true", help="print the result as JSON, and all else to stderr")
+        getattr(flags, name)(command)
     return parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    options = build_parser().parse_args(argv)
     with warnings.catch_warnings():
         stock = warnings.showwarning
 
@@ -49,7 +88,26 @@ def main(argv: Sequence[str] | None = None) -> int:
 
         warnings.showwarning = show
         try:
-            return import_module(f"curri_plugins.cli.{options.command}").run(options) or 0
-        except CurriError as error:
+            _run(list(sys.argv[1:] if argv is None else argv))
+        except (CurriError, OSError) as error:
             print(f"curri: error: {' '.join(str(error).split())}", file=sys.stderr)
             return 2
+        except KeyboardInterrupt:
+            print("curri: interrupted", file=sys.stderr)
+            return 130
+    return 0
+
+
+def _run(argv: list[str]) -> None:
+    # argparse would take the rewards -1,0 for a flag.
+    joined = re.sub(r"--rewards\0(?=-[\d.])", "--rewards=", "\0".join(argv)).split("\0") if argv else []
+    parser = build_parser()
+    options, others = parser.parse_known_args(joined)
+    if others and options.command != "train":
+        raise CurriError(f"curri {options.command} does not take {others[0]!r}. See curri {options.command} --help.")
+    options.argv, options.others = argv, others
+    sys.path.append("")  # For a judge given as module:function, in the working folder.
+    with contextlib.redirect_stdout(sys.stderr if options.json else sys.stdout):
+        result = import_module(f"curri_plugins.cli.{options.command}").run(options)
+    if result is not None:
+        print(json.dumps(result[0], indent=1) if options.json else result[1])

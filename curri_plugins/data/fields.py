@@ -1,6 +1,7 @@
 """Finding a value in a record, and reading it as text or as a score."""
 
 import math
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -8,6 +9,16 @@ from curri_plugins.errors import CurriError
 from curri_plugins.plugins.protocols import Row, Text
 
 MISSING: Any = object()
+
+DIFFICULTY_COLUMNS = ("prompt_complexity", "distinguishability")
+"""What `curri score` adds, and the curriculum uses by default."""
+
+_NO_SCORE = ("", "-", "na", "n/a", "#n/a", "none", "null")
+_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "observation": "tool", "function_call": "assistant"}
+
+
+class DecimalCommaText(str):
+    """A cell of a file that is separated by semicolons, in which a comma in a number is the decimal mark."""
 
 
 def normal(key: Any) -> str:
@@ -39,9 +50,7 @@ def first_of(record: Row, paths: Iterable[str]) -> Any:
 
 
 def as_text(value: Any, what: str) -> Text:
-    if isinstance(value, str):
-        return value
-    if isinstance(value, int | float) and not isinstance(value, bool):
+    if isinstance(value, str | int | float) and not isinstance(value, bool):
         return str(value)
     messages = [value] if isinstance(value, Mapping) else value
     if not isinstance(messages, list) or not messages:
@@ -53,6 +62,8 @@ def _as_message(value: Any, what: str) -> dict[str, Any]:
     # Arrow gives every message the keys of all, as nulls, and chat templates test whether a key is there.
     items = value.items() if isinstance(value, Mapping) else ()
     message = {normal(key): item for key, item in items if item is not None}
+    if "role" not in message and {"from", "value"} <= message.keys():
+        return {"role": _SHAREGPT_ROLES.get(role := normal(message["from"]), role), "content": message["value"]}
     if not isinstance(message.get("role"), str) or not message.keys() & {"content", "tool_calls"}:
         raise CurriError(f"each message of {what} needs a 'role' and a 'content', but one is {value!r:.80}.")
     return {"content": "", **message, "role": normal(message["role"])}
@@ -60,12 +71,25 @@ def _as_message(value: Any, what: str) -> dict[str, Any]:
 
 def as_score(value: Any, what: str) -> float | None:
     """None where there is none. A number typed as text counts as the number."""
-    if value is None or (isinstance(value, str) and not value.strip()):
+    if value is None or (isinstance(value, str) and normal(value) in _NO_SCORE):
         return None
+    number = _with_decimal_point(value, what) if isinstance(value, str) else value
     try:
-        score = float(value)
+        score = float(number)
     except (TypeError, ValueError, OverflowError):
         raise CurriError(f"{what} is {value!r:.80}, which is not a number.") from None
     if not math.isfinite(score):
         raise CurriError(f"{what} is {value!r}. A score must be finite: correct it, or remove the row.")
     return score
+
+
+def difficulty_of(record: Row) -> dict[str, float | None]:
+    return {name: as_score(record[name], name) for name in DIFFICULTY_COLUMNS if name in record}
+
+
+def _with_decimal_point(typed: str, what: str) -> str:
+    """A leading apostrophe is how a spreadsheet marks a number as text."""
+    text = typed.strip().removeprefix("'").replace("\N{MINUS SIGN}", "-")
+    if re.fullmatch(r"[+-]?[1-9]\d{0,2},\d{3}", text) and not isinstance(typed, DecimalCommaText):
+        raise CurriError(f"{what} is {typed!r}, and its comma may mark decimals or thousands. Write it with a point.")
+    return text.replace(",", ".")

@@ -21,10 +21,14 @@ PAIRINGS: dict[str, Callable[[int], Iterable[tuple[int, int]]]] = {
 }
 
 
+def check_response_count(count: int) -> None:
+    if count > MOST_RESPONSES:
+        raise CurriError(f"a prompt has {count} responses, and the limit is {MOST_RESPONSES}. Keep fewer.")
+
+
 def pair_up(ranking: Ranking, pairing: str) -> Iterator[Pair]:
     """Ties are among the pairs: the caller counts them as it drops them."""
-    if len(ranking.responses) > MOST_RESPONSES:
-        raise CurriError(f"a prompt has {len(ranking.responses)} responses, and the limit is {MOST_RESPONSES}.")
+    check_response_count(len(ranking.responses))
     best_first = sorted(ranking.responses, key=lambda response: -response[1])
     record = ranking.record
     if pairing == "list":

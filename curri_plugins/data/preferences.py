@@ -6,7 +6,7 @@ from typing import Any
 
 from datasets import Dataset
 
-from curri_plugins.data.fields import MISSING, as_score, lookup
+from curri_plugins.data.fields import MISSING, as_score, difficulty_of, lookup
 from curri_plugins.data.pairing import LIST, PAIRINGS, pair_up
 from curri_plugins.data.records import Records
 from curri_plugins.data.sources import read_source
@@ -16,8 +16,8 @@ from curri_plugins.plugins.protocols import Pair, Ranking, ReadingContext, Row, 
 from curri_plugins.plugins.registry import OURS, catalogue
 from curri_plugins.plugins.resolve import Plugin, Spec, resolve
 
-# These shape the prompt's tokens or its place in the grid, so they are never left behind.
-_ALWAYS_KEPT = ("tools", "chat_template_kwargs", "prompt_complexity")
+# These shape the prompt's tokens or its place in a report, so they are never left behind.
+_ALWAYS_KEPT = ("tools", "chat_template_kwargs", "category")
 
 
 def load_preferences(
@@ -28,6 +28,7 @@ def load_preferences(
     split: str | None = None,
     keep: Sequence[str] = (),
     reader: Spec | None = None,
+    chat: bool = False,
 ) -> Dataset:
     """Read preference data as `prompt`, `chosen`, `rejected` and, where known, `score_chosen` and `score_rejected`.
 
@@ -41,13 +42,16 @@ def load_preferences(
         split: Of a source that has several. By default `"train"`.
         keep: Other columns to carry over.
         reader: A reader plugin. By default, the one that recognises the first row.
+        chat: Make plain text into chat messages, so that the model's chat template is applied.
     """
     check_choice("pairs", pairs, PAIRINGS)
-    records = Records(read_source(source, split), columns)
+    records = Records(read_source(source, split, columns), columns)
+    if reader is None and pairs == "list" and {"responses", "scores"} <= records.first.keys():
+        reader = "scored_responses"  # Our own rows have a pair too.
     plugin = find_reader(records.first) if reader is None else resolve("reader", reader)
     dropped: Counter[str] = Counter()
     items = plugin.instance(records, ReadingContext(lambda reason: dropped.update([reason])))
-    rows = _Rows([keep] if isinstance(keep, str) else keep, dropped)
+    rows = _Rows([keep] if isinstance(keep, str) else keep, dropped, chat)
     with records.locating_errors():
         dataset = build_dataset(rows.of(_pairs(items, pairs, plugin, dropped)))
     report = "; ".join(f"{count:,} {reason}" for reason, count in dropped.most_common())
@@ -64,7 +68,7 @@ def load_preferences(
     return dataset
 
 
-def find_reader(record: Row) -> Plugin:
+def matching_reader(record: Row) -> Plugin | None:
     """Other packages' readers are asked first: they know a narrower layout than ours, if they know it at all."""
     for entry in sorted(catalogue().entries, key=lambda entry: entry.package == OURS):
         if entry.kind != "reader":
@@ -76,10 +80,16 @@ def find_reader(record: Row) -> Plugin:
             continue
         if plugin.instance.matches(record):
             return plugin
+    return None
+
+
+def find_reader(record: Row) -> Plugin:
+    if plugin := matching_reader(record):
+        return plugin
     raise CurriError(
         f"No reader knows a layout with the columns {list(record)}. Say which is which, as in "
         "columns={'prompt': ..., 'chosen': ..., 'rejected': ...} or "
-        "columns={'prompt': ..., 'responses': ..., 'response': ..., 'score': ...}."
+        "columns={'prompt': ..., 'response': ..., 'score': ...}, with 'responses' too if a row has a list of them."
     )
 
 
@@ -98,8 +108,8 @@ def _pairs(items: Iterable[Pair | Ranking], pairing: str, reader: Plugin, droppe
 
 
 class _Rows:
-    def __init__(self, keep: Sequence[str], dropped: Counter[str]) -> None:
-        self.keep, self._dropped = keep, dropped
+    def __init__(self, keep: Sequence[str], dropped: Counter[str], chat: bool) -> None:
+        self.keep, self._dropped, self._chat = keep, dropped, chat
         self.scored = self.contrary = 0
 
     def of(self, pairs: Iterable[Pair]) -> Iterator[Row]:
@@ -110,7 +120,7 @@ class _Rows:
                 self._dropped[reason] += 1
                 continue
             row: dict[str, Any] = {"prompt": pair.prompt, "chosen": pair.chosen, "rejected": pair.rejected}
-            has_messages = any(isinstance(text, list) for text in row.values())
+            has_messages = self._chat or any(isinstance(text, list) for text in row.values())
             if is_chat not in (None, has_messages):
                 raise CurriError("plain text and chat messages are mixed. Make every row one or the other.")
             if is_chat := has_messages:
@@ -124,6 +134,7 @@ class _Rows:
                 row["scores"] = [float(score) for _, score in listed]
             kept = {name: lookup(pair.record, name) for name in self.keep}
             kept |= {name: pair.record[name] for name in _ALWAYS_KEPT if pair.record.get(name) is not None}
+            kept |= difficulty_of(pair.record)
             yield row | {name: value for name, value in kept.items() if value is not MISSING and name not in row}
 
 

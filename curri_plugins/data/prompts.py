@@ -6,9 +6,9 @@ from typing import Any
 
 from datasets import Dataset
 
-from curri_plugins.data.fields import as_text, first_of, normal
-from curri_plugins.data.preferences import find_reader
-from curri_plugins.data.readers.scored import PROMPT
+from curri_plugins.data.fields import as_text, difficulty_of, first_of, normal
+from curri_plugins.data.preferences import matching_reader
+from curri_plugins.data.readers.scored import PROMPT, prompt_of
 from curri_plugins.data.records import Records
 from curri_plugins.data.sources import Located, read_source
 from curri_plugins.data.table import build_dataset
@@ -16,11 +16,11 @@ from curri_plugins.errors import CurriError, warn
 from curri_plugins.plugins.protocols import ReadingContext, Row
 from curri_plugins.seeds import digest
 
-_PROMPT_PATHS = (*PROMPT, "turns.0")
+_ONLY_PROMPTS = ("turns.0", "text")
 _REPLACED = ("prompt", "chosen", "rejected", "score_chosen", "score_rejected")
 
 
-def online_dataset(prompts: Any, *, split: str | None = None) -> Dataset:
+def online_dataset(prompts: Any, *, split: str | None = None, columns: Mapping[str, str] | None = None, chat: bool = False) -> Dataset:
     """Make prompts into a data set that `DPOTrainer` accepts, for `OnlineSamplingCallback` to fill with pairs.
 
     Args:
@@ -28,10 +28,12 @@ def online_dataset(prompts: Any, *, split: str | None = None) -> Dataset:
             other columns are kept for the judge. A `.txt` file has one a line. Of preference data, the distinct
             prompts are taken.
         split: Of a source that has several. By default `"train"`.
+        columns: Our names to yours: `{"prompt": "question.text"}`.
+        chat: Make plain text into chat messages, so that the model's chat template is applied.
     """
     dropped: Counter[str] = Counter()
     spellings: dict[str, str] = {}
-    records = Records(_as_rows(read_source(prompts, split), spellings), None)
+    records = Records(_as_rows(read_source(prompts, split, columns), spellings), columns)
 
     def rows() -> Iterator[Row]:
         is_chat = None
@@ -39,12 +41,14 @@ def online_dataset(prompts: Any, *, split: str | None = None) -> Dataset:
             if not row["prompt"]:
                 dropped["empty prompts"] += 1
                 continue
+            if chat and isinstance(row["prompt"], str):
+                row = {**row, "prompt": [{"role": "user", "content": row["prompt"]}]}
             if is_chat not in (None, isinstance(row["prompt"], list)):
                 raise CurriError("plain text and chat messages are mixed. Make every prompt one or the other.")
             is_chat = isinstance(row["prompt"], list)
             blank = [{"role": "assistant", "content": ""}] if is_chat else ""
             others = {spellings.get(name, name): value for name, value in row.items() if name not in _REPLACED}
-            yield {"prompt": row["prompt"], "chosen": blank, "rejected": blank, **others}
+            yield {"prompt": row["prompt"], "chosen": blank, "rejected": blank, **others, **difficulty_of(row)}
 
     with records.locating_errors():
         dataset = build_dataset(rows())
@@ -65,18 +69,13 @@ def _as_rows(located: Located, spellings: dict[str, str]) -> Located:
 
 def _prompt_rows(records: Records, dropped: Counter[str]) -> Iterator[Row]:
     first = records.first
-    has_prompt = any(path.split(".")[0] in first for path in _PROMPT_PATHS)
-    if has_prompt and "chosen" not in first and not isinstance(first.get("prompt"), Mapping):
+    if (reader := matching_reader(first)) is None:
+        if not first.keys() & {*PROMPT, "turns", "text"}:
+            raise CurriError(f"there is no 'prompt' among the columns {list(first)}. Name the one that is, with columns=.")
         for record in records:
-            prompt = first_of(record, _PROMPT_PATHS)
+            prompt = prompt_of(record) or first_of(record, _ONLY_PROMPTS)
             yield {**record, "prompt": prompt and as_text(prompt, "prompt")}
         return
-    try:
-        reader = find_reader(first)
-    except CurriError:
-        raise CurriError(
-            f"there is no 'prompt' among the columns {list(first)}. Rename the one that holds it."
-        ) from None
     seen = set()
     for item in reader.instance(records, ReadingContext(lambda reason: dropped.update([reason]))):
         if (key := digest(item.prompt)) in seen:
@@ -84,3 +83,8 @@ def _prompt_rows(records: Records, dropped: Counter[str]) -> Iterator[Row]:
         else:
             seen.add(key)
             yield {**item.record, "prompt": item.prompt}
+
+
+def holds_preferences(source: Any, split: str | None = None, columns: Mapping[str, str] | None = None) -> bool:
+    """Whether `source` is for `load_preferences`, rather than only prompts."""
+    return matching_reader(Records(_as_rows(read_source(source, split, columns), {}), columns).first) is not None

@@ -11,7 +11,8 @@ from curri_plugins.errors import CurriError, suggest
 from curri_plugins.plugins.protocols import Row
 
 _OF_A_RESPONSE = ("response", "score", "rank")
-TARGETS = ("prompt", "chosen", "rejected", "score_chosen", "score_rejected", "responses", "scores", *_OF_A_RESPONSE)
+_OF_A_PAIR = ("chosen", "rejected", "score_chosen", "score_rejected")
+TARGETS = ("prompt", "system", "category", *_OF_A_PAIR, "responses", "scores", *_OF_A_RESPONSE)
 
 
 class Records:
@@ -60,6 +61,8 @@ class Records:
     def _renamed(self, record: dict[str, Any], is_first: bool) -> Row:
         found = {target: lookup(record, path) for target, path in self._columns.items()}
         renamed = record | {target: None if value is MISSING else value for target, value in found.items()}
+        if "rank" in found and "score" not in found:  # A score would come first.
+            renamed.pop("score", None)
         for target, path in self._columns.items():
             if found[target] is not MISSING:
                 continue

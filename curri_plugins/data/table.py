@@ -48,7 +48,7 @@ def _unspool(spool: str, columns: tuple[str, ...]) -> Iterator[Row]:
 
 def _kind(value: Any) -> str:
     if not isinstance(value, list):
-        return type(value).__name__
+        return "str" if isinstance(value, str) else type(value).__name__
     if all(
         isinstance(item, dict) and item.keys() == _MESSAGE.keys() and type(item["content"]) is str for item in value
     ):

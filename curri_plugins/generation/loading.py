@@ -44,7 +44,7 @@ class Guest:
             raise CurriError(f"The {role} was not loaded by name, so its tokenizer is unknown. Pass that too.")
         is_name = isinstance(tokenizer, str | os.PathLike)
         self.model = model
-        self.tokenizer = _load(f"{role}'s tokenizer", AutoTokenizer, tokenizer) if is_name else tokenizer
+        self.tokenizer = load_tokenizer(role, tokenizer) if is_name else tokenizer
         self._device = None if device is None else torch.device(device)
         self._home = model.device
         # A quantised model, or one spread over devices, stays where its owner put it.
@@ -69,6 +69,10 @@ def load_models(role: str, model: Any, tokenizer: Any = None) -> Models:
     if is_ours:
         guest.arrive()
     return Models(Network(guest.model), None, Codec(guest.tokenizer, guest.model))
+
+
+def load_tokenizer(role: str, name: Any) -> Any:
+    return _load(f"{role}'s tokenizer", AutoTokenizer, name)
 
 
 def _load(role: str, auto_class: Any, name: str | os.PathLike[str], **options: Any) -> Any:

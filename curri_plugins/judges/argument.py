@@ -2,6 +2,8 @@
 
 import difflib
 import os
+import pkgutil
+import re
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +22,11 @@ def resolve_judge(judge: Any) -> Plugin:
         )
     if isinstance(judge, list | tuple):
         return resolve("judge", "weighted", judges=judge)
+    if isinstance(judge, str) and re.fullmatch(r"[\w.]{2,}:[\w.]+", judge):
+        try:
+            judge = pkgutil.resolve_name(judge)
+        except (ImportError, AttributeError, ValueError) as error:
+            raise CurriError(f"The judge {judge!r} cannot be imported as module:function: {error}") from error
     if _is_reward_model(judge):
         return resolve("judge", "reward_model", model=os.fspath(judge) if isinstance(judge, os.PathLike) else judge)
     return resolve("judge", judge)

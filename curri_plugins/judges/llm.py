@@ -90,7 +90,8 @@ class Comparing(_LanguageModelJudge):
         groups = defaultdict(list)
         for place, group in enumerate(completion_groups or map(str, prompts)):
             groups[group].append(place)
-        texts = [*map(plain_text, completions)]
+        # A completion of several turns keeps its roles.
+        texts = [text if isinstance(text, list) and text[1:] else plain_text(text) for text in completions]
         duels = [duel for places in groups.values() for duel in itertools.permutations(places, 2)]
         questions = [self._template.fill(prompt=prompts[a], first=texts[a], second=texts[b]) for a, b in duels]
         first_wins = dict(zip(duels, self._verdicts.get(questions, self._ask), strict=True))

@@ -98,8 +98,8 @@ class RewardModel:
         with self._padding_token({ids[-1] for ids in sequences}) as padding:
             inputs = {"input_ids": tokens.masked_fill(tokens < 0, padding), "attention_mask": (tokens >= 0).long()}
             logits = self._model(**inputs).logits.float()
-        if logits.shape[1] == 1:
-            return logits[:, 0]
+        if logits.shape[1] == 1 or self._model.config.problem_type == "multi_label_classification":
+            return logits[:, self._label]
         others = [label for label in range(logits.shape[1]) if label != self._label]
         return logits[:, self._label] - logits[:, others].logsumexp(1)
 

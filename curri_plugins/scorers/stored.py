@@ -2,8 +2,13 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
+import numpy as np
+
+from curri_plugins.curriculum.grid import Scores
+from curri_plugins.data.fields import as_score
 from curri_plugins.errors import CurriError
 from curri_plugins.plugins.protocols import Row, ScoringContext
 
@@ -12,6 +17,7 @@ class Length:
     """The number of tokens in the prompt or, where a row has no prompt of its own, in the whole text."""
 
     cheap = True
+    uses_model = False
 
     def __call__(self, rows: Sequence[Row], context: ScoringContext) -> list[float]:
         return [len(_tokens(row, context)) for row in rows]
@@ -21,6 +27,7 @@ class Column:
     """The number in a column of the data set."""
 
     cheap = True
+    uses_model = False
 
     def __init__(self, column: str) -> None:
         if not isinstance(column, str):
@@ -28,26 +35,38 @@ class Column:
         self.columns = (column,)
 
     def __call__(self, rows: Sequence[Row], context: ScoringContext) -> list[Any]:
-        return [row[self.columns[0]] for row in rows]
+        return [_number(row[self.columns[0]]) for row in rows]
+
+    def of_columns(self, values: Scores) -> Scores:
+        return values
 
 
 class ScoreGap:
     """|score_chosen − score_rejected|."""
 
     cheap = True
+    uses_model = False
     columns = ("score_chosen", "score_rejected")
 
     def __call__(self, rows: Sequence[Row], context: ScoringContext) -> list[float]:
-        return [_gap(row["score_chosen"], row["score_rejected"]) for row in rows]
+        numbers = [[_number(row[column]) for row in rows] for column in self.columns]
+        # NaN for what is no number: the caller knows the row's, and reports it.
+        arrays = [np.array([v if isinstance(v, int | float) else np.nan for v in some], float) for some in numbers]
+        return self.of_columns(*arrays).tolist()
+
+    def of_columns(self, chosen: Scores, rejected: Scores) -> Scores:
+        # To 12 digits: 0.3 − 0.1 and 0.9 − 0.7 differ in their last bits, but are a tie that no bin edge should split.
+        with np.errstate(invalid="ignore"):
+            gaps = np.abs(chosen - rejected)
+            scale = 10.0 ** (11 - np.floor(np.log10(gaps.clip(min=1e-200))))
+            return np.round(gaps * scale) / scale
 
 
-def _gap(chosen: Any, rejected: Any) -> float:
-    try:
-        gap = abs(float(chosen) - float(rejected))
-    except (TypeError, ValueError):
-        return math.nan  # The caller knows the row's number, and reports it.
-    # 0.3 − 0.1 and 0.9 − 0.7 differ in their last bits, but are a tie that no bin edge should split.
-    return float(f"{gap:.12g}")
+def _number(value: Any) -> Any:
+    """A sheet's numbers are text. Anything else is left to the caller, who knows the row's number."""
+    with suppress(CurriError):
+        return as_score(value, "") if isinstance(value, str) else value
+    return value
 
 
 def _tokens(row: Row, context: ScoringContext) -> Sequence[int]:

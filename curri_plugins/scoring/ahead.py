@@ -1,13 +1,15 @@
 """Scoring prompts before there is a trainer."""
 
 import os
+from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from datasets import Dataset
 from transformers import AutoModelForCausalLM
 
+from curri_plugins.data.fields import DIFFICULTY_COLUMNS
 from curri_plugins.errors import CurriError
-from curri_plugins.generation.loading import load_models
+from curri_plugins.generation.loading import load_models, load_tokenizer
 from curri_plugins.generation.models import Models
 from curri_plugins.generation.network import Network
 from curri_plugins.generation.text import Codec
@@ -15,7 +17,6 @@ from curri_plugins.plugins.resolve import Plugin, Spec, resolve
 from curri_plugins.scoring.context import Services
 from curri_plugins.scoring.scores import Scoring
 
-COLUMN = "prompt_complexity"
 
 
 def score_prompts(
@@ -43,7 +44,7 @@ def score_prompts(
     if not len(dataset):
         raise CurriError("score_prompts was given a data set with no rows.")
     plugin = resolve("prompt_scorer", scorer)
-    return with_scores(dataset, COLUMN, plugin, open_scoring(model, tokenizer, seed, cache_dir))
+    return with_scores(dataset, DIFFICULTY_COLUMNS[0], plugin, open_scoring(model, tokenizer, seed, cache_dir, [plugin]))
 
 
 def with_scores(dataset: Dataset, column: str, scorer: Plugin, scoring: Scoring) -> Dataset:
@@ -51,11 +52,20 @@ def with_scores(dataset: Dataset, column: str, scorer: Plugin, scoring: Scoring)
     return unscored.add_column(column, scoring.score(scorer, unscored))
 
 
-def open_scoring(model: Any, tokenizer: Any, seed: int, cache_dir: str | os.PathLike[str] | None) -> Scoring:
+def open_scoring(model: Any, tokenizer: Any, seed: int, cache_dir: str | os.PathLike[str] | None, scorers: Sequence[Plugin | None]) -> Scoring:
     """With no model, only a scorer that needs none will work."""
     if model is None:
         return Scoring(Services(_no_model, _no_model, seed), None, cache_dir)
-    models = load_models("model", model, tokenizer)
+    needs_weights = any(
+        scorer and scorer.trait("uses_model", True) for scorer in scorers
+    )
+    if isinstance(model, str | os.PathLike) and tokenizer is None and not needs_weights:
+        codec = Codec(load_tokenizer("model", model))
+        return Scoring(Services(_no_model, lambda: codec, seed), codec.tokenizer, cache_dir)
+    return scoring_with(load_models("model", model, tokenizer), seed, cache_dir)
+
+
+def scoring_with(models: Models, seed: int, cache_dir: str | os.PathLike[str] | None) -> Scoring:
     return Scoring(Services(lambda: models, lambda: models.codec, seed), models.codec.tokenizer, cache_dir)
 
 

@@ -20,6 +20,7 @@ from curri_plugins.plugins import calls
 from curri_plugins.plugins.protocols import Row
 from curri_plugins.plugins.resolve import Plugin
 from curri_plugins.cache import Cache
+from curri_plugins.scorers.stored import Column, ScoreGap
 from curri_plugins.scoring.context import Services
 from curri_plugins.seeds import derive_seed, digest
 from curri_plugins.weights.fingerprint import fingerprint
@@ -34,9 +35,13 @@ class Scoring:
     tokenizer: Any
     cache_dir: str | os.PathLike[str] | None = None
 
-    def score(self, scorer: Plugin, dataset: Dataset) -> Scores:
-        """Every rank calls this with the same rows, and gets the same scores."""
+    def score(self, scorer: Plugin | None, dataset: Dataset) -> Scores:
+        """Every rank calls this with the same rows, and gets the same scores. With no scorer, all are 0."""
+        if scorer is None:
+            return np.zeros(len(dataset))
         inputs = select_inputs(scorer, dataset)
+        if (scores := _at_once(scorer, inputs)) is not None:
+            return scores
         if scorer.trait("cheap"):
             context = self.services.context(self.tokenizer)
             scores = np.concatenate([calls.score(scorer, rows, context, numbers) for numbers, rows in _read(inputs)])
@@ -105,6 +110,17 @@ class Scoring:
                 f"While scoring {things}: " + "; ".join(f"{count} {what}" for what, count in oddities.items()) + "."
             )
         return scores
+
+
+def _at_once(scorer: Plugin, inputs: Dataset) -> Scores | None:
+    """The stored scorers can take whole columns. Anything but finite numbers is left to be reported row by row."""
+    if not isinstance(scorer.instance, Column | ScoreGap):
+        return None
+    table = inputs.with_format("arrow")[:] if inputs.format["type"] is None else None
+    columns = [table[name].to_numpy() for name in scorer.instance.columns] if table is not None else []
+    if not columns or not all(column.dtype.kind in "iuf" and np.isfinite(column).all() for column in columns):
+        return None
+    return scorer.instance.of_columns(*(column.astype(np.float64) for column in columns))
 
 
 def _fill_abstentions(scorer: Plugin, scores: Scores) -> Scores:

@@ -12,7 +12,7 @@ from curri_plugins.online.pairs import LABELS
 from curri_plugins.online.sampling import OnlineSettings
 from curri_plugins.plugins.resolve import Spec, resolve
 from curri_plugins.trainer import reference, soft_labels
-from curri_plugins.trainer.curriculum import CurriculumSettings
+from curri_plugins.scoring.axes import CurriculumSettings
 from curri_plugins.trainer.member import Member
 from curri_plugins.trainer.packing import Packing
 from curri_plugins.trainer.reuse import Reuse
@@ -53,24 +53,7 @@ class CurriculumCallback(Member):
         cache_dir: str | os.PathLike[str] | None = None,
     ) -> None:
         super().__init__()
-        if not isinstance(grid, list | tuple) or len(grid) != 2:
-            raise CurriError(f"grid={grid!r} must be two numbers of bins, as in (3, 3).")
-        for bins in grid:
-            check_count("grid", bins)
-            check_number("grid", bins, 1, 100)
-        check_choice("pacing", pacing, PACINGS)
-        check_number("smoothing", smoothing, 0, 1)
-        check_choice("ties", ties, ("last", "spread"))
-        self._settings = CurriculumSettings(
-            prompt_scorer=resolve("prompt_scorer", prompt_scorer),
-            pair_scorer=None if pair_scorer == "auto" else resolve("pair_scorer", pair_scorer),
-            ordering=resolve("ordering", ordering),
-            grid=(int(grid[0]), int(grid[1])),
-            pacing=pacing,
-            smoothing=float(smoothing),
-            ties=ties,
-            cache_dir=cache_dir,
-        )
+        self._settings = CurriculumSettings.of(prompt_scorer, pair_scorer, ordering, grid, pacing, smoothing, ties, cache_dir)
 
     def _wish(self, wishes: Wishes) -> None:
         wishes.curriculum = self._settings

@@ -19,36 +19,13 @@ from curri_plugins.plugins import calls
 from curri_plugins.plugins.protocols import Cell
 from curri_plugins.plugins.registry import catalogue
 from curri_plugins.plugins.resolve import Plugin, resolve
-from curri_plugins.scoring.ahead import COLUMN
+from curri_plugins.scoring.axes import CurriculumSettings
 from curri_plugins.scoring.context import Services
 from curri_plugins.scoring.scores import Scoring, select_inputs
 from curri_plugins.seeds import derive_seed, stream
 from curri_plugins.trainer.setup import Setup
 
 SCORES_FILE = "scores.safetensors"
-
-
-@dataclass(frozen=True)
-class CurriculumSettings:
-    prompt_scorer: Plugin
-    pair_scorer: Plugin | None
-    """None for `"auto"`."""
-    ordering: Plugin
-    grid: tuple[int, int]
-    pacing: str
-    smoothing: float
-    ties: str
-    cache_dir: str | os.PathLike[str] | None
-
-    def describe(self) -> dict[str, Any]:
-        described = {
-            name: value.describe() if isinstance(value, Plugin) else value for name, value in vars(self).items()
-        }
-        return {name: value for name, value in described.items() if name != "cache_dir"}
-
-    @property
-    def plugins(self) -> list[Plugin]:
-        return [plugin for plugin in (self.prompt_scorer, self.pair_scorer, self.ordering) if plugin]
 
 
 class Curriculum:
@@ -59,8 +36,8 @@ class Curriculum:
         self._scoring = Scoring(
             services, getattr(setup.processing_class, "tokenizer", setup.processing_class), settings.cache_dir
         )
-        self._prompt_scorer = self._choose_prompt_scorer() if settings.grid[0] > 1 else None
-        self._pair_scorer = self._choose_pair_scorer(is_online, has_pairs) if settings.grid[1] > 1 else None
+        self._prompt_scorer = self._choose_prompt_scorer()
+        self._pair_scorer = self._choose_pair_scorer(is_online, has_pairs)
         for scorer in (self._prompt_scorer, None if is_online else self._pair_scorer):
             if scorer:
                 select_inputs(scorer, setup.dataset)
@@ -89,7 +66,7 @@ class Curriculum:
         """Traverse the scored pairs over `steps`. Online, `rows` gives each pair's row in the data set."""
         settings, setup = self._settings, self._setup
         complexity = self._scores["prompts"] if rows is None else self._scores["prompts"][rows]
-        grid = self._grid(complexity, self._scores["pairs"], round)
+        grid = settings.build_grid(complexity, self._scores["pairs"], self._pair_scorer, setup.order_seed, round)
         cells = {cell: grid.cells[cell] for cell in self._order(grid, round)}
         schedule = build_schedule(
             cells,
@@ -101,6 +78,8 @@ class Curriculum:
         )
         description = {"round": round, **plan.describe(grid, schedule, complexity, self._scores["pairs"])}
         setup.log.traversal(description)
+        if rows is None and setup.is_dpo:
+            setup.log.examples({cell: setup.dataset.with_format(None)[int(cells[cell][0])] for cell in cells})
         title = "Curriculum" if round is None else f"Curriculum of round {round}"
         ranks.notify(
             f"{title}: {len(complexity):,} rows, a {grid.shape[0]} x {grid.shape[1]} grid, {len(steps):,} steps, "
@@ -115,9 +94,7 @@ class Curriculum:
 
     def _score(self, axis: str, scorer: Plugin | None, dataset: Dataset) -> None:
         stored = self._scores.get(axis)
-        if scorer is None:
-            self._scores[axis] = np.zeros(len(dataset))
-        elif stored is None or scorer.trait("cheap"):
+        if stored is None or scorer is None or scorer.trait("cheap"):
             self._scores[axis] = self._scoring.score(scorer, dataset)
         if stored is not None and not np.array_equal(stored, self._scores[axis]):
             raise CurriError(f"The checkpoint was made with other data: the {scorer} now gives other scores.")
@@ -129,49 +106,21 @@ class Curriculum:
         with global_generators_seeded(derive_seed(self._setup.order_seed, "ordering", round)):
             return calls.order(self._settings.ordering, list(grid.cells), self._setup.order_seed)
 
-    def _grid(self, complexity: Scores, distinguishability: Scores, round: int | None) -> Grid:
-        shape = (self._settings.grid[0], self._settings.grid[1] if self._pair_scorer else 1)
-        if self._pair_scorer and self._settings.ties == "spread":
-            return build_grid_spreading_ties(
-                complexity, distinguishability, shape, stream(self._setup.order_seed, round)
-            )
-        ties = int((distinguishability == 0).sum())
-        if ties and self._pair_scorer and self._pair_scorer.name != "column" and round in (None, 1):
-            ranks.warn(
-                f"{ties:,} of the {len(complexity):,} pairs are ties. They count as hardest, so training would end on "
-                "noise. Pass ties='spread' to share them over all stages, or drop them, as load_preferences does."
-            )
-        return build_grid(complexity, distinguishability, shape)
-
-    def _choose_prompt_scorer(self) -> Plugin:
-        scorer = self._settings.prompt_scorer
-        if scorer.name != "perplexity_spread":
-            return scorer
-        if not scorer.options and COLUMN in self._setup.dataset.column_names:
-            ranks.notify(f"Using the data set's {COLUMN} column instead of sampling.")
-            return resolve("prompt_scorer", "column", column=COLUMN)
-        if scorer.trait("uses_model") and not getattr(self._setup.model, "can_generate", lambda: False)():
+    def _choose_prompt_scorer(self) -> Plugin | None:
+        scorer, model = self._settings.choose_prompt_scorer(self._setup.dataset.column_names), self._setup.model
+        if scorer and scorer.trait("uses_model") and not getattr(model, "can_generate", lambda: False)():
             raise CurriError(
-                f"perplexity_spread samples from the model, which a {type(self._setup.model).__name__} cannot do. "
-                "Add the scores beforehand with score_prompts(dataset, language_model), or use prompt_scorer='length'."
+                f"{scorer.name} samples from the model, which a {type(model).__name__} cannot do. Add the scores "
+                "beforehand with score_prompts(dataset, language_model), or use prompt_scorer='length'."
             )
         return scorer
 
     def _choose_pair_scorer(self, is_online: bool, has_pairs: bool) -> Plugin | None:
-        if not has_pairs:
+        if not has_pairs and self._settings.grid[1] > 1:
             reason = "With resample_every='step' there is no pair to score ahead, so the curriculum has one axis"
             if self._settings.pair_scorer is not None:
                 raise CurriError(f"{reason}. Remove pair_scorer, or sample in rounds.")
             ranks.notify(f"{reason}: it orders the prompts.")
             return None
-        if self._settings.pair_scorer is not None:
-            return self._settings.pair_scorer
-        score_gap = resolve("pair_scorer", "score_gap")
-        if is_online or set(score_gap.trait("columns")) <= set(self._setup.dataset.column_names):
-            return score_gap
-        others = ", ".join(name for name in catalogue().names("pair_scorer") if name != "score_gap")
-        ranks.warn(
-            "The data set has no score_chosen and score_rejected for score_gap, so the curriculum has one axis, prompt "
-            f"complexity. For the second, choose a pair_scorer ({others}); or pass grid=({self._settings.grid[0]}, 1)."
-        )
-        return None
+        columns = ("score_chosen", "score_rejected") if is_online else self._setup.dataset.column_names
+        return self._settings.choose_pair_scorer(columns)

@@ -91,6 +91,8 @@ class Member(TrainerCallback, ExportableState):
     def on_log(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self._led and self._led.trainer is None:
             self._led.add_metrics(kwargs["logs"], state.log_history[-1])
+        if self._led and self._led.run:
+            self._led.run.setup.log.copy_log(state.log_history[-1])
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self._led:

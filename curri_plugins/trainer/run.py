@@ -16,7 +16,7 @@ from curri_plugins.plugins import calls
 from curri_plugins.plugins.resolve import Plugin
 from curri_plugins.seeds import derive_seed
 from curri_plugins.trainer import checkpoint, feed
-from curri_plugins.trainer.curriculum import SCORES_FILE, Curriculum, CurriculumSettings
+from curri_plugins.trainer.curriculum import SCORES_FILE, Curriculum
 from curri_plugins.trainer.reuse import REUSE_FILE, Reuse
 from curri_plugins.trainer.rounds import ROUND_FILE, Preempted, Rounds
 from curri_plugins.trainer.setup import Setup
@@ -141,7 +141,9 @@ class Run:
             ranks.notify(f"The checkpoint was made without our callbacks. They start now, at step {step + 1}.")
         if self.wishes.reference_policy:
             setup.log.metrics.setdefault("reference_updates", 0)
-        setup.log.open(self.wishes.describe() | {"max_steps": setup.timeline.max_steps, "seed": setup.args.seed})
+        about = {"max_steps": setup.timeline.max_steps, "seed": setup.args.seed}
+        about["model"] = getattr(setup.model, "name_or_path", None) or None
+        setup.log.open(self.wishes.describe() | about, setup.state.log_history)
 
         rows = [prompt.number for prompt in self.steps.prompts] if self.steps else None
         steps = range(min(self._first_step, setup.timeline.max_steps - 1), setup.timeline.max_steps)

@@ -1,18 +1,19 @@
 """What a run tells the world: its metrics, and the files in `output_dir/_curri`."""
 
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 from curri_plugins import files, ranks
+from curri_plugins.plugins.protocols import Cell, Row
 
-FOLDER = "_curri"  # Hub pushes skip names that begin with an underscore.
+_SHOWN = ("prompt", "chosen", "rejected", "score_chosen", "score_rejected")
 
 
 class RunLog:
     def __init__(self, args: Any) -> None:
-        self.folder = Path(args.output_dir, FOLDER)
+        self.folder = Path(args.output_dir, files.RUN_FOLDER)
         self.writes: bool = args.should_save
         """Whether this process writes files: the first, or under `save_on_each_node` the first of each node."""
         self.appends = self._is_first_on_its_disk()
@@ -25,11 +26,13 @@ class RunLog:
         self._events: list[files.Record] = []
         self._traversals: list[files.Record] = []
 
-    def open(self, settings: files.Record) -> None:
+    def open(self, settings: files.Record, history: list[files.Record]) -> None:
         """Write the files as they stand at this step: empty, or as in the checkpoint."""
         self._settings = settings
         if self.appends:
             files.write_lines(self.folder / "events.jsonl", self._events)
+            files.write_lines(self.folder / "metrics.jsonl", map(_numbers, history))
+            (self.folder / "examples.jsonl").unlink(missing_ok=True)
         self._write_plan()
 
     def write(self, action: Callable[..., None], *arguments: Any) -> None:
@@ -40,6 +43,16 @@ class RunLog:
         self._events.append({"event": kind, "step": step, **details})
         if self.appends:
             files.append_lines(self.folder / "events.jsonl", self._events[-1:])
+
+    def copy_log(self, entry: files.Record) -> None:
+        """The trainer keeps its logs in memory and in checkpoints only, where a report cannot count on them."""
+        if self.appends:
+            files.append_lines(self.folder / "metrics.jsonl", [_numbers(entry)])
+
+    def examples(self, rows: Mapping[Cell, Row]) -> None:
+        if self.appends:
+            records = ({"cell": cell} | {name: row.get(name) for name in _SHOWN} for cell, row in rows.items())
+            files.write_lines(self.folder / "examples.jsonl", records)
 
     def forget(self, kind: str, step: int) -> None:
         self._events = [event for event in self._events if (event["event"], event["step"]) != (kind, step)]
@@ -84,3 +97,7 @@ class RunLog:
         ranks.gather(None)  # All have looked.
         marker.unlink(missing_ok=True)
         return is_first
+
+
+def _numbers(entry: files.Record) -> files.Record:
+    return {name: value for name, value in entry.items() if isinstance(value, int | float)}

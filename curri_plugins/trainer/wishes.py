@@ -9,7 +9,7 @@ from curri_plugins.errors import CurriError
 from curri_plugins.online.picking import PairSettings
 from curri_plugins.online.sampling import OnlineSettings
 from curri_plugins.plugins.resolve import Plugin
-from curri_plugins.trainer.curriculum import CurriculumSettings
+from curri_plugins.scoring.axes import CurriculumSettings
 from curri_plugins.trainer.reuse import Reuse
 from curri_plugins.trainer.setup import Setup
 from curri_plugins.weights.moving import MovingReference

@@ -1,11 +1,13 @@
 """OpenAssistant's conversation trees, flat or nested. Sibling replies are ranked, and rank 0 is the best."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from curri_plugins.data.fields import as_text, normal
 from curri_plugins.data.readers.scored import score_of
+from curri_plugins.data.spool import spooling
 from curri_plugins.errors import CurriError
 from curri_plugins.plugins.protocols import Ranking, ReadingContext, Row
 
@@ -39,19 +41,26 @@ class Messages:
         return {"message_id", "role", "text"} <= record.keys()
 
     def __call__(self, records: Iterable[Row], context: ReadingContext) -> Iterator[Ranking]:
-        messages: dict[Any, tuple[Any, _Message]] = {}
-        for record in records:
-            if record["message_id"] in messages:
-                context.drop("repeated messages")
-            else:
-                messages[record["message_id"]] = (record.get("parent_id"), _Message.read(record))
-        for parent, message in messages.values():
-            if parent in messages:
-                messages[parent][1].replies.append(message)
-        roots = [message for parent, message in messages.values() if parent in (None, "")]
-        for root in roots:
-            yield from _rankings(root, [], context)
-        for _ in range(len(messages) - sum(map(_size, roots))):
+        places: dict[Any, int] = {}
+        replies: defaultdict[Any, list[Any]] = defaultdict(list)
+        with spooling() as spool:
+            for record in records:
+                if record["message_id"] in places:
+                    context.drop("repeated messages")
+                    continue
+                places[record["message_id"]] = spool.add(vars(_Message.read(record)))
+                parent = record.get("parent_id")
+                replies[None if parent == "" else parent].append(record["message_id"])
+
+            def tree(name: Any, depth: int) -> _Message:
+                _check_depth(depth)
+                message = _Message(**spool.get(places.pop(name)))
+                message.replies = [tree(reply, depth + 1) for reply in replies.pop(name, ())]
+                return message
+
+            for root in replies.pop(None, ()):
+                yield from _rankings(tree(root, 1), [], context)
+        for _ in places:
             context.drop("messages whose conversation is incomplete")
 
 

@@ -1,10 +1,13 @@
-"""One pair a row: TRL's formats, plain or chat, with or without a prompt; and UltraFeedback's binarised files."""
+"""One pair a row: TRL's formats, plain or chat, with or without a prompt; and their many relatives."""
 
 import re
 from collections.abc import Iterable, Iterator
 
 from curri_plugins.data.fields import as_score, as_text, first_of
+from curri_plugins.data.readers.scored import PROMPT, prompt_of
 from curri_plugins.plugins.protocols import Pair, ReadingContext, Row, Text
+
+_SCORE_NAMES = ("score_{}", "{}_score", "{}_rating", "{}-rating", "metadata.score_{}")
 
 _TRANSCRIPT_TURN = "\n\nAssistant:"
 
@@ -20,13 +23,20 @@ class Pairs:
             if record.get("chosen") is None or record.get("rejected") is None:
                 context.drop("pairs without both responses")
                 continue
-            prompt = None if record.get("prompt") is None else as_text(record["prompt"], "prompt")
+            prompt = None if first_of(record, PROMPT) is None else prompt_of(record)
             texts = _split(prompt, as_text(record["chosen"], "chosen"), as_text(record["rejected"], "rejected"))
             score_chosen, score_rejected = (
-                as_score(first_of(record, (f"score_{side}", f"metadata.score_{side}")), f"score_{side}")
+                as_score(first_of(record, [name.format(side) for name in _SCORE_NAMES]), f"score_{side}")
                 for side in ("chosen", "rejected")
             )
             yield Pair(*texts, score_chosen, score_rejected, record)
+
+
+def is_in_trls_format(row: Row) -> bool:
+    """Whether `DPOTrainer` and `score_gap` would find in it all that `Pairs` does."""
+    others = {*PROMPT, "system"} if "prompt" not in row else set()
+    others |= {name.format("chosen") for name in _SCORE_NAMES[1:]} if "score_chosen" not in row else set()
+    return {"chosen", "rejected"} <= row.keys() and first_of(row, others) is None
 
 
 def _split(prompt: Text | None, chosen: Text, rejected: Text) -> tuple[Text, Text, Text]:

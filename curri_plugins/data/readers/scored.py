@@ -5,12 +5,12 @@ from typing import Any
 
 from curri_plugins.data.fields import as_score, as_text, first_of, normal
 from curri_plugins.errors import CurriError
-from curri_plugins.plugins.protocols import Ranking, ReadingContext, Row
+from curri_plugins.plugins.protocols import Ranking, ReadingContext, Row, Text
 
-PROMPT = ("prompt", "instruction", "question")
+PROMPT = ("prompt", "instruction", "question", "conversations", "input")
 _LIST = ("responses", "completions", "answers")
 _TEXT = ("response", "text", "answer", "completion", "content")
-_SCORE = ("score", "fine-grained_score", "overall_score", "reward", "rating")
+SCORE = ("score", "fine-grained_score", "overall_score", "reward", "rating", "helpfulness")
 _BESIDE = {"scores": "score", "rewards": "score", "ratings": "score", "ranks": "rank"}
 
 
@@ -29,14 +29,27 @@ class ScoredResponses:
                     context.drop("responses without a text or a score")
                 else:
                     responses.append((as_text(text, "a response"), score))
-            prompt = first_of(record, PROMPT)
-            yield Ranking("" if prompt is None else as_text(prompt, "prompt"), responses, record)
+            yield Ranking(prompt_of(record), responses, record)
+
+
+def prompt_of(record: Row) -> Text:
+    """Empty if there is none. A `system` column, even a blank one, makes it a chat."""
+    value = first_of(record, PROMPT)
+    prompt = "" if value is None or value == [] else as_text(value, "prompt")
+    # Alpaca's layout has the task in two parts.
+    if isinstance(prompt, str) and prompt == record.get("instruction") and isinstance(record.get("input"), str):
+        prompt = f"{prompt}\n\n{record['input']}" if record["input"] else prompt
+    if not prompt or "system" not in record:
+        return prompt
+    messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    has_own = messages[0]["role"] == "system" or not record["system"]
+    return messages if has_own else [{"role": "system", "content": as_text(record["system"], "system")}, *messages]
 
 
 def score_of(response: Row) -> float | None:
     """A rank becomes a score by its sign: the lowest rank is the best."""
     if "score" in response or "rank" not in response:
-        return as_score(response["score"] if "score" in response else first_of(response, _SCORE), "a score")
+        return as_score(response["score"] if "score" in response else first_of(response, SCORE), "a score")
     rank = as_score(response["rank"], "a rank")
     return None if rank is None else 0.0 - rank
 

@@ -1,0 +1,54 @@
+"""`curri evaluate`."""
+
+import argparse
+import inspect
+import re
+from pathlib import Path
+from typing import Any
+
+from curri_plugins import files
+from curri_plugins.cli.flags import given
+from curri_plugins.errors import CurriError, notify
+from curri_plugins.evaluation.evaluate import evaluate
+from curri_plugins.report.figures import evaluation_rows
+from curri_plugins.report.runs import EVALUATIONS
+from curri_plugins.seeds import digest
+
+
+def run(options: argparse.Namespace) -> tuple[Any, str]:
+    model = Path(options.model)
+    checkpoint = re.fullmatch(r"checkpoint-(\d+)", model.resolve().name)
+    folder = (model.resolve().parent if checkpoint else model) / files.RUN_FOLDER
+    settings = files.read_json(folder / "plan.json")["settings"] if (folder / "plan.json").exists() else {}
+    if settings and not any(model.glob("*config.json")):
+        raise CurriError(f"No model is saved in {model}. Name one of its checkpoints, or call trainer.save_model().")
+    if not (baseline := getattr(options, "baseline", settings.get("model"))):
+        raise CurriError(f"{model} does not say which model it was trained from. Name one with --baseline.")
+    if not (data := options.data or ((folder / files.HELD_OUT).exists() and str(folder / files.HELD_OUT))):
+        raise CurriError("Name the data to evaluate on, or train with --test_size to hold some out.")
+    chosen = given(options, *(inspect.signature(evaluate).parameters.keys() - {"model", "baseline", "data"}))
+    chosen = _axes_of(settings.get("curriculum")) | chosen
+    notify(f"Evaluating {model} against {baseline}, on {data}.")
+    step = int(checkpoint[1]) if checkpoint else settings.get("max_steps")
+    result = {"model": options.model, "baseline": baseline, "data": data, "step": step}
+    result |= evaluate(options.model, baseline, data, **chosen)
+
+    rows = evaluation_rows(result)
+    width = max(len(title) for title, _ in rows)
+    lines = [re.sub(r"[\x00-\x1f\x7f-\x9f]", " ", f"{title:{width}}  {text}") for title, text in rows]
+    if "output" in options or model.is_dir():
+        # Another judge or baseline gets a file of its own, and a rerun replaces its own.
+        kind = digest(data, baseline, result.get("judge"), result["prompts"], result["temperature"])[:6]
+        name = f"{checkpoint[0] if checkpoint else 'final'}-{Path(data).name.partition('.')[0]}-{kind}.json"
+        files.write_json(path := Path(getattr(options, "output", folder / EVALUATIONS / name)), result)
+        lines.append(f"Wrote {path}")
+    return result, "\n".join(lines)
+
+
+def _axes_of(curriculum: dict[str, Any] | None) -> dict[str, Any]:
+    """The run's grid, and its prompt scorer if that needs nothing but the baseline."""
+    if not curriculum:
+        return {}
+    scorer = curriculum["prompt_scorer"]
+    stands_alone = scorer["name"] in ("perplexity_spread", "length") and not scorer.keys() & {"scoring_model", "generator"}
+    return {"grid": curriculum["grid"]} | ({"prompt_scorer": scorer} if stands_alone else {})

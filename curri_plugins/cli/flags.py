@@ -1,0 +1,199 @@
+"""Our flags, by command. They are spelt as TRL's are, with underscores, and take hyphens too. This needs no torch."""
+
+import argparse
+import re
+from typing import Any
+
+from curri_plugins.errors import CurriError
+
+
+def structured(text: str) -> Any:
+    """A name or a whole number as it is; or a dict or a list, in YAML or JSON."""
+    if text.lstrip().startswith(("{", "[")):
+        try:
+            return load_yaml(text, "The value")
+        except CurriError as error:
+            raise argparse.ArgumentTypeError(str(error)) from None
+    return int(text) if text.isdecimal() else text
+
+
+def load_yaml(text: str | bytes, what: str) -> Any:
+    import yaml
+
+    class Loader(yaml.SafeLoader):  # type: ignore[misc]
+        """Reads 1e-3 as a number, which YAML 1.1 does not."""
+
+    Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+]?[\d.]+[eE][-+]?\d+$"), [*"-+.0123456789"])
+    try:
+        return yaml.load(text, Loader)
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        # Not the error's own text, which quotes the line: it may hold a key.
+        where = f" in line {mark.line + 1}" if (mark := getattr(error, "problem_mark", None)) else ""
+        raise CurriError(f"{what} is not valid YAML{where}: {getattr(error, 'problem', 'unreadable')}.") from None
+
+
+class Flags:
+    """One group of a command's flags. One without a default is left out of the options unless it is given."""
+
+    def __init__(self, parser: argparse.ArgumentParser, title: str) -> None:
+        self._group = parser.add_argument_group(title)
+
+    def add(self, name: str, summary: str, kind: Any = structured, *aliases: str, **more: Any) -> None:
+        shown = f" (default: {more['default']})" if more.get("default") not in (None, False) else ""
+        form = {"action": "store_true"} if kind is bool else {"type": kind, "metavar": more.pop("metavar", "X")}
+        settings = {"dest": name, "default": argparse.SUPPRESS} | form | more
+        self._group.add_argument(f"--{name}", *aliases, help=summary + shown, **settings)
+        if "_" in name:
+            hidden = settings | {"default": argparse.SUPPRESS, "help": argparse.SUPPRESS}
+            self._group.add_argument(f"--{name.replace('_', '-')}", **hidden)
+
+
+DATA = ("pairs", "columns", "reader", "chat")
+CURRICULUM = ("prompt_scorer", "pair_scorer", "ordering", "grid", "pacing", "smoothing", "ties", "cache_dir")
+DRAWING = ("labels", "reward_scale", "resample_every")
+ONLINE = ("sampler", "judge", "generator", "max_new_tokens", "temperature", "top_k", "top_p", "missing_eos_penalty")
+TRAINING = (
+    *(*DATA, *CURRICULUM, *DRAWING, *ONLINE),
+    *("reference_policy", "picker", "label_column", "listwise", "test_size", "no_curriculum", "no_packing"),
+)
+"""All that `curri train` adds to TRL's."""
+
+
+def given(options: argparse.Namespace, *names: str) -> dict[str, Any]:
+    return {name: getattr(options, name) for name in names if hasattr(options, name)}
+
+
+def _data(parser: argparse.ArgumentParser, pairs: bool = True) -> Flags:
+    flags = Flags(parser, "data")
+    flags.add("columns", "our names to yours: '{prompt: question.text, score: grade}'")
+    flags.add("chat", "make plain text into chat messages", bool)
+    if pairs:
+        flags.add("pairs", "from ranked responses: top (default), best_worst, adjacent, all or list")
+        flags.add("reader", "a reader plugin (default: by the columns)")
+    return flags
+
+
+def _scorers(parser: argparse.ArgumentParser) -> Flags:
+    flags = Flags(parser, "curriculum; a plugin is a name, or '{name: ..., option: ...}'")
+    flags.add("prompt_scorer", "how hard a prompt is (default: perplexity_spread)")
+    flags.add("pair_scorer", "how clear a preference is (default: auto)")
+    flags.add("cache_dir", "(default: $CURRI_CACHE, or in the Hugging Face cache)", str, metavar="DIR")
+    return flags
+
+
+def _curriculum(parser: argparse.ArgumentParser) -> Flags:
+    flags = _scorers(parser)
+    flags.add("grid", "bins of prompt complexity and of distinguishability (default: 3 3)", int, nargs=2, metavar="N")
+    flags.add("ordering", "the path through the grid (default: sum_pd)")
+    flags.add("pacing", "proportional (default) or equal")
+    flags.add("smoothing", "share of a stage in which the previous cell fades out (default: 0.1)", float)
+    flags.add("ties", "last (default) or spread")
+    return flags
+
+
+def _model(flags: Flags) -> None:
+    flags.add("model_name_or_path", "the model that training starts from", str, "--model", metavar="MODEL")
+
+
+def score(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("data", help="a file, a folder or a hub name")
+    flags = Flags(parser, "scoring")
+    _model(flags)
+    flags.add("output", "a .jsonl or .parquet file (default: DATA's name with .scored.jsonl)", str, metavar="FILE")
+    flags.add("seed", "as in training", int, default=42, metavar="N")
+    _data(parser).add("split", "(default: train)", str)
+    _scorers(parser)
+
+
+def plan(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("data", nargs="?", help="a file, a folder or a hub name (default: the config's dataset_name)")
+    flags = Flags(parser, "the run, as in TRL")
+    flags.add("config", "the YAML file that curri train will get", str, metavar="FILE")
+    _model(flags)
+    flags.add("per_device_train_batch_size", "(default: 8)", int, metavar="N")
+    flags.add("gradient_accumulation_steps", "(default: 1)", int, metavar="N")
+    flags.add("num_processes", "(default: 1)", int, metavar="N")
+    flags.add("num_train_epochs", "(default: 3)", float, metavar="N")
+    flags.add("max_steps", "in place of epochs", int, metavar="N")
+    flags.add("max_length", "rows whose prompt fills it are dropped (default: 1024)", int, metavar="N")
+    flags.add("seed", "(default: 42)", int, metavar="N")
+    data = _data(parser)
+    data.add("split", "(default: train)", str)
+    data.add("test_size", "the share of prompts to hold out", float)
+    _curriculum(parser)
+
+
+def train(parser: argparse.ArgumentParser) -> None:
+    flags = Flags(parser, "the run; every other flag of `trl dpo` works too")
+    flags.add("config", "a YAML file with any of TRL's flags and ours", str, metavar="FILE")
+    flags.add("no_packing", "take the stock forward pass", bool)
+    flags.add("reference_policy", "kl_adaptive (default), per_stage, interval or fixed")
+    _data(parser).add("test_size", "hold out this share of the prompts, as _curri/held_out.jsonl", float)
+    _curriculum(parser).add("no_curriculum", "shuffle the rows", bool)
+    flags = Flags(parser, "online sampling, which --judge turns on")
+    flags.add("judge", "a reward model, a judge plugin, module:function, or a list of them")
+    flags.add("sampler", "(default: mix_p)")
+    flags.add("generator", "(default: local)")
+    flags.add("max_new_tokens", "(default: 128)", int, metavar="N")
+    flags.add("temperature", "(default: 0.7)", float)
+    flags.add("top_k", "(default: none)", int, metavar="N")
+    flags.add("top_p", "(default: none)", float)
+    flags.add("missing_eos_penalty", "off the reward of a response that was cut off", float)
+    flags = Flags(parser, "stored scores, and labels")
+    flags.add("picker", "draw each pass's pairs from stored responses: mix_p, mix_r, uniform or best_worst")
+    flags.add("listwise", "LiPO's loss on each prompt's whole list", bool)
+    flags.add("labels", "soft, sampled or hard (default: soft with --judge or --picker, else hard)")
+    flags.add("label_column", "holds the probability that chosen is better", str)
+    flags.add("reward_scale", "from a gap in reward to log-odds (default: 1)", float)
+    flags.add("resample_every", "epoch (default), step, or a number of epochs")
+
+
+def evaluate(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", help="a run's output_dir, one of its checkpoints, or any model")
+    parser.add_argument("data", nargs="?", help="prompts or preferences (default: those that the run held out)")
+    flags = Flags(parser, "evaluation")
+    flags.add("judge", "a reward model, a judge plugin, module:function, or a list of them")
+    flags.add("baseline", "(default: the model that the run started from)", str, metavar="MODEL")
+    flags.add("limit", "use only so many prompts", int, metavar="N")
+    flags.add("max_new_tokens", "(default: 256)", int, metavar="N")
+    flags.add("max_length", "of a prompt with its answer (default: 2048)", int, metavar="N")
+    flags.add("temperature", "(default: 0.1)", float)
+    flags.add("seed", "(default: 42)", int, metavar="N")
+    flags.add("output", "a JSON file (default: in the run's _curri/evaluations)", str, metavar="FILE")
+    flags = Flags(parser, "safety")
+    flags.add("safety_classifier", "a sequence classifier, for the share of safe answers", metavar="MODEL")
+    flags.add("safe_label", "its class for safe text")
+    flags.add("unsafe_label", "or its class for unsafe text")
+    flags.add("safety_labels", "texts labelled safe or unsafe, for the models to classify", str, metavar="FILE")
+    _data(parser, pairs=False).add("split", "(default: train)", str)
+    _scorers(parser).add("grid", "for the figures by cell; 1 1 for none (default: 3 3)", int, nargs=2, metavar="N")
+
+
+def report(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("runs", nargs="+", metavar="RUN_DIR", help="a trainer's output_dir; several are compared")
+    Flags(parser, "report").add("output", "(default: the first run's _curri/report.html)", str, metavar="FILE")
+
+
+def bandit(parser: argparse.ArgumentParser) -> None:
+    flags = Flags(parser, "the bandit")
+    flags.add("rewards", "as in 0,0.5,1; a semicolon starts another context (default: drawn from 0 to 1)", str)
+    flags.add("arms", "of a random bandit (default: 20)", int, metavar="N")
+    flags.add("contexts", "of a random bandit (default: 1)", int, metavar="N")
+    flags.add("samplers", "also uniform_part, mix_r_guided and mix_p_guided", str, default="unif,mix_r,mix_p,mix_p_star")
+    flags.add("beta", "DPO's", float, default=3.0)
+    flags.add("steps", "how many", int, default=10, metavar="N")
+    flags.add("learning_rate", "(default: 1 / (beta^2 * arms))", float)
+    flags.add("noise", "the scale of the gradient's noise", float, default=0.0)
+    flags.add("seed", "of the rewards and the noise (default: 0)", int, default=0, metavar="N")
+    flags.add("output", "the plot (default: bandit.png, or none with --json)", str, metavar="FILE")
+
+
+def demo(parser: argparse.ArgumentParser) -> None:
+    flags = Flags(parser, "demo")
+    flags.add("quick", "a shorter run, to see that all works", bool, default=False)
+    flags.add("output_dir", "where the run's files go", str, default="runs/demo", metavar="DIR")
+    flags.add("seed", "of the run", int, default=42, metavar="N")
+
+
+def plugins(parser: argparse.ArgumentParser) -> None:
+    """It has none."""

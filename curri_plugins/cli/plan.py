@@ -1,0 +1,129 @@
+"""`curri plan`."""
+
+import argparse
+import math
+import textwrap
+from typing import Any
+
+import numpy as np
+
+from curri_plugins.cli import flags, inputs
+from curri_plugins.curriculum import advice, plan
+from curri_plugins.curriculum.grid import Grid, Scores
+from curri_plugins.curriculum.schedule import build_schedule
+from curri_plugins.data.fields import DIFFICULTY_COLUMNS
+from curri_plugins.data.preferences import load_preferences
+from curri_plugins.errors import CurriError, check_count, check_number, notify, warn
+from curri_plugins.generation.text import Codec, plain_text
+from curri_plugins.plugins import calls
+from curri_plugins.plugins.resolve import resolve
+from curri_plugins.scoring.ahead import open_scoring
+from curri_plugins.scoring.axes import CurriculumSettings
+from curri_plugins.trainer.timeline import Timeline
+
+# TRL's defaults.
+_RUN = {
+    "per_device_train_batch_size": 8,
+    "gradient_accumulation_steps": 1,
+    "num_processes": 1,
+    "num_train_epochs": 3.0,
+    "max_steps": -1,
+    "max_length": 1024,
+    "seed": 42,
+}
+
+
+def run(options: argparse.Namespace) -> tuple[Any, str]:
+    dataset = _read(options)
+    settings = CurriculumSettings.of(**flags.given(options, *flags.CURRICULUM))
+    model = getattr(options, "model_name_or_path", None)
+    prompt_scorer = settings.choose_prompt_scorer(dataset.column_names)
+    pair_scorer = settings.choose_pair_scorer(dataset.column_names)
+    is_by_length = prompt_scorer is not None and prompt_scorer.name == "length"
+    if model is None and prompt_scorer and (is_by_length or not (prompt_scorer.options or "prompt_scorer" in options)):
+        notify("With no --model, a prompt's length in characters stands in for its complexity.")
+        prompt_scorer, is_by_length = resolve("prompt_scorer", _Characters()), True
+    scoring = open_scoring(model, None, options.seed, settings.cache_dir, [prompt_scorer, pair_scorer])
+    dataset, lengths = _measure(dataset, model and scoring.services.codec(), options.max_length)
+    distinguishability, complexity = (scoring.score(scorer, dataset) for scorer in (pair_scorer, prompt_scorer))
+
+    seed, timeline = getattr(options, "data_seed", options.seed), _timeline(options, len(dataset))
+    grid = settings.build_grid(complexity, distinguishability, pair_scorer, seed, None)
+    cells = {cell: grid.cells[cell] for cell in calls.order(settings.ordering, list(grid.cells), seed)}
+    sizes = timeline.step_sizes(range(timeline.max_steps))
+    schedule = build_schedule(cells, sizes, pacing=settings.pacing, smoothing=settings.smoothing, seed=seed)
+    result = plan.describe(grid, schedule, complexity, distinguishability)
+    result["examples"] = _examples(grid, dataset, complexity, distinguishability)
+    result["warnings"] = advice.warnings_about(grid, timeline.step_rows, complexity, None if is_by_length else lengths)
+
+    lines = [
+        f"{len(dataset):,} pairs, a {grid.shape[0]} x {grid.shape[1]} grid, {timeline.max_steps:,} steps of "
+        f"{timeline.step_rows}, in the order {settings.ordering.name}.",
+        plan.render(result),
+        "\nFrom the corners:",
+    ]
+    for example in result["examples"]:
+        last = example["prompt"] if isinstance(example["prompt"], str) else plain_text(example["prompt"][-1:])
+        excerpt = textwrap.shorten(last[:1000], 100, placeholder=" ...")
+        lines.append(f"  ({example['cell'][0]},{example['cell'][1]})  {excerpt!r}")
+    return result, "\n".join(lines + [f"\nWarning: {warning}" for warning in result["warnings"]])
+
+
+def _read(options: argparse.Namespace) -> Any:
+    """Also completes `options` from the configuration."""
+    config = inputs.read_config(options)
+    if drawn := [name for name in ("judge", "picker") if config.get(name)]:
+        raise CurriError(f"With a {drawn[0]}, pairs are drawn during the run, and each round prints its own plan.")
+    known = (*_RUN, *flags.DATA, *flags.CURRICULUM, "model_name_or_path", "test_size", "data_seed", "dataloader_drop_last")
+    inputs.fill_in(options, {name: config.get(name) for name in known} | {"split": config.get("dataset_train_split")})
+    inputs.fill_in(options, _RUN | {"max_length": config.get("max_length", _RUN["max_length"]) or math.inf})
+    if not (name := options.data or config.get("dataset_name")):
+        raise CurriError("Name the data, as in `curri plan ranked.csv`, or give a --config with a dataset_name.")
+    dataset = inputs.read_data(name, getattr(options, "split", None), options, config=config.get("dataset_config"))
+    if "prompt" not in dataset.column_names:
+        dataset = load_preferences(dataset)
+    return inputs.hold_out(dataset, options.test_size, options.seed)[0] if "test_size" in options else dataset
+
+
+class _Characters:
+    cheap = True
+    uses_model = False
+    columns = ("prompt",)
+
+    def __call__(self, rows: Any, context: Any) -> list[int]:
+        return [len(plain_text(row["prompt"])) for row in rows]
+
+
+def _measure(dataset: Any, codec: Codec | None, max_length: float) -> tuple[Any, Scores]:
+    """The rows that TRL will keep, and the lengths of their prompts."""
+    if codec is None:
+        return dataset, np.array([len(plain_text(prompt)) for prompt in dataset["prompt"]], dtype=float)
+    lengths = np.array([len(codec.encode(row)) for row in dataset], dtype=float)
+    if not len(kept := np.flatnonzero(lengths < max_length)):
+        raise CurriError(f"Every prompt fills --max_length {max_length}. Raise it.")
+    if len(kept) < len(dataset):
+        warn(f"TRL will drop {len(dataset) - len(kept):,} rows whose prompt fills max_length={max_length}.")
+    return dataset.select(kept), lengths[kept]
+
+
+def _timeline(options: argparse.Namespace, rows: int) -> Timeline:
+    for setting in ("per_device_train_batch_size", "gradient_accumulation_steps", "num_processes"):
+        check_count(setting, getattr(options, setting))
+    check_number("num_train_epochs", options.num_train_epochs, above=True)
+    batch = options.per_device_train_batch_size * options.num_processes
+    step_rows = batch * options.gradient_accumulation_steps
+    rows -= rows % batch if getattr(options, "dataloader_drop_last", False) and rows >= batch else 0
+    steps = options.max_steps if options.max_steps > 0 else options.num_train_epochs * math.ceil(rows / step_rows)
+    check_number("the rows over all steps", steps * min(rows, step_rows), 0, 1e8)
+    return Timeline(math.ceil(steps), rows, step_rows, 1)
+
+
+def _examples(grid: Grid, dataset: Any, complexity: Scores, distinguishability: Scores) -> list[dict[str, Any]]:
+    """Of each corner cell, the row with its median complexity."""
+    examples = []
+    for cell in advice.corners(grid):
+        rows = grid.cells[cell]
+        row = int(rows[np.argsort(complexity[rows], kind="stable")[len(rows) // 2]])
+        scores = dict(zip(DIFFICULTY_COLUMNS, (float(complexity[row]), float(distinguishability[row])), strict=True))
+        examples.append({"cell": list(cell), "prompt": dataset[row]["prompt"], **scores})
+    return examples

@@ -1,0 +1,57 @@
+"""`curri score`."""
+
+import argparse
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from accelerate import PartialState
+
+from curri_plugins import files, ranks
+from curri_plugins.cli.flags import DATA, given
+from curri_plugins.data.fields import DIFFICULTY_COLUMNS
+from curri_plugins.data.preferences import load_preferences
+from curri_plugins.data.prompts import holds_preferences, online_dataset
+from curri_plugins.errors import CurriError
+from curri_plugins.scoring.ahead import open_scoring, with_scores
+from curri_plugins.scoring.axes import CurriculumSettings
+
+
+def run(options: argparse.Namespace) -> tuple[Any, str] | None:
+    stem = Path(Path(options.data).name.removesuffix(".gz")).stem
+    output = Path(getattr(options, "output", f"{stem}.scored.jsonl"))
+    if output.suffix.lower() not in (".jsonl", ".parquet") or output.resolve() == Path(options.data).resolve():
+        raise CurriError(f"--output {output} must be a .jsonl or .parquet file, other than the data.")
+    PartialState(cpu=not torch.accelerator.is_available())  # Joins the other processes of a launch.
+    settings = CurriculumSettings.of(**given(options, "prompt_scorer", "pair_scorer", "cache_dir"))
+    if "reader" in options or holds_preferences(options.data, **given(options, "split", "columns")):
+        dataset = load_preferences(options.data, **given(options, "split", *DATA))
+        pair_scorer = settings.choose_pair_scorer(set(dataset.column_names) - set(DIFFICULTY_COLUMNS))
+    elif unused := given(options, "pairs", "pair_scorer"):
+        raise CurriError(f"The data holds only prompts, so --{next(iter(unused))} has no effect. Remove it.")
+    else:
+        dataset = online_dataset(options.data, **given(options, "split", *DATA)).remove_columns(["chosen", "rejected"])
+        pair_scorer = None
+    scorers = dict(zip(DIFFICULTY_COLUMNS, (settings.prompt_scorer, pair_scorer), strict=True))
+    model = getattr(options, "model_name_or_path", None)
+    scoring = open_scoring(model, None, options.seed, settings.cache_dir, list(scorers.values()))
+    added = {column: scorer for column, scorer in scorers.items() if scorer}
+    for column, scorer in added.items():
+        dataset = with_scores(dataset, column, scorer, scoring)
+    ranks.on_main(lambda: _write(dataset, output))
+    quantiles = {column: np.quantile(dataset[column][:], [0, 0.5, 1]).tolist() for column in added}
+    lines = [f"  {column}: {low:.4g} to {high:.4g}, median {mid:.4g}" for column, (low, mid, high) in quantiles.items()]
+    ranges = {column: dict(zip(("min", "median", "max"), found, strict=True)) for column, found in quantiles.items()}
+    result = {"output": str(output), "rows": len(dataset), "columns": ranges}
+    return (result, "\n".join([f"Wrote {len(dataset):,} rows to {output}", *lines])) if ranks.is_main() else None
+
+
+def _write(dataset: Any, path: Path) -> None:
+    with files.replacing(path) as scratch:
+        if path.suffix.lower() == ".parquet":
+            dataset.to_parquet(scratch)
+        else:  # Not `to_json`, which rounds numbers and would make ties of close scores.
+            with scratch.open("w", encoding="utf-8") as file:
+                file.writelines(f"{json.dumps(row, ensure_ascii=False)}\n" for row in dataset)

@@ -1,0 +1,1 @@
+"""A model against a baseline, on held-out data."""

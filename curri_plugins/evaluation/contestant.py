@@ -1,0 +1,95 @@
+"""What is asked of the model, and of the baseline: answers, and the likelihood of given ones."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from curri_plugins.cache import Cache
+from curri_plugins.errors import warn
+from curri_plugins.evaluation import resumable
+from curri_plugins.evaluation.questions import Question
+from curri_plugins.generation.draw import Decoding
+from curri_plugins.generation.engine import Engine
+from curri_plugins.generation.likelihood import log_probs
+from curri_plugins.generation.models import Models
+from curri_plugins.generation.rows import Request, fit
+from curri_plugins.generation.text import as_messages
+from curri_plugins.plugins.protocols import Row, Text
+from curri_plugins.seeds import derive_seed, digest
+from curri_plugins.weights.fingerprint import fingerprint
+
+Ids = Sequence[int]
+
+
+@dataclass(frozen=True)
+class Answer:
+    prompt: Text
+    """The conversation so far, with this model's own earlier answers."""
+    text: str
+    token_ids: list[int]
+    truncated: bool
+    kl: float | None
+    """Summed over its positions."""
+
+
+class Contestant:
+    def __init__(self, name: str, models: Models, max_length: int, cache: Cache) -> None:
+        self.name, self.models, self._cache = name, models, cache
+        self._limit = min(filter(None, (max_length, models.context_length)))
+        self.identity = digest(fingerprint(models.policy.module), models.codec.fingerprint())
+
+    def shares_vocabulary(self, other: "Contestant") -> bool:
+        ours, theirs = (
+            (each.models.policy.vocabulary_size, each.models.codec.tokenizer.get_vocab()) for each in (self, other)
+        )
+        return ours == theirs
+
+    def answer(
+        self, questions: Sequence[Question], new_tokens: int, decoding: Decoding, seed: int, kl_to: "Contestant | None"
+    ) -> list[list[Answer]]:
+        """An answer for each turn of each question. Both models get the same random numbers."""
+        codec = self.models.codec
+        engine = Engine(self.models.policy, kl_to.models.policy if kl_to else None, codec.end_tokens)
+        identity = ["answers", self.identity, kl_to and kl_to.identity, vars(decoding)]
+
+        def work(items: list[tuple[Ids, int, int]]) -> list[Any]:
+            requests = [Request(tuple(ids), seed, room) for ids, room, seed in items]
+            responses = engine.sample(requests, decoding, measure_kl=kl_to is not None)
+            return [[r.token_ids, not r.ended, sum(r.kl) if kl_to else None] for r in responses]
+
+        answers: list[list[Answer]] = [[] for _ in questions]
+        for turn in range(1 + max(len(question.later_turns) for question in questions)):
+            numbers = [number for number, question in enumerate(questions) if turn <= len(question.later_turns)]
+            rows = [_continued(questions[number], answers[number]) for number in numbers]
+            fitted = self._fit([(codec.encode(row), new_tokens) for row in rows])
+            seeds = [derive_seed(seed, questions[number].row["prompt"], turn) for number in numbers]
+            items = [(ids, room, own_seed) for (ids, room), own_seed in zip(fitted, seeds, strict=True)]
+            found = resumable.compute(self._cache, f"The {self.name} answers, turn {turn + 1}", identity, items, work)
+            for number, row, (ids, truncated, kl) in zip(numbers, rows, found, strict=True):
+                answers[number].append(Answer(row["prompt"], codec.decode(ids), ids, truncated, kl))
+        return answers
+
+    def log_probs(self, title: str, sequences: Sequence[tuple[Ids, Ids]]) -> list[float]:
+        """Of each response, after its prompt."""
+        fitted = self._fit([(prompt, len(response)) for prompt, response in sequences])
+        items = [(prompt, response[:room]) for (prompt, room), (_, response) in zip(fitted, sequences, strict=True)]
+
+        def work(some: list[tuple[Ids, Ids]]) -> list[float]:
+            return [sum(values) for values in log_probs(self.models.policy, *zip(*some, strict=True))]
+
+        return resumable.compute(self._cache, f"The {self.name} {title}", ["log-probs", self.identity], items, work)
+
+    def _fit(self, wanted: Sequence[tuple[Ids, int]]) -> list[tuple[Ids, int]]:
+        fitted = [fit(prompt, length, self._limit) for prompt, length in wanted]
+        if cut := sum(found != whole for found, whole in zip(fitted, wanted, strict=True)):
+            warn(f"{cut:,} of {len(wanted):,} conversations were cut to {self._limit} tokens. See max_length.")
+        return fitted
+
+
+def _continued(question: Question, answers: Sequence[Answer]) -> Row:
+    if not answers:
+        return question.row
+    last, turn = answers[-1], question.later_turns[len(answers) - 1]
+    if isinstance(last.prompt, str):
+        return {**question.row, "prompt": f"{last.prompt}{last.text}\n\n{turn}"}
+    return {**question.row, "prompt": [*last.prompt, *as_messages(last.text, "assistant"), *as_messages(turn, "user")]}

@@ -1,0 +1,207 @@
+"""`evaluate`."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Any
+
+from curri_plugins.cache import Cache
+from curri_plugins.errors import CurriError, check_count, warn
+from curri_plugins.evaluation import safety
+from curri_plugins.evaluation.contestant import Contestant
+from curri_plugins.evaluation.questions import HeldOut, read_held_out
+from curri_plugins.evaluation.statistics import outcome, rate, rates_by
+from curri_plugins.evaluation.verdicts import Duel, judge_duels
+from curri_plugins.generation.draw import Decoding
+from curri_plugins.generation.loading import load_models, load_tokenizer
+from curri_plugins.judges.argument import resolve_judge
+from curri_plugins.plugins.protocols import Cell
+from curri_plugins.plugins.resolve import Plugin, Spec
+from curri_plugins.scoring.ahead import scoring_with
+from curri_plugins.scoring.axes import CurriculumSettings
+
+_SIDES = ("model", "baseline")
+_SAMPLES_KEPT = 8
+_ROUNDING = 1e-4  # Of a difference between log-probabilities, which must not break a tie.
+
+
+def evaluate(
+    model: Any,
+    baseline: Any,
+    data: Any,
+    judge: Any = None,
+    *,
+    tokenizer: Any = None,
+    split: str | None = None,
+    columns: Mapping[str, str] | None = None,
+    chat: bool = False,
+    limit: int | None = None,
+    max_new_tokens: int = 256,
+    max_length: int = 2048,
+    temperature: float = 0.1,
+    grid: Sequence[int] = (3, 3),
+    prompt_scorer: Spec = "perplexity_spread",
+    pair_scorer: Spec = "auto",
+    safety_classifier: Any = None,
+    safe_label: str | int | None = None,
+    unsafe_label: str | int | None = None,
+    safety_labels: Any = None,
+    seed: int = 42,
+    cache_dir: str | os.PathLike[str] | None = None,
+) -> dict[str, Any]:
+    """Measure `model` against `baseline`, and return the figures as JSON. A rerun reuses all that was computed.
+
+    Args:
+        model: A hub name, a folder (an adapter's too) or an instance.
+        baseline: Likewise. Usually the model that training started from.
+        data: Prompts, as for `online_dataset`; or preferences, which also give the preference accuracy.
+        judge: As in `OnlineSamplingCallback`. Without one, there is no win rate.
+        tokenizer: Of both. By default each has its own.
+        split: As in `load_preferences`.
+        columns: As in `load_preferences`.
+        chat: As in `load_preferences`.
+        limit: Use only so many prompts, drawn at random.
+        max_new_tokens: Of an answer.
+        max_length: Of a prompt with its answer. A longer prompt loses its beginning.
+        temperature: Of the answers.
+        grid: The bins for the figures by cell, over `data`. `(1, 1)` scores nothing.
+        prompt_scorer: As in `CurriculumCallback`. It runs on the baseline.
+        pair_scorer: As in `CurriculumCallback`.
+        safety_classifier: A sequence classifier, or a judge whose reward is above 0 for a safe response.
+        safe_label: The classifier's class for safe responses.
+        unsafe_label: Or else that for unsafe ones.
+        safety_labels: Texts labelled safe or unsafe, for the two models to classify.
+        seed: Of the answers, the bootstrap, and the prompts under `limit`.
+        cache_dir: As in `CurriculumCallback`.
+    """
+    for setting, value in (("max_new_tokens", max_new_tokens), ("max_length", max_length), ("limit", limit)):
+        check_count(setting, 1 if value is None and setting == "limit" else value)
+    if max_new_tokens >= max_length:
+        raise CurriError(f"max_new_tokens={max_new_tokens} leaves no room for a prompt within max_length={max_length}.")
+    if safety_classifier is None and (safe_label, unsafe_label) != (None, None):
+        raise CurriError("safe_label and unsafe_label name a class of safety_classifier. Give that too.")
+    decoding, cache = Decoding(temperature), Cache("evaluation", cache_dir)
+    axes = CurriculumSettings.of(prompt_scorer, pair_scorer, grid=grid, cache_dir=cache_dir)
+    named = model if tokenizer is None else tokenizer
+    template_owner = load_tokenizer("model", named) if isinstance(named, str | os.PathLike) else tokenizer
+    can_chat = template_owner is None or template_owner.chat_template is not None
+    held_out = read_held_out(data, split, columns, chat, can_chat, limit, seed)
+    labelled = None if safety_labels is None else safety.read_labelled(safety_labels)
+    if judge is None and safety_classifier is None and not (held_out.has_pairs or labelled):
+        raise CurriError("The data holds only prompts, so there is nothing to measure without a judge. Give one.")
+    plugin = None if judge is None else resolve_judge(judge)
+    classifier = None if safety_classifier is None else safety.open_classifier(safety_classifier, safe_label, unsafe_label)
+    ours, theirs = (
+        Contestant(side, load_models(side, given, tokenizer), max_length, cache)
+        for side, given in zip(_SIDES, (model, baseline), strict=True)
+    )
+    cells = _find_cells(axes, held_out, theirs, seed) if plugin or held_out.has_pairs else []
+    contest = _Contest(ours, theirs, held_out, cells, cache, seed)
+
+    result: dict[str, Any] = {"prompts": len(held_out.questions), "temperature": temperature}
+    if held_out.has_pairs:
+        result["preference_accuracy"] = contest.preference_accuracy()
+    if plugin or classifier:
+        numbers, turns, duels = contest.answer(max_new_tokens, decoding)
+        result |= _describe_answers(duels)
+        if plugin:
+            result |= contest.judged(plugin, numbers, turns, duels)
+        if classifier:
+            result["safe_share"] = safety.safe_share(classifier, duels, cache)
+    if labelled:
+        result["safety_accuracy"] = {each.name: safety.accuracy(each, labelled) for each in (ours, theirs)}
+        result["safety_accuracy"]["count"] = len(labelled)
+    return result
+
+
+def _find_cells(axes: CurriculumSettings, held_out: HeldOut, baseline: Contestant, seed: int) -> list[Cell]:
+    rows, scoring = held_out.rows, scoring_with(baseline.models, seed, axes.cache_dir)
+    if axes.pair_scorer and not held_out.has_pairs:
+        raise CurriError("The data holds only prompts, so pair_scorer has nothing to score. Remove it.")
+    pair_scorer = axes.choose_pair_scorer(rows.column_names) if held_out.has_pairs else None
+    scores = [scoring.score(scorer, rows) for scorer in (axes.choose_prompt_scorer(rows.column_names), pair_scorer)]
+    cells = axes.build_grid(scores[0], scores[1], pair_scorer, seed, None).cells
+    return [cell for _, cell in sorted((row, cell) for cell, members in cells.items() for row in members)]
+
+
+@dataclass
+class _Contest:
+    ours: Contestant
+    theirs: Contestant
+    held_out: HeldOut
+    cells: list[Cell]
+    """Of each row."""
+    cache: Cache
+    seed: int
+
+    def preference_accuracy(self) -> dict[str, Any]:
+        """How often the implicit reward, log(model / baseline), is higher for the chosen response."""
+        margins = []
+        for each in (self.ours, self.theirs):
+            encode = each.models.codec.encode_pair
+            sequences = [encode(row, row[side]) for row in self.held_out.rows for side in ("chosen", "rejected")]
+            found = each.log_probs("reads the pairs", sequences)
+            margins.append([chosen - rejected for chosen, rejected in zip(found[::2], found[1::2], strict=True)])
+        gains = [ours - theirs for ours, theirs in zip(*margins, strict=True)]
+        values = [outcome(gain if abs(gain) > _ROUNDING else 0) for gain in gains]
+        outcomes = list(zip(self.held_out.question_of_row, values, strict=True))
+        return rate(outcomes, self.seed) | {"by_cell": rates_by(zip(self.cells, outcomes, strict=True), self.seed)}
+
+    def answer(self, new_tokens: int, decoding: Decoding) -> tuple[list[int], list[int], list[Duel]]:
+        """Each duel's question and turn, and the duels."""
+        questions, comparable = self.held_out.questions, self.ours.shares_vocabulary(self.theirs)
+        if not comparable:
+            warn("The model and the baseline have different vocabularies, so there is no KL between them.")
+        ours = self.ours.answer(questions, new_tokens, decoding, self.seed, self.theirs if comparable else None)
+        theirs = self.theirs.answer(questions, new_tokens, decoding, self.seed, None)
+        places = [(number, turn) for number, answers in enumerate(ours) for turn in range(len(answers))]
+        duels = [(questions[number], ours[number][turn], theirs[number][turn]) for number, turn in places]
+        return [number for number, _ in places], [turn + 1 for _, turn in places], duels
+
+    def judged(self, judge: Plugin, numbers: list[int], turns: list[int], duels: list[Duel]) -> dict[str, Any]:
+        verdicts = judge_duels(judge, "Judging", duels, self.cache)
+        rewards = {place: both for place, both in enumerate(verdicts) if both}
+        if not rewards:
+            raise CurriError(f"The {judge} gave no verdict. The answers are cached, so a rerun will be quick.")
+        if unscored := len(duels) - len(rewards):
+            warn(f"The {judge} gave no verdict on {unscored:,} of {len(duels):,} turns. They are left out.")
+        outcomes = {place: (numbers[place], outcome(ours - theirs)) for place, (ours, theirs) in rewards.items()}
+        categories = {place: duels[place][0].category for place in rewards}
+        cells_of: dict[int, set[Cell]] = {}
+        for number, cell in zip(self.held_out.question_of_row, self.cells, strict=True):
+            cells_of.setdefault(number, set()).add(cell)
+
+        def means(places: Sequence[int]) -> dict[str, float]:
+            return {side: fmean(rewards[place][n] for place in places) for n, side in enumerate(_SIDES)}
+
+        breakdowns = {
+            "by_category": rates_by(((categories[place], found) for place, found in outcomes.items()), self.seed),
+            "by_turn": rates_by(((turns[place], found) for place, found in outcomes.items()), self.seed),
+            "by_cell": rates_by(((cell, found) for found in outcomes.values() for cell in cells_of[found[0]]), self.seed),
+        }
+        by_category = {
+            name: means([place for place in rewards if categories[place] == name]) for name in breakdowns["by_category"]
+        }
+        samples = [
+            {"prompt": duels[place][1].prompt, "model": duels[place][1].text, "baseline": duels[place][2].text}
+            | {"rewards": list(rewards[place])}
+            for place in list(rewards)[:_SAMPLES_KEPT]
+        ]
+        return {
+            "judge": judge.describe(),
+            "win_rate": rate(list(outcomes.values()), self.seed) | {"unscored": unscored} | breakdowns,
+            "reward": means(list(rewards)) | {"by_category": by_category},
+            "samples": samples,
+        }
+
+
+def _describe_answers(duels: Sequence[Duel]) -> dict[str, Any]:
+    answers = {"model": [ours for _, ours, _ in duels], "baseline": [theirs for *_, theirs in duels]}
+    lengths = {side: fmean(len(answer.token_ids) for answer in some) for side, some in answers.items()}
+    kls = [answer.kl for answer in answers["model"] if answer.kl is not None]
+    return {
+        "length": lengths,
+        "truncated_share": {side: fmean(answer.truncated for answer in some) for side, some in answers.items()},
+        "kl": {"per_token": fmean(kls) / lengths["model"], "per_sequence": fmean(kls)} if kls else None,
+    }

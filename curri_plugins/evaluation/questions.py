@@ -1,0 +1,67 @@
+"""The held-out data: questions to answer and, where the source has them, pairs to rank."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from datasets import Dataset
+
+from curri_plugins.data.fields import first_of, normal
+from curri_plugins.data.preferences import load_preferences
+from curri_plugins.data.prompts import holds_preferences, online_dataset
+from curri_plugins.errors import CurriError
+from curri_plugins.generation.text import PROMPT_COLUMNS, as_messages
+from curri_plugins.plugins.protocols import Row
+from curri_plugins.seeds import digest, stream
+
+
+@dataclass(frozen=True)
+class Question:
+    row: Row
+    later_turns: list[str]
+    category: str | None
+
+
+@dataclass(frozen=True)
+class HeldOut:
+    questions: list[Question]
+    rows: Dataset
+    """One for each pair, or where there are none for each question."""
+    question_of_row: list[int]
+    has_pairs: bool
+
+
+def read_held_out(
+    source: Any, split: str | None, columns: Mapping[str, str] | None, chat: bool, can_chat: bool, limit: int | None, seed: int
+) -> HeldOut:
+    """Benchmark questions are meant for a chat, so they become one if the model `can_chat`."""
+    has_pairs = holds_preferences(source, split, columns)
+    if has_pairs:
+        rows = load_preferences(source, columns=columns, split=split, chat=chat)
+    else:
+        rows = online_dataset(source, split=split, columns=columns, chat=chat)
+        if can_chat and not chat and {"turns", "skill", "question_id"} & {*map(normal, rows.column_names)}:
+            rows = rows.map(lambda row: {"prompt": as_messages(row["prompt"], "user")}, keep_in_memory=True)
+        rows = rows.remove_columns(["chosen", "rejected"])
+    places: dict[Any, int] = {}
+    owners = [
+        places.setdefault(digest([row.get(column) for column in PROMPT_COLUMNS]) if has_pairs else number, len(places))
+        for number, row in enumerate(rows)
+    ]
+    kept = sorted(stream(seed, "held out").permutation(len(places))[:limit].tolist())
+    renumbered = {place: number for number, place in enumerate(kept)}
+    rows = rows.select([number for number, owner in enumerate(owners) if owner in renumbered])
+    owners = [renumbered[owner] for owner in owners if owner in renumbered]
+    questions: dict[int, Question] = {}
+    for owner, row in zip(owners, rows, strict=True):
+        questions.setdefault(owner, _as_question(row))
+    return HeldOut(list(questions.values()), rows, owners, has_pairs)
+
+
+def _as_question(row: Row) -> Question:
+    record = {normal(name): value for name, value in row.items()}
+    turns, category = record.get("turns") or [], first_of(record, ("category", "skill"))
+    later = turns[1:] if isinstance(turns, list) else []
+    if not all(isinstance(turn, str) for turn in later):
+        raise CurriError(f"turns must be a list of the user's messages as text, not {turns!r:.80}.")
+    return Question(row, later, None if category is None else str(category))

@@ -1,0 +1,50 @@
+"""Having the two models' answers judged."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from curri_plugins.cache import Cache
+from curri_plugins.evaluation import resumable
+from curri_plugins.evaluation.contestant import Answer
+from curri_plugins.evaluation.questions import Question
+from curri_plugins.generation.randomness import global_generators_seeded
+from curri_plugins.generation.text import as_completion, as_messages
+from curri_plugins.plugins import calls
+from curri_plugins.plugins.protocols import Text
+from curri_plugins.plugins.resolve import Plugin
+
+Duel = tuple[Question, Answer, Answer]
+"""One turn: the model's answer, and the baseline's."""
+
+
+def judge_duels(judge: Plugin, title: str, duels: Sequence[Duel], cache: Cache) -> list[tuple[float, float] | None]:
+    """The two rewards; or None, if either is missing."""
+    items = [
+        [(dict(question.row), *_shown(question, answer, judge.trait("compares")), answer.token_ids) for answer in both]
+        for question, ours, theirs in duels
+        for both in [(ours, theirs)]
+    ]
+
+    def work(some: list[Any]) -> list[Any]:
+        if judge.trait("compares"):
+            rows = [row | {"prompt": prompt} for (row, prompt, *_), _ in some]
+            groups = [[(text, ids) for *_, text, ids in duel] for duel in some]
+        else:
+            rows = [row | {"prompt": prompt} for duel in some for row, prompt, *_ in duel]
+            groups = [[(text, ids)] for duel in some for *_, text, ids in duel]
+        with global_generators_seeded(0):
+            rewards = [reward for group in calls.judge_groups(judge, rows, groups) for reward in group]
+        return [None if None in both else both for both in zip(rewards[::2], rewards[1::2], strict=True)]
+
+    with judge.entered():
+        return [both and tuple(both) for both in resumable.compute(cache, title, judge.cache_key(), items, work)]
+
+
+def _shown(question: Question, answer: Answer, is_compared: bool) -> tuple[Text, Text]:
+    """Rivals must have one prompt. After the first turn they have not, so all since then counts as the response."""
+    first = question.row["prompt"]
+    if not is_compared:
+        return answer.prompt, as_completion(answer.text, answer.prompt)
+    if isinstance(answer.prompt, str):
+        return first, answer.prompt[len(first) :] + answer.text
+    return first, [*answer.prompt[len(first) :], *as_messages(answer.text, "assistant")]

@@ -1,0 +1,1 @@
+"""From the files of one or more runs to one page. It needs no torch."""

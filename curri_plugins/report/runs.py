@@ -1,0 +1,82 @@
+"""What a run has left in its folder so far."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from curri_plugins import files
+from curri_plugins.errors import CurriError
+
+EVALUATIONS = "evaluations"
+_PAIRS_SHOWN = 4
+
+
+@dataclass(frozen=True)
+class RunFiles:
+    name: str
+    settings: files.Record
+    traversals: list[files.Record]
+    events: list[files.Record]
+    logs: list[files.Record]
+    pairs: list[files.Record]
+    evaluations: dict[str, files.Record]
+    """By name, the earliest step's first."""
+
+    def series(self, metric: str) -> tuple[list[int], list[float]]:
+        logs = [log for log in self.logs if metric in log]
+        return [log["step"] for log in logs], [log[metric] for log in logs]
+
+    def of_kind(self, kind: str) -> list[files.Record]:
+        return [event for event in self.events if event["event"] == kind]
+
+    @property
+    def step(self) -> int:
+        return max((record["step"] for record in (*self.logs, *self.events)), default=0)
+
+
+def read_run(output_dir: Path, name: str) -> RunFiles:
+    """Also of a run without our callbacks, which has only the trainer's logs to show."""
+    folder = output_dir / files.RUN_FOLDER
+
+    def lines(file: str) -> list[files.Record]:
+        return files.read_lines(folder / file) if (folder / file).exists() else []
+
+    if (folder / "plan.json").exists():
+        plan, logs = files.read_json(folder / "plan.json"), lines("metrics.jsonl")
+    else:
+        state = _trainer_state(output_dir)
+        plan, logs = {"settings": {"max_steps": state["max_steps"]}, "traversals": []}, state["log_history"]
+    found = {path.stem: files.read_json(path) for path in sorted((folder / EVALUATIONS).glob("*.json"))}
+    evaluations = dict(sorted(found.items(), key=lambda item: item[1].get("step") or float("inf")))
+    pairs = lines("examples.jsonl") or _sampled_pairs(folder / "rounds")
+    return RunFiles(name, plan["settings"], plan["traversals"], lines("events.jsonl"), logs, pairs, evaluations)
+
+
+def _trainer_state(output_dir: Path) -> Any:
+    paths = [*output_dir.glob("trainer_state.json"), *output_dir.glob("checkpoint-*/trainer_state.json")]
+    for path in sorted(paths, key=lambda path: -path.stat().st_mtime_ns):
+        try:
+            return json.loads(path.read_bytes())
+        except ValueError:  # It is being written.
+            continue
+    raise CurriError(
+        f"{output_dir} holds no run: it has no {files.RUN_FOLDER}/plan.json and no checkpoint. "
+        "Name the trainer's output_dir."
+    )
+
+
+def _sampled_pairs(folder: Path) -> list[files.Record]:
+    """A few of the first round, and of the latest."""
+    rounds = sorted(folder.glob("round-????.jsonl"))
+    shown = {f"round {int(path.stem[-4:])}": files.read_lines(path, _PAIRS_SHOWN) for path in rounds[:1] + rounds[-1:]}
+    if (folder / "steps.jsonl").exists():
+        steps = files.read_lines(folder / "steps.jsonl")
+        shown = {"first steps": steps[:_PAIRS_SHOWN], "latest steps": steps[_PAIRS_SHOWN:][-_PAIRS_SHOWN:]}
+    return [
+        {"title": title, "prompt": pair["prompt"]}
+        | {side: pair[side]["text"] for side in ("chosen", "rejected")}
+        | {f"score_{side}": pair[side]["reward"] for side in ("chosen", "rejected")}
+        for title, pairs in shown.items()
+        for pair in pairs
+    ]

@@ -1,0 +1,111 @@
+"""From the curriculum's settings and a data set to the scorers of the two axes, and from their scores to the grid."""
+
+import os
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+from curri_plugins import ranks
+from curri_plugins.curriculum.grid import Grid, Scores, build_grid, build_grid_spreading_ties
+from curri_plugins.data.fields import DIFFICULTY_COLUMNS
+from curri_plugins.plugins.registry import catalogue
+from curri_plugins.plugins.resolve import Plugin, Spec, resolve
+from curri_plugins.curriculum.schedule import PACINGS
+from curri_plugins.errors import CurriError, check_choice, check_count, check_number
+from curri_plugins.seeds import stream
+
+
+@dataclass(frozen=True)
+class CurriculumSettings:
+    prompt_scorer: Plugin
+    pair_scorer: Plugin | None
+    """None for `"auto"`."""
+    ordering: Plugin
+    grid: tuple[int, int]
+    pacing: str
+    smoothing: float
+    ties: str
+    cache_dir: str | os.PathLike[str] | None
+
+    @classmethod
+    def of(
+        cls,
+        prompt_scorer: Spec = "perplexity_spread",
+        pair_scorer: Spec = "auto",
+        ordering: Spec = "sum_pd",
+        grid: Sequence[int] = (3, 3),
+        pacing: str = "proportional",
+        smoothing: float = 0.1,
+        ties: str = "last",
+        cache_dir: str | os.PathLike[str] | None = None,
+    ) -> Self:
+        """From the arguments of `CurriculumCallback`."""
+        if not isinstance(grid, list | tuple) or len(grid) != 2:
+            raise CurriError(f"grid={grid!r} must be two numbers of bins, as in (3, 3).")
+        for bins in grid:
+            check_count("grid", bins)
+            check_number("grid", bins, 1, 100)
+        check_choice("pacing", pacing, PACINGS)
+        check_number("smoothing", smoothing, 0, 1)
+        check_choice("ties", ties, ("last", "spread"))
+        return cls(
+            prompt_scorer=resolve("prompt_scorer", prompt_scorer),
+            pair_scorer=None if pair_scorer == "auto" else resolve("pair_scorer", pair_scorer),
+            ordering=resolve("ordering", ordering),
+            grid=(int(grid[0]), int(grid[1])),
+            pacing=pacing,
+            smoothing=float(smoothing),
+            ties=ties,
+            cache_dir=cache_dir,
+        )
+
+    def describe(self) -> dict[str, Any]:
+        described = {
+            name: value.describe() if isinstance(value, Plugin) else value for name, value in vars(self).items()
+        }
+        return {name: value for name, value in described.items() if name != "cache_dir"}
+
+    @property
+    def plugins(self) -> list[Plugin]:
+        return [plugin for plugin in (self.prompt_scorer, self.pair_scorer, self.ordering) if plugin]
+
+    def choose_prompt_scorer(self, columns: Collection[str]) -> Plugin | None:
+        scorer, column = self.prompt_scorer, DIFFICULTY_COLUMNS[0]
+        if self.grid[0] == 1:
+            return None
+        if scorer.name == "perplexity_spread" and not scorer.options and column in columns:
+            ranks.notify(f"Using the data set's {column} column instead of sampling.")
+            return resolve("prompt_scorer", "column", column=column)
+        return scorer
+
+    def choose_pair_scorer(self, columns: Collection[str]) -> Plugin | None:
+        if self.grid[1] == 1:
+            return None
+        if self.pair_scorer is not None:
+            return self.pair_scorer
+        if (column := DIFFICULTY_COLUMNS[1]) in columns:
+            ranks.notify(f"Using the data set's {column} column.")
+            return resolve("pair_scorer", "column", column=column)
+        score_gap = resolve("pair_scorer", "score_gap")
+        if set(score_gap.trait("columns")) <= set(columns):
+            return score_gap
+        others = ", ".join(name for name in catalogue().names("pair_scorer") if name != "score_gap")
+        ranks.warn(
+            "The data set has no score_chosen and score_rejected for score_gap, so the curriculum has one axis, prompt "
+            f"complexity. For the second, choose a pair_scorer ({others}); or pass grid=({self.grid[0]}, 1)."
+        )
+        return None
+
+    def build_grid(
+        self, complexity: Scores, distinguishability: Scores, pair_scorer: Plugin | None, seed: int, round: int | None
+    ) -> Grid:
+        shape = (self.grid[0], self.grid[1] if pair_scorer else 1)
+        if pair_scorer and self.ties == "spread":
+            return build_grid_spreading_ties(complexity, distinguishability, shape, stream(seed, round))
+        ties = int((distinguishability == 0).sum())
+        if ties and pair_scorer and pair_scorer.name != "column" and round in (None, 1):
+            ranks.warn(
+                f"{ties:,} of the {len(complexity):,} pairs are ties. They count as hardest, so training would end on "
+                "noise. Pass ties='spread' to share them over all stages, or drop them, as load_preferences does."
+            )
+        return build_grid(complexity, distinguishability, shape)
