@@ -48,7 +48,7 @@ def train(folder: Path, lora: bool, rank: int, processes: int, port: int, kill: 
 
     gc.freeze()
     torch.set_num_threads(1)
-    sampling._PROMPTS_PER_CHUNK = scores._ROWS_PER_CHUNK = 3  # So that a kill can fall between two chunks.
+    sampling.PROMPTS_PER_CHUNK = scores._ROWS_PER_CHUNK = 3  # So that a kill can fall between two chunks.
     durations = {
         phase: _watch(target, kill[1:] if kill and kill[0] == phase else None) for phase, target in PHASES.items()
     }

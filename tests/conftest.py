@@ -35,6 +35,14 @@ def shared_data():
     return folder
 
 
+@pytest.fixture
+def stand_in():
+    from tests import servers
+
+    with servers.standing_in() as server:
+        yield server
+
+
 def pytest_collection_finish():
     # Every train() collects garbage, and would go through all that the imports have made.
     gc.freeze()

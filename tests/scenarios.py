@@ -2,7 +2,10 @@
 
 from curri_plugins import (
     CurriculumCallback,
+    ListwiseCallback,
+    OfflineSamplingCallback,
     OnlineSamplingCallback,
+    load_preferences,
     PackingCallback,
     ReferenceUpdateCallback,
     attach,
@@ -14,7 +17,7 @@ SPREAD = {"name": "perplexity_spread", "samples": 3, "max_new_tokens": 4}
 KL = {"name": "kl_adaptive", "threshold": 0.003, "every": 2, "batches": 2, "max_new_tokens": 4}
 
 
-def build(folder, *, online=False, lora=False, bare=False, rows=21, plugins=None, given=None, **args):
+def build(folder, *, online=False, lora=False, bare=False, rows=21, plugins=None, listwise=False, given=None, **args):
     """Two epochs, with a global batch of 4 unless `args` say otherwise. `plugins` are by kind."""
     plugins = {"prompt_scorer": SPREAD, "reference_policy": KL, "judge": tiny.likes_a} | (plugins or {})
     reference = None if lora else tiny.model()
@@ -24,13 +27,19 @@ def build(folder, *, online=False, lora=False, bare=False, rows=21, plugins=None
         ReferenceUpdateCallback(plugins["reference_policy"], ref_model=reference if bare else None),
         *([] if bare else [PackingCallback()]),
     ]
+    if listwise:
+        callbacks.append(ListwiseCallback())
+    if picker := plugins.get("pair_picker"):
+        callbacks.append(OfflineSamplingCallback(picker))
     if online:
         sampler, labels = plugins.get("pair_sampler", "mix_p"), "sampled" if bare else "soft"
         resample_every = "epoch" if online is True else online
         callbacks.append(
-            OnlineSamplingCallback(sampler, plugins["judge"], labels, None, resample_every, max_new_tokens=5)
+            OnlineSamplingCallback(sampler, plugins["judge"], labels, None, resample_every, max_new_tokens=5, generator=plugins.get("generator", "local"))
         )
     settings = {"num_train_epochs": 2, "gradient_accumulation_steps": 2, "learning_rate": 1e-2 if lora else 3e-3} | args
+    if picker or listwise:
+        settings["data"] = load_preferences(tiny.rankings(rows), "list")
     data = settings.pop("data", None) or (online_dataset(tiny.prompts(rows)) if online else tiny.pairs(rows))
     peft = tiny.lora() if lora else None
     trainer = tiny.trainer(folder, *callbacks, data=data, peft=peft, ref_model=reference, given=given, **settings)

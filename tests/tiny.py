@@ -78,6 +78,20 @@ def pairs(count, **columns):
     return Dataset.from_dict({"prompt": prompts(count), **responses, **scores, **columns})
 
 
+def rankings(count):
+    """Prompt n has 3 + n % 3 responses, in no order. Each ends in a space, so that an end token can follow."""
+    rng = random.Random(2)
+    return [
+        {
+            "prompt": prompt,
+            "responses": [f" {first} {' '.join(rng.choices(LETTERS, k=rng.randint(1, 4)))} " for first in LETTERS[:size]],
+            "scores": [score / 2 for score in rng.sample(range(9), size)],
+        }
+        for number, prompt in enumerate(prompts(count))
+        for size in [3 + number % 3]
+    ]
+
+
 def column(name):
     return {"name": "column", "column": name}
 

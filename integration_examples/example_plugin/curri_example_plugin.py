@@ -1,12 +1,12 @@
 """One plugin of each kind. Install it with `pip install ./integration_examples/example_plugin`."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Any
 
 import curri_plugins
-from curri_plugins import Pair, ReadingContext, ReferenceContext, Registry, SamplingContext, ScoringContext, Source
+from curri_plugins import Candidate, GenerationContext, GenerationRequest, Sample, Pair, ReadingContext, ReferenceContext, Registry, SamplingContext, ScoringContext, Source
 
 Row = dict[str, Any]
 
@@ -18,6 +18,8 @@ def curri_register(registry: Registry) -> None:
     registry.add_ordering("snake", lambda: snake)
     registry.add_reference_policy("doubling", Doubling)
     registry.add_pair_sampler("bold", Bold)
+    registry.add_pair_picker("most_wrong", MostWrong)
+    registry.add_generator("retrying", lambda: retrying)
     registry.add_judge("variety", lambda: variety)
     registry.add_reader("duel", Duel)
 
@@ -72,6 +74,25 @@ class Bold:
 
     def __call__(self, context: SamplingContext) -> tuple[Source, Source]:
         return Source(policy=1, reference=0), Source(policy=1 + self.step, reference=-self.step)
+
+
+class MostWrong:
+    """The two responses whose implicit rewards are furthest above and below their true ones."""
+
+    needs_implicit_rewards = True
+
+    def __call__(self, candidates: Sequence[Candidate], context: SamplingContext) -> tuple[int, int]:
+        errors = [candidate.implicit_reward - context.reward_scale * candidate.reward for candidate in candidates]
+        lowest, *_, highest = sorted(range(len(errors)), key=errors.__getitem__)
+        return lowest, highest
+
+
+def retrying(requests: Sequence[GenerationRequest], context: GenerationContext) -> list[Sample]:
+    """The built-in engine, with a second try for each response that came out empty."""
+    samples = context.sample_locally(requests)
+    empty = [replace(request, seed=request.seed + 1) for request, s in zip(requests, samples, strict=True) if not s.text]
+    second_tries = iter(context.sample_locally(empty))
+    return [sample if sample.text else next(second_tries) for sample in samples]
 
 
 def variety(prompts: list[Any], completions: list[Any], **columns: Any) -> list[float]:

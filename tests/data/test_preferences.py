@@ -21,6 +21,7 @@ def assistant(text):
 CHAT = {"prompt": [user("Why?")], "chosen": [assistant("Because.")], "rejected": [assistant("No.")]}
 WHOLE = {side: CHAT["prompt"] + CHAT[side] for side in ("chosen", "rejected")}
 SCORES = {"score_chosen": 2.0, "score_rejected": 1.0}
+SAFE_RLHF = {"prompt": "Why?", "response_0": " No.", "response_1": " Because.", "better_response_id": 1, "safer_response_id": 0}
 
 
 def write(path, rows):
@@ -64,6 +65,29 @@ def write(path, rows):
             },
             PAIR | SCORES,
         ),
+        (
+            {"prompt": "Why?", "answers": [{"answer": " No.", "rank": 2}, {"answer": " Because.", "rank": 1}]},
+            PAIR | {"score_chosen": -1, "score_rejected": -2},
+        ),
+        *(
+            (PAIR | {name.format("chosen"): 2, name.format("rejected"): 1}, PAIR | SCORES)
+            for name in ("{}_rating", "{}-rating", "{}_score")
+        ),
+        ({"system": "", "question": "Why?", "chosen": "Because.", "rejected": "No."}, CHAT),
+        (
+            {"system": "Be brief.", "input": "Why?", "chosen": "Because.", "rejected": "No."},
+            CHAT | {"prompt": [{"role": "system", "content": "Be brief."}, user("Why?")]},
+        ),
+        (
+            {"conversations": [{"from": "human", "value": "Why?"}]}
+            | {side: {"from": "gpt", "value": PAIR[side].strip()} for side in WHOLE},
+            CHAT,
+        ),
+        (
+            {"input": {"messages": CHAT["prompt"]}, "preferred_output": CHAT["chosen"], "non_preferred_output": CHAT["rejected"]},
+            CHAT,
+        ),
+        (SAFE_RLHF, PAIR),
     ],
 )
 def test_layouts(tmp_path, row, expected):
@@ -78,6 +102,24 @@ def test_pairings(pairs, expected):
     dataset = load_preferences([{"prompt": "p", "responses": list("cadb"), "ranks": [3, 1, 4, 2]}], pairs)
     assert " ".join(row["chosen"] + row["rejected"] for row in dataset) == expected
     assert all(row["score_chosen"] > row["score_rejected"] for row in dataset)
+
+
+def test_helpsteer_by_any_grade_and_safe_rlhf_by_safety():
+    rows = [
+        {"prompt": "Why?", "response": PAIR[side], "helpfulness": grade, "verbosity": -grade}
+        for side, grade in (("rejected", 1), ("chosen", 2))
+    ]
+    assert list(load_preferences(rows)) == [PAIR | SCORES]
+    assert load_preferences(rows, columns={"score": "verbosity"})[0]["chosen"] == " No."
+    assert load_preferences([SAFE_RLHF], reader={"name": "safe_rlhf", "prefer": "safer"})[0]["chosen"] == " No."
+
+
+@pytest.mark.parametrize("chat", [False, True])
+def test_a_list_is_its_best_and_worst_pair_with_all_responses_and_reads_back(chat):
+    dataset = load_preferences([{"prompt": "p", "responses": list("cab"), "ranks": [3, 1, 2]}], "list", chat=chat)
+    a, b, c = ([assistant(text)] if chat else text for text in "abc")
+    assert [dataset[0][name] for name in ("chosen", "rejected", "responses", "scores")] == [a, c, [a, b, c], [-1, -2, -3]]
+    assert list(load_preferences(dataset, "list")) == list(dataset)
 
 
 def test_every_kind_of_source_gives_the_same(tmp_path):
@@ -145,6 +187,7 @@ def test_dropped_rows_are_counted_by_reason():
         (json.dumps(CHAT), "line 2: plain text and chat messages are mixed"),
         (json.dumps(PAIR | {"chosen": [{"text": "x"}]}), "line 2: each message of chosen needs"),
         (json.dumps(PAIR | {"chosen": "\ud83d"}), "line 2: the text holds half a character"),
+        ("[" * 501 + "]" * 501, "the limit is 500 levels"),
         ("[" * 100_000, "line 2 is nested too deeply"),
         ("x" * 10_000_001, "line 2 has more than"),
     ],
@@ -218,6 +261,8 @@ def test_real_files(shared_data):
             s["score_chosen"] != s["score_rejected"] for s in scores
         )
     assert all(row["prompt"].endswith("\n\nAssistant:") for row in load_preferences(shared_data / "hh_rlhf.jsonl"))
+    for name in ("sharegpt_dpo.json", "openai_dpo.jsonl"):
+        assert [row["prompt"][-1]["role"] for row in load_preferences(shared_data / name)] == ["user"] * 40
     assert len(online_dataset(shared_data / "mt_bench_questions.jsonl")) == 80
     assert len(online_dataset(shared_data / "oasst1_messages.jsonl")) > 300
 

@@ -7,14 +7,19 @@ from curri_plugins import Pair, Ranking, Source, testing
 from curri_plugins.plugins.registry import catalogue
 from tests import tiny
 
-OPTIONS = {"column": {"column": "score_chosen"}}
+OPTIONS = {
+    "column": {"column": "score_chosen"},
+    "consensus": {"scoring_models": [(tiny.model(), tiny.tokenizer())] * 2, "samples": 2},
+    "judge": {"judge": tiny.likes_a},
+    "reward_spread": {"judge": tiny.likes_a},
+}
 
 
 @pytest.mark.parametrize(
     ("kind", "name"),
     [
         (kind, name)
-        for kind in ("prompt_scorer", "pair_scorer", "ordering", "reference_policy", "pair_sampler")
+        for kind in ("prompt_scorer", "pair_scorer", "ordering", "reference_policy", "pair_sampler", "pair_picker")
         for name in catalogue().names(kind)
     ],
 )
@@ -95,3 +100,19 @@ def test_each_check_catches_a_wrong_plugin(check, plugin, reason):
 def test_the_reader_check_catches_a_wrong_reader(plugin, reason):
     with pytest.raises(AssertionError, match=reason):
         testing.check_reader(plugin, [{"q": 1}])
+
+
+@pytest.mark.parametrize(
+    ("check", "plugin", "message"),
+    [
+        (testing.check_pair_picker, lambda candidates, context: (0, 0), "two different places"),
+        (testing.check_pair_picker, lambda candidates, context: (0, 2), "below 2"),
+        (testing.check_pair_picker, lambda candidates, context: (0, 1, 2.0), "weigh_loss"),
+        (testing.check_pair_picker, lambda candidates, context: random.sample([0, 1], 2), "when resumed"),
+        (testing.check_generator, lambda requests, context: [], "one Sample for each"),
+        (testing.check_generator, lambda r, context: context.sample_locally(r[:1] * len(r)), "depends on the batch"),
+    ],
+)
+def test_wrong_pickers_and_generators_are_caught(check, plugin, message):
+    with pytest.raises(AssertionError, match=message):
+        check(plugin)

@@ -13,7 +13,7 @@ from curri_plugins.plugins.registry import KINDS, catalogue
 from tests import scenarios, tiny
 
 EXAMPLES = Path(__file__).resolve().parents[2] / "integration_examples"
-NAMES = dict(zip(KINDS, ["surprise", "likelihood_gap", "snake", "doubling", "bold", "variety", "duel"], strict=False))
+NAMES = dict(zip(KINDS, "surprise likelihood_gap snake doubling bold most_wrong retrying variety duel".split(), strict=True))
 DUELS = [{"task": prompt, "left": " a b", "right": " c", "winner": "left"} for prompt in tiny.prompts(8)]
 
 
@@ -38,15 +38,18 @@ def test_an_installed_plugin_of_each_kind_is_listed_checked_and_trained_with(tmp
 
     with pytest.warns(CurriWarning, match="1 draws"):
         data = load_preferences([*DUELS, {**DUELS[0], "winner": "neither"}])
+    picking = scenarios.build(tmp_path, rows=4, plugins={"pair_picker": NAMES["pair_picker"], "prompt_scorer": "length"})
+    assert picking.train().global_step == 2
+    online = {kind: name for kind, name in NAMES.items() if kind != "pair_picker"}
     unbroken = scenarios.build(
-        tmp_path, online=True, data=data, plugins=NAMES, save_strategy="steps", save_steps=1, max_steps=6
+        tmp_path, online=True, data=data, plugins=online, save_strategy="steps", save_steps=1, max_steps=6
     )
     unbroken.train()
     assert [loss == pytest.approx(math.log(2)) for loss in tiny.logged(unbroken)] == [True, False] * 3
     assert {
         tuple(pair[side]["source"]) for pair in tiny.round_pairs(tmp_path, 2) for side in ("chosen", "rejected")
     } == {(1, 0), (2, -1)}
-    resumed = scenarios.build(tmp_path, online=True, data=data, plugins=NAMES, max_steps=6)
+    resumed = scenarios.build(tmp_path, online=True, data=data, plugins=online, max_steps=6)
     resumed.train(str(tmp_path / "checkpoint-3"))
     assert scenarios.comparable(resumed) == scenarios.comparable(unbroken)
 

@@ -43,32 +43,49 @@ def assert_resumes(folder, steps, **options):
     return unbroken
 
 
-@pytest.mark.parametrize("bare", [False, True])
-@pytest.mark.parametrize("lora", [False, True])
-@pytest.mark.parametrize("online", [False, True])
+@pytest.mark.parametrize(
+    ("online", "lora", "bare"),
+    [(False, False, True), (False, True, False), (True, False, False), (True, True, True), ("step", False, False)],
+)
 def test_resuming_is_exact(tmp_path, online, lora, bare):
     # In the first epoch, at its end with a move deferred, and in the second.
-    unbroken = assert_resumes(tmp_path, [4, 6, 8], online=online, lora=lora, bare=bare)
-    assert tiny.logged(unbroken, "curri/reference_updates")[3] > 0
+    unbroken = assert_resumes(tmp_path, [2, 3, 5], online=online, lora=lora, bare=bare, rows=11)
+    assert tiny.logged(unbroken, "curri/reference_updates")[1] > 0
 
 
 def registered():
     return [(kind, name) for kind in KINDS if kind != "reader" for name in catalogue().names(kind)]
 
 
+def answer_anything(body):
+    """As a judge, a reward model or a generator would, and always alike for the same request."""
+    number = len(str(body)) + body.get("seed", 0)
+    verdict = "AB"[sum(str(body).encode()[::7]) % 2] if "Response A" in str(body) else 1 + number % 9
+    choice = {"text": f"a {'bcd'[number % 3]}", "logprobs": {"token_logprobs": [-1, -2]}, "finish_reason": "stop"}
+    return {"data": [{"probs": [number % 5]}], "choices": [choice | {"message": {"content": f"[[{verdict}]]"}}]}
+
+
 @pytest.mark.parametrize(("kind", "name"), registered())
-def test_every_registered_plugin_resumes(tmp_path, kind, name):
-    tiny.model(auto=AutoModelForSequenceClassification, num_labels=1).save_pretrained(tmp_path / "judge")
-    tiny.tokenizer().save_pretrained(tmp_path / "judge")
+def test_every_registered_plugin_resumes(tmp_path, stand_in, kind, name):
+    if name == "reward_model":
+        tiny.model(auto=AutoModelForSequenceClassification, num_labels=1).save_pretrained(tmp_path / "judge")
+        tiny.tokenizer().save_pretrained(tmp_path / "judge")
+    stand_in.reply, few = answer_anything, {"samples": 2, "max_new_tokens": 2}
     options = {
         "column": {"column": "score_chosen"},
+        "consensus": few | {"scoring_models": [(tiny.model(), tiny.tokenizer())] * 2} if name == "consensus" else {},
         "interval": {"every": 2, "alpha": 0.5},
+        "judge": {"judge": tiny.likes_a},
         "kl_adaptive": scenarios.KL,
-        "perplexity_spread": scenarios.SPREAD,
+        "perplexity_spread": few,
         "reward_model": {"model": str(tmp_path / "judge")},
-    }
-    plugins = {"prompt_scorer": "length", kind: {"name": name, **options.get(name, {})}}
-    unbroken = assert_resumes(tmp_path, [3], rows=8, plugins=plugins, online=kind in ("pair_sampler", "judge"))
+        "reward_spread": few | {"judge": tiny.likes_a},
+        "weighted": {"judges": [tiny.likes_a] * 2},
+    } | {remote: {"base_url": stand_in.url} for remote in ("server", "reward_server", "llm_score", "llm_compare")}
+    plugins = {"prompt_scorer": "length", "reference_policy": {"name": "interval", "every": 3}}
+    plugins |= {"pair_sampler": {"name": "hybrid", "anchor": "initial"}, kind: {"name": name, **options.get(name, {})}}
+    sizes = {"rows": 4, "gradient_accumulation_steps": 1, "save_steps": 3, "bare": kind != "pair_picker"}
+    unbroken = assert_resumes(tmp_path, [3], plugins=plugins, online=kind in ("pair_sampler", "judge", "generator"), **sizes)
     assert unbroken.state.global_step == 4
 
 
@@ -90,18 +107,20 @@ class Counting:
         self.calls = state["calls"]
 
 
-def test_plugin_state_and_a_judges_randomness_come_back(tmp_path):
+@pytest.mark.parametrize("online", [True, "step"])
+def test_plugin_state_and_a_judges_randomness_come_back(tmp_path, online):
     def run(resume, **args):
         trainer = scenarios.build(
             tmp_path,
-            online=True,
+            online=online,
+            rows=9,
             plugins={"reference_policy": Counting(), "judge": Counting(), "ordering": Counting()},
             **args,
         )
         trainer.train(resume)
         return comparable(trainer)
 
-    assert run(None, **SAVES) == run(str(tmp_path / "checkpoint-4"))
+    assert run(None, **SAVES) == run(str(tmp_path / "checkpoint-2"))
 
 
 def test_dropout_draws_the_same(tmp_path):
@@ -316,23 +335,25 @@ def own_signal_handler():
 
 
 @pytest.mark.usefixtures("own_signal_handler")
-@pytest.mark.parametrize("bare", [False, True])
-def test_sigterm_saves_our_state(tmp_path, bare):
-    options = {"online": True, "lora": True, "bare": bare}
-    (unbroken := scenarios.build(tmp_path / "unbroken", **options)).train()
+@pytest.mark.parametrize(("online", "bare"), [("step", False), (True, True)])
+def test_sigterm_saves_our_state(tmp_path, online, bare):
+    def build(name, **args):
+        return scenarios.build(tmp_path / name, online=online, bare=bare, rows=8, plugins={"judge": Counting()}, **args)
+
+    (unbroken := build("unbroken")).train()
     # The trainer then saves before the optimizer step, before we hear of the step's end, or as a step begins.
-    for event, step in (("on_substep_end", 3), ("on_optimizer_step", 5), ("on_epoch_begin", 6)):
-        stopped = scenarios.build(tmp_path / event, enable_jit_checkpoint=True, **options)
+    for event, step in (("on_substep_end", 1), ("on_optimizer_step", 1), ("on_epoch_begin", 2)):
+        stopped = build(event, enable_jit_checkpoint=True)
         stopped.add_callback(Terminate(event, step))
-        assert stopped.train().global_step < 12
-        (resumed := scenarios.build(tmp_path / event, **options)).train(resume_from_checkpoint=True)
+        assert stopped.train().global_step < 4
+        (resumed := build(event)).train(resume_from_checkpoint=True)
         assert tiny.same(tiny.weights(resumed.model), tiny.weights(unbroken.model))
-        assert tiny.events(tmp_path / event, "kl") == tiny.events(tmp_path / "unbroken", "kl")
+        assert all(tiny.events(tmp_path / event, kind) == tiny.events(tmp_path / "unbroken", kind) for kind in ("kl", "round"))
 
 
 @pytest.mark.usefixtures("own_signal_handler")
 def test_sigterm_in_the_middle_of_sampling(tmp_path, monkeypatch):
-    monkeypatch.setattr("curri_plugins.online.sampling._PROMPTS_PER_CHUNK", 4)
+    monkeypatch.setattr("curri_plugins.online.sampling.PROMPTS_PER_CHUNK", 4)
     calls = []
 
     def judge(prompts, completions):

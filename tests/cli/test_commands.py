@@ -1,0 +1,127 @@
+import json
+import math
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from transformers import AutoModelForCausalLM
+from trl.scripts import dpo
+
+from curri_plugins.cli.main import COMMANDS
+from curri_plugins.generation.engine import Engine
+from tests import tiny
+
+SPREAD = "{name: perplexity_spread, samples: 3, max_new_tokens: 4}"
+CONFIG = f"""
+model_name_or_path: model
+dataset_name: ranked.csv
+output_dir: out
+per_device_train_batch_size: 4
+num_train_epochs: 1
+learning_rate: 1e-2
+logging_steps: 1
+max_length: 32
+prompt_scorer: {SPREAD}
+grid: [2, 2]
+test_size: 0.25
+"""
+
+
+def test_plan_train_evaluate_report(curri):
+    Path("run.yaml").write_text(CONFIG)
+    planned = curri("plan", "--config", "run.yaml")
+    policy = "{name: kl_adaptive, threshold: 1e-5, batches: 1, max_new_tokens: 3}"
+    lora = ["--use_peft", "--lora_target_modules", "q_proj", "--eval_strategy", "epoch"]
+    trained = curri("train", "--config", "run.yaml", "--reference-policy", policy, *lora)
+    (followed,) = json.loads(Path("out/_curri/plan.json").read_text())["traversals"]
+    assert trained["steps"] == planned["steps"]
+    assert trained["metrics"]["curri/reference_updates"] > 0
+    assert {name: planned[name] for name in followed.keys() - {"round"}} | {"round": None} == followed
+
+    held_out = {row["prompt"] for row in tiny.lines(Path("out/_curri/held_out.jsonl"))}
+    assert len(held_out) == 3
+    assert not held_out & {row["prompt"] for row in tiny.lines(Path("out/_curri/examples.jsonl"))}
+    measured = curri("evaluate", "out", "--judge", "tests.tiny:likes_a", "--max_new_tokens", 4)
+    assert (measured["baseline"], measured["win_rate"]["count"]) == ("model", 3)
+    assert measured["kl"]["per_token"] > 0
+    page = Path(curri("report", "out")["report"]).read_text()
+    assert all(title in page for title in ("Win rate by cell", "KL checks", "Held-out answers", "Sample pairs"))
+
+
+def test_a_configuration_of_trls_runs_unchanged_and_gives_its_weights(curri):
+    Path("data").mkdir()
+    tiny.pairs(8, score_chosen=[0.0] * 8).to_json("data/train.jsonl")  # All ties, which we would drop.
+    settings = {"model_name_or_path": "model", "dataset_name": "data", "output_dir": "out", "num_train_epochs": 1}
+    settings |= {"use_cpu": True, "bf16": False, "optim": "sgd", "learning_rate": 0.1, "per_device_train_batch_size": 2}
+    settings |= {"train_sampling_strategy": "sequential", "precompute_ref_log_probs": True, "report_to": "none"}
+    Path("dpo.yaml").write_text(json.dumps(settings))
+    dpo.main(*dpo.make_parser().parse_args_and_config(["--config", "dpo.yaml", "--output_dir", "theirs"]))
+    curri("train", "--config", "dpo.yaml")
+    ours, theirs, start = (AutoModelForCausalLM.from_pretrained(name).lm_head.weight for name in ("out", "theirs", "model"))
+    assert (ours - theirs).abs().max() < 1e-5 < 1e-3 < (ours - start).abs().max()
+    assert "2 steps" not in Path(curri("report", "theirs", "out")["report"]).read_text()
+
+
+@pytest.mark.parametrize("output", ["scored.jsonl", "scored.parquet"])
+def test_scored_columns_are_used_in_place_of_sampling(curri, monkeypatch, output):
+    scoring = ["ranked.csv", "--model", "model", "--prompt_scorer", SPREAD]
+    scored = curri("score", *scoring, "--output", output)
+    monkeypatch.setattr(Engine, "sample", None)
+    assert curri("score", *scoring, "--output", output) == scored
+    assert curri("plan", output)["cells"] == curri("plan", *scoring)["cells"]
+
+
+def test_plan_warns(curri):
+    rows = [
+        {"prompt": "a" * (n + 1), "chosen": "b", "rejected": "c", "score_chosen": 1 + (n < 2), "score_rejected": 0, "prompt_complexity": math.sqrt(n)}
+        for n in range(40)
+    ]
+    Path("rows.json").write_text(json.dumps(rows))
+    found = curri("plan", "rows.json", "--pacing", "equal")
+    collapsed, tiny_cell, follows = found["warnings"]
+    assert "Distinguishability has collapsed to 2 of its 3" in collapsed
+    assert "(1,1) has 2" in tiny_cell
+    assert "length (rank correlation +1.00)" in follows
+    assert found["cells"][0]["passes"] > 10
+    assert [len(example["prompt"]) for example in found["examples"]] == [2, 8, 34]
+
+
+TRAIN = ["train", "--model_name_or_path", "model", "--dataset_name", "ranked.csv"]
+
+
+@pytest.mark.parametrize(
+    ("argv", "message"),
+    [
+        (["plan", "absent.csv"], "no file or folder"),
+        (["plan", "ranked.csv", "--grid", "3"], "expected 2 arguments"),
+        (["plan", "ranked.csv", "--ordering", "{name: "], "not valid YAML"),
+        (["score", "ranked.csv"], "needs the model"),
+        (["report", "model"], "holds no run"),
+        (["evaluate", "model", "ranked.csv"], "--baseline"),
+        (["train", "--config", "absent.yaml"], "No such file"),
+        ([*TRAIN, "--learning_rat", "1"], "Did you mean 'learning_rate'"),
+        ([*TRAIN, "--sampler", "hybrid"], "--sampler has no effect without --judge"),
+        ([*TRAIN, "--no_curriculum", "--ordering", "random"], "--ordering has no effect"),
+        ([*TRAIN, "--eval_strategy", "epoch"], "--test_size"),
+        ([*TRAIN, "--sync_ref_model", "--reference_policy", "interval"], "sync_ref_model"),
+    ],
+    ids=lambda value: " ".join(value[-2:]) if isinstance(value, list) else "",
+)
+def test_an_error_is_one_line(curri, argv, message):
+    line = curri(*argv, status=2)
+    assert line.startswith("curri: error: ")
+    assert message in line
+
+
+def test_help_has_examples_and_imports_nothing_heavy():
+    script = f"""
+import contextlib, sys
+from curri_plugins.cli.main import main
+for command in {list(COMMANDS)}:
+    with contextlib.suppress(SystemExit):
+        main([command, "--help"])
+assert not {{"torch", "numpy", "datasets", "matplotlib"}} & sys.modules.keys()
+"""
+    printed = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
+    assert printed.count("examples:\n  curri ") == len(COMMANDS)

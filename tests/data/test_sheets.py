@@ -1,0 +1,82 @@
+import csv
+import gzip
+import io
+
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from curri_plugins import CurriError, CurriWarning, load_preferences, online_dataset
+from curri_plugins.data.sources import read_source
+
+CLEAN = 'prompt,response,score\nAgent?,007,7.5\n"Sodium, in short?",NA,9\nAgent?,"A ""spy"";\nBond",2\n"Sodium, in short?",1e3,-1\n'
+EXPECTED = [
+    {"prompt": "Agent?", "chosen": "007", "rejected": 'A "spy";\nBond', "score_chosen": 7.5, "score_rejected": 2},
+    {"prompt": "Sodium, in short?", "chosen": "NA", "rejected": "1e3", "score_chosen": 9, "score_rejected": -1},
+]
+
+
+def saved(separator=",", edit=lambda rows: rows, **dialect):
+    csv.writer(text := io.StringIO(), delimiter=separator, **dialect).writerows(edit([*csv.reader(io.StringIO(CLEAN))]))
+    return text.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("clean.csv", CLEAN),
+        ("EXCEL.CSV", "\ufeff" + saved(";").replace("7.5", "7,500")),
+        ("hinted.csv", "sep=;\r\n" + saved(";")),
+        ("tabs.tsv", saved("\t").replace("7.5", "7,5")),
+        ("tabs.csv.gz", saved("\t")),
+        ("quoted.csv", saved(quoting=csv.QUOTE_ALL).replace('"7.5"', "\"'7.5 \"").replace('"-1"', '"−1"')),
+        ("capitals.csv", CLEAN.replace("prompt,response,score", " Prompt ,RESPONSE,Score")),
+        ("titled.csv", saved(edit=lambda rows: [["Our ratings, by prompt", "", ""], ["Score"], [], *rows])),
+        ("gaps.csv", saved(edit=lambda rows: [part for row in rows for part in (["", *row, ""], [], [""] * 5)])),
+        ("spaced.csv", CLEAN.replace(",", ", ").replace(",  ", ", ")),
+    ],
+    ids=lambda value: value[:12],
+)
+def test_a_sheet_as_people_save_it(tmp_path, name, text):
+    (tmp_path / name).write_bytes(gzip.compress(text.encode()) if name.endswith(".gz") else text.encode())
+    assert list(load_preferences(tmp_path / name)) == EXPECTED
+
+
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=60)
+@given(st.lists(st.text('ab ,;\t|"\n1', min_size=1), min_size=1, max_size=4), st.sampled_from(",;\t"))
+def test_any_text_comes_back_as_it_was(tmp_path, texts, separator):
+    with (tmp_path / "data.csv").open("w", newline="") as file:
+        csv.writer(file, delimiter=separator).writerows([["prompt", "response"], *(["p", text] for text in texts)])
+    assert [record["response"] for _, record in read_source(tmp_path / "data.csv")] == texts
+
+
+def test_ranks_other_names_and_counted_gaps(tmp_path):
+    (tmp_path / "data.csv").write_text("Export\nFrage;Antwort;Platz\nq;b;2\nq;a;1\nq;c;N/A\nq;;3\n;d;1\nalone;e;1\n")
+    reasons = "1 rows without a score; 1 rows without a response; 1 rows without a prompt; 1 prompts with fewer than two"
+    with pytest.warns(CurriWarning, match=reasons):
+        (row,) = load_preferences(tmp_path / "data.csv", columns={"prompt": "frage", "response": "Antwort", "rank": "Platz"})
+    assert (row["chosen"], row["rejected"]) == ("a", "b")
+
+
+def test_a_sheet_of_prompts(tmp_path):
+    (tmp_path / "data.csv").write_text("My prompts\n\nPrompt\nOne; two\n007\n")
+    assert list(online_dataset(tmp_path / "data.csv")["prompt"]) == ["One; two", "007"]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (f"{CLEAN}q,r,good\n", "line 7: a score is 'good'"),
+        (f'{CLEAN}q,r,"1,250"\n', "line 7: .*decimals or thousands"),
+        (f"{CLEAN}q,Yes, indeed,3\n", "line 7 has 4 cells under 3 columns"),
+        (f'{CLEAN}q,"open,3\nq,r,1\n', "line 7 cannot be read"),
+        ("prompt,score,response,Score\n", "'score' twice"),
+        ("prompt,response,score\n" + "q,r,1\n" * 300, "line 258: a prompt has 257 responses"),
+        ("\n\n", "no rows"),
+    ],
+    ids=lambda value: value[-20:],
+)
+def test_a_broken_sheet_is_named(tmp_path, text, message):
+    (tmp_path / "data.csv").write_text(text)
+    with pytest.raises(CurriError, match=message):
+        load_preferences(tmp_path / "data.csv")

@@ -1,0 +1,74 @@
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from curri_plugins import evaluate, files, online_dataset
+from curri_plugins.report import charts
+from curri_plugins.report.page import write_report
+from curri_plugins.report.runs import read_run
+from tests import scenarios, tiny
+
+pytestmark = pytest.mark.xdist_group("report")
+HOSTILE = "<script>document.title='run'</script><img/src=x/onerror=alert(1)>{{7*7}}"
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    """A user's own script, whose report is also written while it trains."""
+    folder = tmp_path_factory.mktemp("runs") / "$a^<b>$"
+    prompts = [{"prompt": f"{prompt} {HOSTILE}", "category": HOSTILE * (n % 2)} for n, prompt in enumerate(tiny.prompts(12))]
+    evaluation = {"eval_strategy": "epoch", "given": {"eval_dataset": tiny.pairs(4)}}
+    trainer = scenarios.build(folder, online=True, data=online_dataset(prompts), plugins={"prompt_scorer": "length"}, **evaluation)
+    trainer.add_callback(tiny.After(lambda step: step == 2 and write_report([folder], folder / "early.html")))
+    trainer.train()
+    options = {"tokenizer": tiny.tokenizer(), "max_new_tokens": 3, "prompt_scorer": "length", "cache_dir": folder}
+    found = evaluate(trainer.model, tiny.model(), prompts, tiny.likes_a, **options)
+    files.write_json(folder / "_curri" / "evaluations" / "final.json", found)
+    return folder, trainer
+
+
+def drawn(chart, folder):
+    seen = []
+    charts.as_image(lambda axes: seen.append(axes) or chart(axes, read_run(folder, "run")))
+    return seen[0]
+
+
+def test_the_charts_show_what_the_run_did(run):
+    folder, trainer = run
+    training, validation = (line.get_ydata().tolist() for line in drawn(charts.loss, folder).lines)
+    assert (training, validation) == (tiny.logged(trainer), tiny.logged(trainer, "eval_loss"))
+    checks, threshold = (axes := drawn(charts.kl, folder)).lines
+    assert (checks.get_ydata().tolist(), threshold.get_ydata()[0]) == (tiny.logged(trainer, "curri/kl"), 0.003)
+    updates = [event["step"] for event in tiny.events(folder, "reference_update")]
+    assert [segment[0, 0] for segment in axes.collections[0].get_segments()] == updates != []
+    plans = json.loads((folder / "_curri" / "plan.json").read_text())["traversals"]
+    assert len(axes.patches) == sum(len(plan["stages"]) for plan in plans)
+    arrows = [list(text.xy) for text in drawn(charts.grid, folder).texts if hasattr(text, "arrow_patch")]
+    assert arrows == [cell["cell"] for cell in plans[-1]["cells"][1:]]
+
+
+def test_a_run_that_is_still_going(run):
+    assert "step 2 of 6, not finished" in (run[0] / "early.html").read_text()
+
+
+def test_in_a_browser_it_loads_nothing_runs_nothing_and_sets_runs_side_by_side(run, tmp_path):
+    if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
+        pytest.skip("Chromium is not on the PATH")
+    from playwright.sync_api import sync_playwright
+
+    path, requests = write_report([run[0], Path(__file__).parent / "fixtures" / "v1"], tmp_path / "report.html"), []
+    with sync_playwright() as playwright:
+        page = playwright.chromium.launch(executable_path=chromium).new_page(viewport={"width": 1300, "height": 900})
+        page.on("request", lambda request: requests.append(request.url))
+        page.goto(path.as_uri())
+        assert page.title().endswith("curri report")
+        assert page.locator("script, img[src=x], b").count() == 0
+        assert page.get_by_text(HOSTILE).count() > 8
+        images = page.eval_on_selector_all("section:first-child img", "all => all.map(i => i.naturalWidth > 0)")
+        first, second = (section.bounding_box() for section in page.locator("section").all())
+        assert page.evaluate("document.documentElement.scrollWidth") <= 1300
+    assert images == [True] * 7
+    assert (first["y"], first["x"] + first["width"] < second["x"]) == (second["y"], True)
+    assert [url for url in requests if not url.startswith("data:")] == [path.as_uri()]
