@@ -1,14 +1,25 @@
 import inspect
 import re
+import shlex
 from pathlib import Path
 
 import curri_plugins
-from curri_plugins import testing
+import pytest
+import yaml
+from transformers import AutoModelForCausalLM
+from trl import DPOConfig, DPOTrainer
+
+from curri_plugins import Registry, testing, theory
+from curri_plugins.cli.main import build_parser
+from curri_plugins.plugins import hookspecs
+from curri_plugins.server import Server
+from tests import tiny
 from curri_plugins.plugins.registry import OURS, catalogue
 from curri_plugins.plugins.resolve import load_factory
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
+TEXT = "\n".join(page.read_text() for page in PAGES)
 
 
 def test_every_public_name_plugin_and_option_is_documented():
@@ -16,9 +27,46 @@ def test_every_public_name_plugin_and_option_is_documented():
     public = [getattr(curri_plugins, name) for name in curri_plugins.__all__]
     callables = [*map(load_factory, entries), *(p for p in public if p.__class__ is type and "Callback" in p.__name__)]
     callables += [curri_plugins.load_preferences, curri_plugins.online_dataset, curri_plugins.score_prompts]
-    names = {*curri_plugins.__all__, *testing.__all__, *(entry.name for entry in entries)}
+    callables += [curri_plugins.evaluate, theory.run_bandit, Server]
+    names = {*curri_plugins.__all__, *testing.__all__, *theory.__all__, *(entry.name for entry in entries)}
     names |= {option for function in callables for option in inspect.signature(function).parameters}
-    assert names - set(re.findall(r"\w+", " ".join(page.read_text() for page in PAGES))) == set()
+    names |= {name for owner in (Registry, hookspecs) for name in vars(owner) if name.startswith(("add_", "curri_"))}
+    assert names - set(re.findall(r"\w+", TEXT)) == set()
+
+
+def test_every_command_and_flag_is_documented():
+    manual = (ROOT / "docs" / "commands.md").read_text()
+    (commands,) = (action.choices for action in build_parser()._actions if action.choices)
+    names = {f"`curri {name}`" for name in commands}
+    names |= {f"--{action.dest}" for parser in commands.values() for action in parser._actions if action.option_strings}
+    assert [name for name in names if not re.search(rf"{name}(?!\w)", manual)] == []
+
+
+def test_every_command_in_the_manual_parses():
+    lines = re.findall(r"^curri (?:.*\\\n)*.*", TEXT, re.MULTILINE)
+    parsed = [build_parser().parse_known_args(shlex.split(line.replace("\\\n", ""), comments=True)[1:]) for line in lines]
+    assert len(parsed) > 10
+    assert [others for options, others in parsed if others and options.command != "train"] == []
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if "```python" in page.read_text()], ids=lambda page: page.name)
+def test_the_code_of_a_page_runs(page, tmp_path, monkeypatch):
+    """In order, given what the reader's own script would have."""
+
+    def config(folder, **settings):
+        return tiny.config(folder, **settings | {"max_steps": 1, "max_length": 140})
+
+    monkeypatch.chdir(tmp_path)
+    tiny.model().save_pretrained("model")
+    tiny.tokenizer().save_pretrained("model")
+    Path("ranked.csv").write_text("prompt,response,score\n" + "".join(f"t{n % 2}, {'abc'[n % 3]},{n}\n" for n in range(6)))
+    names = {"DPOTrainer": DPOTrainer, "DPOConfig": config, "args": config("out"), "model": "model", "baseline": "model"}
+    names |= {"dataset": tiny.pairs(2), "prompts": tiny.prompts(2), "reward": tiny.likes_a, "lora": tiny.lora()}
+    for block in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):
+        exec(block, names)
+    for test in (value for name, value in names.items() if name.startswith("test_")):
+        test()
+    assert "trainer" not in names or names["trainer"].state.global_step == 1
 
 
 def test_links_lead_somewhere():
