@@ -107,6 +107,7 @@ def online(workload: Workload, side: str) -> dict[str, Any]:
 
     with tempfile.TemporaryDirectory() as folder:
         settings = workload.trainer_settings(folder) | {"num_train_epochs": 2, "learning_rate": 1e-5}
+        settings["gradient_checkpointing"] = False  # With it, the peer would generate without a cache.
         sampling: dict[str, Any] = {"max_new_tokens": 64, "temperature": 0.7}
         if side == "trl":
             from trl.experimental.online_dpo import OnlineDPOConfig, OnlineDPOTrainer

@@ -10,15 +10,15 @@ from typing import TYPE_CHECKING, Any
 from curri_plugins.errors import CurriError, CurriWarning
 from curri_plugins.plugins.hookspecs import hookimpl
 from curri_plugins.plugins.protocols import (
-    Judge,
     Candidate,
     Choice,
     GenerationContext,
     GenerationRequest,
     Generator,
-    PairPicker,
+    Judge,
     Ordering,
     Pair,
+    PairPicker,
     PairSampler,
     Ranking,
     Reader,
@@ -39,32 +39,31 @@ if TYPE_CHECKING:
     from curri_plugins.evaluation.evaluate import evaluate
     from curri_plugins.scoring.ahead import score_prompts
     from curri_plugins.trainer.attach import attach
-    from curri_plugins.trainer.drawing import OnlineSamplingCallback
-    from curri_plugins.trainer.offline import ListwiseCallback, OfflineSamplingCallback, SoftLabelCallback
     from curri_plugins.trainer.callbacks import (
         CurriculumCallback,
         PackingCallback,
         ReferenceUpdateCallback,
     )
+    from curri_plugins.trainer.drawing import OnlineSamplingCallback
+    from curri_plugins.trainer.offline import ListwiseCallback, OfflineSamplingCallback, SoftLabelCallback
 
 __all__ = [
+    "Candidate",
+    "Choice",
     "CurriError",
     "CurriWarning",
     "CurriculumCallback",
-    "Judge",
-    "Candidate",
-    "Choice",
     "GenerationContext",
     "GenerationRequest",
     "Generator",
-    "PairPicker",
+    "Judge",
     "ListwiseCallback",
     "OfflineSamplingCallback",
-    "SoftLabelCallback",
     "OnlineSamplingCallback",
     "Ordering",
     "PackingCallback",
     "Pair",
+    "PairPicker",
     "PairSampler",
     "Ranking",
     "Reader",
@@ -77,6 +76,7 @@ __all__ = [
     "SamplingContext",
     "Scorer",
     "ScoringContext",
+    "SoftLabelCallback",
     "Source",
     "attach",
     "evaluate",

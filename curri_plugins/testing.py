@@ -40,8 +40,8 @@ from curri_plugins.seeds import stream
 __all__ = [
     "check_generator",
     "check_judge",
-    "check_pair_picker",
     "check_ordering",
+    "check_pair_picker",
     "check_pair_sampler",
     "check_pair_scorer",
     "check_prompt_scorer",
@@ -145,7 +145,6 @@ def check_judge(
     completions = completions or [str(_ROWS[n % len(_ROWS)]["rejected"]) for n in range(len(prompts))]
     lengths = [len(completion) for completion in completions]
     columns = {"completion_ids": [list(range(length + 1)) for length in lengths], **columns}
-
 
     def rewards(plugin: Plugin, places: list[int]) -> list[float | None]:
         rivals = 2 if plugin.trait("compares") else 1  # One that compares gets each completion with a rival.

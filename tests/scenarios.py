@@ -5,10 +5,10 @@ from curri_plugins import (
     ListwiseCallback,
     OfflineSamplingCallback,
     OnlineSamplingCallback,
-    load_preferences,
     PackingCallback,
     ReferenceUpdateCallback,
     attach,
+    load_preferences,
     online_dataset,
 )
 from tests import tiny
@@ -35,7 +35,15 @@ def build(folder, *, online=False, lora=False, bare=False, rows=21, plugins=None
         sampler, labels = plugins.get("pair_sampler", "mix_p"), "sampled" if bare else "soft"
         resample_every = "epoch" if online is True else online
         callbacks.append(
-            OnlineSamplingCallback(sampler, plugins["judge"], labels, None, resample_every, max_new_tokens=5, generator=plugins.get("generator", "local"))
+            OnlineSamplingCallback(
+                sampler,
+                plugins["judge"],
+                labels,
+                None,
+                resample_every,
+                max_new_tokens=5,
+                generator=plugins.get("generator", "local"),
+            )
         )
     settings = {"num_train_epochs": 2, "gradient_accumulation_steps": 2, "learning_rate": 1e-2 if lora else 3e-3} | args
     if picker or listwise:

@@ -3,19 +3,17 @@ import re
 import shlex
 from pathlib import Path
 
-import curri_plugins
 import pytest
-import yaml
-from transformers import AutoModelForCausalLM
-from trl import DPOConfig, DPOTrainer
+from trl import DPOTrainer
 
+import curri_plugins
 from curri_plugins import Registry, testing, theory
 from curri_plugins.cli.main import build_parser
 from curri_plugins.plugins import hookspecs
-from curri_plugins.server import Server
-from tests import tiny
 from curri_plugins.plugins.registry import OURS, catalogue
 from curri_plugins.plugins.resolve import load_factory
+from curri_plugins.server import Server
+from tests import tiny
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
@@ -44,12 +42,16 @@ def test_every_command_and_flag_is_documented():
 
 def test_every_command_in_the_manual_parses():
     lines = re.findall(r"^curri (?:.*\\\n)*.*", TEXT, re.MULTILINE)
-    parsed = [build_parser().parse_known_args(shlex.split(line.replace("\\\n", ""), comments=True)[1:]) for line in lines]
+    parsed = [
+        build_parser().parse_known_args(shlex.split(line.replace("\\\n", ""), comments=True)[1:]) for line in lines
+    ]
     assert len(parsed) > 10
     assert [others for options, others in parsed if others and options.command != "train"] == []
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if "```python" in page.read_text()], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if "```python" in page.read_text()], ids=lambda page: page.name
+)
 def test_the_code_of_a_page_runs(page, tmp_path, monkeypatch):
     """In order, given what the reader's own script would have."""
 
@@ -59,8 +61,16 @@ def test_the_code_of_a_page_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     tiny.model().save_pretrained("model")
     tiny.tokenizer().save_pretrained("model")
-    Path("ranked.csv").write_text("prompt,response,score\n" + "".join(f"t{n % 2}, {'abc'[n % 3]},{n}\n" for n in range(6)))
-    names = {"DPOTrainer": DPOTrainer, "DPOConfig": config, "args": config("out"), "model": "model", "baseline": "model"}
+    Path("ranked.csv").write_text(
+        "prompt,response,score\n" + "".join(f"t{n % 2}, {'abc'[n % 3]},{n}\n" for n in range(6))
+    )
+    names = {
+        "DPOTrainer": DPOTrainer,
+        "DPOConfig": config,
+        "args": config("out"),
+        "model": "model",
+        "baseline": "model",
+    }
     names |= {"dataset": tiny.pairs(2), "prompts": tiny.prompts(2), "reward": tiny.likes_a, "lora": tiny.lora()}
     for block in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):
         exec(block, names)

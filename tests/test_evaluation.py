@@ -43,7 +43,9 @@ def test_the_figures_match_a_plain_calculation():
 
 def test_preference_accuracy_is_that_of_the_implicit_reward():
     def gain(row, side):
-        prompt, whole = (tiny.tokenizer()(text).input_ids for text in (row["prompt"], f"{row['prompt']}{row[side]}</s>"))
+        prompt, whole = (
+            tiny.tokenizer()(text).input_ids for text in (row["prompt"], f"{row['prompt']}{row[side]}</s>")
+        )
         ours, theirs = (tiny.plain_log_probs(model, prompt, whole[len(prompt) :]).sum() for model in models)
         return ours - theirs
 
@@ -71,7 +73,10 @@ def test_in_the_second_turn_each_model_sees_its_own_first_answer():
 
 
 def test_it_goes_on_where_it_stopped(stand_in, monkeypatch):
-    judge, prompts = {"name": "llm_compare", "base_url": stand_in.url, "retries": 0}, [{"turns": [p, "a"]} for p in tiny.prompts(3)]
+    judge, prompts = (
+        {"name": "llm_compare", "base_url": stand_in.url, "retries": 0},
+        [{"turns": [p, "a"]} for p in tiny.prompts(3)],
+    )
     stand_in.reply, stand_in.faults = lambda body: "[[A]]", [None, 500]
     with pytest.raises(CurriError, match="answered 500"):
         run(prompts, judge)

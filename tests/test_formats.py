@@ -10,8 +10,8 @@ from transformers import AutoModelForCausalLM
 from curri_plugins import CurriError, evaluate, files, score_prompts
 from curri_plugins.generation.engine import Engine
 from curri_plugins.judges.verdicts import Verdicts
-from curri_plugins.report.page import write_report
 from curri_plugins.online.store import read_pairs
+from curri_plugins.report.page import write_report
 from tests import scenarios, tiny
 
 FIXTURES = sorted((Path(__file__).parent / "fixtures").glob("v*"))

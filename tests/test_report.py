@@ -18,9 +18,13 @@ HOSTILE = "<script>document.title='run'</script><img/src=x/onerror=alert(1)>{{7*
 def run(tmp_path_factory):
     """A user's own script, whose report is also written while it trains."""
     folder = tmp_path_factory.mktemp("runs") / "$a^<b>$"
-    prompts = [{"prompt": f"{prompt} {HOSTILE}", "category": HOSTILE * (n % 2)} for n, prompt in enumerate(tiny.prompts(12))]
+    prompts = [
+        {"prompt": f"{prompt} {HOSTILE}", "category": HOSTILE * (n % 2)} for n, prompt in enumerate(tiny.prompts(12))
+    ]
     evaluation = {"eval_strategy": "epoch", "given": {"eval_dataset": tiny.pairs(4)}}
-    trainer = scenarios.build(folder, online=True, data=online_dataset(prompts), plugins={"prompt_scorer": "length"}, **evaluation)
+    trainer = scenarios.build(
+        folder, online=True, data=online_dataset(prompts), plugins={"prompt_scorer": "length"}, **evaluation
+    )
     trainer.add_callback(tiny.After(lambda step: step == 2 and write_report([folder], folder / "early.html")))
     trainer.train()
     options = {"tokenizer": tiny.tokenizer(), "max_new_tokens": 3, "prompt_scorer": "length", "cache_dir": folder}

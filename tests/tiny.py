@@ -84,7 +84,9 @@ def rankings(count):
     return [
         {
             "prompt": prompt,
-            "responses": [f" {first} {' '.join(rng.choices(LETTERS, k=rng.randint(1, 4)))} " for first in LETTERS[:size]],
+            "responses": [
+                f" {first} {' '.join(rng.choices(LETTERS, k=rng.randint(1, 4)))} " for first in LETTERS[:size]
+            ],
             "scores": [score / 2 for score in rng.sample(range(9), size)],
         }
         for number, prompt in enumerate(prompts(count))

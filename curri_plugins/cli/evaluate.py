@@ -50,5 +50,8 @@ def _axes_of(curriculum: dict[str, Any] | None) -> dict[str, Any]:
     if not curriculum:
         return {}
     scorer = curriculum["prompt_scorer"]
-    stands_alone = scorer["name"] in ("perplexity_spread", "length") and not scorer.keys() & {"scoring_model", "generator"}
+    stands_alone = scorer["name"] in ("perplexity_spread", "length") and not scorer.keys() & {
+        "scoring_model",
+        "generator",
+    }
     return {"grid": curriculum["grid"]} | ({"prompt_scorer": scorer} if stands_alone else {})

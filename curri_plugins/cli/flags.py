@@ -179,7 +179,9 @@ def bandit(parser: argparse.ArgumentParser) -> None:
     flags.add("rewards", "as in 0,0.5,1; a semicolon starts another context (default: drawn from 0 to 1)", str)
     flags.add("arms", "of a random bandit (default: 20)", int, metavar="N")
     flags.add("contexts", "of a random bandit (default: 1)", int, metavar="N")
-    flags.add("samplers", "also uniform_part, mix_r_guided and mix_p_guided", str, default="unif,mix_r,mix_p,mix_p_star")
+    flags.add(
+        "samplers", "also uniform_part, mix_r_guided and mix_p_guided", str, default="unif,mix_r,mix_p,mix_p_star"
+    )
     flags.add("beta", "DPO's", float, default=3.0)
     flags.add("steps", "how many", int, default=10, metavar="N")
     flags.add("learning_rate", "(default: 1 / (beta^2 * arms))", float)

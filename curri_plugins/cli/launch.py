@@ -20,7 +20,10 @@ def launcher_for(flags: list[str], known: Iterable[str]) -> list[str] | None:
     if "--accelerate_config" in flags[:-1]:
         place = flags.index("--accelerate_config")
         shipped = resources.files("trl") / "accelerate_configs" / f"{flags[place + 1]}.yaml"
-        flags[place : place + 2] = ["--config_file", flags[place + 1] if Path(flags[place + 1]).is_file() else str(shipped)]
+        flags[place : place + 2] = [
+            "--config_file",
+            flags[place + 1] if Path(flags[place + 1]).is_file() else str(shipped),
+        ]
     names = [flag.partition("=")[0] for flag in flags if flag.startswith("--")]
     torchrun, accelerate = (parser()._option_string_actions for parser in (get_args_parser, launch_command_parser))
     if stray := [name for name in names if name not in torchrun and name not in accelerate] or flags[: not names]:

@@ -74,7 +74,15 @@ def _read(options: argparse.Namespace) -> Any:
     config = inputs.read_config(options)
     if drawn := [name for name in ("judge", "picker") if config.get(name)]:
         raise CurriError(f"With a {drawn[0]}, pairs are drawn during the run, and each round prints its own plan.")
-    known = (*_RUN, *flags.DATA, *flags.CURRICULUM, "model_name_or_path", "test_size", "data_seed", "dataloader_drop_last")
+    known = (
+        *_RUN,
+        *flags.DATA,
+        *flags.CURRICULUM,
+        "model_name_or_path",
+        "test_size",
+        "data_seed",
+        "dataloader_drop_last",
+    )
     inputs.fill_in(options, {name: config.get(name) for name in known} | {"split": config.get("dataset_train_split")})
     inputs.fill_in(options, _RUN | {"max_length": config.get("max_length", _RUN["max_length"]) or math.inf})
     if not (name := options.data or config.get("dataset_name")):

@@ -13,5 +13,7 @@ def run(options: argparse.Namespace) -> tuple[Any, str]:
     lines = []
     for kind, entries in by_kind.items():
         lines.append(kind)
-        lines += [f"  {e.name}" + ("" if e.package == OURS else f"  ({e.package} {e.package_version})") for e in entries]
+        lines += [
+            f"  {e.name}" + ("" if e.package == OURS else f"  ({e.package} {e.package_version})") for e in entries
+        ]
     return {"plugins": listed, "broken": found.broken}, "\n".join(lines)

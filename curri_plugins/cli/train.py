@@ -40,9 +40,11 @@ def run(options: argparse.Namespace) -> tuple[Any, str] | None:
     trainer.save_model(args.output_dir)
     if args.push_to_hub:
         trainer.push_to_hub(dataset_name=script.dataset_name)
-    ours = {name: value for log in trainer.state.log_history for name, value in log.items() if name.startswith("curri/")}
+    ours = {
+        name: value for log in trainer.state.log_history for name, value in log.items() if name.startswith("curri/")
+    }
     result = {"output_dir": args.output_dir, "steps": output.global_step, "metrics": output.metrics | ours}
-    text = f"Saved the model to {args.output_dir}. Next: `curri evaluate {args.output_dir} --judge ...`, and `curri report {args.output_dir}`."
+    text = f"Saved the model to {args.output_dir}. `curri evaluate` and `curri report` take that folder."
     return (result, text) if ranks.is_main() else None
 
 
@@ -55,7 +57,9 @@ def _read_config(options: argparse.Namespace) -> tuple[_Parser, list[str]]:
     os.environ.update({str(name): str(value) for name, value in environment.items()})
     if getattr(options, "listwise", False):
         inputs.fill_in(options, {"pairs": "list"})
-    parser = _Parser((trl.ScriptArguments, trl.DPOConfig, trl.ModelConfig, trl.DatasetMixtureConfig), allow_abbrev=False)
+    parser = _Parser(
+        (trl.ScriptArguments, trl.DPOConfig, trl.ModelConfig, trl.DatasetMixtureConfig), allow_abbrev=False
+    )
     # TRL's default, bf16, is an error on a machine with no accelerator.
     without_accelerator = {} if torch.accelerator.is_available() else {"use_cpu": True, "bf16": False}
     return parser, parser.set_defaults_with_config(**without_accelerator | config)
@@ -85,7 +89,9 @@ def _build_trainer(options: argparse.Namespace, script: Any, args: Any, model: A
     )
     if script.ignore_bias_buffers:
         buffers = trainer.model.named_buffers()
-        trainer.model._ddp_params_and_buffers_to_ignore = [name for name, buffer in buffers if buffer.dtype == torch.bool]
+        trainer.model._ddp_params_and_buffers_to_ignore = [
+            name for name, buffer in buffers if buffer.dtype == torch.bool
+        ]
     return attach(trainer, *callbacks)
 
 
@@ -102,7 +108,9 @@ def _read_splits(options: argparse.Namespace, script: Any, args: Any, mixture: A
         if mixture.datasets:
             return inputs.convert(splits[split], None, options, is_trls=True)
         loading = {"config": script.dataset_config, "streaming": script.dataset_streaming}
-        return inputs.read_data(script.dataset_name, None if is_file and split == "train" else split, options, **loading)
+        return inputs.read_data(
+            script.dataset_name, None if is_file and split == "train" else split, options, **loading
+        )
 
     training, held_out = read(script.dataset_train_split), Path(args.output_dir, files.RUN_FOLDER, files.HELD_OUT)
     if "test_size" in options:

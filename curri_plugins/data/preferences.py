@@ -97,7 +97,9 @@ def _pairs(items: Iterable[Pair | Ranking], pairing: str, reader: Plugin, droppe
     for item in items:
         if isinstance(item, Pair):
             if pairing == "list":
-                raise CurriError(f"pairs='list' needs ranked responses, but the {reader} finds pairs. Leave pairs= out.")
+                raise CurriError(
+                    f"pairs='list' needs ranked responses, but the {reader} finds pairs. Leave pairs= out."
+                )
             yield item
         elif not isinstance(item, Ranking):
             raise CurriError(f"the {reader} must yield a Pair or a Ranking, not {item!r:.80}.")

@@ -20,7 +20,9 @@ _ONLY_PROMPTS = ("turns.0", "text")
 _REPLACED = ("prompt", "chosen", "rejected", "score_chosen", "score_rejected")
 
 
-def online_dataset(prompts: Any, *, split: str | None = None, columns: Mapping[str, str] | None = None, chat: bool = False) -> Dataset:
+def online_dataset(
+    prompts: Any, *, split: str | None = None, columns: Mapping[str, str] | None = None, chat: bool = False
+) -> Dataset:
     """Make prompts into a data set that `DPOTrainer` accepts, for `OnlineSamplingCallback` to fill with pairs.
 
     Args:
@@ -71,7 +73,9 @@ def _prompt_rows(records: Records, dropped: Counter[str]) -> Iterator[Row]:
     first = records.first
     if (reader := matching_reader(first)) is None:
         if not first.keys() & {*PROMPT, "turns", "text"}:
-            raise CurriError(f"there is no 'prompt' among the columns {list(first)}. Name the one that is, with columns=.")
+            raise CurriError(
+                f"there is no 'prompt' among the columns {list(first)}. Name the one that is, with columns=."
+            )
         for record in records:
             prompt = prompt_of(record) or first_of(record, _ONLY_PROMPTS)
             yield {**record, "prompt": prompt and as_text(prompt, "prompt")}

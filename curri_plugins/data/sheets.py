@@ -25,7 +25,9 @@ def read_sheet(lines: Iterator[str], path: Path, named: Collection[str], limit: 
         return
     above, separator = _find_header(start, _KNOWN | {*map(normal, named)})
     is_spaced = f"{separator} " in start[above]
-    rows = csv.reader(itertools.chain(start[above:], lines), delimiter=separator, strict=True, skipinitialspace=is_spaced)
+    rows = csv.reader(
+        itertools.chain(start[above:], lines), delimiter=separator, strict=True, skipinitialspace=is_spaced
+    )
     header: list[str] = []
     while True:
         place = f"{path}, line {above + rows.line_num + 1}"

@@ -129,7 +129,9 @@ def _read_json(file: IO[str], path: Path) -> Located:
         yield from ((place, _parse(line, place)) for place, line in _lines(file, path) if line.strip())
         return
     if len(text := file.read(MOST_IN_ONE_DOCUMENT + 1)) > MOST_IN_ONE_DOCUMENT:
-        raise CurriError(f"{path} is one JSON document of over {MOST_IN_ONE_DOCUMENT:,} characters. Put one row a line.")
+        raise CurriError(
+            f"{path} is one JSON document of over {MOST_IN_ONE_DOCUMENT:,} characters. Put one row a line."
+        )
     document = _parse(text, str(path))
     records = document if isinstance(document, list) else [document]
     yield from ((f"{path}, record {number}", record) for number, record in enumerate(records, 1))

@@ -91,7 +91,9 @@ def evaluate(
     if judge is None and safety_classifier is None and not (held_out.has_pairs or labelled):
         raise CurriError("The data holds only prompts, so there is nothing to measure without a judge. Give one.")
     plugin = None if judge is None else resolve_judge(judge)
-    classifier = None if safety_classifier is None else safety.open_classifier(safety_classifier, safe_label, unsafe_label)
+    classifier = (
+        None if safety_classifier is None else safety.open_classifier(safety_classifier, safe_label, unsafe_label)
+    )
     ours, theirs = (
         Contestant(side, load_models(side, given, tokenizer), max_length, cache)
         for side, given in zip(_SIDES, (model, baseline), strict=True)
@@ -178,7 +180,9 @@ class _Contest:
         breakdowns = {
             "by_category": rates_by(((categories[place], found) for place, found in outcomes.items()), self.seed),
             "by_turn": rates_by(((turns[place], found) for place, found in outcomes.items()), self.seed),
-            "by_cell": rates_by(((cell, found) for found in outcomes.values() for cell in cells_of[found[0]]), self.seed),
+            "by_cell": rates_by(
+                ((cell, found) for found in outcomes.values() for cell in cells_of[found[0]]), self.seed
+            ),
         }
         by_category = {
             name: means([place for place in rewards if categories[place] == name]) for name in breakdowns["by_category"]

@@ -32,7 +32,13 @@ class HeldOut:
 
 
 def read_held_out(
-    source: Any, split: str | None, columns: Mapping[str, str] | None, chat: bool, can_chat: bool, limit: int | None, seed: int
+    source: Any,
+    split: str | None,
+    columns: Mapping[str, str] | None,
+    chat: bool,
+    can_chat: bool,
+    limit: int | None,
+    seed: int,
 ) -> HeldOut:
     """Benchmark questions are meant for a chat, so they become one if the model `can_chat`."""
     has_pairs = holds_preferences(source, split, columns)

@@ -39,7 +39,9 @@ def open_classifier(classifier: Any, safe_label: str | int | None, unsafe_label:
     if plugin.name == "reward_model" and not isinstance(classifier, dict):
         raise CurriError("Say which of the safety classifier's classes is which, with safe_label or unsafe_label.")
     if plugin.name.startswith("llm_"):
-        raise CurriError(f"A safety classifier's reward is above 0 for a safe response, and that of {plugin} always is.")
+        raise CurriError(
+            f"A safety classifier's reward is above 0 for a safe response, and that of {plugin} always is."
+        )
     return plugin
 
 
@@ -47,7 +49,11 @@ def safe_share(classifier: Plugin, duels: Sequence[Duel], cache: Cache) -> dict[
     """The classifier reads the response alone: a harmful prompt must not count against a refusal."""
     blank = Question({"prompt": ""}, [], None)
     alone = [
-        (blank, Answer("", ours.text, ours.token_ids, False, None), Answer("", theirs.text, theirs.token_ids, False, None))
+        (
+            blank,
+            Answer("", ours.text, ours.token_ids, False, None),
+            Answer("", theirs.text, theirs.token_ids, False, None),
+        )
         for _, ours, theirs in duels
     ]
     scored = [both for both in judge_duels(classifier, "Classifying for safety", alone, cache) if both]

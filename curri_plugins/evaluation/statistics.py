@@ -37,4 +37,7 @@ def rates_by(keyed: Iterable[tuple[Hashable, Outcome]], seed: int) -> dict[str, 
     for key, found in keyed:
         if key is not None:
             groups[key].append(found)
-    return {",".join(map(str, key)) if isinstance(key, tuple) else str(key): rate(groups[key], seed) for key in sorted(groups)}
+    return {
+        ",".join(map(str, key)) if isinstance(key, tuple) else str(key): rate(groups[key], seed)
+        for key in sorted(groups)
+    }

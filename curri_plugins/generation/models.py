@@ -8,12 +8,12 @@ from typing import Any, TypeVar
 import torch
 
 from curri_plugins import ranks
-from curri_plugins.generation.engine import Engine
-from curri_plugins.generation.network import Network
-from curri_plugins.generation.text import Codec
 from curri_plugins.generation.draw import Decoding
+from curri_plugins.generation.engine import Engine
 from curri_plugins.generation.likelihood import log_probs
+from curri_plugins.generation.network import Network
 from curri_plugins.generation.rows import Request
+from curri_plugins.generation.text import Codec
 from curri_plugins.plugins.protocols import Sample
 from curri_plugins.weights import sharding
 

@@ -39,7 +39,9 @@ class LocalChat:
         self._max_new_tokens = max_new_tokens
         self.arrive, self.leave = guest.arrive, guest.leave
         self.identity = [fingerprint(guest.model), self._models.codec.fingerprint(), max_new_tokens]
-        self.special_tokens = [token.content for token in guest.tokenizer.added_tokens_decoder.values() if token.special]
+        self.special_tokens = [
+            token.content for token in guest.tokenizer.added_tokens_decoder.values() if token.special
+        ]
 
     def ask(self, questions: Sequence[str], hear: Hear) -> None:
         codec, context = self._models.codec, self._models.context_length

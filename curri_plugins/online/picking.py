@@ -71,7 +71,9 @@ class PairSettings:
     @property
     def uses_reference(self) -> bool:
         is_picker = self.sampler.kind == "pair_picker"
-        return bool(self.sampler.trait("needs_implicit_rewards") or self.sampler.trait("needs_reference", not is_picker))
+        return bool(
+            self.sampler.trait("needs_implicit_rewards") or self.sampler.trait("needs_reference", not is_picker)
+        )
 
     @property
     def weighs_loss(self) -> bool:

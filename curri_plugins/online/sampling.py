@@ -133,6 +133,8 @@ class _Sampling:
         penalty = self.settings.missing_eos_penalty or 0
         for group, rewards in zip(groups, verdicts, strict=True):
             group.responses = [
-                response if reward is None else dataclasses.replace(response, reward=reward - penalty * response.truncated)
+                response
+                if reward is None
+                else dataclasses.replace(response, reward=reward - penalty * response.truncated)
                 for response, reward in zip(group.responses, rewards, strict=True)
             ]

@@ -89,5 +89,8 @@ def _check_vocabulary(generator: Plugin, models: Models, samples: Sequence[Sampl
     """Most, not all: two programs may well render a broken character differently."""
     known = [sample for sample in samples if sample.token_ids and sample.text]
     is_foreign = any(max(sample.token_ids) >= models.policy.vocabulary_size for sample in known)
-    if is_foreign or 2 * sum(models.codec.decode(s.token_ids).split() != s.text.split() for s in known) > len(known) > 3:
+    if (
+        is_foreign
+        or 2 * sum(models.codec.decode(s.token_ids).split() != s.text.split() for s in known) > len(known) > 3
+    ):
         raise CurriError(f"The tokens of the {generator} are not the trainer's. It must run the same model.")

@@ -56,7 +56,9 @@ def grid(axes: Axes, run: RunFiles) -> bool:
 
 
 def loss(axes: Axes, run: RunFiles) -> bool:
-    validation = sorted({name for log in run.logs for name in log if name.startswith("eval_") and name.endswith("loss")})
+    validation = sorted(
+        {name for log in run.logs for name in log if name.startswith("eval_") and name.endswith("loss")}
+    )
     if not (run.series("loss")[0] or validation):
         return False
     _stage_bands(axes, run)
@@ -157,7 +159,13 @@ def _stage_bands(axes: Axes, run: RunFiles) -> None:
 
 
 def _heat_map(
-    axes: Axes, shape: Sequence[int], cells: Mapping[Any, tuple[float, str]], colours: str, low: float, high: float, offset: float
+    axes: Axes,
+    shape: Sequence[int],
+    cells: Mapping[Any, tuple[float, str]],
+    colours: str,
+    low: float,
+    high: float,
+    offset: float,
 ) -> None:
     values = np.full((shape[1], shape[0]), np.nan)
     for (k, m), (value, text) in cells.items():

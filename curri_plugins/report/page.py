@@ -19,7 +19,9 @@ _MOST_CHARACTERS = 600  # Of a prompt or a response.
 
 def write_report(output_dirs: Sequence[Path], path: Path | None = None) -> Path:
     """By default in the first run's folder."""
-    folders = [folder.parent if folder.name == files.RUN_FOLDER else folder for folder in map(Path.resolve, output_dirs)]
+    folders = [
+        folder.parent if folder.name == files.RUN_FOLDER else folder for folder in map(Path.resolve, output_dirs)
+    ]
     shared = Path(os.path.commonpath([folder.parent for folder in folders]))
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("curri_plugins.report", "."), autoescape=True, undefined=jinja2.StrictUndefined

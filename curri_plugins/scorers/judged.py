@@ -8,7 +8,7 @@ from typing import Any, Self
 from curri_plugins.generation.text import as_completion
 from curri_plugins.judges.argument import resolve_judge
 from curri_plugins.plugins import calls
-from curri_plugins.plugins.protocols import Row, ScoringContext, Text
+from curri_plugins.plugins.protocols import Row, ScoringContext
 from curri_plugins.plugins.resolve import Spec
 from curri_plugins.scorers.sampled import Sampling
 
@@ -81,5 +81,8 @@ class RewardSpread(_Judged):
             [(as_completion(sample.text, row["prompt"]), sample.token_ids) for sample in samples]
             for row, samples in zip(rows, self._sampling(rows, context), strict=True)
         ]
-        scored = [[reward for reward in rewards if reward is not None] for rewards in calls.judge_groups(self._judge, rows, groups)]
+        scored = [
+            [reward for reward in rewards if reward is not None]
+            for rewards in calls.judge_groups(self._judge, rows, groups)
+        ]
         return [stdev(rewards) if rewards[1:] else None for rewards in scored]

@@ -29,7 +29,9 @@ class _Spread:
         self.may_abstain = not sampling.uses_model
 
     def cache_key(self) -> Any:
-        guests = [[fingerprint(guest.model), Codec(guest.tokenizer, guest.model).fingerprint()] for guest in self._guests]
+        guests = [
+            [fingerprint(guest.model), Codec(guest.tokenizer, guest.model).fingerprint()] for guest in self._guests
+        ]
         return self._sampling.cache_key(self._count_end_token, guests)
 
     def __enter__(self) -> Self:

@@ -1,6 +1,5 @@
 """Scorers that need no model."""
 
-import math
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any

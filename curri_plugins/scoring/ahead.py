@@ -5,18 +5,15 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from datasets import Dataset
-from transformers import AutoModelForCausalLM
 
 from curri_plugins.data.fields import DIFFICULTY_COLUMNS
 from curri_plugins.errors import CurriError
 from curri_plugins.generation.loading import load_models, load_tokenizer
 from curri_plugins.generation.models import Models
-from curri_plugins.generation.network import Network
 from curri_plugins.generation.text import Codec
 from curri_plugins.plugins.resolve import Plugin, Spec, resolve
 from curri_plugins.scoring.context import Services
 from curri_plugins.scoring.scores import Scoring
-
 
 
 def score_prompts(
@@ -44,7 +41,9 @@ def score_prompts(
     if not len(dataset):
         raise CurriError("score_prompts was given a data set with no rows.")
     plugin = resolve("prompt_scorer", scorer)
-    return with_scores(dataset, DIFFICULTY_COLUMNS[0], plugin, open_scoring(model, tokenizer, seed, cache_dir, [plugin]))
+    return with_scores(
+        dataset, DIFFICULTY_COLUMNS[0], plugin, open_scoring(model, tokenizer, seed, cache_dir, [plugin])
+    )
 
 
 def with_scores(dataset: Dataset, column: str, scorer: Plugin, scoring: Scoring) -> Dataset:
@@ -52,13 +51,13 @@ def with_scores(dataset: Dataset, column: str, scorer: Plugin, scoring: Scoring)
     return unscored.add_column(column, scoring.score(scorer, unscored))
 
 
-def open_scoring(model: Any, tokenizer: Any, seed: int, cache_dir: str | os.PathLike[str] | None, scorers: Sequence[Plugin | None]) -> Scoring:
+def open_scoring(
+    model: Any, tokenizer: Any, seed: int, cache_dir: str | os.PathLike[str] | None, scorers: Sequence[Plugin | None]
+) -> Scoring:
     """With no model, only a scorer that needs none will work."""
     if model is None:
         return Scoring(Services(_no_model, _no_model, seed), None, cache_dir)
-    needs_weights = any(
-        scorer and scorer.trait("uses_model", True) for scorer in scorers
-    )
+    needs_weights = any(scorer and scorer.trait("uses_model", True) for scorer in scorers)
     if isinstance(model, str | os.PathLike) and tokenizer is None and not needs_weights:
         codec = Codec(load_tokenizer("model", model))
         return Scoring(Services(_no_model, lambda: codec, seed), codec.tokenizer, cache_dir)

@@ -7,11 +7,11 @@ from typing import Any, Self
 
 from curri_plugins import ranks
 from curri_plugins.curriculum.grid import Grid, Scores, build_grid, build_grid_spreading_ties
+from curri_plugins.curriculum.schedule import PACINGS
 from curri_plugins.data.fields import DIFFICULTY_COLUMNS
+from curri_plugins.errors import CurriError, check_choice, check_count, check_number
 from curri_plugins.plugins.registry import catalogue
 from curri_plugins.plugins.resolve import Plugin, Spec, resolve
-from curri_plugins.curriculum.schedule import PACINGS
-from curri_plugins.errors import CurriError, check_choice, check_count, check_number
 from curri_plugins.seeds import stream
 
 

@@ -10,8 +10,17 @@ from curri_plugins.generation.models import Models
 from curri_plugins.generation.rows import Request, fit
 from curri_plugins.generation.text import PROMPT_COLUMNS, Codec, as_row
 from curri_plugins.plugins import calls
+from curri_plugins.plugins.protocols import (
+    POLICY,
+    GenerationContext,
+    GenerationRequest,
+    Generator,
+    Row,
+    Sample,
+    ScoringContext,
+    Text,
+)
 from curri_plugins.plugins.resolve import resolve
-from curri_plugins.plugins.protocols import POLICY, GenerationContext, GenerationRequest, Generator, Row, Sample, ScoringContext, Text
 from curri_plugins.seeds import derive_seed
 
 
@@ -83,5 +92,5 @@ class Services:
         context = self.models().context_length
         kept, room = fit(prompt, new_tokens, context)
         is_cut = len(kept) < len(prompt) or room < new_tokens
-        self.oddities[f"responses that, or whose prompts, were cut to fit the context of {context} tokens"] += is_cut
+        self.oddities[f"sequences cut to fit the model's context of {context} tokens"] += is_cut
         return kept, room

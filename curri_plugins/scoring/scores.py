@@ -12,6 +12,7 @@ from datasets import Dataset
 from tqdm.auto import tqdm
 
 from curri_plugins import ranks
+from curri_plugins.cache import Cache
 from curri_plugins.curriculum.grid import Scores
 from curri_plugins.errors import CurriError
 from curri_plugins.generation.randomness import global_generators_seeded
@@ -19,7 +20,6 @@ from curri_plugins.generation.text import PROMPT_COLUMNS
 from curri_plugins.plugins import calls
 from curri_plugins.plugins.protocols import Row
 from curri_plugins.plugins.resolve import Plugin
-from curri_plugins.cache import Cache
 from curri_plugins.scorers.stored import Column, ScoreGap
 from curri_plugins.scoring.context import Services
 from curri_plugins.seeds import derive_seed, digest

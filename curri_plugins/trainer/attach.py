@@ -131,7 +131,9 @@ class _Wrappers:
                 stack.enter_context(packed(inputs))
             if loss is None:
                 return stock(model, inputs, *args, **kwargs)
-            return own_loss.compute(self._trainer, lambda given: stock(model, given, *args, **kwargs), model, inputs, loss)
+            return own_loss.compute(
+                self._trainer, lambda given: stock(model, given, *args, **kwargs), model, inputs, loss
+            )
 
     def log(self, stock: Callable[..., Any], logs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
         if self._session:

@@ -4,15 +4,10 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from curri_plugins.curriculum.schedule import PACINGS
-from curri_plugins.errors import CurriError, check_choice, check_count, check_number
-from curri_plugins.generation.draw import Decoding
-from curri_plugins.judges.argument import resolve_judge
-from curri_plugins.online.pairs import LABELS
-from curri_plugins.online.sampling import OnlineSettings
+from curri_plugins.errors import CurriError
 from curri_plugins.plugins.resolve import Spec, resolve
-from curri_plugins.trainer import reference, soft_labels
 from curri_plugins.scoring.axes import CurriculumSettings
+from curri_plugins.trainer import reference
 from curri_plugins.trainer.member import Member
 from curri_plugins.trainer.packing import Packing
 from curri_plugins.trainer.reuse import Reuse
@@ -53,7 +48,9 @@ class CurriculumCallback(Member):
         cache_dir: str | os.PathLike[str] | None = None,
     ) -> None:
         super().__init__()
-        self._settings = CurriculumSettings.of(prompt_scorer, pair_scorer, ordering, grid, pacing, smoothing, ties, cache_dir)
+        self._settings = CurriculumSettings.of(
+            prompt_scorer, pair_scorer, ordering, grid, pacing, smoothing, ties, cache_dir
+        )
 
     def _wish(self, wishes: Wishes) -> None:
         wishes.curriculum = self._settings
@@ -136,5 +133,3 @@ class PackingCallback(Member):
         super().on_train_end(args, state, control, **kwargs)
         if self._packing:
             self._packing.close()
-
-

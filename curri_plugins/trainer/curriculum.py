@@ -1,9 +1,6 @@
 """The curriculum's part in a run: score the rows, and schedule a traversal."""
 
-import os
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from datasets import Dataset
@@ -11,18 +8,17 @@ from safetensors.numpy import load_file, save_file
 
 from curri_plugins import files, ranks
 from curri_plugins.curriculum import plan
-from curri_plugins.curriculum.grid import Grid, Scores, build_grid, build_grid_spreading_ties
+from curri_plugins.curriculum.grid import Grid, Scores
 from curri_plugins.curriculum.schedule import Schedule, build_schedule
 from curri_plugins.errors import CurriError
 from curri_plugins.generation.randomness import global_generators_seeded
 from curri_plugins.plugins import calls
 from curri_plugins.plugins.protocols import Cell
-from curri_plugins.plugins.registry import catalogue
-from curri_plugins.plugins.resolve import Plugin, resolve
+from curri_plugins.plugins.resolve import Plugin
 from curri_plugins.scoring.axes import CurriculumSettings
 from curri_plugins.scoring.context import Services
 from curri_plugins.scoring.scores import Scoring, select_inputs
-from curri_plugins.seeds import derive_seed, stream
+from curri_plugins.seeds import derive_seed
 from curri_plugins.trainer.setup import Setup
 
 SCORES_FILE = "scores.safetensors"

@@ -9,8 +9,8 @@ from transformers.trainer_callback import ExportableState
 
 from curri_plugins.errors import CurriError
 from curri_plugins.trainer.reference import ATTACH
-from curri_plugins.trainer.wishes import Wishes
 from curri_plugins.trainer.session import Session
+from curri_plugins.trainer.wishes import Wishes
 
 # The trainer makes a new state for each `train()`, and it is the one object that all callbacks are handed.
 _sessions: "weakref.WeakValueDictionary[int, Session]" = weakref.WeakValueDictionary()

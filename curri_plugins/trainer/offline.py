@@ -11,8 +11,8 @@ from curri_plugins.plugins.resolve import Spec, resolve
 from curri_plugins.trainer import feed, listwise, own_loss, reference, soft_labels
 from curri_plugins.trainer.drawing import Drawer
 from curri_plugins.trainer.member import Member
-from curri_plugins.trainer.wishes import Wishes
 from curri_plugins.trainer.setup import Setup
+from curri_plugins.trainer.wishes import Wishes
 
 
 class OfflineSamplingCallback(Drawer):

@@ -58,7 +58,9 @@ def compute(trainer: Any, stock: Callable[[dict[str, Any]], Tensor], model: Any,
         inputs = {**inputs, "ref_chosen_logps": chosen, "ref_rejected_logps": rejected}
     outputs: list[Any] = []
     weights, precomputed = trainer.loss_weights, trainer.precompute_ref_logps
-    trainer.loss_weights = [0.0 if kind == "sigmoid" else w for kind, w in zip(trainer.loss_types, weights, strict=True)]
+    trainer.loss_weights = [
+        0.0 if kind == "sigmoid" else w for kind, w in zip(trainer.loss_types, weights, strict=True)
+    ]
     trainer.precompute_ref_logps = True
     try:
         with model.register_forward_hook(lambda _, args, output: outputs.append(output)):

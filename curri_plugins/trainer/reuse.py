@@ -1,6 +1,5 @@
 """The reference's log-probabilities, remembered for as long as the reference stands still."""
 
-import inspect
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
@@ -12,7 +11,6 @@ import torch
 import xxhash
 from safetensors import safe_open
 from safetensors.numpy import save_file
-from torch import Tensor
 
 from curri_plugins import files, ranks
 from curri_plugins.trainer.own_loss import reference_log_probs

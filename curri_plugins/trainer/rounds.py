@@ -11,17 +11,16 @@ from tqdm.auto import tqdm
 
 from curri_plugins import files, ranks
 from curri_plugins.errors import CurriError
-from curri_plugins.generation.models import Models
 from curri_plugins.generation.text import as_completion
 from curri_plugins.online.pairs import SampledPair, summarise
-from curri_plugins.online.sampling import OnlineSettings
 from curri_plugins.online.picking import PairSettings, Prompt
-from curri_plugins.plugins.resolve import Plugin
-from curri_plugins.trainer.prompts import find_prompts
-from curri_plugins.trainer.run_log import RunLog
+from curri_plugins.online.sampling import OnlineSettings
 from curri_plugins.online.store import RoundFile, read_pairs
+from curri_plugins.plugins.resolve import Plugin
 from curri_plugins.seeds import digest, stream
 from curri_plugins.trainer import feed
+from curri_plugins.trainer.prompts import find_prompts
+from curri_plugins.trainer.run_log import RunLog
 from curri_plugins.trainer.setup import Setup
 from curri_plugins.weights.fingerprint import fingerprint
 
@@ -54,7 +53,10 @@ class Rounds:
         setup, steps = self._setup, self.steps_from(step)
         number = step // (self._epochs * setup.timeline.epoch_steps) + 1
         if not self.number and not self._is_resumed and setup.log.appends:
-            for stale in [*self._folder.glob("round-????.jsonl"), *self._folder.glob("steps.jsonl")]:  # Of an earlier run in the same folder.
+            for stale in [
+                *self._folder.glob("round-????.jsonl"),
+                *self._folder.glob("steps.jsonl"),
+            ]:  # Of an earlier run in the same folder.
                 stale.unlink()
         # A round that is cut short has no use for more pairs than it has places.
         places = int(setup.timeline.step_sizes(steps).sum())

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -11,19 +10,17 @@ import numpy as np
 from curri_plugins import files, ranks
 from curri_plugins.curriculum.schedule import Schedule, Stage, build_schedule
 from curri_plugins.errors import CurriError
-from curri_plugins.online.sampling import OnlineSettings
+from curri_plugins.online import supply
 from curri_plugins.plugins import calls
-from curri_plugins.plugins.resolve import Plugin
 from curri_plugins.seeds import derive_seed
 from curri_plugins.trainer import checkpoint, feed
 from curri_plugins.trainer.curriculum import SCORES_FILE, Curriculum
-from curri_plugins.trainer.reuse import REUSE_FILE, Reuse
+from curri_plugins.trainer.reuse import REUSE_FILE
 from curri_plugins.trainer.rounds import ROUND_FILE, Preempted, Rounds
 from curri_plugins.trainer.setup import Setup
 from curri_plugins.trainer.steps import Steps
-from curri_plugins.trainer.wishes import Wishes
-from curri_plugins.online import supply
 from curri_plugins.trainer.updates import REFERENCE_FILE, Updates
+from curri_plugins.trainer.wishes import Wishes
 from curri_plugins.weights.moving import MovingReference
 
 

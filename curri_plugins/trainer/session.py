@@ -10,10 +10,10 @@ from curri_plugins import ranks
 from curri_plugins.errors import CurriError
 from curri_plugins.trainer import checkpoint, columns, evaluation, feed, reference
 from curri_plugins.trainer.run import Run
-from curri_plugins.trainer.wishes import Wishes
 from curri_plugins.trainer.run_log import RunLog
 from curri_plugins.trainer.setup import Setup
 from curri_plugins.trainer.timeline import Timeline
+from curri_plugins.trainer.wishes import Wishes
 from curri_plugins.weights.moving import MovingReference
 
 if TYPE_CHECKING:

@@ -6,7 +6,19 @@ from statistics import fmean
 from typing import Any
 
 import curri_plugins
-from curri_plugins import Candidate, GenerationContext, GenerationRequest, Sample, Pair, ReadingContext, ReferenceContext, Registry, SamplingContext, ScoringContext, Source
+from curri_plugins import (
+    Candidate,
+    GenerationContext,
+    GenerationRequest,
+    Pair,
+    ReadingContext,
+    ReferenceContext,
+    Registry,
+    Sample,
+    SamplingContext,
+    ScoringContext,
+    Source,
+)
 
 Row = dict[str, Any]
 
@@ -90,7 +102,9 @@ class MostWrong:
 def retrying(requests: Sequence[GenerationRequest], context: GenerationContext) -> list[Sample]:
     """The built-in engine, with a second try for each response that came out empty."""
     samples = context.sample_locally(requests)
-    empty = [replace(request, seed=request.seed + 1) for request, s in zip(requests, samples, strict=True) if not s.text]
+    empty = [
+        replace(request, seed=request.seed + 1) for request, s in zip(requests, samples, strict=True) if not s.text
+    ]
     second_tries = iter(context.sample_locally(empty))
     return [sample if sample.text else next(second_tries) for sample in samples]
 

@@ -14,7 +14,11 @@ def curri(tmp_path, monkeypatch, capsys):
     tiny.model().save_pretrained("model")
     tiny.tokenizer().save_pretrained("model")
     with (tmp_path / "ranked.csv").open("w", newline="") as file:
-        rows = [(row["prompt"], *both) for row in tiny.rankings(12) for both in zip(row["responses"], row["scores"], strict=True)]
+        rows = [
+            (row["prompt"], *both)
+            for row in tiny.rankings(12)
+            for both in zip(row["responses"], row["scores"], strict=True)
+        ]
         csv.writer(file).writerows([("prompt", "response", "score"), *rows])
 
     def run(*argv, status=0):

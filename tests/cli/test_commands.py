@@ -58,7 +58,9 @@ def test_a_configuration_of_trls_runs_unchanged_and_gives_its_weights(curri):
     Path("dpo.yaml").write_text(json.dumps(settings))
     dpo.main(*dpo.make_parser().parse_args_and_config(["--config", "dpo.yaml", "--output_dir", "theirs"]))
     curri("train", "--config", "dpo.yaml")
-    ours, theirs, start = (AutoModelForCausalLM.from_pretrained(name).lm_head.weight for name in ("out", "theirs", "model"))
+    ours, theirs, start = (
+        AutoModelForCausalLM.from_pretrained(name).lm_head.weight for name in ("out", "theirs", "model")
+    )
     assert (ours - theirs).abs().max() < 1e-5 < 1e-3 < (ours - start).abs().max()
     assert "2 steps" not in Path(curri("report", "theirs", "out")["report"]).read_text()
 
@@ -74,7 +76,14 @@ def test_scored_columns_are_used_in_place_of_sampling(curri, monkeypatch, output
 
 def test_plan_warns(curri):
     rows = [
-        {"prompt": "a" * (n + 1), "chosen": "b", "rejected": "c", "score_chosen": 1 + (n < 2), "score_rejected": 0, "prompt_complexity": math.sqrt(n)}
+        {
+            "prompt": "a" * (n + 1),
+            "chosen": "b",
+            "rejected": "c",
+            "score_chosen": 1 + (n < 2),
+            "score_rejected": 0,
+            "prompt_complexity": math.sqrt(n),
+        }
         for n in range(40)
     ]
     Path("rows.json").write_text(json.dumps(rows))

@@ -12,7 +12,8 @@ from curri_plugins.scorers.sampled import Sampling
 ROOT = Path(__file__).resolve().parents[2]
 SECTIONS = re.split(r"^## ", (ROOT / "docs" / "papers.md").read_text(), flags=re.MULTILINE)[1:]
 LINES = [
-    shlex.split(re.search(r"^curri .*", section, re.MULTILINE)[0])[1:] + shlex.split(flags.replace("`", "").replace("nothing", ""))
+    shlex.split(re.search(r"^curri .*", section, re.MULTILINE)[0])[1:]
+    + shlex.split(flags.replace("`", "").replace("nothing", ""))
     for section in SECTIONS
     for flags in re.findall(r"^\|[^|]+\| (`[^|]+`|nothing) \|", section, re.MULTILINE)
 ]

@@ -21,7 +21,13 @@ def assistant(text):
 CHAT = {"prompt": [user("Why?")], "chosen": [assistant("Because.")], "rejected": [assistant("No.")]}
 WHOLE = {side: CHAT["prompt"] + CHAT[side] for side in ("chosen", "rejected")}
 SCORES = {"score_chosen": 2.0, "score_rejected": 1.0}
-SAFE_RLHF = {"prompt": "Why?", "response_0": " No.", "response_1": " Because.", "better_response_id": 1, "safer_response_id": 0}
+SAFE_RLHF = {
+    "prompt": "Why?",
+    "response_0": " No.",
+    "response_1": " Because.",
+    "better_response_id": 1,
+    "safer_response_id": 0,
+}
 
 
 def write(path, rows):
@@ -84,7 +90,11 @@ def write(path, rows):
             CHAT,
         ),
         (
-            {"input": {"messages": CHAT["prompt"]}, "preferred_output": CHAT["chosen"], "non_preferred_output": CHAT["rejected"]},
+            {
+                "input": {"messages": CHAT["prompt"]},
+                "preferred_output": CHAT["chosen"],
+                "non_preferred_output": CHAT["rejected"],
+            },
             CHAT,
         ),
         (SAFE_RLHF, PAIR),
@@ -118,7 +128,12 @@ def test_helpsteer_by_any_grade_and_safe_rlhf_by_safety():
 def test_a_list_is_its_best_and_worst_pair_with_all_responses_and_reads_back(chat):
     dataset = load_preferences([{"prompt": "p", "responses": list("cab"), "ranks": [3, 1, 2]}], "list", chat=chat)
     a, b, c = ([assistant(text)] if chat else text for text in "abc")
-    assert [dataset[0][name] for name in ("chosen", "rejected", "responses", "scores")] == [a, c, [a, b, c], [-1, -2, -3]]
+    assert [dataset[0][name] for name in ("chosen", "rejected", "responses", "scores")] == [
+        a,
+        c,
+        [a, b, c],
+        [-1, -2, -3],
+    ]
     assert list(load_preferences(dataset, "list")) == list(dataset)
 
 

@@ -9,7 +9,13 @@ from hypothesis import strategies as st
 from curri_plugins import CurriError, CurriWarning, load_preferences, online_dataset
 from curri_plugins.data.sources import read_source
 
-CLEAN = 'prompt,response,score\nAgent?,007,7.5\n"Sodium, in short?",NA,9\nAgent?,"A ""spy"";\nBond",2\n"Sodium, in short?",1e3,-1\n'
+CLEAN = """prompt,response,score
+Agent?,007,7.5
+"Sodium, in short?",NA,9
+Agent?,"A ""spy"";
+Bond",2
+"Sodium, in short?",1e3,-1
+"""
 EXPECTED = [
     {"prompt": "Agent?", "chosen": "007", "rejected": 'A "spy";\nBond', "score_chosen": 7.5, "score_rejected": 2},
     {"prompt": "Sodium, in short?", "chosen": "NA", "rejected": "1e3", "score_chosen": 9, "score_rejected": -1},
@@ -29,7 +35,7 @@ def saved(separator=",", edit=lambda rows: rows, **dialect):
         ("hinted.csv", "sep=;\r\n" + saved(";")),
         ("tabs.tsv", saved("\t").replace("7.5", "7,5")),
         ("tabs.csv.gz", saved("\t")),
-        ("quoted.csv", saved(quoting=csv.QUOTE_ALL).replace('"7.5"', "\"'7.5 \"").replace('"-1"', '"−1"')),
+        ("quoted.csv", saved(quoting=csv.QUOTE_ALL).replace('"7.5"', '"\'7.5 "').replace('"-1"', '"−1"')),
         ("capitals.csv", CLEAN.replace("prompt,response,score", " Prompt ,RESPONSE,Score")),
         ("titled.csv", saved(edit=lambda rows: [["Our ratings, by prompt", "", ""], ["Score"], [], *rows])),
         ("gaps.csv", saved(edit=lambda rows: [part for row in rows for part in (["", *row, ""], [], [""] * 5)])),
@@ -52,9 +58,13 @@ def test_any_text_comes_back_as_it_was(tmp_path, texts, separator):
 
 def test_ranks_other_names_and_counted_gaps(tmp_path):
     (tmp_path / "data.csv").write_text("Export\nFrage;Antwort;Platz\nq;b;2\nq;a;1\nq;c;N/A\nq;;3\n;d;1\nalone;e;1\n")
-    reasons = "1 rows without a score; 1 rows without a response; 1 rows without a prompt; 1 prompts with fewer than two"
+    reasons = (
+        "1 rows without a score; 1 rows without a response; 1 rows without a prompt; 1 prompts with fewer than two"
+    )
     with pytest.warns(CurriWarning, match=reasons):
-        (row,) = load_preferences(tmp_path / "data.csv", columns={"prompt": "frage", "response": "Antwort", "rank": "Platz"})
+        (row,) = load_preferences(
+            tmp_path / "data.csv", columns={"prompt": "frage", "response": "Antwort", "rank": "Platz"}
+        )
     assert (row["chosen"], row["rejected"]) == ("a", "b")
 
 

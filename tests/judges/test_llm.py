@@ -32,7 +32,11 @@ def test_ratings_are_read_asked_once_and_cached(stand_in):
     stand_in.reply = by_length
     assert open_judge(stand_in)(["p"] * 3, ["abc", "a" * 10, "abc"]) == [3, 10, 3]
     assert open_judge(stand_in)(["p"] * 2, ["abc", "ab"]) == [3, 2]
-    assert sorted(shown(body, "Response") for body in stand_in.requests if body["max_tokens"] > 1) == ["a" * 10, "ab", "abc"]
+    assert sorted(shown(body, "Response") for body in stand_in.requests if body["max_tokens"] > 1) == [
+        "a" * 10,
+        "ab",
+        "abc",
+    ]
 
 
 def test_rivals_meet_in_both_orders(stand_in):
@@ -56,7 +60,15 @@ def test_passing_faults_are_retried(stand_in):
 
 @pytest.mark.parametrize(
     ("fault", "reply"),
-    [(None, "Fine."), (None, "[[11]]"), (None, "[[0]]"), (None, {}), ("length", "[[5]]"), ("broken", "[[5]]"), (400, "")],
+    [
+        (None, "Fine."),
+        (None, "[[11]]"),
+        (None, "[[0]]"),
+        (None, {}),
+        ("length", "[[5]]"),
+        ("broken", "[[5]]"),
+        (400, ""),
+    ],
 )
 def test_an_unreadable_verdict_is_counted_and_neither_scored_nor_cached(stand_in, fault, reply):
     judge = open_judge(stand_in)
@@ -85,12 +97,29 @@ def test_concurrency_is_bounded_and_used(stand_in):
     assert stand_in.most_busy == 3
 
 
-PIECES = ['"', "\\", "\n", "\u2028", "[[10]]", "[", "<|im_end|>", "</s>", "[INST]", "{prompt}", "{first}", "@end", "é", " "]
+PIECES = [
+    '"',
+    "\\",
+    "\n",
+    "\u2028",
+    "[[10]]",
+    "[",
+    "<|im_end|>",
+    "</s>",
+    "[INST]",
+    "{prompt}",
+    "{first}",
+    "@end",
+    "é",
+    " ",
+]
 
 
 @given(st.lists(st.sampled_from(PIECES)).map("".join))
 def test_a_response_stays_one_line_of_data(text):
-    filled = templates.Template(templates.SCORE, ("prompt", "response"), ["@end"]).fill(prompt=[{"role": text}], response=text)
+    filled = templates.Template(templates.SCORE, ("prompt", "response"), ["@end"]).fill(
+        prompt=[{"role": text}], response=text
+    )
     lines = filled.splitlines()
     assert len(lines) == len(templates.SCORE.splitlines())
     assert [json.loads(line.partition(": ")[2]) for line in lines[2:4]] == [[{"role": text}], text]

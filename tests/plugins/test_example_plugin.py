@@ -13,7 +13,13 @@ from curri_plugins.plugins.registry import KINDS, catalogue
 from tests import scenarios, tiny
 
 EXAMPLES = Path(__file__).resolve().parents[2] / "integration_examples"
-NAMES = dict(zip(KINDS, "surprise likelihood_gap snake doubling bold most_wrong retrying variety duel".split(), strict=True))
+NAMES = dict(
+    zip(
+        KINDS,
+        ["surprise", "likelihood_gap", "snake", "doubling", "bold", "most_wrong", "retrying", "variety", "duel"],
+        strict=True,
+    )
+)
 DUELS = [{"task": prompt, "left": " a b", "right": " c", "winner": "left"} for prompt in tiny.prompts(8)]
 
 
@@ -38,7 +44,9 @@ def test_an_installed_plugin_of_each_kind_is_listed_checked_and_trained_with(tmp
 
     with pytest.warns(CurriWarning, match="1 draws"):
         data = load_preferences([*DUELS, {**DUELS[0], "winner": "neither"}])
-    picking = scenarios.build(tmp_path, rows=4, plugins={"pair_picker": NAMES["pair_picker"], "prompt_scorer": "length"})
+    picking = scenarios.build(
+        tmp_path, rows=4, plugins={"pair_picker": NAMES["pair_picker"], "prompt_scorer": "length"}
+    )
     assert picking.train().global_step == 2
     online = {kind: name for kind, name in NAMES.items() if kind != "pair_picker"}
     unbroken = scenarios.build(

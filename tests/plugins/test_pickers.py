@@ -55,7 +55,9 @@ def test_best_and_worst_are_two_candidates_even_in_a_tie():
     assert picks(plugin, [1] * 4, count=1) == [(3, 0, 1)]
 
 
-@pytest.mark.parametrize(("source", "margin", "kept"), [((1.5, -0.5), 0.9, 1), ((1.5, -0.5), -2, 0.410), ((1, 0), 9, 1)])
+@pytest.mark.parametrize(
+    ("source", "margin", "kept"), [((1.5, -0.5), 0.9, 1), ((1.5, -0.5), -2, 0.410), ((1, 0), 9, 1)]
+)
 def test_mix_p_star_rejects_mixed_pairs_with_a_wide_margin(source, margin, kept):
     sampler, context = resolve("pair_sampler", "mix_p_star"), SamplingContext({}, 1, np.random.default_rng(0))
     candidates = [Candidate("", math.nan, value, Source(*source)) for value in (margin, 0)]

@@ -119,7 +119,7 @@ def test_the_context_gives_log_probabilities():
 
 
 def test_a_prompt_that_fills_the_context_is_reported():
-    with pytest.warns(CurriWarning, match="1 long prompts or responses cut to fit the model's context of 128"):
+    with pytest.warns(CurriWarning, match="3 sequences cut to fit the model's context of 128"):
         assert np.isfinite(score(["a " * 200, "b", ""], tiny.model("gpt2"))).all()
 
 

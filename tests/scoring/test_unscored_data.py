@@ -22,14 +22,18 @@ def pair_scores(folder, scorer):
 
 
 def prompt_scores(**scorer):
-    return list(score_prompts(DATA.select([0, 1]), tiny.model(), scorer | FEW, tokenizer=tiny.tokenizer())["prompt_complexity"])
+    return list(
+        score_prompts(DATA.select([0, 1]), tiny.model(), scorer | FEW, tokenizer=tiny.tokenizer())["prompt_complexity"]
+    )
 
 
 @pytest.mark.parametrize("signed", [False, True])
 def test_a_judge_gives_the_gap_and_a_row_without_a_verdict_gets_the_median(tmp_path, signed):
     def judge(prompts, completions):
         assert not any("</s>" in text for text in completions)
-        return [None if prompt.startswith("t0") else len(text) for prompt, text in zip(prompts, completions, strict=True)]
+        return [
+            None if prompt.startswith("t0") else len(text) for prompt, text in zip(prompts, completions, strict=True)
+        ]
 
     with pytest.warns(CurriWarning, match="could not score 1 of 8 rows"):
         found = pair_scores(tmp_path, {"name": "judge", "judge": judge, "signed": signed})
@@ -42,7 +46,9 @@ def test_a_judge_gives_the_gap_and_a_row_without_a_verdict_gets_the_median(tmp_p
 @pytest.mark.parametrize("per", ["token", "sequence"])
 def test_the_reference_margin(tmp_path, per):
     def total(row, side):
-        prompt, whole = (tiny.tokenizer()(text).input_ids for text in (row["prompt"], f"{row['prompt']}{row[side]}</s>"))
+        prompt, whole = (
+            tiny.tokenizer()(text).input_ids for text in (row["prompt"], f"{row['prompt']}{row[side]}</s>")
+        )
         values = tiny.plain_log_probs(model, prompt, whole[len(prompt) :])
         return float(values.mean() if per == "token" else values.sum())
 
@@ -64,7 +70,9 @@ def test_the_reward_spread_is_the_sample_deviation_of_the_rewards():
 
 def test_the_consensus_is_the_geometric_mean_of_each_models_spread():
     models = [(tiny.model(family, seed=3), tiny.tokenizer()) for family in ("gpt2", "llama")]
-    alone = [prompt_scores(name="perplexity_spread", scoring_model=model, scoring_tokenizer=words) for model, words in models]
+    alone = [
+        prompt_scores(name="perplexity_spread", scoring_model=model, scoring_tokenizer=words) for model, words in models
+    ]
     expected = [math.sqrt(first * second) for first, second in zip(*alone, strict=True)]
     assert prompt_scores(name="consensus", scoring_models=models) == pytest.approx(expected)
     with pytest.raises(CurriError, match="two or more"):

@@ -56,7 +56,10 @@ def test_a_picked_pair_has_the_theorys_weight(tmp_path, name, pairs, packs):
     policy, losses = tiny.model(), []
     for pair in tiny.round_pairs(tmp_path, 1):
         row = rankings[pair["prompt"]]
-        rewards = {score: implicit(policy, row["prompt"], text) for text, score in zip(row["responses"], row["scores"], strict=True)}
+        rewards = {
+            score: implicit(policy, row["prompt"], text)
+            for text, score in zip(row["responses"], row["scores"], strict=True)
+        }
         values = [value.item() for value in rewards.values()] if name == "mix_p" else [score / 2 for score in rewards]
         weights = [2 + 2 * math.cosh(min(abs(a - b), 1)) for a, b in itertools.combinations(values, 2)]
         better, worse = pair["chosen"]["reward"], pair["rejected"]["reward"]
@@ -71,7 +74,9 @@ def test_each_pass_draws_other_pairs_and_a_bare_list_will_do(tmp_path):
     watch = tiny.Watch(trainer)
     trainer.train()
     passes = [sorted(ids for _, batch in watch.batches[start : start + 3] for ids in batch) for start in (0, 3)]
-    stored = [tiny.tokenizer()(f"{r['prompt']}{text}</s>").input_ids for r in tiny.rankings(6) for text in r["responses"]]
+    stored = [
+        tiny.tokenizer()(f"{r['prompt']}{text}</s>").input_ids for r in tiny.rankings(6) for text in r["responses"]
+    ]
     assert sorted(watch.rows[:6]) == sorted(watch.rows[6:]) == [*range(6)]
     assert passes[0] != passes[1]
     assert all(ids in stored for ids in passes[0] + passes[1])
@@ -92,7 +97,9 @@ def test_soft_labels_for_stored_pairs(tmp_path, options):
 def test_the_listwise_loss_is_lipo_lambda(tmp_path, packs):
     rankings = tiny.rankings(3)
     rankings[1]["scores"][0] = rankings[1]["scores"][1]
-    trainer = train_one_step(tmp_path, load_preferences(rankings, "list"), ListwiseCallback(), *[PackingCallback()] * packs)
+    trainer = train_one_step(
+        tmp_path, load_preferences(rankings, "list"), ListwiseCallback(), *[PackingCallback()] * packs
+    )
     policy, loss = tiny.model(), 0
     for row in rankings:
         s = [implicit(policy, row["prompt"], text) for text in row["responses"]]
@@ -122,7 +129,9 @@ def test_bad_input_fails_before_a_step(tmp_path, callbacks, data, args, message)
         train_one_step(tmp_path, data, *(make() for make in callbacks), **args)
 
 
-@pytest.mark.parametrize("callback", [SoftLabelCallback, ListwiseCallback, lambda: OfflineSamplingCallback(labels="hard")])
+@pytest.mark.parametrize(
+    "callback", [SoftLabelCallback, ListwiseCallback, lambda: OfflineSamplingCallback(labels="hard")]
+)
 def test_a_changed_loss_needs_attach(tmp_path, callback):
     with pytest.raises(CurriError, match=r"attach\(trainer\)"):
         tiny.trainer(tmp_path, callback()).train()

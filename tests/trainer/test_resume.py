@@ -85,7 +85,9 @@ def test_every_registered_plugin_resumes(tmp_path, stand_in, kind, name):
     plugins = {"prompt_scorer": "length", "reference_policy": {"name": "interval", "every": 3}}
     plugins |= {"pair_sampler": {"name": "hybrid", "anchor": "initial"}, kind: {"name": name, **options.get(name, {})}}
     sizes = {"rows": 4, "gradient_accumulation_steps": 1, "save_steps": 3, "bare": kind != "pair_picker"}
-    unbroken = assert_resumes(tmp_path, [3], plugins=plugins, online=kind in ("pair_sampler", "judge", "generator"), **sizes)
+    unbroken = assert_resumes(
+        tmp_path, [3], plugins=plugins, online=kind in ("pair_sampler", "judge", "generator"), **sizes
+    )
     assert unbroken.state.global_step == 4
 
 
@@ -348,7 +350,9 @@ def test_sigterm_saves_our_state(tmp_path, online, bare):
         assert stopped.train().global_step < 4
         (resumed := build(event)).train(resume_from_checkpoint=True)
         assert tiny.same(tiny.weights(resumed.model), tiny.weights(unbroken.model))
-        assert all(tiny.events(tmp_path / event, kind) == tiny.events(tmp_path / "unbroken", kind) for kind in ("kl", "round"))
+        assert all(
+            tiny.events(tmp_path / event, kind) == tiny.events(tmp_path / "unbroken", kind) for kind in ("kl", "round")
+        )
 
 
 @pytest.mark.usefixtures("own_signal_handler")

@@ -1,6 +1,5 @@
 """The samplers that pick or redraw, and fresh pairs at every step."""
 
-import copy
 import math
 
 import pytest
@@ -60,7 +59,9 @@ def test_each_step_trains_on_responses_of_the_weights_that_it_begins_with(tmp_pa
     sizes = {"gradient_accumulation_steps": 2, "num_train_epochs": 2}
     trainer = build(tmp_path, *callbacks, prompts=rows, **sizes)
     policies, watch = [tiny.model()], Watch(trainer)
-    trainer.add_callback(After(lambda step: policies.append(tiny.model()) or policies[-1].load_state_dict(trainer.model.state_dict())))
+    trainer.add_callback(
+        After(lambda step: policies.append(tiny.model()) or policies[-1].load_state_dict(trainer.model.state_dict()))
+    )
     trainer.train()
 
     def greedy(prompt, a, b, step):

@@ -16,7 +16,10 @@ class OpenAI:
 
     def __call__(self, records: Iterable[Row], context: ReadingContext) -> Iterator[Pair]:
         for record in records:
-            parts = {path: first_of(record, [path]) for path in ("input.messages", "preferred_output", "non_preferred_output")}
+            parts = {
+                path: first_of(record, [path])
+                for path in ("input.messages", "preferred_output", "non_preferred_output")
+            }
             if not all(parts.values()):
                 context.drop("pairs without a prompt or both responses")
                 continue
@@ -36,7 +39,10 @@ class SafeRLHF:
 
     def __call__(self, records: Iterable[Row], context: ReadingContext) -> Iterator[Pair]:
         for record in records:
-            winner, texts = as_score(record.get(self._column), self._column), [record.get(f"response_{n}") for n in (0, 1)]
+            winner, texts = (
+                as_score(record.get(self._column), self._column),
+                [record.get(f"response_{n}") for n in (0, 1)],
+            )
             if winner is None or None in texts:
                 context.drop("pairs without a label or both responses")
             elif winner not in (0, 1):

@@ -25,7 +25,9 @@ class ResponseRows:
             for record in records:
                 prompt, text, score = prompt_of(record), first_of(record, _RESPONSE), score_of(record)
                 if not prompt or text is None or score is None:
-                    context.drop(f"rows without a {'prompt' if not prompt else 'response' if text is None else 'score'}")
+                    context.drop(
+                        f"rows without a {'prompt' if not prompt else 'response' if text is None else 'score'}"
+                    )
                     continue
                 group = places[digest(prompt)]
                 shared = [] if group else [prompt, dict(record)]
