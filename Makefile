@@ -8,7 +8,7 @@ demo: $(VENV)/.installed
 	$(BIN)/curri demo
 
 test: $(VENV)/.installed
-	$(BIN)/pytest -n auto --maxprocesses 8
+	$(BIN)/pytest -n auto --maxprocesses 8 --disable-warnings --durations 10
 
 lint: $(VENV)/.installed
 	$(BIN)/ruff check .
@@ -18,6 +18,6 @@ lint: $(VENV)/.installed
 
 $(VENV)/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet -c constraints.txt torch
-	$(BIN)/pip install --quiet -c constraints.txt -e ".[test,lint]"
+	$(BIN)/pip install --quiet --no-compile -c constraints.txt torch
+	$(BIN)/pip install --quiet --no-compile -c constraints.txt -e ".[test,lint]"
 	touch $@

@@ -43,6 +43,7 @@ def stand_in():
         yield server
 
 
-def pytest_collection_finish():
+def pytest_runtest_setup():
     # Every train() collects garbage, and would go through all that the imports have made.
+    gc.collect()
     gc.freeze()

@@ -21,7 +21,7 @@ TINY = "--model_name_or_path model --output_dir out --max_steps 2 --gradient_acc
 
 
 def test_the_lines_are_found_and_differ():
-    assert len({*map(tuple, LINES)}) == len(LINES) > 35
+    assert len({*map(tuple, LINES)}) == len(LINES) == 35
 
 
 @pytest.mark.parametrize("line", LINES, ids=lambda line: " ".join(line[5:]) or line[2])

@@ -15,10 +15,13 @@ from tests.distributed import worker
 
 ROOT = Path(__file__).resolve().parents[2]
 JOBS = {
-    "ddp": ["offline", "online", "online_lora", "moved", "resumed", "from_one_process", "slow", "failing"],
-    "fsdp": ["online", "online_lora", "lockstep", "moved", "resumed", "resumed_lora"],
+    "ddp": [
+        *("offline", "online", "online_lora", "moved", "resumed", "from_one_process", "slow", "failing"),
+        *("stepwise", "stepwise_resumed", "picked", "listwise"),
+    ],
+    "fsdp": ["online", "online_lora", "lockstep", "moved", "resumed", "resumed_lora", "stepwise", "picked"],
     "zero2": ["online", "moved", "resumed"],
-    "zero3": ["online", "online_lora", "lockstep", "moved", "resumed", "reward_model"],
+    "zero3": ["online", "online_lora", "lockstep", "moved", "resumed", "reward_model", "stepwise", "listwise"],
     "nodes": ["offline", "resumed_lora", "on_one_disk"],
 }
 
@@ -75,7 +78,7 @@ def ranks(tmp_path_factory):
         if backend not in folders:
             folders[backend] = folder = tmp_path_factory.mktemp(backend)
             if "from_one_process" in JOBS[backend]:
-                saved.update(worker.run(folder / "single", online=True, rows=20, save_strategy="steps", save_steps=3))
+                saved.update(worker.run(folder / "single", online=True, rows=12, save_strategy="steps", save_steps=4))
             launch(backend, folder)
         return [json.loads(next(folders[backend].rglob(f"{job}-{rank}.json")).read_text()) for rank in (0, 1)]
 
@@ -126,6 +129,20 @@ def test_two_processes_share_the_work_and_train_as_one(ranks, single, backend, j
     assert first["history"][-1]["curri/mixed_share"] > 0
 
 
+@pytest.mark.parametrize(
+    ("backend", "job"),
+    [pytest.param(*p.values, job, marks=p.marks) for job in ("stepwise", "picked", "listwise") for p in with_job(job)],
+)
+def test_other_kinds_of_pairs_train_as_on_one_process(ranks, single, backend, job):
+    assert_same_run(*ranks(backend, job), single(job))
+
+
+@pytest.mark.xdist_group("ddp")
+def test_pairs_at_every_step_resume_exactly(ranks):
+    for unbroken, resumed in zip(ranks("ddp", "stepwise"), ranks("ddp", "stepwise_resumed"), strict=True):
+        assert resumed == unbroken | {"steps": unbroken["steps"][3:]}
+
+
 @pytest.mark.parametrize("backend", with_job("moved"))
 def test_an_update_is_a_whole_copy_on_every_rank(ranks, single, backend):
     for found in ranks(backend, "moved"):
@@ -140,13 +157,13 @@ def test_an_update_is_a_whole_copy_on_every_rank(ranks, single, backend):
 )
 def test_resuming_is_exact(ranks, backend, job):
     for found in ranks(backend, job):
-        assert found["resumed"] == found["unbroken"] | {"steps": found["unbroken"]["steps"][3:]}
+        assert found["resumed"] == found["unbroken"] | {"steps": found["unbroken"]["steps"][4:]}
 
 
 @pytest.mark.xdist_group("ddp")
 def test_resuming_on_another_process_count(ranks, tmp_path):
     assert_same_run(*ranks("ddp", "from_one_process"), ranks.saved)
-    alone = worker.run(tmp_path, str(ranks.folders["ddp"] / "resumed" / "checkpoint-3"), online=True, rows=20)
+    alone = worker.run(tmp_path, str(ranks.folders["ddp"] / "resumed" / "checkpoint-4"), online=True, rows=12)
     assert_same_run(alone, alone, ranks("ddp", "resumed")[0]["unbroken"])
 
 

@@ -6,6 +6,7 @@ import os
 import sys
 import time
 from datetime import timedelta
+from importlib import import_module
 from pathlib import Path
 
 import torch.distributed as dist
@@ -49,13 +50,13 @@ def online(folder, **options):
 
     def scorer(rows, context):
         scored.extend(rows)
-        return [sum(samples[0].log_probs) for samples in context.generate(rows, max_new_tokens=30)]
+        return [sum(samples[0].log_probs) for samples in context.generate(rows, max_new_tokens=12)]
 
     def judge(prompts, completions):
         judged.extend(prompts)
         return tiny.likes_a(prompts, completions)
 
-    found = run(folder, online=True, rows=20, plugins={"prompt_scorer": scorer, "judge": judge}, **options)
+    found = run(folder, online=True, rows=12, plugins={"prompt_scorer": scorer, "judge": judge}, **options)
     return found | {"scored": len(scored), "judged": len(judged)}
 
 
@@ -105,10 +106,10 @@ class Remembering:
 
 
 def resumed(folder, judge=lambda: tiny.likes_a, **options):
-    options |= {"online": True, "rows": 20}
-    unbroken = run(folder, plugins={"judge": judge()}, save_strategy="steps", save_steps=3, **options)
+    options |= {"online": True, "rows": 12}
+    unbroken = run(folder, plugins={"judge": judge()}, save_strategy="steps", save_steps=4, **options)
     dist.barrier()
-    again = run(folder, str(folder / "checkpoint-3"), plugins={"judge": judge()}, **options)
+    again = run(folder, str(folder / "checkpoint-4"), plugins={"judge": judge()}, **options)
     return {"unbroken": unbroken, "resumed": again}
 
 
@@ -116,14 +117,32 @@ def resumed_lora(folder, **options):
     return resumed(folder, Remembering, lora=True, **options)
 
 
+def stepwise(folder, **options):
+    return run(folder, online="step", rows=8, save_strategy="steps", save_steps=3, **options)
+
+
+def stepwise_resumed(folder, **options):
+    return run(folder, str(folder.parent / "stepwise" / "checkpoint-3"), online="step", rows=8, **options)
+
+
+def picked(folder, **options):
+    return run(folder, rows=8, plugins={"pair_picker": "mix_p", "prompt_scorer": "length"}, **options)
+
+
+def listwise(folder, **options):
+    """Against another model, since between equal ones rounding would decide the ranks."""
+    plugins = {"prompt_scorer": "length", "reference_policy": "fixed"}
+    return run(folder, rows=8, listwise=True, plugins=plugins, policy=tiny.model(seed=1), **options)
+
+
 def from_one_process(folder, **options):
-    return run(folder, str(folder.parent / "single" / "checkpoint-3"), online=True, rows=20, **options)
+    return run(folder, str(folder.parent / "single" / "checkpoint-4"), online=True, rows=12, **options)
 
 
 def on_one_disk(folder, **options):
     """Two nodes that both save, into the same folder."""
     shared = folder.parents[1] / "shared"
-    return run(shared, online=True, rows=20, **options) | {"rounds": len(tiny.events(shared, "round"))}
+    return run(shared, online=True, rows=12, **options) | {"rounds": len(tiny.events(shared, "round"))}
 
 
 def reward_model(folder, **options):
@@ -171,6 +190,7 @@ def choose_backend(backend):
     else:
         # Accelerate takes a launch without accelerators for a single process, unless DeepSpeed is off.
         PartialState._prepare_backend = lambda *args, **kwargs: ("gloo", DistributedType.MULTI_CPU)
+        import_module("deepspeed.comm.torch").build_shm_op = lambda: None  # An optional kernel, a minute to compile.
         zero = {"stage": int(backend[-1]), "stage3_param_persistence_threshold": 40}
         automatic = dict.fromkeys(
             ("train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping"), "auto"

@@ -57,7 +57,7 @@ def test_each_step_trains_on_responses_of_the_weights_that_it_begins_with(tmp_pa
         ReferenceUpdateCallback("interval", every=4),
     )
     sizes = {"gradient_accumulation_steps": 2, "num_train_epochs": 2}
-    trainer = build(tmp_path, *callbacks, prompts=rows, **sizes)
+    trainer = build(tmp_path, *callbacks, prompts=rows, ref_model=tiny.model(seed=1), **sizes)
     policies, watch = [tiny.model()], Watch(trainer)
     trainer.add_callback(
         After(lambda step: policies.append(tiny.model()) or policies[-1].load_state_dict(trainer.model.state_dict()))
@@ -65,7 +65,7 @@ def test_each_step_trains_on_responses_of_the_weights_that_it_begins_with(tmp_pa
     trainer.train()
 
     def greedy(prompt, a, b, step):
-        ids, reference = list(prompt), policies[step - step % 4]
+        ids, reference = list(prompt), policies[4] if step >= 4 else tiny.model(seed=1)
         while len(ids) < len(prompt) + 6 and ids[-1] != tiny.EOS:
             logits = a * tiny.plain_logits(policies[step], ids) + b * tiny.plain_logits(reference, ids)
             ids.append(int(logits[-1].argmax()))
@@ -79,7 +79,7 @@ def test_each_step_trains_on_responses_of_the_weights_that_it_begins_with(tmp_pa
         expected = [greedy(pair["prompt_ids"], *source, step) for pair in pairs for source in ((1, 0), (0.5, 0.5))]
         assert sorted(ids for at, batch in watch.batches if at == step for ids in batch) == sorted(expected)
         assert sorted(ids for pair in pairs for ids in sequences(pair)) == sorted(expected)
-    assert tiny.logged(trainer, "curri/mixed_share") == [0, 1, 1, 1, 0, 1]
+    assert tiny.logged(trainer, "curri/mixed_share") == [1, 1, 1, 1, 0, 1]
 
 
 def test_a_step_fills_unscored_places_and_tries_again_if_all_are(tmp_path):
