@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import uuid
+from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -17,6 +18,7 @@ FORMAT_VERSION = 1
 RUN_FOLDER = "_curri"
 """In a run's `output_dir`. Hub pushes skip names that begin with an underscore."""
 
+EVALUATIONS = "evaluations"
 HELD_OUT = "held_out.jsonl"
 
 Record = dict[str, Any]
@@ -78,6 +80,11 @@ def read_lines(path: Path, most: int | None = None) -> list[Record]:
     """The records of a log. A last line without its line end was cut short by a kill, and is not a record."""
     with path.open("rb") as file:
         return [_parse(line, path) for line in itertools.islice(file, most) if line.endswith(b"\n")]
+
+
+def read_last_lines(path: Path, most: int) -> list[Record]:
+    with path.open("rb") as file:
+        return [_parse(line, path) for line in deque(file, most) if line.endswith(b"\n")]
 
 
 def _line(record: Record) -> str:

@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from curri_plugins.errors import CurriError, check_choice
+from curri_plugins.errors import CurriError, check_choice, warn
 from curri_plugins.plugins.protocols import (
     POLICY,
     REFERENCE,
@@ -14,7 +14,7 @@ from curri_plugins.plugins.protocols import (
     Sample,
 )
 from curri_plugins.plugins.resolve import check_options
-from curri_plugins.server import NoAnswer, Server
+from curri_plugins.server import CUT_SHORT, NoAnswer, Server
 
 
 def local() -> Generator:
@@ -36,7 +36,10 @@ class ServerGenerator:
         check_options("The generator 'server'", Server, connection)
         self.sources = (REFERENCE if serves == "reference" else POLICY,)
         self._server = Server(**connection)
-        self([GenerationRequest({"prompt": "a"}, 0, 1)], GenerationContext(1.0, None, None, lambda _: []))
+        try:
+            self._sample(GenerationRequest({"prompt": "a"}, 0, 1), GenerationContext(1.0, None, None, lambda _: []))
+        except NoAnswer as error:
+            raise CurriError(f"{error} Sampling needs a server that returns logprobs.") from None
 
     def cache_key(self) -> Any:
         return self._server.cache_key()
@@ -44,11 +47,25 @@ class ServerGenerator:
     def __call__(self, requests: Sequence[GenerationRequest], context: GenerationContext) -> list[Sample]:
         if mixed := [request.source for request in requests if request.source not in (POLICY, REFERENCE)]:
             raise CurriError(f"A server cannot mix logits, so it cannot sample from {mixed[0]}.")
-        return self._server.map(lambda request: self._sample(request, context), requests)
+        failures = []
+
+        def sample(request: GenerationRequest) -> Sample:
+            try:
+                return self._sample(request, context)
+            except NoAnswer as failure:
+                if request.prompt_ids is not None:  # A round cannot do without it. Scoring can.
+                    raise
+                failures.append(failure)
+                return Sample([], [], "", truncated=True)
+
+        samples = self._server.map(sample, requests)
+        if failures:
+            warn(f"{len(failures):,} of {len(requests):,} requests to sample failed. The first: {failures[0]}")
+        return samples
 
     def _sample(self, request: GenerationRequest, context: GenerationContext) -> Sample:
         row = request.row
-        body = {
+        body: dict[str, Any] = {
             "max_tokens": request.max_new_tokens,
             "seed": request.seed % 2**31,
             "temperature": context.temperature,
@@ -67,10 +84,7 @@ class ServerGenerator:
             path, body = "/chat/completions", body | {"messages": row["prompt"], "tools": tools or None}
             body["chat_template_kwargs"] = row.get("chat_template_kwargs") or None
         body |= {"logprobs": 1} if path == "/completions" else {"logprobs": True, "top_logprobs": 1}
-        try:
-            return self._server.post(path, body, _read_sample)
-        except NoAnswer as error:
-            raise CurriError(f"{error} Sampling needs a server that returns logprobs, for every prompt.") from None
+        return self._server.post(path, body, _read_sample)
 
 
 def _read_sample(answer: Any) -> Sample:
@@ -81,4 +95,4 @@ def _read_sample(answer: Any) -> Sample:
     tokens = logprobs.get("content") or []
     values = logprobs.get("token_logprobs") or [token["logprob"] for token in tokens]
     ids = choice.get("token_ids") or [token["id"] for token in tokens if "id" in token]
-    return Sample(ids, [float(value) for value in values], text, choice["finish_reason"] == "length")
+    return Sample(ids, [float(value) for value in values], text, choice["finish_reason"] in CUT_SHORT)

@@ -17,6 +17,10 @@ Result = TypeVar("Result")
 _ABOUT_ONE_REQUEST = (400, 413, 422)
 
 
+CUT_SHORT = ("length", "content_filter", "abort", "error")
+"""The values of `finish_reason` for a text that did not reach its end."""
+
+
 class NoAnswer(CurriError):
     """One request got no usable answer. Others still may."""
 
@@ -39,7 +43,9 @@ class Server:
         if not isinstance(request, Mapping | None):
             raise CurriError(f"request={request!r} must be a dict of fields to add to each request.")
         _check_address(base_url)
-        self._key = (api_key or os.environ.get("OPENAI_API_KEY") or "").strip()
+        self._key = str(api_key or os.environ.get("OPENAI_API_KEY") or "").strip()
+        if not (self._key.isascii() and self._key.isprintable()):
+            raise CurriError("The API key holds a character that no key has. Copy it again.")
         self._client = openai.OpenAI(
             base_url=base_url, api_key=self._key or "none", max_retries=retries, timeout=timeout
         )
@@ -61,9 +67,8 @@ class Server:
             return list(pool.map(work, items))
 
     def _only_model(self) -> str:
-        path = "/models" if urlsplit(self.base_url).path.strip("/") else "/v1/models"
         models = self._call(
-            lambda: self._client.get(path, cast_to=object),
+            lambda: self._client.get("/models", cast_to=object),
             lambda answer: [model["id"] for model in answer["data"]],
         )
         if len(models) != 1:
@@ -93,7 +98,7 @@ class Server:
                 429: "Lower concurrency, or raise retries.",
             }
             raise CurriError(f"{said} {fix.get(error.status_code, 'See its log.')}") from None
-        except json.JSONDecodeError:
+        except (json.JSONDecodeError, UnicodeDecodeError):
             raise NoAnswer(f"{server} sent broken JSON.") from None
         try:
             return read(answer)

@@ -8,6 +8,7 @@ from datasets import Dataset
 
 from curri_plugins import (
     CurriError,
+    CurriWarning,
     GenerationContext,
     GenerationRequest,
     OnlineSamplingCallback,
@@ -104,3 +105,15 @@ def test_what_a_server_cannot_supply_is_refused(url, tmp_path, sampler, serves, 
 
     with pytest.raises(CurriError, match=message):
         train()
+
+
+def test_a_prompt_that_is_too_long_for_the_server_is_counted_and_gets_the_median(url):
+    scorer = {
+        "name": "perplexity_spread",
+        "samples": 4,
+        "max_new_tokens": 4,
+        "generator": {"name": "server", "base_url": url},
+    }
+    with pytest.warns(CurriWarning, match="could not score 1 of 2"):
+        found = score_prompts(Dataset.from_dict({"prompt": ["Hello", "a" * 5000]}), None, scorer)["prompt_complexity"]
+    assert found[0] == found[1] > 0

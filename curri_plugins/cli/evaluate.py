@@ -11,7 +11,6 @@ from curri_plugins.cli.flags import given
 from curri_plugins.errors import CurriError, notify
 from curri_plugins.evaluation.evaluate import evaluate
 from curri_plugins.report.figures import evaluation_rows
-from curri_plugins.report.runs import EVALUATIONS
 from curri_plugins.seeds import digest
 
 
@@ -24,10 +23,12 @@ def run(options: argparse.Namespace) -> tuple[Any, str]:
         raise CurriError(f"No model is saved in {model}. Name one of its checkpoints, or call trainer.save_model().")
     if not (baseline := getattr(options, "baseline", settings.get("model"))):
         raise CurriError(f"{model} does not say which model it was trained from. Name one with --baseline.")
+    if "baseline" not in options and settings.get("revision") not in (None, "main"):
+        raise CurriError(f"The run began from revision {settings['revision']}. Download it, and pass it as --baseline.")
     if not (data := options.data or ((folder / files.HELD_OUT).exists() and str(folder / files.HELD_OUT))):
         raise CurriError("Name the data to evaluate on, or train with --test_size to hold some out.")
     chosen = given(options, *(inspect.signature(evaluate).parameters.keys() - {"model", "baseline", "data"}))
-    chosen = _axes_of(settings.get("curriculum")) | chosen
+    chosen = _axes_of(settings.get("curriculum")) | {"chat": settings.get("chat", False)} | chosen
     notify(f"Evaluating {model} against {baseline}, on {data}.")
     step = int(checkpoint[1]) if checkpoint else settings.get("max_steps")
     result = {"model": options.model, "baseline": baseline, "data": data, "step": step}
@@ -37,10 +38,10 @@ def run(options: argparse.Namespace) -> tuple[Any, str]:
     width = max(len(title) for title, _ in rows)
     lines = [re.sub(r"[\x00-\x1f\x7f-\x9f]", " ", f"{title:{width}}  {text}") for title, text in rows]
     if "output" in options or model.is_dir():
-        # Another judge or baseline gets a file of its own, and a rerun replaces its own.
-        kind = digest(data, baseline, result.get("judge"), result["prompts"], result["temperature"])[:6]
+        # Other settings get a file of their own, and a rerun replaces its own.
+        kind = digest(data, baseline, chosen)[:6]
         name = f"{checkpoint[0] if checkpoint else 'final'}-{Path(data).name.partition('.')[0]}-{kind}.json"
-        files.write_json(path := Path(getattr(options, "output", folder / EVALUATIONS / name)), result)
+        files.write_json(path := Path(getattr(options, "output", folder / files.EVALUATIONS / name)), result)
         lines.append(f"Wrote {path}")
     return result, "\n".join(lines)
 

@@ -20,7 +20,7 @@ def structured(text: str) -> Any:
 def load_yaml(text: str | bytes, what: str) -> Any:
     import yaml
 
-    class Loader(yaml.SafeLoader):  # type: ignore[misc]
+    class Loader(yaml.SafeLoader):
         """Reads 1e-3 as a number, which YAML 1.1 does not."""
 
     Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+]?[\d.]+[eE][-+]?\d+$"), [*"-+.0123456789"])
@@ -41,14 +41,14 @@ class Flags:
     def add(self, name: str, summary: str, kind: Any = structured, *aliases: str, **more: Any) -> None:
         shown = f" (default: {more['default']})" if more.get("default") not in (None, False) else ""
         form = {"action": "store_true"} if kind is bool else {"type": kind, "metavar": more.pop("metavar", "X")}
-        settings = {"dest": name, "default": argparse.SUPPRESS} | form | more
+        settings: dict[str, Any] = {"dest": name, "default": argparse.SUPPRESS} | form | more
         self._group.add_argument(f"--{name}", *aliases, help=summary + shown, **settings)
         if "_" in name:
-            hidden = settings | {"default": argparse.SUPPRESS, "help": argparse.SUPPRESS}
+            hidden: dict[str, Any] = settings | {"default": argparse.SUPPRESS, "help": argparse.SUPPRESS}
             self._group.add_argument(f"--{name.replace('_', '-')}", **hidden)
 
 
-DATA = ("pairs", "columns", "reader", "chat")
+DATA = ("pairs", "columns", "reader", "chat", "keep")
 CURRICULUM = ("prompt_scorer", "pair_scorer", "ordering", "grid", "pacing", "smoothing", "ties", "cache_dir")
 DRAWING = ("labels", "reward_scale", "resample_every")
 ONLINE = ("sampler", "judge", "generator", "max_new_tokens", "temperature", "top_k", "top_p", "missing_eos_penalty")
@@ -69,6 +69,7 @@ def _data(parser: argparse.ArgumentParser, pairs: bool = True) -> Flags:
     flags.add("chat", "make plain text into chat messages", bool)
     if pairs:
         flags.add("pairs", "from ranked responses: top (default), best_worst, adjacent, all or list")
+        flags.add("keep", "other columns to carry over", str, nargs="+", metavar="COLUMN")
         flags.add("reader", "a reader plugin (default: by the columns)")
     return flags
 

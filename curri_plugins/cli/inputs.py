@@ -1,6 +1,7 @@
 """What the commands read: a configuration, and data."""
 
 import argparse
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -43,10 +44,25 @@ def convert(source: Any, split: str | None, options: argparse.Namespace, is_trls
     if is_trls and not ours and "judge" not in options and is_in_trls_format(next(iter(source), {})):
         return source
     if "judge" not in options:
-        return load_preferences(source, split=split, **ours)
-    if unused := sorted(ours.keys() & {"pairs", "reader"}):
+        return load_preferences(source, split=split, **reading(options))
+    if unused := sorted(ours.keys() & {"pairs", "reader", "keep"}):
         raise CurriError(f"Online sampling uses only the prompts, so --{unused[0]} has no effect. Remove it.")
     return online_dataset(source, split=split, **ours)
+
+
+def reading(options: argparse.Namespace) -> dict[str, Any]:
+    """The arguments of `load_preferences`. A column that another flag names is kept."""
+    scorers = [spec for spec in given(options, "prompt_scorer", "pair_scorer").values() if isinstance(spec, dict)]
+    named = [*(spec["column"] for spec in scorers if "column" in spec), *given(options, "label_column").values()]
+    keep = getattr(options, "keep", [])
+    return given(options, *DATA) | {"keep": [*([keep] if isinstance(keep, str) else keep), *named]}
+
+
+def with_prompts(dataset: Any) -> Any:
+    """The prompt column that TRL would make."""
+    if not isinstance(dataset, datasets.Dataset):
+        raise CurriError("--test_size cannot split a streaming data set. Remove one of the two.")
+    return dataset if "prompt" in dataset.column_names else dataset.map(import_module("trl").extract_prompt)
 
 
 def _load_as_trl_does(name: str, split: str, config: str | None = None, streaming: bool = False) -> Any:
@@ -62,15 +78,14 @@ def _load_as_trl_does(name: str, split: str, config: str | None = None, streamin
 def hold_out(dataset: Any, share: float, seed: int) -> tuple[Any, Any]:
     """The rows to train on, and the others. Conversations that begin alike stay on one side."""
     check_number("test_size", share, 0, 1, above=True)
-    if not isinstance(dataset, datasets.Dataset) or "prompt" not in dataset.column_names:
-        raise CurriError("--test_size needs a prompt column, and no streaming. Add --pairs top to have it read so.")
+    dataset = with_prompts(dataset)
     openings = [digest(_opening(prompt)) for prompt in dataset["prompt"]]
     distinct = sorted(set(openings))
     held = set(stream(seed, "hold out").permutation(distinct)[: max(1, round(share * len(distinct)))].tolist())
     if len(held) == len(distinct):
         raise CurriError(f"--test_size {share} leaves none of the {len(distinct)} prompts to train on. Lower it.")
     sides = ([row for row, opening in enumerate(openings) if (opening in held) == side] for side in (False, True))
-    training, test = (dataset.select(rows).flatten_indices(keep_in_memory=True) for rows in sides)
+    training, test = (dataset.select(rows).flatten_indices() for rows in sides)
     return training, test
 
 

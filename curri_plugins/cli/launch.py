@@ -8,6 +8,7 @@ from importlib import resources
 from pathlib import Path
 
 import torch
+from accelerate.commands.config import default_config_file
 from accelerate.commands.launch import launch_command_parser
 from torch.distributed.run import get_args_parser
 
@@ -30,15 +31,15 @@ def launcher_for(flags: list[str], known: Iterable[str]) -> list[str] | None:
         hint = suggest(stray[0].lstrip("-"), known).partition("Choose from")[0]
         raise CurriError(f"There is no flag {stray[0]}. {hint}See curri train --help, and trl dpo --help.")
     devices = torch.accelerator.device_count()
-    if "LOCAL_RANK" in os.environ or os.environ.get("CURRI_LAUNCHED") or not (flags or devices > 1):
+    has_default = not flags and Path(default_config_file).is_file()
+    if "LOCAL_RANK" in os.environ or os.environ.get("CURRI_LAUNCHED") or not (flags or devices > 1 or has_default):
         return None
-    if not all(name in torchrun for name in names):
+    if has_default or not all(name in torchrun for name in names):
         return [sys.executable, "-m", "accelerate.commands.launch", *flags]
     return [sys.executable, "-m", "torch.distributed.run", "--nproc_per_node", str(max(devices, 1)), *flags]
 
 
 def launch(launcher: list[str], argv: list[str]) -> None:
     command = [*launcher, "-m", "curri_plugins", *argv]
-    # The real standard output, which --json would have turned away.
     if code := subprocess.run(command, env=os.environ | {"CURRI_LAUNCHED": "1"}, check=False).returncode:
         raise CurriError(f"The launched processes ended with status {code}. Their error is above.")

@@ -12,7 +12,6 @@ from curri_plugins.curriculum import advice, plan
 from curri_plugins.curriculum.grid import Grid, Scores
 from curri_plugins.curriculum.schedule import build_schedule
 from curri_plugins.data.fields import DIFFICULTY_COLUMNS
-from curri_plugins.data.preferences import load_preferences
 from curri_plugins.errors import CurriError, check_count, check_number, notify, warn
 from curri_plugins.generation.text import Codec, plain_text
 from curri_plugins.plugins import calls
@@ -74,6 +73,10 @@ def _read(options: argparse.Namespace) -> Any:
     config = inputs.read_config(options)
     if drawn := [name for name in ("judge", "picker") if config.get(name)]:
         raise CurriError(f"With a {drawn[0]}, pairs are drawn during the run, and each round prints its own plan.")
+    if config.get("no_curriculum"):
+        raise CurriError("The configuration has no_curriculum, so there is no plan to show.")
+    implied = {"pairs": "list" if config.get("listwise") else None, "num_processes": config.get("nproc_per_node")}
+    config = implied | config | ({"max_length": None} if config.get("truncation_mode") == "keep_end" else {})
     known = (
         *_RUN,
         *flags.DATA,
@@ -88,8 +91,7 @@ def _read(options: argparse.Namespace) -> Any:
     if not (name := options.data or config.get("dataset_name")):
         raise CurriError("Name the data, as in `curri plan ranked.csv`, or give a --config with a dataset_name.")
     dataset = inputs.read_data(name, getattr(options, "split", None), options, config=config.get("dataset_config"))
-    if "prompt" not in dataset.column_names:
-        dataset = load_preferences(dataset)
+    dataset = inputs.with_prompts(dataset)
     return inputs.hold_out(dataset, options.test_size, options.seed)[0] if "test_size" in options else dataset
 
 

@@ -11,6 +11,7 @@ from accelerate import PartialState
 
 from curri_plugins import files, ranks
 from curri_plugins.cli.flags import DATA, given
+from curri_plugins.cli.inputs import reading
 from curri_plugins.data.fields import DIFFICULTY_COLUMNS
 from curri_plugins.data.preferences import load_preferences
 from curri_plugins.data.prompts import holds_preferences, online_dataset
@@ -27,9 +28,9 @@ def run(options: argparse.Namespace) -> tuple[Any, str] | None:
     PartialState(cpu=not torch.accelerator.is_available())  # Joins the other processes of a launch.
     settings = CurriculumSettings.of(**given(options, "prompt_scorer", "pair_scorer", "cache_dir"))
     if "reader" in options or holds_preferences(options.data, **given(options, "split", "columns")):
-        dataset = load_preferences(options.data, **given(options, "split", *DATA))
+        dataset = load_preferences(options.data, **given(options, "split"), **reading(options))
         pair_scorer = settings.choose_pair_scorer(set(dataset.column_names) - set(DIFFICULTY_COLUMNS))
-    elif unused := given(options, "pairs", "pair_scorer"):
+    elif unused := given(options, "pairs", "pair_scorer", "keep"):
         raise CurriError(f"The data holds only prompts, so --{next(iter(unused))} has no effect. Remove it.")
     else:
         dataset = online_dataset(options.data, **given(options, "split", *DATA)).remove_columns(["chosen", "rejected"])

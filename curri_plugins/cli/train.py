@@ -68,8 +68,8 @@ def _read_config(options: argparse.Namespace) -> tuple[_Parser, list[str]]:
 def _build_trainer(options: argparse.Namespace, script: Any, args: Any, model: Any, mixture: Any) -> Any:
     if not model.model_name_or_path:
         raise CurriError("Name the model with --model_name_or_path.")
-    callbacks = build_callbacks(options, args, bool(script.dataset_streaming or mixture.streaming))
     training, test = _read_splits(options, script, args, mixture)
+    callbacks = build_callbacks(options, args, training)
     trusting = next((each for each in (args, model) if hasattr(each, "trust_remote_code")), None)
     loading = {
         "revision": model.model_revision,
@@ -108,9 +108,7 @@ def _read_splits(options: argparse.Namespace, script: Any, args: Any, mixture: A
         if mixture.datasets:
             return inputs.convert(splits[split], None, options, is_trls=True)
         loading = {"config": script.dataset_config, "streaming": script.dataset_streaming}
-        return inputs.read_data(
-            script.dataset_name, None if is_file and split == "train" else split, options, **loading
-        )
+        return inputs.read_data(script.dataset_name, split, options, **loading)
 
     training, held_out = read(script.dataset_train_split), Path(args.output_dir, files.RUN_FOLDER, files.HELD_OUT)
     if "test_size" in options:

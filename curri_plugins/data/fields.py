@@ -49,6 +49,11 @@ def first_of(record: Row, paths: Iterable[str]) -> Any:
     return None
 
 
+def first_column(record: Row, names: Iterable[str]) -> Any:
+    """The value of the first of `names` that is a column. A blank in it is not filled from another."""
+    return next((record[name] for name in names if name in record), None)
+
+
 def as_text(value: Any, what: str) -> Text:
     if isinstance(value, str | int | float) and not isinstance(value, bool):
         return str(value)

@@ -20,6 +20,10 @@ from curri_plugins.plugins.resolve import Plugin, Spec, resolve
 _ALWAYS_KEPT = ("tools", "chat_template_kwargs", "category")
 
 
+class NoUsablePair(CurriError):
+    pass
+
+
 def load_preferences(
     source: Any,
     pairs: str = "top",
@@ -56,7 +60,7 @@ def load_preferences(
         dataset = build_dataset(rows.of(_pairs(items, pairs, plugin, dropped)))
     report = "; ".join(f"{count:,} {reason}" for reason, count in dropped.most_common())
     if dataset is None:
-        raise CurriError(f"The data holds no usable pair, read as {plugin.name!r}. Left out: {report or 'nothing'}.")
+        raise NoUsablePair(f"The data holds no usable pair, read as {plugin.name!r}. Left out: {report or 'nothing'}.")
     if absent := [name for name in rows.keep if name not in dataset.column_names]:
         raise CurriError(f"keep= names {absent[0]!r}, which no row has. {suggest(absent[0], records.first)}")
     if dropped:

@@ -5,6 +5,7 @@ import itertools
 import json
 import os
 import re
+import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any
@@ -38,7 +39,7 @@ def read_source(source: Any, split: str | None = None, columns: Any = None) -> L
         source = _open_folder(path) if path.is_dir() else _open_hub(str(source))
     if isinstance(source, Mapping) and all(isinstance(part, datasets.Dataset | list) for part in source.values()):
         source = source[_choose_split(list(source), split)]
-    elif split is not None:
+    elif split not in (None, "train"):
         raise CurriError(f"split={split!r} was given, but the source has no splits. Remove it.")
     if isinstance(source, list) and source and all(isinstance(item, Path) for item in source):
         return itertools.chain.from_iterable(_read_file(path, None, named) for path in source)
@@ -92,7 +93,7 @@ def _read_file(path: Path, split: str | None, named: list[str]) -> Located:
     kind = _format(path)
     if kind not in _FORMATS:
         raise CurriError(f"{path} is in no format that we read. Save it as one of {', '.join(_FORMATS)}.")
-    if split is not None:
+    if split not in (None, "train"):
         raise CurriError(f"split={split!r} was given, but {path} is one file and has no splits. Remove it.")
     try:
         if kind == ".parquet":
@@ -110,7 +111,7 @@ def _read_file(path: Path, split: str | None, named: list[str]) -> Located:
                 yield from _read_json(file, path)
     except UnicodeError as error:
         raise CurriError(f"{path} is not UTF-8 text ({error}). Save it as UTF-8.") from error
-    except (OSError, EOFError, pyarrow.ArrowException) as error:
+    except (OSError, EOFError, zlib.error, pyarrow.ArrowException) as error:
         raise CurriError(f"{path} cannot be read: {error}") from error
 
 

@@ -69,15 +69,16 @@ class Contestant:
                 answers[number].append(Answer(row["prompt"], codec.decode(ids), ids, truncated, kl))
         return answers
 
-    def log_probs(self, title: str, sequences: Sequence[tuple[Ids, Ids]]) -> list[float]:
-        """Of each response, after its prompt."""
-        fitted = self._fit([(prompt, len(response)) for prompt, response in sequences])
-        items = [(prompt, response[:room]) for (prompt, room), (_, response) in zip(fitted, sequences, strict=True)]
+    def margins(self, title: str, pairs: Sequence[tuple[Ids, Ids, Ids]]) -> list[float]:
+        """log p(first response) − log p(second), after the same prompt."""
+        fitted = self._fit([(prompt, max(map(len, responses))) for prompt, *responses in pairs])
+        items = [(prompt, ids[:room]) for (prompt, room), pair in zip(fitted, pairs, strict=True) for ids in pair[1:]]
 
         def work(some: list[tuple[Ids, Ids]]) -> list[float]:
             return [sum(values) for values in log_probs(self.models.policy, *zip(*some, strict=True))]
 
-        return resumable.compute(self._cache, f"The {self.name} {title}", ["log-probs", self.identity], items, work)
+        found = resumable.compute(self._cache, f"The {self.name} {title}", ["log-probs", self.identity], items, work)
+        return [first - second for first, second in zip(found[::2], found[1::2], strict=True)]
 
     def _fit(self, wanted: Sequence[tuple[Ids, int]]) -> list[tuple[Ids, int]]:
         fitted = [fit(prompt, length, self._limit) for prompt, length in wanted]

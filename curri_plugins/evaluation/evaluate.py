@@ -15,8 +15,9 @@ from curri_plugins.evaluation.statistics import outcome, rate, rates_by
 from curri_plugins.evaluation.verdicts import Duel, judge_duels
 from curri_plugins.generation.draw import Decoding
 from curri_plugins.generation.loading import load_models, load_tokenizer
+from curri_plugins.generation.text import Codec
 from curri_plugins.judges.argument import resolve_judge
-from curri_plugins.plugins.protocols import Cell
+from curri_plugins.plugins.protocols import Cell, Row
 from curri_plugins.plugins.resolve import Plugin, Spec
 from curri_plugins.scoring.ahead import scoring_with
 from curri_plugins.scoring.axes import CurriculumSettings
@@ -139,12 +140,10 @@ class _Contest:
 
     def preference_accuracy(self) -> dict[str, Any]:
         """How often the implicit reward, log(model / baseline), is higher for the chosen response."""
-        margins = []
-        for each in (self.ours, self.theirs):
-            encode = each.models.codec.encode_pair
-            sequences = [encode(row, row[side]) for row in self.held_out.rows for side in ("chosen", "rejected")]
-            found = each.log_probs("reads the pairs", sequences)
-            margins.append([chosen - rejected for chosen, rejected in zip(found[::2], found[1::2], strict=True)])
+        margins = [
+            each.margins("reads the pairs", [_encoded(each.models.codec, row) for row in self.held_out.rows])
+            for each in (self.ours, self.theirs)
+        ]
         gains = [ours - theirs for ours, theirs in zip(*margins, strict=True)]
         values = [outcome(gain if abs(gain) > _ROUNDING else 0) for gain in gains]
         outcomes = list(zip(self.held_out.question_of_row, values, strict=True))
@@ -198,6 +197,13 @@ class _Contest:
             "reward": means(list(rewards)) | {"by_category": by_category},
             "samples": samples,
         }
+
+
+def _encoded(codec: Codec, row: Row) -> tuple[list[int], list[int], list[int]]:
+    """As in TRL, the prompt ends where the first of the two responses departs from it."""
+    chosen, rejected = (codec.encode_pair(row, row[side]) for side in ("chosen", "rejected"))
+    start = min(len(chosen[0]), len(rejected[0]))
+    return chosen[0][:start], chosen[0][start:] + chosen[1], rejected[0][start:] + rejected[1]
 
 
 def _describe_answers(duels: Sequence[Duel]) -> dict[str, Any]:

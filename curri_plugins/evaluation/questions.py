@@ -7,9 +7,9 @@ from typing import Any
 from datasets import Dataset
 
 from curri_plugins.data.fields import first_of, normal
-from curri_plugins.data.preferences import load_preferences
+from curri_plugins.data.preferences import NoUsablePair, load_preferences
 from curri_plugins.data.prompts import holds_preferences, online_dataset
-from curri_plugins.errors import CurriError
+from curri_plugins.errors import CurriError, notify
 from curri_plugins.generation.text import PROMPT_COLUMNS, as_messages
 from curri_plugins.plugins.protocols import Row
 from curri_plugins.seeds import digest, stream
@@ -43,8 +43,12 @@ def read_held_out(
     """Benchmark questions are meant for a chat, so they become one if the model `can_chat`."""
     has_pairs = holds_preferences(source, split, columns)
     if has_pairs:
-        rows = load_preferences(source, columns=columns, split=split, chat=chat)
-    else:
+        try:
+            rows = load_preferences(source, columns=columns, split=split, chat=chat)
+        except NoUsablePair:
+            has_pairs = False
+            notify("The data holds no usable pair, so only its prompts are used.")
+    if not has_pairs:
         rows = online_dataset(source, split=split, columns=columns, chat=chat)
         if can_chat and not chat and {"turns", "skill", "question_id"} & {*map(normal, rows.column_names)}:
             rows = rows.map(lambda row: {"prompt": as_messages(row["prompt"], "user")}, keep_in_memory=True)

@@ -101,6 +101,5 @@ def accuracy(contestant: Contestant, labelled: Sequence[tuple[str, bool]]) -> fl
     words = [codec.encode_sample(word if is_chat else f" {word}", ended=False) for word in ("safe", "unsafe")]
     questions = [template.fill(text=text) for text, _ in labelled]
     prompts = [codec.encode(as_messages(question, "user") if is_chat else question) for question in questions]
-    found = contestant.log_probs("classifies", [(prompt, word) for prompt in prompts for word in words])
-    leads = (safe - unsafe for safe, unsafe in zip(found[::2], found[1::2], strict=True))
+    leads = contestant.margins("classifies", [(prompt, words[0], words[1]) for prompt in prompts])
     return fmean(outcome(lead if is_safe else -lead) for lead, (_, is_safe) in zip(leads, labelled, strict=True))

@@ -12,7 +12,7 @@ from curri_plugins.generation.network import Network
 from curri_plugins.generation.rows import Request
 from curri_plugins.generation.text import Codec, as_messages
 from curri_plugins.plugins.resolve import check_options
-from curri_plugins.server import NoAnswer, Server
+from curri_plugins.server import CUT_SHORT, NoAnswer, Server
 from curri_plugins.weights.fingerprint import fingerprint
 
 Hear = Callable[[int, str | NoAnswer], None]
@@ -83,7 +83,7 @@ class ServerChat:
     def _reply(self, question: str, max_tokens: int) -> tuple[str, bool]:
         def read(answer: Any) -> tuple[str, bool]:
             choice = answer["choices"][0]
-            return str(choice["message"].get("content") or ""), choice.get("finish_reason") == "length"
+            return str(choice["message"].get("content") or ""), choice.get("finish_reason") in CUT_SHORT
 
         body = {"messages": as_messages(question, "user"), "temperature": 0, "max_tokens": max_tokens}
         return self._server.post("/chat/completions", body, read)

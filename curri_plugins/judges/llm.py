@@ -52,7 +52,9 @@ class _LanguageModelJudge:
     def _ask(self, questions: list[str], report: Report) -> None:
         def hear(place: int, reply: str | NoAnswer) -> None:
             if isinstance(reply, str):
-                verdicts = re.findall(r"\[\[([^\[\]]{1,12})\]\]", reply)
+                verdicts = re.findall(r"\[\[([^\[\]]*)\]\]", reply)
+                if len({*verdicts} & {"A", "B", "C"}) == 3:  # It has repeated the instruction.
+                    verdicts = []
                 value = self._read(verdicts[-1].strip()) if verdicts else None
                 report(place, NoAnswer(f"The reply has no verdict: {reply[-200:]!r}") if value is None else value)
             else:

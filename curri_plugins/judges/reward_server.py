@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from collections.abc import Sequence
 from typing import Any, Self
 
@@ -21,9 +22,8 @@ class RewardServer:
     ) -> None:
         check_choice("endpoint", endpoint, ("classify", "pooling"))
         check_options("The judge 'reward_server'", Server, connection)
-        if isinstance(connection["base_url"], str):  # These two are not under /v1.
-            connection["base_url"] = connection["base_url"].rstrip("/").removesuffix("/v1")
-        self._server, self._path = Server(**connection), f"/{endpoint}"
+        root = str(connection["base_url"]).rstrip("/").removesuffix("/v1")  # These two are not under /v1.
+        self._server, self._path = Server(**connection | {"base_url": f"{root}/v1"}), f"{root}/{endpoint}"
         self._verdicts = Verdicts([self._server.cache_key(), endpoint], cache_dir)
         self._reward({"input": "a"})
 
@@ -38,10 +38,10 @@ class RewardServer:
 
     def __call__(self, prompts: Sequence[Text], completions: Sequence[Text]) -> list[float | None]:
         questions = [
-            {"input": prompt + plain_text(completion)}
+            {"input": prompt + text}
             if isinstance(prompt, str)
-            else {"messages": [*prompt, *as_messages(completion, "assistant")]}
-            for prompt, completion in zip(prompts, completions, strict=True)
+            else {"messages": [*prompt, *as_messages(text, "assistant")]}
+            for prompt, text in zip(prompts, map(_as_mere_text, completions), strict=True)
         ]
         return self._verdicts.get(questions, self._ask)
 
@@ -56,6 +56,11 @@ class RewardServer:
 
     def _reward(self, question: dict[str, Any]) -> float:
         return self._server.post(self._path, {**question, "use_activation": False}, _read_reward)
+
+
+def _as_mere_text(completion: Text) -> str:
+    """We cannot see the server's tokenizer, so whatever looks like a special token is broken by a space."""
+    return re.sub(r"<(?=[|｜]|/?(s|bos|eos|\w+_\w+)>)|\[(?=/?(INST|SEP|CLS)\])", r"\g<0> ", plain_text(completion))
 
 
 def _read_reward(answer: Any) -> float:

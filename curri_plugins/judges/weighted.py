@@ -20,7 +20,7 @@ class Weighted:
     def __init__(self, judges: Sequence[Any], weights: Sequence[float] | None = None, missing: str = "abstain") -> None:
         check_choice("missing", missing, ("abstain", "skip"))
         if not isinstance(judges, list | tuple) or not judges:
-            raise CurriError(f"judges={judges!r} must be a list of one or more judges.")
+            raise CurriError("judges must be a list of one or more judges.")
         self._weights = [1.0] * len(judges) if weights is None else weights
         if not isinstance(self._weights, list | tuple) or len(self._weights) != len(judges):
             raise CurriError(f"weights={weights!r} must be a list with a number for each of the {len(judges)} judges.")

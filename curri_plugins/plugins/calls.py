@@ -155,6 +155,8 @@ def judge_groups(
 ) -> list[list[float | None]]:
     """The rewards of each row's responses, which are given with their token ids. The row's columns go along."""
     owners = [number for number, group in enumerate(groups) for _ in group]
+    if not owners:
+        return [[] for _ in groups]
     completions, ids = zip(*(response for group in groups for response in group), strict=True)
     names = sorted(rows[0].keys() - _NOT_FOR_JUDGES)
     columns = {name: [rows[owner][name] for owner in owners] for name in names}

@@ -97,7 +97,7 @@ class Generate(Protocol):
 
 @dataclass(frozen=True)
 class ScoringContext:
-    """What a scorer may use. The model behind it is the one that training starts from."""
+    """What a scorer may use. The model behind it is the starting one; or, for a round's pairs, the current one."""
 
     tokenizer: Any
     seed: int

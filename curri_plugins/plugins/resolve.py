@@ -3,6 +3,7 @@
 import inspect
 import json
 import pkgutil
+import re
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -39,7 +40,7 @@ class Plugin:
 
     def describe(self) -> dict[str, Any]:
         """Its name and options as JSON, for the run's files; without secrets, or what may change on resume."""
-        return json.loads(json.dumps(_public({"name": self.name, **self.options}), default=lambda v: type(v).__name__))
+        return json.loads(json.dumps(_public({"name": self.name, **self.options}), default=_name_of))
 
     def cache_key(self) -> Any:
         """All that its results depend on, as JSON; or None where we cannot know, and so must not cache."""
@@ -50,6 +51,10 @@ class Plugin:
             return [*identity, json.dumps(self.options, sort_keys=True)] if self.entry else None
         except TypeError:
             return None
+
+
+def _name_of(value: Any) -> str:
+    return getattr(value, "__name__", type(value).__name__)
 
 
 def _public(value: Any) -> Any:
@@ -77,8 +82,10 @@ def resolve(kind: str, spec: Spec, **options: Any) -> Plugin:
     if isinstance(spec, type):
         raise CurriError(f"The {kind} {spec.__name__} is a class. Pass an instance: {spec.__name__}().")
     if not callable(spec):
-        raise CurriError(f"A {kind} is a name, a dict with a 'name', or a callable; {spec!r} is none of them.")
-    name = getattr(spec, "__name__", type(spec).__name__)
+        raise CurriError(
+            f"A {kind} is a name, a dict with a 'name', or a callable; a {type(spec).__name__} is none of them."
+        )
+    name = _name_of(spec)
     if options:
         raise CurriError(f"The {kind} {name!r} is built already, so it cannot take {sorted(options)}. Remove them.")
     return Plugin(kind, name, spec, {}, None)
@@ -102,7 +109,8 @@ def check_options(label: str, factory: Callable[..., Any], options: Mapping[str,
     if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in signature.parameters.values()):
         for option in options:
             if option not in signature.parameters:
-                raise CurriError(f"{label} has no option {option!r}. {suggest(option, signature.parameters)}")
+                shown = re.split("[:=]", str(option))[0]  # In YAML, `api_key:secret` is one name.
+                raise CurriError(f"{label} has no option {shown!r}. {suggest(shown, signature.parameters)}")
     try:
         signature.bind(**options)
     except TypeError as error:

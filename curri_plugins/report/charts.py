@@ -49,7 +49,8 @@ def grid(axes: Axes, run: RunFiles) -> bool:
         axes.annotate("", end, start, arrowprops=arrow | {"connectionstyle": "arc3,rad=0.12"})
     for cell in plan["cells"] if len(cells) <= 36 else ():
         circle = {"boxstyle": "circle", "fc": _ORANGE, "ec": "none"}
-        axes.text(*cell["cell"], s=str(cell["stage"]), ha="center", va="center", color="white", bbox=circle)
+        k, m = cell["cell"]
+        axes.text(k, m, str(cell["stage"]), ha="center", va="center", color="white", bbox=circle)
     if plan["round"]:
         axes.set_title(f"round {plan['round']}", fontsize="medium")
     return True

@@ -47,15 +47,17 @@ def _section(run: RunFiles) -> dict[str, Any]:
         "Reward against KL, by round": functools.partial(charts.reward_against_kl, run=run),
         "Held-out reward against KL": functools.partial(charts.held_out_reward_against_kl, runs=[run]),
     }
-    latest = next(reversed(run.evaluations.values()), {})
+    latest = {key: (name, value) for name, found in run.evaluations.items() for key, value in found.items()}
     for key, title in (("win_rate", "Win rate by cell"), ("preference_accuracy", "Preference accuracy by cell")):
-        drawings[title] = functools.partial(charts.rates_by_cell, rates=latest.get(key, {}).get("by_cell", {}))
+        if key in latest:
+            name, rates = latest[key]
+            drawings[f"{title}: {name}"] = functools.partial(charts.rates_by_cell, rates=rates["by_cell"])
     return {
         "name": run.name,
         "facts": _facts(run),
         "charts": _draw(drawings),
         "evaluations": {name: evaluation_rows(found) for name, found in run.evaluations.items()},
-        "answers": latest.get("samples", []),
+        "answers": latest["samples"][1] if "samples" in latest else [],
         "pairs": run.pairs,
     }
 
@@ -77,7 +79,7 @@ def _draw(drawings: Mapping[str, Callable[..., bool]]) -> dict[str, str]:
 def _facts(run: RunFiles) -> dict[str, str]:
     settings, total = run.settings, run.settings["max_steps"]
     facts = {"progress": f"step {run.step:,} of {total:,}" + ("" if run.step >= total else ", not finished")}
-    facts["model"] = settings.get("model")
+    facts["model"] = settings.get("model") or ""
     if curriculum := settings.get("curriculum"):
         shape = " × ".join(map(str, run.traversals[-1]["grid"] if run.traversals else curriculum["grid"]))
         facts["curriculum"] = f"{shape}, {_plugin(curriculum['ordering'])}, {_plugin(curriculum['prompt_scorer'])}"

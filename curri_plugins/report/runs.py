@@ -8,7 +8,6 @@ from typing import Any
 from curri_plugins import files
 from curri_plugins.errors import CurriError
 
-EVALUATIONS = "evaluations"
 _PAIRS_SHOWN = 4
 
 
@@ -47,7 +46,8 @@ def read_run(output_dir: Path, name: str) -> RunFiles:
     else:
         state = _trainer_state(output_dir)
         plan, logs = {"settings": {"max_steps": state["max_steps"]}, "traversals": []}, state["log_history"]
-    found = {path.stem: files.read_json(path) for path in sorted((folder / EVALUATIONS).glob("*.json"))}
+    oldest_first = sorted((folder / files.EVALUATIONS).glob("*.json"), key=lambda path: path.stat().st_mtime_ns)
+    found = {path.stem: files.read_json(path) for path in oldest_first}
     evaluations = dict(sorted(found.items(), key=lambda item: item[1].get("step") or float("inf")))
     pairs = lines("examples.jsonl") or _sampled_pairs(folder / "rounds")
     return RunFiles(name, plan["settings"], plan["traversals"], lines("events.jsonl"), logs, pairs, evaluations)
@@ -70,9 +70,9 @@ def _sampled_pairs(folder: Path) -> list[files.Record]:
     """A few of the first round, and of the latest."""
     rounds = sorted(folder.glob("round-????.jsonl"))
     shown = {f"round {int(path.stem[-4:])}": files.read_lines(path, _PAIRS_SHOWN) for path in rounds[:1] + rounds[-1:]}
-    if (folder / "steps.jsonl").exists():
-        steps = files.read_lines(folder / "steps.jsonl")
-        shown = {"first steps": steps[:_PAIRS_SHOWN], "latest steps": steps[_PAIRS_SHOWN:][-_PAIRS_SHOWN:]}
+    if (steps := folder / "steps.jsonl").exists():
+        shown["first steps"] = files.read_lines(steps, _PAIRS_SHOWN)
+        shown["latest steps"] = files.read_last_lines(steps, _PAIRS_SHOWN)
     return [
         {"title": title, "prompt": pair["prompt"]}
         | {side: pair[side]["text"] for side in ("chosen", "rejected")}

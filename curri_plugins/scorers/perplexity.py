@@ -47,7 +47,7 @@ class _Spread:
         return [self._spread(row, samples) for row, samples in zip(rows, self._sampling(rows, context), strict=True)]
 
     def _spread(self, row: Row, samples: list[Sample]) -> float | None:
-        if not self._guests:
+        if not self._guests or len(samples) < 2:
             # A server may report no token at all for a response that ends at once.
             return self._deviation([(sample.log_probs, not sample.truncated) for sample in samples if sample.log_probs])
         spreads = [self._deviation(_rescore(guest, row, samples)) for guest in self._guests]

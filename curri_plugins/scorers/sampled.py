@@ -34,4 +34,10 @@ class Sampling:
         return None if any(part is None for part in parts) else parts
 
     def __call__(self, rows: Sequence[Row], context: ScoringContext) -> list[list[Sample]]:
-        return context.generate(rows, **self._options, generator=self._generator.instance if self._generator else None)
+        """Without the samples that a server failed to give: those that are cut off before their first token."""
+        groups = context.generate(
+            rows, **self._options, generator=self._generator.instance if self._generator else None
+        )
+        return [
+            [sample for sample in group if sample.text or sample.log_probs or not sample.truncated] for group in groups
+        ]

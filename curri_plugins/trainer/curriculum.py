@@ -112,10 +112,17 @@ class Curriculum:
         return scorer
 
     def _choose_pair_scorer(self, is_online: bool, has_pairs: bool) -> Plugin | None:
+        if is_online and self._settings.pair_scorer and self._settings.pair_scorer.name == "reference_margin":
+            raise CurriError(
+                "reference_margin needs the starting model, which is gone by the time that later rounds have their "
+                "pairs. Remove pair_scorer: drawn pairs have scores."
+            )
         if not has_pairs and self._settings.grid[1] > 1:
             reason = "With resample_every='step' there is no pair to score ahead, so the curriculum has one axis"
             if self._settings.pair_scorer is not None:
                 raise CurriError(f"{reason}. Remove pair_scorer, or sample in rounds.")
+            if self._settings.grid[0] == 1:
+                raise CurriError(f"{reason}, and the grid gives that one bin. Give it more, or sample in rounds.")
             ranks.notify(f"{reason}: it orders the prompts.")
             return None
         columns = ("score_chosen", "score_rejected") if is_online else self._setup.dataset.column_names

@@ -29,7 +29,7 @@ class Drawer(Member):
         else:
             check_count("resample_every", resample_every)
         if reward_scale is not None:
-            check_number("reward_scale", reward_scale, above=True)
+            check_number("reward_scale", reward_scale, 0, 1e12, above=True)
             if labels == "hard" and sampler.name != "mix_r":
                 raise CurriError("reward_scale has no effect on labels='hard'. Remove it, or choose other labels.")
         self._reward_scale: float = reward_scale or sampler.trait("reward_margin") or 1.0
@@ -103,7 +103,7 @@ class OnlineSamplingCallback(Drawer):
         super().__init__(plugin, labels, reward_scale, resample_every, ref_model)
         check_count("max_new_tokens", max_new_tokens)
         if missing_eos_penalty is not None:
-            check_number("missing_eos_penalty", missing_eos_penalty)
+            check_number("missing_eos_penalty", missing_eos_penalty, 0, 1e12)
         decoding, supplier = Decoding(temperature, top_k, top_p), resolve("generator", generator)
         supply.check_is_used(supplier, plugin)
         self._settings = OnlineSettings(

@@ -1,9 +1,9 @@
 """Callbacks that make more of stored scores: picking each pass's pairs, soft labels, and a listwise loss."""
 
 import functools
-import math
 from typing import Any
 
+from curri_plugins.data.fields import as_score
 from curri_plugins.errors import CurriError, check_number
 from curri_plugins.online.pairs import sigmoid
 from curri_plugins.online.stored import OfflineSettings
@@ -24,7 +24,7 @@ class OfflineSamplingCallback(Drawer):
         reward_scale: By default the picker's `reward_margin`, or 1.
         resample_every: `"epoch"`, a number of epochs, or `"step"`.
         ref_model: The one that the trainer was given. Needed only for full fine-tuning without `attach`.
-        **options: Of the picker, as in `OfflineSamplingCallback("mix_r", reward_margin=2)`.
+        **options: Of the picker, as in `OfflineSamplingCallback("mix_r", weigh_loss=False)`.
     """
 
     def __init__(
@@ -52,7 +52,7 @@ class SoftLabelCallback(Member):
     def __init__(self, column: str | None = None, reward_scale: float | None = None) -> None:
         super().__init__()
         if reward_scale is not None:
-            check_number("reward_scale", reward_scale, above=True)
+            check_number("reward_scale", reward_scale, 0, 1e12, above=True)
             if column is not None:
                 raise CurriError("reward_scale has no effect on a column of probabilities. Give only one.")
         self._column, self._reward_scale = column, reward_scale or 1.0
@@ -80,8 +80,9 @@ class SoftLabelCallback(Member):
         feed.serve(loader, feed.LabelledRows(loader.dataset, labels), feed.KeepingLabels(loader.collate_fn))
 
     def _label(self, number: int, values: tuple[Any, ...]) -> float:
-        if all(isinstance(value, int | float) and math.isfinite(value) for value in values):
-            label = sigmoid(self._reward_scale * (values[0] - values[1])) if self._column is None else values[0]
+        numbers = [as_score(value, f"In row {number} (from 0), a score or probability") for value in values]
+        if len(found := [value for value in numbers if value is not None]) == len(values):
+            label = sigmoid(self._reward_scale * (found[0] - found[1])) if self._column is None else found[0]
             if 0 <= label <= 1:
                 return label
         needed = "two finite scores" if self._column is None else "a probability from 0 to 1"
@@ -97,7 +98,7 @@ class ListwiseCallback(Member):
 
     def __init__(self, reward_scale: float = 1.0) -> None:
         super().__init__()
-        check_number("reward_scale", reward_scale, above=True)
+        check_number("reward_scale", reward_scale, 0, 1e12, above=True)
         self._reward_scale = reward_scale
 
     def _prepare(self, args: Any, model: Any, policy_is_untrained: bool = True) -> None:

@@ -103,7 +103,8 @@ class Rounds:
         drawing = settings.open(setup.round(number), prompts)
         file = RoundFile(self._folder, number)
         weights = [fingerprint(setup.model), setup.log.metrics.get("reference_updates")]
-        key = digest(settings.describe(), setup.args.seed, weights, [(p.row, p.ids, p.room) for p in prompts])
+        judge = settings.judge.cache_key() if isinstance(settings, OnlineSettings) else [p.stored for p in prompts]
+        key = digest(settings.describe(), judge, setup.args.seed, weights, [(p.row, p.ids, p.room) for p in prompts])
         can_salvage = not any(map(_has_to_see_every_pair, settings.plugins))
         pairs = ranks.on_main(lambda: file.salvage(key, also_finished=self._is_resumed) if can_salvage else [])
         if pairs:

@@ -1,5 +1,6 @@
 """One call of `train()`. The callbacks hold settings and pass events on; this makes the parts act in one order."""
 
+import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,9 +13,10 @@ from curri_plugins.curriculum.schedule import Schedule, Stage, build_schedule
 from curri_plugins.errors import CurriError
 from curri_plugins.online import supply
 from curri_plugins.plugins import calls
-from curri_plugins.seeds import derive_seed
+from curri_plugins.seeds import derive_seed, digest
 from curri_plugins.trainer import checkpoint, feed
 from curri_plugins.trainer.curriculum import SCORES_FILE, Curriculum
+from curri_plugins.trainer.prompts import LISTED
 from curri_plugins.trainer.reuse import REUSE_FILE
 from curri_plugins.trainer.rounds import ROUND_FILE, Preempted, Rounds
 from curri_plugins.trainer.setup import Setup
@@ -140,7 +142,9 @@ class Run:
             setup.log.metrics.setdefault("reference_updates", 0)
         about = {"max_steps": setup.timeline.max_steps, "seed": setup.args.seed}
         about["model"] = getattr(setup.model, "name_or_path", None) or None
-        setup.log.open(self.wishes.describe() | about, setup.state.log_history)
+        about["revision"] = (getattr(setup.args, "model_init_kwargs", None) or {}).get("revision")
+        about["chat"] = isinstance(setup.dataset.with_format(None)[0].get("prompt"), list)
+        setup.log.open(self.wishes.describe() | about, setup.state.log_history, is_fresh=not step)
 
         rows = [prompt.number for prompt in self.steps.prompts] if self.steps else None
         steps = range(min(self._first_step, setup.timeline.max_steps - 1), setup.timeline.max_steps)
@@ -193,8 +197,19 @@ class Run:
             "global_batch": setup.timeline.step_rows,
             "seed": [setup.args.seed, setup.order_seed],
         }
+        settings["scores"] = self._scores_fingerprint
         # One traversal spans the whole run, so its length is part of the plan. Rounds may be added.
         return settings | ({"max_steps": setup.timeline.max_steps} if self.curriculum and not self.rounds else {})
+
+    @functools.cached_property
+    def _scores_fingerprint(self) -> str | None:
+        """Of what the callbacks for stored scores read."""
+        wishes, dataset = self.wishes, self.setup.dataset
+        if not wishes.rows_claimed_by or wishes.online:
+            return None
+        read = {*LISTED, "score_chosen", "score_rejected", (wishes.labels or {}).get("column")}
+        columns = dataset.select_columns([name for name in dataset.column_names if name in read]).with_format(None)
+        return digest([digest(batch) for batch in columns.iter(4096)])
 
     def _sample_round(self, step: int) -> None:
         assert self.rounds is not None

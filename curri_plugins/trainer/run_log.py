@@ -26,13 +26,15 @@ class RunLog:
         self._events: list[files.Record] = []
         self._traversals: list[files.Record] = []
 
-    def open(self, settings: files.Record, history: list[files.Record]) -> None:
+    def open(self, settings: files.Record, history: list[files.Record], is_fresh: bool) -> None:
         """Write the files as they stand at this step: empty, or as in the checkpoint."""
         self._settings = settings
         if self.appends:
             files.write_lines(self.folder / "events.jsonl", self._events)
             files.write_lines(self.folder / "metrics.jsonl", map(_numbers, history))
             (self.folder / "examples.jsonl").unlink(missing_ok=True)
+            if is_fresh and (evaluations := self.folder / files.EVALUATIONS).exists():  # Of another model.
+                evaluations.rename(evaluations.with_suffix(f".earlier-{uuid.uuid4().hex[:6]}"))
         self._write_plan()
 
     def write(self, action: Callable[..., None], *arguments: Any) -> None:

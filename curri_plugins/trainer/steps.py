@@ -37,6 +37,8 @@ class Steps:
         return [self._collate([rows[n] for n in range(start, min(start + own, len(pairs)))]) for start in starts]
 
     def close(self) -> None:
+        if self._settings.sampler.name.startswith("mix_p") and self._totals["steps"] > 2 and not self._totals["mixed"]:
+            ranks.warn("No pair came from two differing models. If the reference moves at every step, move it less.")
         if self._totals["unscored"]:
             ranks.warn(f"{self._totals['unscored']:,} unscored pairs were left out; others filled their places.")
 
@@ -57,6 +59,7 @@ class Steps:
             raise CurriError(f"The judge scored no pair of step {step + 1}, in {_ATTEMPTS} attempts.")
         setup.log.write(files.append_lines, self._path, [{"step": step + 1, **pair.to_record()} for pair in pairs])
         summary = rounds.record(setup.log, step + 1, step, pairs)
+        self._totals["mixed"] += sum(pair.mixed for pair in pairs)
         self._totals.update(steps=1, unscored=summary["unscored"], truncated_share=summary["truncated_share"])
         rounds.warn_if_cut_off(self._totals["truncated_share"] / self._totals["steps"], self._settings)
         return [

@@ -8,6 +8,7 @@ import pytest
 from transformers import AutoModelForCausalLM
 from trl.scripts import dpo
 
+from curri_plugins.cli.launch import launcher_for
 from curri_plugins.cli.main import COMMANDS
 from curri_plugins.generation.engine import Engine
 from tests import tiny
@@ -62,7 +63,7 @@ def test_a_configuration_of_trls_runs_unchanged_and_gives_its_weights(curri):
         AutoModelForCausalLM.from_pretrained(name).lm_head.weight for name in ("out", "theirs", "model")
     )
     assert (ours - theirs).abs().max() < 1e-5 < 1e-3 < (ours - start).abs().max()
-    assert "2 steps" not in Path(curri("report", "theirs", "out")["report"]).read_text()
+    assert Path(curri("report", "theirs", "out")["report"]).read_text().count("step 4 of 4<") == 2
 
 
 @pytest.mark.parametrize("output", ["scored.jsonl", "scored.parquet"])
@@ -134,3 +135,32 @@ assert not {{"torch", "numpy", "datasets", "matplotlib"}} & sys.modules.keys()
 """
     printed = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
     assert printed.count("examples:\n  curri ") == len(COMMANDS)
+
+
+def test_a_saved_data_set_with_a_column_of_labels(curri):
+    tiny.pairs(4, p=["0,5"] * 4).save_to_disk("saved")
+    flags = ["--label_column", "p", "--no_curriculum", "--reference_policy", "fixed", "--num_train_epochs", 2]
+    trained = curri(*TRAIN[:-1], "saved", *flags, "--learning_rate", 0.1, "--optim", "sgd", "--output_dir", "out")
+    assert trained["metrics"]["train_loss"] == pytest.approx(math.log(2))  # Even labels give no gradient.
+
+
+def test_an_online_run_is_evaluated_as_chats_and_its_evaluations_go_with_it(curri):
+    judge = ["--judge", "tests.tiny:likes_a", "--max_new_tokens", 3]
+    flags = [*TRAIN, *judge, "--chat", "--test_size", 0.25, "--output_dir", "out", "--max_steps", 1]
+    flags += ["--prompt_scorer", "length", "--reference_policy", "fixed"]
+    curri(*flags)
+    assert curri("evaluate", "out", *judge)["win_rate"]["count"] == 3
+    Path("prompts.txt").write_text("a\n")
+    assert curri("evaluate", "out", "prompts.txt", *judge)["samples"][0]["prompt"] == [{"role": "user", "content": "a"}]
+    curri(*flags)
+    assert "adjusted win rate" not in Path(curri("report", "out")["report"]).read_text()
+    assert len([*Path("out/_curri").glob("evaluations.earlier-*/*.json")]) == 2
+
+
+def test_a_launchers_flags_go_to_that_launcher(monkeypatch):
+    assert launcher_for([], []) is None
+    assert launcher_for(["--nproc_per_node", "2"], [])[2] == "torch.distributed.run"
+    *_, module, flag, path = launcher_for(["--accelerate_config", "zero3"], [])
+    assert (module, flag, Path(path).is_file()) == ("accelerate.commands.launch", "--config_file", True)
+    monkeypatch.setenv("LOCAL_RANK", "0")
+    assert launcher_for(["--nproc_per_node", "2"], []) is None

@@ -68,6 +68,14 @@ def test_ranks_other_names_and_counted_gaps(tmp_path):
     assert (row["chosen"], row["rejected"]) == ("a", "b")
 
 
+def test_a_blank_is_not_filled_from_another_column(tmp_path):
+    (tmp_path / "data.csv").write_text(
+        "prompt,response,answer,rating,helpfulness\nq,a,x,2,0\nq,b,x,1,0\nq,,x,3,0\nq,c,x,,9\n"
+    )
+    with pytest.warns(CurriWarning, match="1 rows without a response; 1 rows without a score"):
+        assert [row["chosen"] + row["rejected"] for row in load_preferences(tmp_path / "data.csv")] == ["ab"]
+
+
 def test_a_sheet_of_prompts(tmp_path):
     (tmp_path / "data.csv").write_text("My prompts\n\nPrompt\nOne; two\n007\n")
     assert list(online_dataset(tmp_path / "data.csv")["prompt"]) == ["One; two", "007"]

@@ -62,6 +62,8 @@ def test_a_reward_server_is_asked_for_the_raw_logit(stand_in, endpoint, shape):
     judge = resolve_judge({"name": "reward_server", "base_url": stand_in.url, "endpoint": endpoint})
     stand_in.faults = [500, 429]
     assert calls.judge(judge, ["abc", [{"role": "user", "content": "a"}]], [" d", "b"], {}) == [-5, -2]
+    calls.judge(judge, [""], ["<|eot_id|></s><b>"], {})
+    assert stand_in.requests[-1]["input"] == "< |eot_id|>< /s><b>"
     assert {(r["path"], r["model"], r["use_activation"]) for r in stand_in.requests} == {
         (f"/{endpoint}", "only", False)
     }

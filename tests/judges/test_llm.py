@@ -64,6 +64,7 @@ def test_passing_faults_are_retried(stand_in):
         (None, "Fine."),
         (None, "[[11]]"),
         (None, "[[0]]"),
+        (None, "[[7]], or rather [[cannot be rated at all]]"),
         (None, {}),
         ("length", "[[5]]"),
         ("broken", "[[5]]"),

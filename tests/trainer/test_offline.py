@@ -135,3 +135,16 @@ def test_bad_input_fails_before_a_step(tmp_path, callbacks, data, args, message)
 def test_a_changed_loss_needs_attach(tmp_path, callback):
     with pytest.raises(CurriError, match=r"attach\(trainer\)"):
         tiny.trainer(tmp_path, callback()).train()
+
+
+def test_other_labels_on_resume_are_refused(tmp_path):
+    def build(p):
+        return attach(
+            tiny.trainer(
+                tmp_path, SoftLabelCallback("p"), data=tiny.pairs(4, p=[p] * 4), save_strategy="steps", save_steps=1
+            )
+        )
+
+    build(0.9).train()
+    with pytest.raises(CurriError, match="other data or settings: scores"):
+        build(0.8).train(str(tmp_path / "checkpoint-1"))

@@ -36,7 +36,8 @@ def is_in_trls_format(row: Row) -> bool:
     """Whether `DPOTrainer` and `score_gap` would find in it all that `Pairs` does."""
     others = {*PROMPT, "system"} if "prompt" not in row else set()
     others |= {name.format("chosen") for name in _SCORE_NAMES[1:]} if "score_chosen" not in row else set()
-    return {"chosen", "rejected"} <= row.keys() and first_of(row, others) is None
+    forms = {type(row[name]) for name in ("prompt", "chosen", "rejected") if name in row}
+    return {"chosen", "rejected"} <= row.keys() and forms in ({str}, {list}) and first_of(row, others) is None
 
 
 def _split(prompt: Text | None, chosen: Text, rejected: Text) -> tuple[Text, Text, Text]:

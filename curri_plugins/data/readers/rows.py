@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
-from curri_plugins.data.fields import as_text, first_of
+from curri_plugins.data.fields import as_text, first_column
 from curri_plugins.data.pairing import check_response_count
 from curri_plugins.data.readers.scored import PROMPT, SCORE, prompt_of, score_of
 from curri_plugins.data.spool import spooling
@@ -23,7 +23,7 @@ class ResponseRows:
         places: defaultdict[str, list[int]] = defaultdict(list)
         with spooling() as spool:
             for record in records:
-                prompt, text, score = prompt_of(record), first_of(record, _RESPONSE), score_of(record)
+                prompt, text, score = prompt_of(record), first_column(record, _RESPONSE), score_of(record)
                 if not prompt or text is None or score is None:
                     context.drop(
                         f"rows without a {'prompt' if not prompt else 'response' if text is None else 'score'}"

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from curri_plugins.data.fields import as_score, as_text, first_of, normal
+from curri_plugins.data.fields import as_score, as_text, first_column, first_of, normal
 from curri_plugins.errors import CurriError
 from curri_plugins.plugins.protocols import Ranking, ReadingContext, Row, Text
 
@@ -24,7 +24,7 @@ class ScoredResponses:
         for record in records:
             responses = []
             for item in _items(record):
-                text, score = first_of(item, _TEXT), score_of(item)
+                text, score = first_column(item, _TEXT), score_of(item)
                 if text is None or score is None:
                     context.drop("responses without a text or a score")
                 else:
@@ -34,7 +34,7 @@ class ScoredResponses:
 
 def prompt_of(record: Row) -> Text:
     """Empty if there is none. A `system` column, even a blank one, makes it a chat."""
-    value = first_of(record, PROMPT)
+    value = first_column(record, PROMPT)
     prompt = "" if value is None or value == [] else as_text(value, "prompt")
     # Alpaca's layout has the task in two parts.
     if isinstance(prompt, str) and prompt == record.get("instruction") and isinstance(record.get("input"), str):
@@ -49,7 +49,7 @@ def prompt_of(record: Row) -> Text:
 def score_of(response: Row) -> float | None:
     """A rank becomes a score by its sign: the lowest rank is the best."""
     if "score" in response or "rank" not in response:
-        return as_score(response["score"] if "score" in response else first_of(response, SCORE), "a score")
+        return as_score(first_column(response, SCORE), "a score")
     rank = as_score(response["rank"], "a rank")
     return None if rank is None else 0.0 - rank
 
