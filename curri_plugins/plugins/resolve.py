@@ -82,9 +82,7 @@ def resolve(kind: str, spec: Spec, **options: Any) -> Plugin:
     if isinstance(spec, type):
         raise CurriError(f"The {kind} {spec.__name__} is a class. Pass an instance: {spec.__name__}().")
     if not callable(spec):
-        raise CurriError(
-            f"A {kind} is a name, a dict with a 'name', or a callable; a {type(spec).__name__} is none of them."
-        )
+        raise CurriError(f"A {kind} is a name, a dict with a 'name', or a callable, but not a {type(spec).__name__}.")
     name = _name_of(spec)
     if options:
         raise CurriError(f"The {kind} {name!r} is built already, so it cannot take {sorted(options)}. Remove them.")

@@ -35,9 +35,6 @@ class Sampling:
 
     def __call__(self, rows: Sequence[Row], context: ScoringContext) -> list[list[Sample]]:
         """Without the samples that a server failed to give: those that are cut off before their first token."""
-        groups = context.generate(
-            rows, **self._options, generator=self._generator.instance if self._generator else None
-        )
-        return [
-            [sample for sample in group if sample.text or sample.log_probs or not sample.truncated] for group in groups
-        ]
+        generator = self._generator.instance if self._generator else None
+        groups = context.generate(rows, **self._options, generator=generator)
+        return [[s for s in group if s.text or s.log_probs or not s.truncated] for group in groups]

@@ -53,7 +53,7 @@ def test_mix_p_mixes_at_its_ratio(options, ratio):
     [
         ("ordering", "sum_dp", "Did you mean 'sum_pd'"),
         ("ordering", {"of": "sum_pd"}, "needs a 'name'"),
-        ("ordering", 3, "is none of them"),
+        ("ordering", 3, "or a callable, but not"),
         ("pair_scorer", "column", "missing a required argument: 'column'"),
         ("reference_policy", {"name": "kl_adaptive", "treshold": 1}, "no option 'treshold'. Did you mean 'threshold'"),
         ("reference_policy", {"name": "kl_adaptive", "threshold": math.nan}, "threshold=nan must be a number"),
