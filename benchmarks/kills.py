@@ -93,7 +93,8 @@ def launch(folder: Path, lora: bool, processes: int, kill: Any = None, victim: i
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["tests.scenarios", "curri_plugins.trainer.attach"])
+    # Accelerate imports DeepSpeed in every run, if it is installed. The preload passes over it if it is not.
+    context.set_forkserver_preload(["tests.scenarios", "curri_plugins.trainer.attach", "deepspeed"])
     arguments = [(folder, lora, rank, processes, port, kill if rank == victim else None) for rank in range(processes)]
     workers = [context.Process(target=train, args=each) for each in arguments]
     for worker in workers:
@@ -108,13 +109,13 @@ def launch(folder: Path, lora: bool, processes: int, kill: Any = None, victim: i
     return [] if kill else [json.loads((folder / f"result-{rank}.json").read_text()) for rank in range(processes)]
 
 
-def trial(kills: int, seed: int) -> Counter[tuple[str, bool]]:
+def trial(kills: int, seed: int, setups: list[dict[str, Any]] = SETUPS) -> Counter[tuple[str, bool]]:
     """How many kills in each phase were, and were not, followed by the same final weights."""
     rng, outcomes, unbroken = random.Random(seed), Counter[tuple[str, bool]](), {}
     with tempfile.TemporaryDirectory() as root:
         for number in range(kills):
-            kind, phase = number % len(SETUPS), list(PHASES)[(number + number // len(SETUPS)) % len(PHASES)]
-            setup = SETUPS[kind]
+            kind, phase = (number + number // len(PHASES)) % len(setups), list(PHASES)[number % len(PHASES)]
+            setup = setups[kind]
             if kind not in unbroken:
                 unbroken[kind] = launch(Path(root, f"unbroken-{kind}"), **setup)
             victim = rng.randrange(setup["processes"])

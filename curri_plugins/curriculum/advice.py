@@ -40,7 +40,7 @@ def rank_correlation(first: Scores, second: Scores) -> float:
         if len(sizes) == 1:
             return 0.0
         ranks.append((np.cumsum(sizes) - sizes / 2)[groups])
-    return float(np.corrcoef(np.stack(ranks))[0, 1])
+    return float(np.asarray(np.corrcoef(ranks[0], ranks[1]))[0, 1])
 
 
 def corners(grid: Grid) -> list[Cell]:

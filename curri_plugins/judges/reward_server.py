@@ -23,7 +23,8 @@ class RewardServer:
         check_choice("endpoint", endpoint, ("classify", "pooling"))
         check_options("The judge 'reward_server'", Server, connection)
         root = str(connection["base_url"]).rstrip("/").removesuffix("/v1")  # These two are not under /v1.
-        self._server, self._path = Server(**connection | {"base_url": f"{root}/v1"}), f"{root}/{endpoint}"
+        connection["base_url"] = f"{root}/v1"
+        self._server, self._path = Server(**connection), f"{root}/{endpoint}"
         self._verdicts = Verdicts([self._server.cache_key(), endpoint], cache_dir)
         self._reward({"input": "a"})
 

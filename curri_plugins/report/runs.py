@@ -45,7 +45,8 @@ def read_run(output_dir: Path, name: str) -> RunFiles:
         plan, logs = files.read_json(folder / "plan.json"), lines("metrics.jsonl")
     else:
         state = _trainer_state(output_dir)
-        plan, logs = {"settings": {"max_steps": state["max_steps"]}, "traversals": []}, state["log_history"]
+        plan = {"settings": {"max_steps": state["max_steps"]}, "traversals": []}
+        logs = [*state["log_history"], {"step": state["global_step"]}]
     oldest_first = sorted((folder / files.EVALUATIONS).glob("*.json"), key=lambda path: path.stat().st_mtime_ns)
     found = {path.stem: files.read_json(path) for path in oldest_first}
     evaluations = dict(sorted(found.items(), key=lambda item: item[1].get("step") or float("inf")))

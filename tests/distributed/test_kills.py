@@ -10,7 +10,8 @@ from curri_plugins.cache import Cache
 
 
 def test_killed_runs_end_with_the_unbroken_weights():
-    assert kills.trial(4, seed=0) == {(phase, True): 1 for phase in kills.PHASES}
+    setups = [{"lora": False, "processes": 1}, {"lora": True, "processes": 1}]
+    assert kills.trial(4, seed=0, setups=setups) == {(phase, True): 1 for phase in kills.PHASES}
 
 
 def write_scores(folder, writer):

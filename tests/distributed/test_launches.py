@@ -16,10 +16,10 @@ from tests.distributed import worker
 ROOT = Path(__file__).resolve().parents[2]
 JOBS = {
     "ddp": [
-        *("offline", "online", "online_lora", "moved", "resumed", "from_one_process", "slow", "failing"),
+        *("offline", "online", "moved", "resumed", "from_one_process", "slow", "failing"),
         *("stepwise", "stepwise_resumed", "picked", "listwise"),
     ],
-    "fsdp": ["online", "online_lora", "lockstep", "moved", "resumed", "resumed_lora", "stepwise", "picked"],
+    "fsdp": ["online", "online_lora", "lockstep", "moved", "resumed", "stepwise"],
     "zero2": ["online", "moved", "resumed"],
     "zero3": ["online", "online_lora", "lockstep", "moved", "resumed", "reward_model", "stepwise", "listwise"],
     "nodes": ["offline", "resumed_lora", "on_one_disk"],

@@ -209,7 +209,7 @@ def test_other_trainers_get_one_axis_or_a_refusal(tmp_path):
         other_trainer("sft", tmp_path, CurriculumCallback(scenarios.SPREAD)).train()
     for name, callback, message in (
         ("reward", CurriculumCallback(), "score_prompts"),
-        ("sft", ReferenceUpdateCallback(), "need a DPOTrainer"),
+        ("sft", ReferenceUpdateCallback(), "needs a DPOTrainer"),
         ("kto", by_level(), "KL term needs a fixed order"),
     ):
         with pytest.raises(CurriError, match=message):
