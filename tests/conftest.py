@@ -45,5 +45,4 @@ def stand_in():
 
 def pytest_runtest_setup():
     # Every train() collects garbage, and would go through all that the imports have made.
-    gc.collect()
     gc.freeze()
