@@ -129,11 +129,13 @@ def _timeline(options: argparse.Namespace, rows: int) -> Timeline:
 
 
 def _examples(grid: Grid, dataset: Any, complexity: Scores, distinguishability: Scores) -> list[dict[str, Any]]:
-    """Of each corner cell, the row with its median complexity."""
-    examples = []
+    """Of each corner cell, the first row from its median complexity on whose prompt is not shown yet."""
+    examples: list[dict[str, Any]] = []
     for cell in advice.corners(grid):
         rows = grid.cells[cell]
-        row = int(rows[np.argsort(complexity[rows], kind="stable")[len(rows) // 2]])
+        ranked = np.roll(rows[np.argsort(complexity[rows], kind="stable")], -(len(rows) // 2))[:100].tolist()
+        shown = [example["prompt"] for example in examples]
+        row = next((row for row in ranked if dataset[row]["prompt"] not in shown), ranked[0])
         scores = dict(zip(DIFFICULTY_COLUMNS, (float(complexity[row]), float(distinguishability[row])), strict=True))
         examples.append({"cell": list(cell), "prompt": dataset[row]["prompt"], **scores})
     return examples
