@@ -32,7 +32,9 @@ def evaluation_rows(found: Mapping[str, Any]) -> list[tuple[str, str]]:
 
 def _rate(rates: Mapping[str, Any]) -> str:
     low, high = rates["interval"]
-    return f"{rates['rate']:.1%} ({low:.0%} to {high:.0%}) of {rates['count']:,}"
+    # An interval of no width only means that there was too little to resample.
+    interval = f" ({low:.0%} to {high:.0%})" if high > low else ""
+    return f"{rates['rate']:.1%}{interval} of {rates['count']:,}"
 
 
 def _both(values: Mapping[str, float], form: str) -> str:
