@@ -1,6 +1,7 @@
 """A second model beside the one in training: a judge, or a scoring model."""
 
 import os
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -28,8 +29,12 @@ class Guest:
         if isinstance(model, str | os.PathLike):
             tokenizer = model if tokenizer is None else tokenizer
             name = model
-            model, report = _load(role, auto_class, name, dtype=dtype or "auto", output_loading_info=True)
-            if missing := sorted(report["missing_keys"]):
+            if Path(name, "adapter_config.json").is_file():  # Early releases of transformers 5 fail to report on these.
+                model, missing = _load(role, auto_class, name, dtype=dtype or "auto"), []
+            else:
+                model, report = _load(role, auto_class, name, dtype=dtype or "auto", output_loading_info=True)
+                missing = sorted(report["missing_keys"])
+            if missing:
                 raise CurriError(
                     f"{name} cannot be the {role}: it has no weights for {', '.join(missing[:3])}, which would be "
                     f"random. Name a model that was trained as a {type(model).__name__}."
