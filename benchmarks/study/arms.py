@@ -100,6 +100,7 @@ FAMILIES = {
         SUM_PD.vary("replay", curriculum={"pair_scorer": "replay"}),
         CONSTANT,
         CONSTANT.vary("sum_pd+constant", curriculum={}),
+        SOFT.vary("sum_pd+soft", curriculum={}),
         DPO_SOFT,
         DPO_SOFT.vary("dpo+soft+pd_only", curriculum={"grid": [1, 3]}),
         BEST_WORST.vary("mixed_best_worst", online={"sampler": "mixed_best_worst", "candidates": 4}),
@@ -118,6 +119,6 @@ HEADLINE = ["pooled", "sum_pd", "sum_pd+kl", "on_policy", "mix_p", "everything",
 
 BY_TASK = {
     "solvable": list(ARMS),
-    "generation": ["dpo", *HEADLINE, "dpo/half"],
-    "preferences": ["dpo", "pooled", "sum_pd", "sum_pd+kl", "dpo+soft"],
+    "generation": ["dpo", *HEADLINE, "dpo/half", "sum_pd+kl/half", "dpo+soft/half", "best_worst/half"],
+    "preferences": ["dpo", "pooled", "lipo", "sum_pd", "sum_pd+kl", "dpo+soft"],
 }

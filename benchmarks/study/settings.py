@@ -13,7 +13,7 @@ class Settings:
 
     learning_rates: tuple[float, ...]
     tuning_seeds: int = 1
-    seeds: int = 3
+    seeds: int = 5
     beta: float = 0.1
     batch_size: int = 8
     accumulation_steps: int = 1
