@@ -37,7 +37,7 @@ def split_prompts(settings: Generation) -> dict[str, list[Any]]:
         held_out = settings.held_out_prompts
         pools = [prompts[2 * held_out :], prompts[:held_out], prompts[held_out : 2 * held_out]]
     if len(pools[0]) < settings.prompts or len(pools[2]) < settings.held_out_prompts:
-        raise CurriError("There are too few prompts. Lower prompts or held_out_prompts, or give more in --data.")
+        raise CurriError("There are too few prompts. Lower prompts or held_out_prompts, or give more in --prompts.")
     held_out = [random.Random(0).sample(pool, settings.held_out_prompts) for pool in pools[1:]]
     return dict(zip(("train", "validation", "test"), [pools[0], *held_out], strict=True))
 

@@ -75,7 +75,7 @@ class Solvable(Judged):
     final_splits: ClassVar[list[str]] = ["validation", "test"]
 
     learning_rates: tuple[float, ...] = (3e-4, 6e-4, 1.2e-3, 2.4e-3)
-    tuning_seeds: int = 2
+    tuning_seeds: int = 4
     seeds: int = 10
     batch_size: int = 16
     lora_rank: int = 0
