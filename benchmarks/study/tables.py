@@ -1,5 +1,6 @@
 """The results as Markdown. A difference is in bold if its interval excludes 0."""
 
+import functools
 from collections.abc import Callable, Iterable
 from statistics import fmean
 from typing import Any
@@ -34,6 +35,7 @@ class Tables:
         return {
             "solvable": f"{start}\n\n" + self._by_family([self._rate(), *figures, self._against(), *gains]),
             "solvable against dpo": _table(against_stock, [name for name in HEADLINE if name in self.seeds]),
+            "solvable by rate": self._search(".2f"),
         }
 
     def _generation(self) -> dict[str, str]:
@@ -46,6 +48,7 @@ class Tables:
         return {
             "generation": f"{start}\n\n" + _table([("arm", _code), self._rate(), *figures, *gains], self.seeds),
             "generation against controls": _table([("arm", _code), self._against(), *own], varied),
+            "generation by rate": self._search(".1f"),
         }
 
     def _preferences(self) -> dict[str, str]:
@@ -65,6 +68,19 @@ class Tables:
             f"on each accuracy. To prefer the longer response gives {first['longer_wins']:.1%}."
         )
         return {"preferences": f"{start}\n\n" + _table([("arm", _code), self._rate(), *figures, *cells], self.seeds)}
+
+    def _search(self, form: str) -> str:
+        """Reward and KL on the validation split, at each learning rate."""
+
+        def cell(name: str, rate: float) -> str:
+            runs = [run["validation"] for run in self._results.find(name, "tuning", learning_rate=rate)]
+            text = f"{_number(fmean(run['reward'] for run in runs), form)} at {fmean(run['kl'] for run in runs):.1f}"
+            return f"*{text}*" if rate == self._results.best_rate(name) else text
+
+        rates = self._results.records[0]["settings"]["learning_rates"]
+        columns = [(f"{1000 * rate:g}", functools.partial(cell, rate=rate)) for rate in rates]
+        names = [DPO.name, *HEADLINE, DPO.halved().name]
+        return _table([("arm", _code), *columns], [name for name in names if name in self.seeds])
 
     def _by_family(self, columns: list[Column]) -> str:
         rows = []
