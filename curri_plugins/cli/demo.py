@@ -82,27 +82,34 @@ def run(options: argparse.Namespace) -> tuple[Any, str]:
             report_to=[],
             seed=options.seed,
         ),
-        callbacks=[
-            OnlineSamplingCallback("mix_p", judge=judge, max_new_tokens=NEW_TOKENS),
-            CurriculumCallback({"name": "perplexity_spread", "samples": 4, "max_new_tokens": 6}, grid=(2, 2)),
-            ReferenceUpdateCallback(batches=2, max_new_tokens=6),
-            PackingCallback(),
-            _Progress(),
-        ],
+        callbacks=[*_methods(judge, options.all_methods), PackingCallback(), _Progress()],
     )
     trainer.remove_callback(PrinterCallback)
     before = _sample_and_judge(trainer, judge, prompts)
     attach(trainer).train()
-    return _summarise(trainer, prompts, before, _sample_and_judge(trainer, judge, prompts))
+    return _summarise(trainer, prompts, before, _sample_and_judge(trainer, judge, prompts), options.all_methods)
+
+
+def _methods(judge: RewardModel, all_methods: bool) -> list[TrainerCallback]:
+    """What did best in `docs/evidence.md`, or else the methods of both papers."""
+    if not all_methods:
+        return [OnlineSamplingCallback("best_worst", judge=judge, max_new_tokens=NEW_TOKENS)]
+    return [
+        OnlineSamplingCallback("mix_p", judge=judge, max_new_tokens=NEW_TOKENS),
+        CurriculumCallback({"name": "perplexity_spread", "samples": 4, "max_new_tokens": 6}, grid=(2, 2)),
+        ReferenceUpdateCallback(batches=2, max_new_tokens=6),
+    ]
 
 
 class _Progress(TrainerCallback):
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, float], **kwargs: Any) -> None:
-        if "loss" in logs and "curri/kl" in logs:
-            print(
-                f"step {state.global_step}/{state.max_steps}  stage {logs['curri/stage']}  loss {logs['loss']:.3f}  "
-                f"KL {logs['curri/kl']:.3f}  reference updates {logs['curri/reference_updates']}"
-            )
+        if "loss" not in logs:
+            return
+        line = f"step {state.global_step}/{state.max_steps}  round {logs['curri/round']}  loss {logs['loss']:.3f}"
+        if "curri/kl" in logs:
+            line += f"  stage {logs['curri/stage']}  KL {logs['curri/kl']:.3f}"
+            line += f"  reference updates {logs['curri/reference_updates']}"
+        print(line)
 
 
 def _sample_and_judge(trainer: Any, judge: RewardModel, prompts: list[str]) -> list[tuple[str, float]]:
@@ -117,7 +124,7 @@ def _sample_and_judge(trainer: Any, judge: RewardModel, prompts: list[str]) -> l
 
 
 def _summarise(
-    trainer: Any, prompts: list[str], before: list[tuple[str, float]], after: list[tuple[str, float]]
+    trainer: Any, prompts: list[str], before: list[tuple[str, float]], after: list[tuple[str, float]], all_methods: bool
 ) -> tuple[Any, str]:
     logs = [log for log in trainer.state.log_history if "loss" in log]
     lines = [f"\nReward on {len(prompts)} held-out prompts (log-odds of positive sentiment, ± standard error)"]
@@ -126,11 +133,12 @@ def _summarise(
         rewards = [reward for _, reward in samples]
         means[name] = fmean(rewards)
         lines.append(f"  {name:>6}: {means[name]:+.2f} ± {stdev(rewards) / len(rewards) ** 0.5:.2f}")
-    counts = [0, *(log["curri/reference_updates"] for log in logs)]
+    counts = [0, *(log.get("curri/reference_updates", 0) for log in logs)]
     steps = [log["step"] for log, (old, new) in zip(logs, itertools.pairwise(counts), strict=True) if new > old]
-    lines.append(f"Reference updates: {len(steps)}" + f", after steps {', '.join(map(str, steps))}" * bool(steps))
     mixed = {log["curri/round"]: log["curri/mixed_share"] for log in logs}
-    lines.append("Pairs really mixed: " + ", ".join(f"{share:.0%} in round {n}" for n, share in mixed.items()))
+    if all_methods:
+        lines.append(f"Reference updates: {len(steps)}" + f", after steps {', '.join(map(str, steps))}" * bool(steps))
+        lines.append("Pairs really mixed: " + ", ".join(f"{share:.0%} in round {n}" for n, share in mixed.items()))
     lines.append("Samples")
     for number, prompt in enumerate(prompts[:4]):
         lines.append(f"  {prompt}\n    before: {before[2 * number][0]!r}\n     after: {after[2 * number][0]!r}")

@@ -194,6 +194,7 @@ def bandit(parser: argparse.ArgumentParser) -> None:
 def demo(parser: argparse.ArgumentParser) -> None:
     flags = Flags(parser, "demo")
     flags.add("quick", "a shorter run, to see that all works", bool, default=False)
+    flags.add("all_methods", "Mix-P, the curriculum and reference updates, not best_worst", bool, default=False)
     flags.add("output_dir", "where the run's files go", str, default="runs/demo", metavar="DIR")
     flags.add("seed", "of the run", int, default=42, metavar="N")
 

@@ -49,7 +49,7 @@ COMMANDS = {
         ["curri bandit --arms 20 --contexts 5", "curri bandit --rewards 0,0.5,1 --beta 3 --steps 5 --json"],
     ),
     "plugins": ("List the installed plugins.", ["curri plugins --json"]),
-    "demo": ("Teach distilgpt2 to write kind reviews, with all the methods together.", ["curri demo --quick"]),
+    "demo": ("Teach distilgpt2 to write kind reviews.", ["curri demo --quick", "curri demo --all_methods"]),
 }
 
 

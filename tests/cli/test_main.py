@@ -1,3 +1,4 @@
+import json
 import re
 import subprocess
 import sys
@@ -28,11 +29,22 @@ def tiny_demo(tmp_path, monkeypatch):
 
 @pytest.mark.usefixtures("tiny_demo")
 def test_the_demo_reports_what_its_run_did(tmp_path, capsys):
-    assert main(["demo", "--quick", "--output-dir", str(tmp_path / "run")]) == 0
+    assert main(["demo", "--quick", "--all_methods", "--output-dir", str(tmp_path / "run")]) == 0
     out = capsys.readouterr().out
     assert re.search(r"before: [+-]\d.*\n +after: [+-]\d", out)
     assert f"Reference updates: {len(tiny.events(tmp_path / 'run', 'reference_update'))}" in out
     assert f"{tiny.events(tmp_path / 'run', 'round')[1]['mixed_share']:.0%} in round 2" in out
+
+
+@pytest.mark.usefixtures("tiny_demo")
+def test_by_default_the_demo_has_four_responses_judged_against_a_fixed_reference(tmp_path, capsys, monkeypatch):
+    judged, judge = [], demo.RewardModel.__call__
+    monkeypatch.setattr(demo.RewardModel, "__call__", lambda *given: judged.extend(given[1]) or judge(*given))
+    assert main(["demo", "--quick", "--json", "--output-dir", str(tmp_path / "run")]) == 0
+    printed = capsys.readouterr()
+    assert judged.count(demo.prompts_about(demo._TRAINING_SUBJECTS)[0]) == 2 * 4
+    assert "step 8/8  round 2" in printed.err
+    assert json.loads(printed.out).items() >= {"reference_updates": [], "mixed_share": [0, 0]}.items()
 
 
 def test_the_demo_without_a_hub_fails_in_one_line(capsys):
