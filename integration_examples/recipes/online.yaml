@@ -4,6 +4,7 @@
 #     --dataset_name prompts.jsonl --judge my/reward-model --learning_rate 1e-6
 #
 # The study's learning rates suit its tiny models only. Try a few on held-out prompts.
+# Over many more rounds, `--sampler on_policy` came nearer the optimum.
 output_dir: runs/online
 beta: 0.1
 num_train_epochs: 12

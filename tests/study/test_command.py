@@ -58,9 +58,10 @@ def test_refusals(tmp_path, capsys, arguments, message):
     assert message in capsys.readouterr().err
 
 
-def test_the_page_has_the_tables_of_the_stored_results(tmp_path):
-    page.write(RESULTS, shutil.copy(PAGE, tmp_path / PAGE.name))
-    assert (tmp_path / PAGE.name).read_text() == PAGE.read_text()
+@pytest.mark.parametrize(("folder", "stored"), [(RESULTS, PAGE), (RESULTS / "longer", RESULTS / "longer" / PAGE.name)])
+def test_the_page_has_the_tables_of_the_stored_results(tmp_path, folder, stored):
+    page.write(folder, shutil.copy(stored, tmp_path / PAGE.name))
+    assert (tmp_path / PAGE.name).read_text() == stored.read_text()
 
 
 def test_the_commands_on_the_page_are_accepted():
