@@ -17,8 +17,8 @@ def train(curri, recipe, *flags):
 
 
 def test_the_stored_recipe_has_one_pair_a_prompt_and_soft_labels(curri):
-    steps, settings = train(curri, "stored.yaml", "--per_device_train_batch_size", 4, "--num_train_epochs", 1)
-    assert steps == 12 / 4
+    steps, settings = train(curri, "stored.yaml", "--per_device_train_batch_size", 4)
+    assert steps == 6 * 12 / 4
     assert settings["labels"].items() >= {"name": "soft", "reward_scale": 1}.items()
 
 
