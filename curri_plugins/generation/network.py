@@ -58,6 +58,10 @@ class Network:
         modes = {module: module.training for module in self.module.modules()}
         trainable = {parameter: parameter.requires_grad for parameter in self.module.parameters()}
         self.module.eval()
+        # On such a CPU, bitsandbytes would repack a 4-bit layer for good, for a kernel that has no gradient.
+        for module in modes:
+            if getattr(module, "support_avx512bf16_for_cpu", False):
+                module.training = True
         # Not cuDNN: it builds a graph for each new shape, and every decoding step has a new shape.
         kernels = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
         try:

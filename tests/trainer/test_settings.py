@@ -149,7 +149,7 @@ def test_metrics_reach_tensorboard_under_attach_and_a_bare_list_says_so(tmp_path
 
 
 def test_qlora(tmp_path):
-    pytest.importorskip("bitsandbytes")
+    bitsandbytes = pytest.importorskip("bitsandbytes")
     from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
     def quantised():
@@ -159,10 +159,17 @@ def test_qlora(tmp_path):
     tiny.model(hidden_size=64, intermediate_size=128).save_pretrained(tmp_path / "base")
     plugins = {"reference_policy": {"name": "interval", "every": 3}}
     trainer = scenarios.build(tmp_path, online=True, lora=True, rows=8, policy=quantised(), plugins=plugins)
+    layers = [module for module in trainer.model.modules() if isinstance(module, bitsandbytes.nn.Linear4bit)]
+    for layer in layers:
+        layer.support_avx512bf16_for_cpu = True  # On such a CPU, a pass in evaluation mode repacks the weights.
+    before = [layer.weight.data.clone() for layer in layers]
     trainer.train()
+    assert {torch.equal(layer.weight.data, weight) for layer, weight in zip(layers, before, strict=True)} == {True}
     assert [abs(loss - math.log(2)) < 1e-6 for loss in tiny.logged(trainer)] == [True, False, False, True]
     trainer.save_model(tmp_path / "saved")
     loaded = PeftModel.from_pretrained(quantised(), tmp_path / "saved")
+    for layer in layers:
+        layer.support_avx512bf16_for_cpu = bitsandbytes.functional.has_avx512bf16()
     torch.testing.assert_close(
         tiny.plain_logits(loaded, [20, 8]), tiny.plain_logits(trainer.model, [20, 8]), atol=0.05, rtol=0
     )
