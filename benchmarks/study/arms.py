@@ -114,11 +114,21 @@ FAMILIES = {
 
 ARMS = {arm.name: arm for family in FAMILIES.values() for arm in family}
 
-HEADLINE = ["pooled", "sum_pd", "sum_pd+kl", "on_policy", "mix_p", "everything", "dpo+soft", "best_worst"]
+HEADLINE = [
+    "pooled",
+    "sum_pd",
+    "sum_pd+kl",
+    "on_policy",
+    "mix_p",
+    "everything",
+    "dpo+soft",
+    "pooled+soft",
+    "best_worst",
+]
 """Plotted, and compared with stock DPO as well as with their controls."""
 
 BY_TASK = {
     "solvable": list(ARMS),
     "generation": ["dpo", *HEADLINE, "dpo/half", "sum_pd+kl/half", "dpo+soft/half", "best_worst/half"],
-    "preferences": ["dpo", "pooled", "lipo", "sum_pd", "sum_pd+kl", "dpo+soft"],
+    "preferences": ["dpo", "pooled", "lipo", "sum_pd", "sum_pd+kl", "dpo+soft", "pooled+soft"],
 }

@@ -1,15 +1,14 @@
-# What docs/evidence.md favours for responses that come with scores: the arm `dpo+soft`.
+# What docs/evidence.md favours for responses that come with scores: the arm `pooled+soft`.
 #
 #   curri train --config integration_examples/recipes/stored.yaml --model_name_or_path my/model \
 #     --dataset_name ranked.csv --learning_rate 1e-6
 #
-# The study's learning rates suit its tiny models only, and a large data set needs fewer epochs. Try a few of each on
-# held-out prompts; `--test_size` sets some aside.
+# The study's learning rates suit its tiny models only. Try a few on held-out prompts; `--test_size` sets some aside.
 output_dir: runs/stored
 beta: 0.1
-num_train_epochs: 6
+num_train_epochs: 1
 
-pairs: best_worst
+pairs: top   # each prompt's best response against every other
 labels: soft
 reward_scale: 1   # turns a gap between two scores into log-odds
 no_curriculum: true
