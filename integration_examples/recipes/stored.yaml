@@ -1,4 +1,4 @@
-# What docs/evidence.md favours for responses that come with scores: the arm `pooled+soft`.
+# What docs/evidence.md favours for responses that come with scores, not mere ranks: the arm `pooled+soft`.
 #
 #   curri train --config integration_examples/recipes/stored.yaml --model_name_or_path my/model \
 #     --dataset_name ranked.csv --learning_rate 1e-6

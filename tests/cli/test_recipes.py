@@ -16,9 +16,9 @@ def train(curri, recipe, *flags):
     return found["steps"], settings
 
 
-def test_the_stored_recipe_has_one_pair_a_prompt_and_soft_labels(curri):
+def test_the_stored_recipe_pairs_the_best_with_every_other_under_soft_labels(curri):
     steps, settings = train(curri, "stored.yaml", "--per_device_train_batch_size", 4)
-    assert steps == 6 * 12 / 4
+    assert steps == 12 * 3 / 4
     assert settings["labels"].items() >= {"name": "soft", "reward_scale": 1}.items()
 
 
