@@ -58,7 +58,8 @@ class Network:
         modes = {module: module.training for module in self.module.modules()}
         trainable = {parameter: parameter.requires_grad for parameter in self.module.parameters()}
         self.module.eval()
-        # On such a CPU, bitsandbytes would repack a 4-bit layer for good, for a kernel that has no gradient.
+        # On a CPU with AVX-512 BF16, bitsandbytes repacks a 4-bit layer that runs in evaluation mode, for good, for a
+        # kernel that has no gradient. So those layers stay in training mode.
         for module in modes:
             if getattr(module, "support_avx512bf16_for_cpu", False):
                 module.training = True
