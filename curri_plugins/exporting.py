@@ -85,6 +85,7 @@ def _merge(adapted: Any) -> Any:
     head = head.get_base_layer() if hasattr(head, "get_base_layer") else getattr(head, "original_module", head)
     if was_tied:
         head.weight = torch.nn.Parameter(head.weight.detach().clone())
+        adapted.config.tie_word_embeddings = False  # Or PEFT warns that the merge has untied them.
     model = adapted.merge_and_unload(safe_merge=True)
     head, embeddings = model.get_output_embeddings(), model.get_input_embeddings()
     if was_tied:

@@ -26,10 +26,12 @@ IDS = [9, 12, 20, 8, 7]
     ],
     ids=["full", "lora", "tied", "tied, lora on the embeddings", "tied, head saved"],
 )
-def test_the_export_computes_what_was_trained(curri, flags, is_tied):
+def test_the_export_computes_what_was_trained(curri, flags, is_tied, recwarn):
     tiny.model(tie_word_embeddings=is_tied).save_pretrained("model")
     curri(*TRAIN, *SMALL, *flags)
+    recwarn.clear()
     curri("export", "out", "merged")
+    assert not [each for each in recwarn if "no longer tied" in str(each.message)]
     load = AutoModelForCausalLM.from_pretrained
     trained = PeftModel.from_pretrained(load("model"), "out") if flags else load("out")
     found, expected, start = (tiny.plain_logits(model, IDS) for model in (load("merged"), trained, load("model")))
