@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -81,7 +81,7 @@ def _but_pairs(arm: Arm) -> Settings:
 
 
 def _only(arms: dict[str, Arm], names: str) -> dict[str, Arm]:
-    """The first task has every method. The others have those with a claim to make there."""
+    """The solvable task has every method. The slower ones have those with a claim to make there."""
     return {name: arms[name] for name in names.split()}
 
 
@@ -161,18 +161,24 @@ def _people(title: str, read: Any, file: str, names: str, is_flipped: bool = Fal
     return Task(title, prepare, people.Accuracy, config, _only(arms, names), search, 9, 5)
 
 
+def _cloze() -> Task:
+    """It has more prompts than TruthfulQA, and a weaker signal, which high learning rates wipe out."""
+    task = _people("Cloze norms", people.cloze, "cloze_norms.jsonl", "curriculum kl_adaptive groups infonca lipo")
+    config = task.config | {"max_steps": 90, "learning_rate": 1e-5}
+    search = task.search | {"learning_rate": (1e-6, 1e-4), "length": (0.5, 1, 2, 4)}
+    return replace(task, config=config, search=search, trials=12)
+
+
 _EXACT, _NOISY = solvable.exact_judge, solvable.noisy_judge
-_NOISY_ARMS = _only(
-    _solvable_arms(_NOISY) | _margin_arms(1e-3, 1.0),
-    "curriculum kl_adaptive margin margin+drop groups on_policy mix_p replay",
-)
 _FLIPPED_ARMS = "curriculum margin margin+drop groups_hard groups_hard+curriculum groups_hard+drop"
 _TRUTHFULQA = people.truthfulqa, "truthfulqa_answers.csv"
 TASKS = {
     "exact": _solvable("The solvable task, with an exact judge", _EXACT, _solvable_arms(_EXACT)),
-    "noisy": _solvable("The solvable task, with a noisy judge", _NOISY, _NOISY_ARMS),
+    "noisy": _solvable(
+        "The solvable task, with a noisy judge", _NOISY, _solvable_arms(_NOISY) | _margin_arms(1e-3, 1.0)
+    ),
     "late": _solvable("The solvable task, in 36 rounds", _EXACT, _late_arms(_EXACT), (2,), baselines=()),
     "truthfulqa": _people("TruthfulQA", *_TRUTHFULQA, "curriculum+kl margin+drop groups groups_hard"),
     "flipped": _people("TruthfulQA, flipped", *_TRUTHFULQA, _FLIPPED_ARMS, True),
-    "cloze": _people("Cloze norms", people.cloze, "cloze_norms.jsonl", "curriculum kl_adaptive groups infonca lipo"),
+    "cloze": _cloze(),
 }
