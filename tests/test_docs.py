@@ -4,7 +4,7 @@ import shlex
 from pathlib import Path
 
 import pytest
-from trl import DPOTrainer
+import trl
 
 import curri_plugins
 from curri_plugins import Registry, testing, theory
@@ -18,6 +18,7 @@ from tests import tiny
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
 TEXT = "\n".join(page.read_text() for page in PAGES)
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def test_every_public_name_plugin_and_option_is_documented():
@@ -60,25 +61,20 @@ def test_every_command_in_the_manual_parses():
     "page", [page for page in PAGES if "```python" in page.read_text()], ids=lambda page: page.name
 )
 def test_the_code_of_a_page_runs(page, tmp_path, monkeypatch):
-    """In order, given what the reader's own script would have."""
+    """In order, with no name but those that it defines. The model is tiny, and takes one step."""
 
     def config(folder, **settings):
         return tiny.config(folder, **settings | {"max_steps": 1, "max_length": 140})
 
     monkeypatch.chdir(tmp_path)
-    tiny.model().save_pretrained("model")
-    tiny.tokenizer().save_pretrained("model")
+    monkeypatch.setattr(trl, "DPOConfig", config)
+    for folder in (MODEL, "merged"):
+        tiny.model().save_pretrained(folder)
+        tiny.tokenizer().save_pretrained(folder)
     Path("ranked.csv").write_text(
         "prompt,response,score\n" + "".join(f"t{n % 2}, {'abc'[n % 3]},{n}\n" for n in range(6))
     )
-    names = {
-        "DPOTrainer": DPOTrainer,
-        "DPOConfig": config,
-        "args": config("out"),
-        "model": "model",
-        "baseline": "model",
-    }
-    names |= {"dataset": tiny.pairs(2), "prompts": tiny.prompts(2), "reward": tiny.likes_a, "lora": tiny.lora()}
+    names = {}
     for block in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):
         exec(block, names)
     for test in (value for name, value in names.items() if name.startswith("test_")):
