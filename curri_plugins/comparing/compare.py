@@ -77,9 +77,11 @@ def compare(
     with ExitStack() as stack:
         stack.callback(RunLock(folder).release)
         progress = _Progress(runner, stack.enter_context(running(runner, workers)))
-        tried = progress.run([Job(name, number) for number in range(trials) for name in runner.arms])
+        tried = progress.run([Job(name, number, is_trial=True) for number in range(trials) for name in runner.arms])
         best = {name: found["parameters"] for name in runner.arms if (found := results.best_trial(tried[name]))}
-        finals = progress.run([Job(name, number, best[name]) for number in range(seeds) for name in best])
+        finals = progress.run(
+            [Job(name, number, is_trial=False, parameters=best[name]) for number in range(seeds) for name in best]
+        )
         result = results.summarise(tried, finals, chosen.untrained) | about | {"warnings": progress.warnings}
         for name in (name for name, found in best.items() if runner.space.is_at_edge(found["learning_rate"])):
             progress.warn(f"The best learning rate of {name} is at the edge of the search. Widen that, with --search.")
@@ -138,7 +140,7 @@ class _Progress:
         if len(waiting) < len(jobs):
             notify(f"{len(jobs) - len(waiting)} of these {len(jobs)} runs are done already.")
         for job, record in self._run_all(waiting):
-            is_shown = job.parameters is None and record["value"] is not None
+            is_shown = job.is_trial and record["value"] is not None
             outcome = describe_value(record["value"], self._runner.metric.name) if is_shown else record["state"]
             notify(f"{job}: {describe_parameters(record['parameters'])}: {outcome}, in {duration(record['seconds'])}")
         found: dict[str, list[files.Record]] = {}

@@ -38,7 +38,7 @@ def choose_devices(wanted: Sequence[int | str] | None) -> list[str]:
 def running(runner: Runner, devices: Sequence[str]) -> Iterator[RunAll]:
     """Yields a function that runs jobs, and gives each with its result as it ends."""
     if not devices:
-        yield lambda jobs: ((job, runner(job)) for job in jobs)
+        yield lambda jobs: ((job, runner(runner.ready(job))) for job in jobs)
         return
     try:
         sent = pickle.dumps(runner)
@@ -47,7 +47,7 @@ def running(runner: Runner, devices: Sequence[str]) -> Iterator[RunAll]:
     others, threads = set(multiprocessing.active_children()), max(1, torch.get_num_threads() // len(devices))
     workers = [_start(device, threads, sent) for device in devices]
     try:
-        yield functools.partial(_spread, workers)
+        yield functools.partial(_spread, runner, workers)
         for worker in workers:  # Left to end by itself, a worker frees its semaphores.
             worker.shutdown()
     except BrokenProcessPool as error:
@@ -74,12 +74,14 @@ def _start(device: str, threads: int, sent: bytes) -> ProcessPoolExecutor:
     return worker
 
 
-def _spread(workers: Sequence[ProcessPoolExecutor], jobs: Sequence[Job]) -> Iterator[tuple[Job, files.Record]]:
+def _spread(
+    runner: Runner, workers: Sequence[ProcessPoolExecutor], jobs: Sequence[Job]
+) -> Iterator[tuple[Job, files.Record]]:
     waiting, idle = deque(jobs), list(workers)
     busy: dict[Future[files.Record], tuple[Job, ProcessPoolExecutor]] = {}
     while waiting or busy:
         while waiting and idle:
-            job, worker = waiting.popleft(), idle.pop()
+            job, worker = runner.ready(waiting.popleft(), (other for other, _ in busy.values())), idle.pop()
             busy[worker.submit(_run, job)] = job, worker
         for future in wait(busy, return_when=FIRST_COMPLETED).done:
             job, worker = busy.pop(future)

@@ -6,8 +6,8 @@ import math
 import sys
 import time
 import warnings
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -28,7 +28,7 @@ from curri_plugins.generation.network import Diverged
 from curri_plugins.health.checks import DEGENERATE
 from curri_plugins.recipe import builder
 from curri_plugins.recipe.methods import Obstacles, build_callbacks
-from curri_plugins.seeds import digest
+from curri_plugins.seeds import derive_seed, digest
 from curri_plugins.trainer.attach import attach
 from curri_plugins.trainer.callbacks.health import HealthCallback
 
@@ -43,11 +43,12 @@ _HEALTH_SIZE: dict[str, Any] = {"num_prompts": 16, "max_new_tokens": 48}
 class Job:
     arm: str
     number: int
-    parameters: search.Parameters | None = None
-    """None for a trial, which chooses its own."""
+    is_trial: bool
+    parameters: search.Parameters = field(default_factory=dict)
+    """A trial's are chosen when its turn comes."""
 
     def __str__(self) -> str:
-        return f"{self.arm}, {'trial' if self.parameters is None else 'seed'} {self.number + 1}"
+        return f"{self.arm}, {'trial' if self.is_trial else 'seed'} {self.number + 1}"
 
 
 @dataclass(frozen=True)
@@ -65,11 +66,24 @@ class Runner:
     cache: Cache
 
     def folder(self, job: Job) -> Path:
-        kind = "trial" if job.parameters is None else f"{digest(job.parameters)[:6]}-seed"
+        kind = "trial" if job.is_trial else f"{digest(job.parameters)[:6]}-seed"
         return self.folders[job.arm] / f"{kind}-{job.number + 1}"
 
     def stored(self, job: Job) -> files.Record | None:
         return files.read_json(path) if (path := self.folder(job) / _RESULT).exists() else None
+
+    def ready(self, job: Job, running: Iterable[Job] = ()) -> Job:
+        """With its parameters. A trial's differ from those of the trials that have finished or are running."""
+        if not job.is_trial:
+            return job
+        own = self.space.nearest(self.arms[job.arm].recipe().args)
+        taken = [other.parameters for other in running if other.arm == job.arm]
+        taken += [files.read_json(path)["parameters"] for path in self.folders[job.arm].glob(f"trial-*/{_RESULT}")]
+        chosen = search.choose(self.space, own, self._earlier(job), taken, derive_seed(self.seed, job.number))
+        return replace(job, parameters=chosen)
+
+    def _earlier(self, trial: Job) -> list[files.Record]:
+        return [record for number in range(trial.number) if (record := self.stored(replace(trial, number=number)))]
 
     def __call__(self, job: Job) -> files.Record:
         """What the run prints goes to its `log.txt`. Our warnings are in the result."""
@@ -93,12 +107,8 @@ class Runner:
         return result
 
     def _run(self, job: Job, folder: Path) -> files.Record:
-        arm, trial, parameters = self.arms[job.arm], None, job.parameters
-        if parameters is None:
-            earlier = [record for number in range(job.number) if (record := self.stored(Job(job.arm, number)))]
-            own = self.space.nearest(arm.recipe().args)
-            trial = search.Trial(self.space, earlier, job.number, self.seed, own)
-            parameters = trial.parameters
+        arm, parameters = self.arms[job.arm], job.parameters
+        trial = search.Pruner(self.space, self._earlier(job)) if job.is_trial else None
         seed = self.seed if trial else self.seed + 1 + job.number
         recipe = arm.recipe(**search.changes(parameters, arm), seed=seed, data_seed=seed, output_dir=str(folder))
         rows = self.training[job.arm]
@@ -138,7 +148,7 @@ class _Referee(TrainerCallback):
     """After each health check, ends a trial that has one of the `fatal` troubles, or is behind the others."""
 
     def __init__(
-        self, health: HealthCallback, measure: Measure, trial: search.Trial | None, fatal: Sequence[str]
+        self, health: HealthCallback, measure: Measure, trial: search.Pruner | None, fatal: Sequence[str]
     ) -> None:
         self._callback, self._measure, self._trial, self._fatal = health, measure, trial, fatal
         self.state, self.looks, self.warned = "complete", list[float](), list[str]()

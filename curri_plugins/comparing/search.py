@@ -14,7 +14,6 @@ from optuna.trial import TrialState
 from curri_plugins import files
 from curri_plugins.comparing.arms import Arm
 from curri_plugins.errors import CurriError, check_choice, check_number
-from curri_plugins.seeds import derive_seed
 
 Parameters = dict[str, float]
 
@@ -110,30 +109,42 @@ def _is_same(first: Parameters, second: Parameters) -> bool:
     return all(math.isclose(first[name], second[name], rel_tol=0.1) for name in first)
 
 
-class Trial:
-    """Optuna's study is made anew from the records of finished trials, so that any process can take the next one.
+def choose(
+    space: Space, own: Parameters, earlier: Sequence[files.Record], taken: Sequence[Parameters], seed: int
+) -> Parameters:
+    """The next trial's setting. It learns from the `earlier` trials, and avoids what others have `taken`.
 
-    With a dozen trials, its samplers spend most on the corners of the space. So they choose only once every step from
-    the best setting has been tried.
+    With a dozen trials, Optuna's samplers spend most on the corners of the space. So they choose only once every step
+    from the best setting has been tried.
     """
+    waiting = [own] * (not earlier) + untried_neighbours(space, earlier, own)
+    if free := [each for each in waiting if not any(_is_same(each, other) for other in taken)]:
+        return free[0]
+    return space.rounded(_ask(space, earlier, seed).params)
 
-    def __init__(self, space: Space, earlier: Sequence[files.Record], number: int, seed: int, own: Parameters) -> None:
-        verbosity = optuna.logging.get_verbosity()
-        optuna.logging.set_verbosity(optuna.logging.WARNING)
-        sampler = optuna.samplers.TPESampler(n_startup_trials=_UNPRUNED_TRIALS, seed=derive_seed(seed, number) % 2**32)
-        # Below all others, and not below their median: a lower learning rate starts more slowly, and may end higher.
-        pruner = optuna.pruners.PercentilePruner(100, n_startup_trials=_UNPRUNED_TRIALS)
-        study = optuna.create_study(direction="maximize", sampler=sampler, pruner=pruner)
-        optuna.logging.set_verbosity(verbosity)
-        study.add_trials([_finished(record, space) for record in earlier])
-        self._trial = study.ask(space.distributions())
-        waiting = [own] * (not earlier) + untried_neighbours(space, earlier, own)
-        free = waiting[number - len(earlier) :]  # Other devices are running those before.
-        self.parameters = free[0] if free else space.rounded(self._trial.params)
+
+class Pruner:
+    """Holds one trial against those that have finished."""
+
+    def __init__(self, space: Space, earlier: Sequence[files.Record]) -> None:
+        self._trial = _ask(space, earlier, seed=0)
 
     def should_prune(self, look: int, value: float) -> bool:
         self._trial.report(value, look)
         return self._trial.should_prune()
+
+
+def _ask(space: Space, earlier: Sequence[files.Record], seed: int) -> Any:
+    """Optuna's study is made anew from the records of finished trials, so that any process can go on with it."""
+    verbosity = optuna.logging.get_verbosity()
+    optuna.logging.set_verbosity(optuna.logging.WARNING)
+    sampler = optuna.samplers.TPESampler(n_startup_trials=_UNPRUNED_TRIALS, seed=seed % 2**32)
+    # Below all others, and not below their median: a lower learning rate starts more slowly, and may end higher.
+    pruner = optuna.pruners.PercentilePruner(100, n_startup_trials=_UNPRUNED_TRIALS)
+    study = optuna.create_study(direction="maximize", sampler=sampler, pruner=pruner)
+    optuna.logging.set_verbosity(verbosity)
+    study.add_trials([_finished(record, space) for record in earlier])
+    return study.ask(space.distributions())
 
 
 def changes(parameters: Parameters, arm: Arm) -> dict[str, Any]:

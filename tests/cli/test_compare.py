@@ -104,6 +104,20 @@ def test_processes_give_the_figures_of_one():
     assert not Path(spread["page"]).with_name("winner.yaml").exists()
 
 
+def test_processes_that_tune_one_arm_at_once_try_different_settings():
+    compare(BASE, ["stock", "config"], trials=3, seeds=0)
+    found = compare(BASE, ["stock", "groups"], trials=3, seeds=0, devices=["cpu", "cpu"])
+    assert len({str(trial["parameters"]) for trial in found["arms"]["groups"]["trials"]}) == 3
+
+
+def test_a_trial_that_starts_over_does_not_repeat_one_that_overtook_it():
+    compare(BASE, trials=2, seeds=0)
+    for folder in list(Path().glob("out/**/trial-2")):
+        folder.rename(folder.with_name("trial-3"))
+    for arm in compare(BASE, trials=3, seeds=0)["arms"].values():
+        assert [trial["parameters"]["learning_rate"] for trial in arm["trials"]] == [1e-3, 2.5e-3, 4e-4]
+
+
 def test_each_worker_begins_with_its_own_device_alone(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5,7")
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
