@@ -17,7 +17,7 @@ RESULTS = Path(__file__).resolve().parents[1] / "results"
 EVIDENCE = Path(__file__).resolve().parents[2] / "docs" / "evidence.md"
 
 _IN_SHORT = {*BASELINES, "curriculum", "kl_adaptive", "on_policy", "mix_p", "groups", "replay", "replay_t1"}
-_IN_SHORT |= {"kl_budget", "margin", "margin+drop", "curriculum+kl", "groups_hard"}
+_IN_SHORT |= {"kl_budget", "margin", "margin+drop", "curriculum+kl", "groups_hard", "all_pairs_long"}
 
 
 @dataclass(frozen=True)

@@ -166,7 +166,12 @@ def _cloze() -> Task:
     task = _people("Cloze norms", people.cloze, "cloze_norms.jsonl", "curriculum kl_adaptive groups infonca lipo")
     config = task.config | {"max_steps": 90, "learning_rate": 1e-5}
     search = task.search | {"learning_rate": (1e-6, 1e-4), "length": (0.5, 1, 2, 4)}
-    return replace(task, config=config, search=search, trials=12)
+    # The search for all pairs stops short of the longest runs, at which the methods on top of them do best.
+    arms = {"all_pairs_long": Arm({"pairs": "all", "max_steps": 360}, ALL_PAIRS)} | {
+        name: replace(arm, control="all_pairs_long") if arm.control == ALL_PAIRS else arm
+        for name, arm in task.arms.items()
+    }
+    return replace(task, config=config, arms=arms, search=search, trials=12)
 
 
 _EXACT, _NOISY = solvable.exact_judge, solvable.noisy_judge
