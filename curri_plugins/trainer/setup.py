@@ -69,8 +69,9 @@ class Setup:
         """Of what is read of stored responses, beside the tokens of the pairs."""
         if label_column not in self._score_hashes:
             read, dataset = {*LIST_COLUMNS, *SCORE_COLUMNS, label_column}, self.given_dataset.with_format(None)
-            columns = dataset.select_columns([name for name in dataset.column_names if name in read])
-            self._score_hashes[label_column] = digest([digest(batch) for batch in columns.iter(4096)])
+            columns = [name for name in dataset.column_names if name in read]
+            batches = dataset.select_columns(columns).iter(4096) if columns else ()
+            self._score_hashes[label_column] = digest([digest(batch) for batch in batches])
         return self._score_hashes[label_column]
 
     @functools.cached_property

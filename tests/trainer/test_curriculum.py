@@ -2,6 +2,10 @@ import math
 from collections import Counter
 
 import pytest
+import trl
+from datasets import Dataset
+from torch.utils.data import RandomSampler, SequentialSampler, WeightedRandomSampler
+from trl import DPOTrainer
 
 from curri_plugins import CurriculumCallback, CurriError, CurriWarning, ReferenceUpdateCallback, attach, score_prompts
 from tests import tiny
@@ -214,3 +218,36 @@ def test_a_callback_added_late_needs_attach(tmp_path):
     with pytest.raises(CurriError, match=r"attach\(trainer\)"):
         trainer.train()
     assert attach(trainer).train().global_step == 6
+
+
+@pytest.mark.parametrize("name", ["GRPO", "RLOO"])
+def test_a_trainer_that_repeats_its_prompts_is_refused(name, tmp_path):
+    trainer = getattr(trl, f"{name}Trainer")(
+        tiny.model(),
+        reward_funcs=tiny.likes_a,
+        args=tiny.config(tmp_path, getattr(trl, f"{name}Config"), num_generations=2, max_completion_length=4, beta=0),
+        train_dataset=Dataset.from_dict({"prompt": tiny.prompts(8)}),
+        processing_class=tiny.tokenizer(),
+        callbacks=[CurriculumCallback("length", grid=(2, 1))],
+    )
+    with pytest.raises(CurriError, match="RepeatSampler"):
+        trainer.train()
+    assert trainer.state.global_step == 0
+
+
+@pytest.mark.parametrize(
+    "sampler",
+    [
+        SequentialSampler,
+        lambda rows: WeightedRandomSampler([1.0] * len(rows), len(rows)),
+        lambda rows: RandomSampler(rows, replacement=True),
+        lambda rows: RandomSampler(rows, num_samples=4),
+    ],
+)
+def test_a_sampler_that_is_no_plain_shuffle_is_refused(sampler, tmp_path):
+    class Own(DPOTrainer):
+        def _get_train_sampler(self, train_dataset=None):
+            return sampler(self.train_dataset)
+
+    with pytest.raises(CurriError, match="no plain shuffle"):
+        tiny.trainer(tmp_path, CurriculumCallback("length"), kind=Own).train()

@@ -289,3 +289,15 @@ def test_other_scores_or_settings_on_resume_are_refused(tmp_path):
     for changes, message in (({"scale": 2}, "scores"), ({"size": 2}, "groups.size"), ({"loss": "lipo"}, "groups.loss")):
         with pytest.raises(CurriError, match=f"other data or settings: {message}"):
             build(**changes).train(str(tmp_path / "checkpoint-1"))
+
+
+def test_pairs_without_scores_are_saved_and_resumed(tmp_path):
+    def build():
+        data = tiny.pairs(8).remove_columns(["score_chosen", "score_rejected"])
+        callbacks = GroupCallback(), PackingCallback()
+        return attach(tiny.trainer(tmp_path, *callbacks, data=data, save_strategy="steps", save_steps=2))
+
+    whole, resumed = build(), build()
+    whole.train()
+    resumed.train(str(tmp_path / "checkpoint-2"))
+    assert tiny.same(tiny.weights(resumed.model), tiny.weights(whole.model))

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import torch
-from accelerate.data_loader import DataLoaderDispatcher
+from accelerate.data_loader import DataLoaderDispatcher, SeedableRandomSampler
 from datasets import Dataset
+from torch.utils.data import BatchSampler, RandomSampler
 
 from curri_plugins.curriculum.schedule import Schedule
 from curri_plugins.errors import CurriError
@@ -24,16 +24,13 @@ _LOADER_OPTIONS = (
 
 
 def check_can_order(loader: Any, args: Any) -> None:
+    """Our order takes the place of a plain shuffle. Any other sampler has a purpose that it would defeat."""
     strategy = getattr(args, "train_sampling_strategy", "random")
     if strategy != "random":
-        is_kto = "KTO" in type(args).__name__
-        raise CurriError(
-            f"train_sampling_strategy={strategy!r} conflicts with our order of the rows. Set it to 'random'"
-            + (
-                ", which KTO allows only with loss_type='apo_zero_unpaired': its KL term needs a fixed order." * is_kto
-                or "."
-            )
-        )
+        message = f"train_sampling_strategy={strategy!r} conflicts with our order of the rows. Set it to 'random'"
+        if "KTO" in type(args).__name__:
+            message += ", which KTO allows only with loss_type='apo_zero_unpaired': its KL term needs a fixed order"
+        raise CurriError(f"{message}.")
     if not getattr(args, "dataloader_in_order", True):
         raise CurriError("dataloader_in_order=False would undo our order of the rows. Set it to True.")
     if args.accelerator_config.dispatch_batches or not args.accelerator_config.even_batches:
@@ -41,10 +38,17 @@ def check_can_order(loader: Any, args: Any) -> None:
             "Our order of the rows needs accelerator_config's dispatch_batches=False and even_batches=True."
         )
     batches = getattr(getattr(loader, "batch_sampler", None), "batch_sampler", getattr(loader, "batch_sampler", None))
-    if not hasattr(loader, "set_sampler") or type(batches) is not torch.utils.data.BatchSampler:
+    if not hasattr(loader, "set_sampler") or type(batches) is not BatchSampler:
         raise CurriError(
             "The trainer's data loader makes its own batches, so it cannot take our order of the rows. "
             "Remove the custom batch sampler or get_train_dataloader."
+        )
+    sampler: Any = batches.sampler
+    is_shuffle = type(sampler) in (RandomSampler, SeedableRandomSampler)
+    if not is_shuffle or sampler.replacement or len(sampler) != len(loader.dataset):
+        raise CurriError(
+            f"The trainer chooses its rows with a {type(sampler).__name__} that is no plain shuffle, and our order "
+            "would take its place. Remove CurriculumCallback and any sampling callback, or that sampler."
         )
 
 
