@@ -7,9 +7,6 @@ import warnings
 from collections.abc import Iterable
 from typing import Any
 
-ATTACH = "call curri_plugins.attach(trainer) before trainer.train()"
-"""The fix for all that a bare callback list cannot do."""
-
 
 class CurriError(ValueError):
     """A setting, a dataset, a plugin or a stored file that cannot work. The message names the fix."""

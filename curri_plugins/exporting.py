@@ -1,28 +1,32 @@
 """A run's model as one that transformers loads alone."""
 
+import math
 import shutil
 import uuid
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 from transformers import AutoModelForCausalLM, GenerationConfig
 
-from curri_plugins.errors import CurriError, warn
-from curri_plugins.evaluation import origins
+from curri_plugins import files, identity
+from curri_plugins.errors import CurriError, notify, warn
+from curri_plugins.generation import outputs
 from curri_plugins.generation.codec import Codec
-from curri_plugins.generation.draw import exact_kl
 from curri_plugins.generation.loading import base_of_adapter, load_model, load_tokenizer
+from curri_plugins.generation.network import Network
 from curri_plugins.report.card import write_card
 from curri_plugins.report.runs import RunFiles, has_run, read_run
 from curri_plugins.report.verdict import judge_run
 from curri_plugins.weights import adapters
 
 _DTYPES = ("float32", "bfloat16", "float16")
-_PROBE_TOKENS = 64
 _ROUNDING = 1e-4  # Nats per token, in float32.
-_MOST_LOST = 0.1
-"""Of an adapter's effect."""
+_HALF_PRECISION_ROUNDING = 0.02
+_MOST_LOST = 0.01
+"""Of an adapter's effect, as a KL. That grows as a square, so it is a tenth of the update."""
 
 
 def export(source: Path, output: Path, dtype: str | None = None) -> dict[str, Any]:
@@ -31,55 +35,122 @@ def export(source: Path, output: Path, dtype: str | None = None) -> dict[str, An
         raise CurriError(f"No model is saved in {source}. Name a run's output_dir, or one of its checkpoints.")
     if output.exists() and (not output.is_dir() or any(output.iterdir())):
         raise CurriError(f"{output} is there already. Name a new or empty folder.")
-    folder = origins.run_folder(source).parent
-    run = read_run(folder, output.resolve().name) if has_run(folder) else RunFiles.empty(output.resolve().name)
-    run = run.until(origins.checkpoint_step(source))
-    trained_in = run.settings.get("dtype")
-    dtype = dtype or (trained_in if trained_in in _DTYPES else "float32")
+    target = output.resolve()
+    run = read_run(source, target.name) if has_run(source) else RunFiles.empty(target.name)
+    run = run.until(identity.checkpoint_step(source))
     if (verdict := judge_run(run)).level == "bad":
         warn(f"{verdict.title}. {verdict.text}")
-
-    scratch = output.resolve().with_name(f".{output.resolve().name}.{uuid.uuid4().hex}.tmp")
-    try:
-        error = _write_model(source, scratch, run, getattr(torch, dtype))
+    with _filling(target) as scratch:
+        dtype, error = _write_model(source, scratch, run, dtype)
         write_card(run, base_of_adapter(source) or run.settings.get("model"), scratch / "README.md")
-        scratch.replace(output)
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
     return {"output": str(output), "dtype": dtype, "merged": bool(base_of_adapter(source)), "kl_to_trained": error}
 
 
-def _write_model(source: Path, output: Path, run: RunFiles, dtype: torch.dtype) -> float:
-    """Returns the KL from the trained model to what loads from `output`."""
+@contextmanager
+def _filling(target: Path) -> Iterator[Path]:
+    """Yield a scratch folder whose files become those of `target` if, and only if, the block succeeds."""
+    exists = target.exists()  # It may then be a mount point, which cannot be replaced.
+    scratch = (target if exists else target.parent) / f".{target.name}.{uuid.uuid4().hex}.tmp"
+    try:
+        scratch.mkdir(parents=True)
+        yield scratch
+        if exists:  # Nothing loads without the configuration, so that comes last.
+            for path in sorted(scratch.iterdir(), key=lambda path: path.name == "config.json"):
+                path.rename(target / path.name)
+        else:
+            scratch.replace(target)
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _write_model(source: Path, output: Path, run: RunFiles, asked: str | None) -> tuple[str, float]:
+    """Returns the precision, and the KL from the trained model to what loads from `output`."""
     base = base_of_adapter(source)
     revision = run.settings.get("revision") if base and base == run.settings.get("model") else None
-    model, tokenizer = (
-        load_model("model", AutoModelForCausalLM, source, torch.float32, revision),
-        load_tokenizer("model", source),
-    )
+    model = load_model("model", AutoModelForCausalLM, source, torch.float32, revision)
+    tokenizer = load_tokenizer("model", source)
     if getattr(model, "is_quantized", False):
         raise CurriError(f"{base or source} is stored quantised, and merging into it would lose what was learnt.")
-    probe = _probe(run, Codec(tokenizer, model), model)
-    expected, effect = _logits(model, probe), None
+    if adapters.is_peft(model) and model.active_peft_config.is_prompt_learning:
+        raise CurriError("A prompt-learning adapter cannot be merged into a model's weights. Keep it as an adapter.")
+    recorded = (identity.model_record(source) or {}).get("outputs")
+    if recorded:
+        _check_is_trained_model(recorded, model, base or source)
+    probe = outputs.probe_tokens(Codec(tokenizer).tokenizer, Network(model).vocabulary_size)
+    expected, effect = outputs.log_probs(model, probe), 0.0
     if adapters.is_peft(model):
         with model.disable_adapter():
-            effect = exact_kl(expected, _logits(model, probe)).mean().item()
+            effect = _kl(expected, outputs.log_probs(model, probe))
         model = _merge(model)
+    trained_in = run.settings.get("dtype")
+    dtype = asked or (trained_in if trained_in in _DTYPES else "float32")
+    if effect and dtype != "float32":
+        with _rounded(model, getattr(torch, dtype)):
+            lost = _kl(expected, outputs.log_probs(model, probe))
+        dtype = dtype if lost < _MOST_LOST * effect else _too_coarse(dtype, asked, lost, effect)
     if (source / "generation_config.json").is_file():
         model.generation_config = GenerationConfig.from_pretrained(source)
     model.config.use_cache = model.generation_config.use_cache = True  # The trainer turns it off.
-    model.to(dtype).save_pretrained(output)
+    model.to(getattr(torch, dtype)).save_pretrained(output)
     tokenizer.save_pretrained(output)
     del model
-    error = exact_kl(expected, _logits(load_model("export", AutoModelForCausalLM, output, torch.float32), probe))
-    _check_error(error.mean().item(), effect, dtype)
-    return error.mean().item()
+    exported = load_model("export", AutoModelForCausalLM, output, torch.float32)
+    error = _kl(expected, outputs.log_probs(exported, probe))
+    if dtype == "float32" and not error < _ROUNDING:
+        raise CurriError(
+            f"The merged model differs from the trained one, by {error:.2g} nats per token. Keep the adapter."
+        )
+    return dtype, max(error, outputs.kl_from_recorded(recorded, exported)) if recorded else error
+
+
+def _check_is_trained_model(recorded: files.Record, model: Any, origin: object) -> None:
+    """A quantised model is merged into its unquantised weights, so there the two must differ."""
+    error = outputs.kl_from_recorded(recorded, model)
+    if not recorded["is_quantized"] and not error < (_ROUNDING if recorded["is_exact"] else _HALF_PRECISION_ROUNDING):
+        raise CurriError(
+            f"What loads differs by {error:.2g} nats per token from the outputs that the run recorded, so the weights "
+            f"of {origin} are not those that it had. Restore them."
+        )
+
+
+def _too_coarse(dtype: str, asked: str | None, lost: float, effect: float) -> str:
+    """Returns the precision to write."""
+    why = f"Rounding to {dtype} moves the model by {lost:.2g} nats per token, and the adapter by only {effect:.2g}."
+    if asked:
+        warn(f"{why} --dtype float32 keeps all that was learnt.")
+    else:
+        notify(f"{why} So it is written in float32.")
+    return asked or "float32"
+
+
+@contextmanager
+def _rounded(model: Any, dtype: torch.dtype) -> Iterator[None]:
+    """Each layer's weights are rounded only while it runs, so no second model is held."""
+    exact: dict[Any, torch.Tensor] = {}
+
+    def round_weights(module: Any, _: Any) -> None:
+        for parameter in module.parameters(recurse=False):
+            exact[parameter], parameter.data = parameter.data, parameter.data.to(dtype).float()
+
+    def restore(module: Any, *_: Any) -> None:
+        for parameter in module.parameters(recurse=False):
+            parameter.data = exact.pop(parameter)
+
+    with ExitStack() as hooks:
+        for module in model.modules():
+            hooks.enter_context(module.register_forward_pre_hook(round_weights))
+            hooks.enter_context(module.register_forward_hook(restore))
+        yield
+
+
+def _kl(expected: torch.Tensor, found: torch.Tensor) -> float:
+    """Between log-probabilities, per token. In float64, since the effect of a short run is near float32's rounding."""
+    expected, found = expected.double().log_softmax(-1), found.double().log_softmax(-1)
+    return (expected.exp() * (expected - found)).where(expected > -math.inf, 0).sum(-1).mean().item()
 
 
 def _merge(adapted: Any) -> Any:
     """An adapter on the head or the embeddings makes the two differ, so they are tied again only if they do not."""
-    if adapted.active_peft_config.is_prompt_learning:
-        raise CurriError("A prompt-learning adapter cannot be merged into a model's weights. Keep it as an adapter.")
     was_tied = getattr(adapted.config, "tie_word_embeddings", False)
     head = adapted.get_output_embeddings()
     head = head.get_base_layer() if hasattr(head, "get_base_layer") else getattr(head, "original_module", head)
@@ -93,29 +164,3 @@ def _merge(adapted: Any) -> Any:
         model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = is_tied
         head.weight = embeddings.weight if is_tied else head.weight
     return model
-
-
-def _probe(run: RunFiles, codec: Codec, model: Any) -> list[int]:
-    """Text of the run's own kind, where it has kept some."""
-    if run.health and "prompts" in (first := run.health[0]):
-        tokens = codec.encode(first["prompts"][0]) + codec.tokenizer(first["samples"][0]).input_ids
-    else:
-        tokens = list(range(3, min(35, len(model.get_input_embeddings().weight))))
-    return tokens[-_PROBE_TOKENS:]
-
-
-@torch.no_grad()
-def _logits(model: Any, tokens: list[int]) -> torch.Tensor:
-    return model.eval()(input_ids=torch.tensor([tokens])).logits[0, -len(tokens) :].float()
-
-
-def _check_error(error: float, effect: float | None, dtype: torch.dtype) -> None:
-    if dtype == torch.float32 and not error < _ROUNDING:
-        raise CurriError(
-            f"The merged model differs from the trained one, by {error:.2g} nats per token. Keep the adapter."
-        )
-    if dtype != torch.float32 and effect and not error < _MOST_LOST * effect:
-        warn(
-            f"Rounding to {str(dtype).removeprefix('torch.')} moves the model by {error:.2g} nats per token, and the "
-            f"adapter moves it by only {effect:.2g}. --dtype float32 keeps all that was learnt."
-        )

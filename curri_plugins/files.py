@@ -13,7 +13,7 @@ from typing import Any
 
 from curri_plugins.errors import CurriError
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 RUN_FOLDER = "_curri"
 """In a run's `output_dir`. Hub pushes skip names that begin with an underscore."""
@@ -30,6 +30,7 @@ Record = dict[str, Any]
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a scratch path that takes the place of `path` if, and only if, the block succeeds."""
+    path = path.resolve()  # A link stays one, and what it points to is replaced.
     path.parent.mkdir(parents=True, exist_ok=True)
     scratch = path.with_name(f".{path.name}.{uuid.uuid4().hex}.tmp")
     try:

@@ -73,8 +73,12 @@ class Server:
         retries: int = 4,
         timeout: float = 120,
         request: Mapping[str, Any] | None = None,
+        revision: str | None = None,
     ) -> None:
-        """`request` adds fields to every request, or with the value None takes one of ours out."""
+        """`request` adds fields to every request, or with the value None takes one of ours out.
+
+        `revision` is the user's name for the weights that are served, which we cannot see.
+        """
         check_count("concurrency", concurrency)
         check_count("retries", retries, least=0)
         check_number("timeout", timeout, above=True)
@@ -86,13 +90,13 @@ class Server:
             raise CurriError("The API key holds a character that no key has. Copy it again.")
         # The client's time-out is for each read, which a server that drips bytes never trips. So the tries are ours.
         self._client = openai.AsyncOpenAI(base_url=base_url, api_key=self._key or "none", max_retries=0, timeout=None)
-        self.base_url, self._fields = base_url, dict(request or {})
+        self.base_url, self._fields, self._revision = base_url, dict(request or {}), revision
         self._concurrency, self._tries, self._timeout = concurrency, retries + 1, timeout
         self._adapted: set[str] = set()
         self.model = model or event_loop.wait_for(self._only_model())
 
     def cache_key(self) -> Any:
-        return [self.base_url, self.model, self._fields]
+        return None if self._revision is None else [self.base_url, self.model, self._fields, self._revision]
 
     async def post(self, path: str, body: Mapping[str, Any], read: Callable[[Any], Result]) -> Result:
         """What `read` finds in the answer."""

@@ -143,6 +143,8 @@ def check_judge(
     **columns: Sequence[Any],
 ) -> None:
     """One reward a completion, an empty one included, and the same in any batch. Pass the `columns` that it reads."""
+    from curri_plugins.rollouts.judging import JudgeLog  # It needs transformers.
+
     prompts = prompts or [str(row["prompt"]) for row in _ROWS]
     completions = completions or [str(_ROWS[n % len(_ROWS)]["rejected"]) for n in range(len(prompts))]
     lengths = [len(completion) for completion in completions]
@@ -153,7 +155,9 @@ def check_judge(
         owners = [index for index in indices for _ in range(rivals)]
         picked = {name: [values[index] for index in owners] for name, values in columns.items()}
         texts = [completions[index - rival] for index in indices for rival in range(rivals)]
-        return calls.judge(plugin, [prompts[p] for p in owners], texts, picked | {calls.GROUPS: owners})[::rivals]
+        return calls.judge(
+            plugin, [prompts[p] for p in owners], texts, picked | {calls.GROUPS: owners} | JudgeLog().keywords
+        )[::rivals]
 
     with _checking("judge", judge) as build, (plugin := build()).entered():
         _require(any(r is not None for r in rewards(plugin, list(range(len(prompts))))), plugin, "gave no verdict.")

@@ -44,6 +44,12 @@ def _text_of(message: Mapping[str, Any]) -> str:
     return f"{content}{json.dumps(calls, ensure_ascii=False, default=str) if calls else ''}"
 
 
+def foreign_role(response: Text) -> str | None:
+    """The role of a response's first turn that is not the model's."""
+    roles = () if isinstance(response, str) else (message.get("role") for message in response)
+    return next((role for role in roles if role != "assistant"), None)
+
+
 def as_row(prompt: Text | Row) -> Row:
     row = prompt if isinstance(prompt, Mapping) else {"prompt": prompt}
     if row.get("prompt") is None:

@@ -30,6 +30,6 @@ auto_resume_from_checkpoints: true
 
 plugins:
   - curri_plugins.integrations.axolotl.CurriPlugin
-curri:   # the flags of `curri train`; the curriculum, KL-adaptive reference updates, packing and health checks are on
+curri:   # the flags of `curri train`; groups, packing and health checks are on, and a prompt_scorer adds the curriculum
   prompt_scorer: {name: perplexity_spread, samples: 4, max_new_tokens: 16}
   max_kl: 0.5

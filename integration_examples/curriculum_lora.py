@@ -12,7 +12,7 @@ from peft import LoraConfig
 from transformers import AutoTokenizer
 from trl import DPOConfig, DPOTrainer
 
-from curri_plugins import CurriculumCallback, PackingCallback, ReferenceUpdateCallback, attach, load_preferences
+from curri_plugins import CurriculumCallback, PackingCallback, ReferenceUpdateCallback, load_preferences
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
 parser.add_argument("data", help="anything that load_preferences reads as chats, such as OpenAssistant's messages")
@@ -52,5 +52,5 @@ trainer = DPOTrainer(
         PackingCallback(),
     ],
 )
-attach(trainer).train()
+trainer.train()
 trainer.save_model()

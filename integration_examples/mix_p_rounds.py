@@ -12,7 +12,7 @@ from peft import LoraConfig
 from transformers import AutoTokenizer
 from trl import DPOConfig, DPOTrainer
 
-from curri_plugins import OnlineSamplingCallback, PackingCallback, ReferenceUpdateCallback, attach, online_dataset
+from curri_plugins import OnlineSamplingCallback, PackingCallback, ReferenceUpdateCallback, online_dataset
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
 parser.add_argument("data", help="anything that online_dataset reads as chats, such as OpenAssistant's messages")
@@ -53,5 +53,5 @@ trainer = DPOTrainer(
         PackingCallback(),
     ],
 )
-attach(trainer).train()
+trainer.train()
 trainer.save_model()

@@ -4,6 +4,7 @@ They use plain SGD at a constant learning rate, so that resuming needs none of t
 """
 
 import contextlib
+import json
 import shutil
 import sys
 import tempfile
@@ -55,12 +56,18 @@ SCRIPTS = {
     "pooled": lambda: (load_preferences(tiny.rankings(6), "adjacent"), GroupCallback(labels="hard")),
     "replay": lambda: (*_online(prompts=2), GroupCallback(size=3)),
     "replay_steps": lambda: (*_online(prompts=2, resample_every="step"), GroupCallback(size=3)),
+    "contrary": lambda: (tiny.pairs(6, score_rejected=[2.0] * 6), GroupCallback()),
 }
 COMMANDS = {
     "split": ["--dataset_name", "pairs.jsonl", "--test_size", "0.25", "--seed", "1", "--data_seed", "7"],
     "folder": ["--dataset_name", "folder"],
     "history": ["--dataset_name", "history.jsonl"],
 }
+DEFAULT_COMMANDS = {
+    "bare": ["--dataset_name", "ranked.jsonl", "--per_device_train_batch_size", "18"],
+    "recommended": ["--dataset_name", "ranked.jsonl", "--per_device_train_batch_size", "18", "--recipe", "recommended"],
+}
+"""With no method and no length named, and enough prompts for some to be held out."""
 
 
 def script(name, folder, data=None):
@@ -80,11 +87,32 @@ def command(name):
     tiny.pairs(8).to_json("pairs.jsonl")
     tiny.pairs(8, score_chosen=[0.0, 1.0] * 4).to_json("folder/train.jsonl")
     tiny.pairs(8, history=[[["c", "d"]]] * 8).to_json("history.jsonl")
-    flags = [word for setting, value in ARGS.items() for word in (f"--{setting}", str(value))]
-    flags += ["--use_peft", "--lora_r", "2", "--prompt_scorer", "length"]
+    lists = (
+        {
+            "question": f"t{n % 48} t{n // 48}",
+            "context": "c",
+            "responses": [" a", " b", " c"],
+            "scores": [n % 2 + 1, 1, 0],
+        }
+        for n in range(104)
+    )
+    Path("ranked.jsonl").write_text("\n".join(map(json.dumps, lists)))
+    is_default = name in DEFAULT_COMMANDS
+    args = {setting: value for setting, value in ARGS.items() if not (is_default and setting == "max_steps")}
+    flags = [word for setting, value in args.items() for word in (f"--{setting}", str(value))]
+    flags += ["--use_peft", "--lora_r", "2", "--gradient_checkpointing", "false"]
     flags += ["--lora_target_modules", "v_proj", "v_proj"]  # TRL 1.0 takes one alone for a pattern.
-    flags += ["--reference_policy", "{name: interval, every: 3}", "--gradient_checkpointing", "false"]
-    return ["train", "--model_name_or_path", "model", "--output_dir", "out", *flags, *COMMANDS[name]]
+    if not is_default:
+        flags += ["--prompt_scorer", "length", "--reference_policy", "{name: interval, every: 3}"]
+    return [
+        "train",
+        "--model_name_or_path",
+        "model",
+        "--output_dir",
+        "out",
+        *flags,
+        *(COMMANDS | DEFAULT_COMMANDS)[name],
+    ]
 
 
 def losses(folder):
@@ -93,7 +121,7 @@ def losses(folder):
 
 def record(fixture):
     unwanted = shutil.ignore_patterns("*.pt", "*.pth", "*.bin", "*.md", "*.jinja", "tokenizer*")
-    for name in (*SCRIPTS, *COMMANDS):
+    for name in (*SCRIPTS, *COMMANDS, *DEFAULT_COMMANDS):
         if (target := fixture / "runs" / name).exists():
             continue
         with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):

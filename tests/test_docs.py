@@ -16,7 +16,7 @@ from curri_plugins.server import Server
 from tests import tiny
 
 ROOT = Path(__file__).resolve().parents[1]
-PAGES = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *(ROOT / "docs").glob("*.md")]
 TEXT = "\n".join(page.read_text() for page in PAGES)
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

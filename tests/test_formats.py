@@ -68,7 +68,8 @@ def test_every_kind_of_run_resumes_to_its_own_losses(run, tmp_path, monkeypatch)
     assert len(tiny.plan("out")["traversals"]) == len(tiny.plan(run)["traversals"])
     if run.name == "split":
         assert tiny.lines(Path("out/_curri/held_out.jsonl")) == tiny.lines(run / "_curri" / "held_out.jsonl")
-    assert "step 6 of 6<" in write_report([run], tmp_path / "report.html").read_text()
+    steps = len(stored_runs.losses(run))
+    assert f"step {steps} of {steps}<" in write_report([run], tmp_path / "report.html").read_text()
 
 
 def test_a_script_that_now_reads_other_rows_is_told_which_correction_did_it(tmp_path):
@@ -105,7 +106,7 @@ def test_stored_answers_and_verdicts_are_found(tmp_path, monkeypatch):
         shutil.copy(V1 / name, tmp_path)
     monkeypatch.setattr(Engine, "sample", None)
     stored = files.read_json(V1 / "_curri" / "evaluations" / "final.json")
-    assert evaluated(tmp_path)["win_rate"] == stored["win_rate"]
+    assert evaluated(tmp_path)["win_rate"].items() >= stored["win_rate"].items()
     assert Verdicts("judge", tmp_path).get(["question"], None) == [7.5]
 
 

@@ -4,7 +4,15 @@ from pathlib import Path
 
 import pytest
 
-from curri_plugins import HealthCallback, evaluate, files, load_preferences, online_dataset
+from curri_plugins import (
+    HealthCallback,
+    OnlineSamplingCallback,
+    ReferenceUpdateCallback,
+    evaluate,
+    files,
+    load_preferences,
+    online_dataset,
+)
 from curri_plugins.report import charts
 from curri_plugins.report.page import write_report
 from curri_plugins.report.runs import read_run
@@ -75,7 +83,7 @@ def store_evaluation(folder, low, high, count=99, **more):
 
 def test_the_verdict_comes_first_then_results_one_prompt_and_the_run(tmp_path):
     trainer = train_watched(tmp_path)
-    assert page_of(tmp_path)[0].startswith(f"{tmp_path.name} Not evaluated yet Its samples look sound at step 6")
+    assert page_of(tmp_path)[0].startswith(f"{tmp_path.name} Not evaluated yet It moved")
     for (low, high), more, title in [
         ((0.4, 0.9), {}, "No detectable difference"),
         ((0.1, 0.4), {}, "Worse than its baseline"),
@@ -150,3 +158,24 @@ def test_in_a_browser_it_loads_nothing_runs_nothing_and_sets_runs_side_by_side(r
     assert images == [True] * 8
     assert (first["y"], first["x"] + first["width"] < second["x"]) == (second["y"], True)
     assert [url for url in requests if not url.startswith("data:")] == [path.as_uri()]
+
+
+def test_a_moving_reference_shows_kl_to_the_start_and_held_out_reward(tmp_path):
+    data = online_dataset(tiny.prompts(8))
+    moves = ReferenceUpdateCallback(threshold=0, max_new_tokens=4)
+    sampling = OnlineSamplingCallback(judge=tiny.likes_a, max_new_tokens=4)
+    evaluation = {"eval_strategy": "epoch", "given": {"eval_dataset": data}}
+    trainer = tiny.trainer(tmp_path, sampling, moves, data=data, num_train_epochs=4, **evaluation)
+    trainer.train()
+    to_reference, to_start = (tiny.logged(trainer, f"curri/{name}") for name in ("kl", "kl_to_start"))
+    assert to_start[0] == to_reference[0]
+    assert to_start[-1] > 5 * to_reference[-1]
+    assert {"KL to the starting model", "Held-out reward"} <= set(page_of(tmp_path)[1])
+
+
+def test_a_large_kl_with_sound_samples_is_reported_as_that(tmp_path):
+    health = HealthCallback(max_kl=1e-3, max_new_tokens=8)
+    tiny.trainer(tmp_path, health, learning_rate=2e-3, loss_type=["sigmoid", "sft"]).train()
+    text = page_of(tmp_path)[0]
+    assert "which is past its KL budget. Its samples look sound" in text
+    assert "degenerate" not in text

@@ -4,6 +4,7 @@ import copy
 import json
 import os
 import random
+import statistics
 from pathlib import Path
 
 import torch
@@ -111,6 +112,10 @@ def rankings(count):
     ]
 
 
+def automatic_scale(groups):
+    return statistics.fmean(statistics.variance(scores) for scores in groups if len(set(scores)) > 1) ** -0.5
+
+
 def column(name):
     return {"name": "column", "column": name}
 
@@ -121,14 +126,13 @@ def likes_a(prompts, completions, **columns):
 
 
 def config(folder, kind=DPOConfig, **changes):
+    """Float32 and short rows let tests compare exactly and quickly. `tests/cli/test_defaults.py` has neither."""
     settings = {
         "per_device_train_batch_size": 2,
         "num_train_epochs": 1,
         "learning_rate": 1e-2,
         "logging_steps": 1,
-        "save_strategy": "no",
         "bf16": False,
-        "gradient_checkpointing": False,
         "use_cpu": DEVICE == "cpu",
         "report_to": [],
         "disable_tqdm": True,

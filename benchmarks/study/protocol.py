@@ -36,15 +36,15 @@ class Task:
 
 
 _PLAIN = {
-    "no_curriculum": True,
-    "reference_policy": "fixed",
+    "groups": False,
     "use_cpu": True,
     "bf16": False,
     "gradient_checkpointing": False,
     "logging_steps": 50,
     "no_health": True,  # On models this small, the checks would rule out the best runs of most arms.
 }
-_CURRICULUM = {"no_curriculum": None}
+_CURRICULUM = {"curriculum": True}
+_GROUPS = {"groups": True, "group_size": 8}
 
 
 def _stored_arms(groups: Settings, new_tokens: int, every: int, budget: float) -> dict[str, Arm]:
@@ -86,7 +86,7 @@ def _only(arms: dict[str, Arm], names: str) -> dict[str, Arm]:
 
 
 _SOLVABLE_STEPS = 216
-_SOFT = {"beta": solvable.BETA}
+_SOFT = {"beta": solvable.BETA, "reward_scale": 1}  # The optimal policy is defined on that scale.
 _SOLVABLE = _PLAIN | {
     "test_size": solvable.HELD_OUT_PROMPTS / (solvable.TRAINING_PROMPTS + 2 * solvable.HELD_OUT_PROMPTS),
     "max_steps": _SOLVABLE_STEPS,
@@ -107,10 +107,10 @@ def _online(judge: Any, batch: int = 32, rounds: int = 3) -> Settings:
 
 def _solvable_arms(judge: Any) -> dict[str, Arm]:
     """A step has about 64 responses. Each prompt has six judged: all at the start, or two in each of three rounds."""
-    stored = _stored_arms(_SOFT | {"groups": True, "per_device_train_batch_size": 11}, solvable.LENGTH, 12, 0.5)
+    stored = _stored_arms(_SOFT | _GROUPS | {"per_device_train_batch_size": 11}, solvable.LENGTH, 12, 0.5)
     mix_p, hot = {"sampler": "mix_p"}, {"temperature": 1.0}
     papers = _but_pairs(stored.pop("curriculum+kl"))
-    replay = _online(judge, batch=16) | {"groups": True}
+    replay = _online(judge, batch=16) | _GROUPS
     at_once = (
         _online(judge, rounds=1)
         | stored["groups"].changes
@@ -150,8 +150,10 @@ def _people(title: str, read: Any, file: str, names: str, is_flipped: bool = Fal
         people.prepare(model, data, read(public / file, random.Random(0)), is_flipped)
 
     config = _PLAIN | {"max_steps": 70, "per_device_train_batch_size": 18, "learning_rate": 1e-4, "beta": 0.1}
-    arms = _stored_arms({"groups": True, "per_device_train_batch_size": 6}, 8, 14, 0.5) | _margin_arms(1e-4, 0.1)
-    hard = arms["groups"].changes | {"labels": "hard"}
+    arms = _stored_arms(_GROUPS | {"reward_scale": 1, "per_device_train_batch_size": 6}, 8, 14, 0.5) | _margin_arms(
+        1e-4, 0.1
+    )
+    hard = arms["groups"].changes | {"labels": "hard", "reward_scale": None}
     arms |= {
         "groups_hard": Arm(hard, ALL_PAIRS),
         "groups_hard+curriculum": Arm(hard | _but_pairs(arms["curriculum"]), "groups_hard"),

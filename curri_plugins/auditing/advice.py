@@ -26,6 +26,19 @@ ADVICE = {
         "The trainer sees the same tokens on both sides, so they teach nothing.",
         "Raise max_length, or drop them with the filter identical_when_truncated, as --output does.",
     ),
+    "dropped_by_template": Advice(
+        SERIOUS,
+        "text that the chat template drops from a response",
+        "The model is not trained on it, and two responses that differ only there teach nothing.",
+        "Use a chat template that keeps it, take it out of the data, or drop the rows with the filter "
+        "dropped_by_template.",
+    ),
+    "foreign_turn": Advice(
+        SERIOUS,
+        "a turn that is not the model's inside a response",
+        "The trainer trains on every token of a response, so the model learns to write the user's or a tool's turns.",
+        "Move those turns into the prompt, or drop the rows with the filter foreign_turn.",
+    ),
     "contradiction": Advice(
         SERIOUS,
         "labelled both ways",

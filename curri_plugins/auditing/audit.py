@@ -24,7 +24,7 @@ from curri_plugins.scoring.ahead import open_scoring
 from curri_plugins.scoring.probe import Training
 
 CLEANED = ("empty", "contradiction", "cycle", "duplicate", "identical", "tie")
-_CHECKED = (*CLEANED, "against_scores", "stock_response", "near_duplicate")
+_CHECKED = (*CLEANED, "foreign_turn", "against_scores", "stock_response", "near_duplicate")
 _FREE = ("empty", "contradiction", "duplicate")
 
 PathLike = str | os.PathLike[str]
@@ -49,6 +49,7 @@ def audit(
     chat: bool = False,
     encoding: str = "utf-8",
     chat_template_kwargs: Mapping[str, Any] | None = None,
+    quoting: str = "auto",
     pair_scorer: Spec | None = None,
     seed: int = 42,
     cache_dir: PathLike | None = None,
@@ -66,15 +67,20 @@ def audit(
         tokenizer: By default the model's.
         page: An `.html` file for the findings, with plots.
         filters: More filters to apply to the output.
-        pairs: How the output pairs ranked responses. By default `"balanced"`.
+        pairs: The pairs of ranked responses that are audited, and written to the output. By default all are audited,
+            as groups train on all, and the output has `"balanced"` ones.
         pair_scorer: What finds the wrong labels. By default `"held_out_margin"`.
     """
     _check_all_is_used(locals())
     output_path, page_path = (Path(path).expanduser() if path else None for path in (output, page))
     cleaning.check_outputs(output_path, page_path, [source, eval_data])
+    audited = "all" if pairs in (None, "list") else str(pairs)
     check_choice("pairs", pairs := pairs or "balanced", PAIRINGS)
     check_count("max_length", max_length := 1024 if max_length is None else max_length)
-    reading, extra = ReadingOptions(split, columns, chat, encoding, chat_template_kwargs), resolve_filters(filters)
+    reading, extra = (
+        ReadingOptions(split, columns, chat, encoding, chat_template_kwargs, quoting),
+        resolve_filters(filters),
+    )
     checks, scorer = Checks(source, reading, reader, pairs), resolve("pair_scorer", pair_scorer or "held_out_margin")
     scoring, codec = None, None
     if model is not None:
@@ -82,11 +88,15 @@ def audit(
         codec = scoring.services.codec()
     elif tokenizer is not None:
         codec = open_codec(tokenizer)
-    watchers: list[Comparisons | Truncation] = [Comparisons(), *([Truncation(codec, max_length)] if codec else [])]
+    watchers: list[Comparisons | Truncation] = [Comparisons(audited)]
+    checked = [*resolve_filters(_CHECKED)]
+    if codec:
+        watchers.append(Truncation(codec, max_length, audited))
+        checked.append(resolve("filter", "dropped_by_template", tokenizer=codec))
     eval_reading = _eval_reading(eval_data, dataclasses.replace(reading, split=eval_split))
 
     with checks.read():
-        checks.run(resolve_filters(_CHECKED), *watchers)
+        checks.run(checked, *watchers)
         statistics = {name: value for watcher in watchers for name, value in watcher.statistics().items()}
         found = checks.findings | {name: each for watcher in watchers for name, each in watcher.findings().items()}
         if eval_data is not None:
@@ -103,7 +113,7 @@ def audit(
         if codec:
             cleaners.insert(0, resolve("filter", "identical_when_truncated", tokenizer=codec, max_length=max_length))
         if eval_data is not None:
-            options = {"split": eval_split, "columns": eval_reading.columns, "encoding": eval_reading.encoding}
+            options = {name: vars(eval_reading)[name] for name in ("split", "columns", "encoding", "quoting")}
             cleaners.insert(0, resolve("filter", "leaked", eval_data=eval_data, **options))
         wanted = PairOptions(pairs, keep, reader, cleaners)
         result["output"] = ranks.on_main(lambda: cleaning.write_cleaned(source, reading, wanted, output_path))

@@ -9,8 +9,8 @@ import numpy as np
 from tqdm.auto import tqdm
 
 from curri_plugins.auditing.findings import Finding
-from curri_plugins.builtin.filters.copies import question_key
 from curri_plugins.data import examples, names
+from curri_plugins.data.prompt_index import question_key
 from curri_plugins.data.prompts import located_prompts
 from curri_plugins.data.reading import Reading, ReadingOptions
 from curri_plugins.plugins import calls

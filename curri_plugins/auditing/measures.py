@@ -1,6 +1,5 @@
 """The audit's figures: how lengths, scores and labels go together, and what `max_length` cuts."""
 
-import itertools
 import math
 from array import array
 from collections.abc import Sequence
@@ -10,6 +9,8 @@ import numpy as np
 
 from curri_plugins.auditing.findings import Finding
 from curri_plugins.builtin.filters.truncation import Tokenized
+from curri_plugins.data.examples import without
+from curri_plugins.data.pairing import PAIRINGS
 from curri_plugins.generation.codec import Codec
 from curri_plugins.plugins.protocols import Example
 from curri_plugins.text import plain_text
@@ -19,9 +20,10 @@ _BINS = 30
 
 
 class Comparisons:
-    """Every two responses to a prompt of which one is preferred. Lengths are in characters."""
+    """The pairs that `pairing` makes of a prompt's responses. Lengths are in characters."""
 
-    def __init__(self) -> None:
+    def __init__(self, pairing: str) -> None:
+        self._pairing = pairing
         self._findings = {"longer_wins": Finding(), "shorter_wins": Finding()}
         self._longer = self._shorter = self._equal = self._examples = 0
         self._best, self._worst, self._gaps = array("d"), array("d"), array("d")
@@ -31,11 +33,7 @@ class Comparisons:
             return
         if example.scores:
             self._gaps.append(abs(example.scores[0] - example.scores[-1]))
-        labels = (1, 0) if example.is_pair else example.scores or ()
-        leads = [
-            lengths[i] - lengths[j] for i, j in itertools.combinations(range(len(labels)), 2) if labels[i] > labels[j]
-        ]
-        if not leads:
+        if not (leads := [lengths[better] - lengths[worse] for better, worse in _pairs(example, self._pairing)]):
             return
         longer, shorter = sum(lead > 0 for lead in leads), sum(lead < 0 for lead in leads)
         self._longer, self._shorter = self._longer + longer, self._shorter + shorter
@@ -63,8 +61,8 @@ class Comparisons:
 
 
 class Truncation:
-    def __init__(self, codec: Codec, max_length: int) -> None:
-        self._codec, self._max_length = codec, max_length
+    def __init__(self, codec: Codec, max_length: int, pairing: str) -> None:
+        self._codec, self._max_length, self._pairing = codec, max_length, pairing
         self._findings = {"truncated": Finding(), "identical_when_truncated": Finding()}
         self._lengths = array("d")
         self._filled = Finding()
@@ -72,6 +70,8 @@ class Truncation:
     def see(self, example: Example) -> None:
         if not (example.prompt and example.responses):
             return
+        if used := {index for pair in _pairs(example, self._pairing) for index in pair}:
+            example = without(example, set(range(len(example.responses))) - used)
         tokens, limit = Tokenized(example, self._codec), self._max_length
         by_row: dict[str, int] = {}
         for place, length in zip(example.places, tokens.lengths, strict=True):
@@ -90,6 +90,12 @@ class Truncation:
         spread = _spread(self._lengths)
         about = {"max_length": self._max_length, "prompts_that_fill_it": self._filled.count}
         return {"tokens": spread and spread | about}
+
+
+def _pairs(example: Example, pairing: str) -> list[tuple[int, int]]:
+    """The indices of each one's better and worse response."""
+    labels = (1, 0) if example.is_pair else example.scores or ()
+    return [(i, j) for i, j in PAIRINGS[pairing](labels) if labels[i] > labels[j]] if labels[1:] else []
 
 
 def _spread(values: Sequence[float], edges: np.ndarray | None = None) -> dict[str, Any] | None:

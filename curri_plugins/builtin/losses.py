@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits, logsigmoid
 
-from curri_plugins.errors import CurriError, check_choice, check_number
+from curri_plugins.errors import CurriError, check_choice
+from curri_plugins.rollouts.scale import AUTO, check_reward_scale
 
 
 def soft_pairs(h: Tensor, s: Tensor) -> Tensor:
@@ -47,30 +48,32 @@ def lipo(h: Tensor, s: Tensor) -> Tensor:
     return (-weights * logsigmoid(h[:, None] - h)).sum()
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Scaled:
-    reward_scale: float = 1.0
+    reward_scale: float | str | None = AUTO
 
     def __post_init__(self) -> None:
-        check_number("reward_scale", self.reward_scale, 0, 1e12, above=True)
+        check_reward_scale(self.reward_scale)
+
+    def _scaled(self, rewards: Tensor) -> Tensor:
+        """Under `"auto"`, the run has scaled them already."""
+        return self.reward_scale * rewards if isinstance(self.reward_scale, int | float) else rewards
 
 
-class AllPairs:
+class AllPairs(_Scaled):
     """DPO's loss over every pair of the group. By default the labels are soft where there are scores, else hard."""
 
-    def __init__(self, labels: str | None = None, reward_scale: float | None = None) -> None:
+    def __init__(self, labels: str | None = None, reward_scale: float | str = AUTO) -> None:
         if labels is not None:
             check_choice("labels", labels, ("soft", "hard"))
-        if reward_scale is not None:
-            check_number("reward_scale", reward_scale, 0, 1e12, above=True)
-            if labels == "hard":
-                raise CurriError("reward_scale has no effect on labels='hard'. Remove it, or choose soft labels.")
+        if labels == "hard" and reward_scale != AUTO:
+            raise CurriError("reward_scale has no effect on labels='hard'. Remove it, or choose soft labels.")
+        super().__init__(None if labels == "hard" else reward_scale)
         self.needs_scores = labels != "hard"
-        self.on_ranks = hard_pairs if labels is None and reward_scale is None else None
-        self._reward_scale = reward_scale or 1.0
+        self.on_ranks = hard_pairs if labels is None and reward_scale == AUTO else None
 
     def __call__(self, implicit_rewards: Tensor, rewards: Tensor) -> Tensor:
-        return (soft_pairs if self.needs_scores else hard_pairs)(implicit_rewards, self._reward_scale * rewards)
+        return (soft_pairs if self.needs_scores else hard_pairs)(implicit_rewards, self._scaled(rewards))
 
 
 class Regression(_Scaled):
@@ -79,7 +82,7 @@ class Regression(_Scaled):
     needs_scores = True
 
     def __call__(self, implicit_rewards: Tensor, rewards: Tensor) -> Tensor:
-        return regression(implicit_rewards, self.reward_scale * rewards)
+        return regression(implicit_rewards, self._scaled(rewards))
 
 
 class InfoNCA(_Scaled):
@@ -88,11 +91,11 @@ class InfoNCA(_Scaled):
     needs_scores = True
 
     def __call__(self, implicit_rewards: Tensor, rewards: Tensor) -> Tensor:
-        return infonca(implicit_rewards, self.reward_scale * rewards)
+        return infonca(implicit_rewards, self._scaled(rewards))
 
 
 class LiPO(_Scaled):
     """Weighs each pair by how much its order matters to the ranking."""
 
     def __call__(self, implicit_rewards: Tensor, rewards: Tensor) -> Tensor:
-        return lipo(implicit_rewards, self.reward_scale * rewards)
+        return lipo(implicit_rewards, self._scaled(rewards))

@@ -12,17 +12,18 @@ from curri_plugins.theory import mixed_weights
 
 @dataclass(frozen=True)
 class _Mix:
-    reward_margin: float = 1.0
+    reward_margin: float | None = None
     weigh_loss: bool = True
 
     def __post_init__(self) -> None:
-        check_number("reward_margin", self.reward_margin, 0, 50, above=True)
+        if self.reward_margin is not None:
+            check_number("reward_margin", self.reward_margin, 0, 50, above=True)
 
-    def _draw(self, values: Sequence[float], rng: np.random.Generator) -> Choice:
+    def _draw(self, values: Sequence[float], margin: float, rng: np.random.Generator) -> Choice:
         """A pair with probability w / Σw. Weighed by mean(w) / 4, its gradient is then the theory's in expectation."""
         firsts, seconds = np.triu_indices(len(values), 1)
         gaps = np.take(values, firsts) - np.take(values, seconds)
-        weights = mixed_weights(gaps.clip(-self.reward_margin, self.reward_margin))
+        weights = mixed_weights(gaps.clip(-margin, margin))
         pair = rng.choice(len(weights), p=weights / weights.sum())
         return Choice(firsts[pair], seconds[pair], weights.mean() / 4 if self.weigh_loss else 1.0)
 
@@ -34,12 +35,13 @@ class MixR(_Mix):
 
     def __call__(self, candidates: Sequence[Candidate], context: SamplingContext) -> Choice:
         rewards = [context.reward_scale * candidate.reward for candidate in candidates]
-        if len(distinct := np.unique(rewards)) > 2 and np.diff(distinct).min() >= self.reward_margin:
+        margin = self.reward_margin or context.reward_margin
+        if len(distinct := np.unique(rewards)) > 2 and np.diff(distinct).min() >= margin:
             warn(
-                f"For some prompts every gap in reward reaches reward_margin={self.reward_margin} and is clipped, so "
-                "mix_r cannot tell their pairs apart. Lower reward_scale, or raise reward_margin."
+                f"For some prompts every gap in reward reaches reward_margin={margin} and is clipped, so "
+                "mix_r cannot tell their pairs apart. Leave reward_scale and reward_margin out."
             )
-        return self._draw(rewards, context.rng)
+        return self._draw(rewards, margin, context.rng)
 
 
 class MixP(_Mix):
@@ -49,7 +51,7 @@ class MixP(_Mix):
     mixes = True
 
     def __call__(self, candidates: Sequence[Candidate], context: SamplingContext) -> Choice:
-        return self._draw([candidate.implicit_reward for candidate in candidates], context.rng)
+        return self._draw([each.implicit_reward for each in candidates], self.reward_margin or 1.0, context.rng)
 
 
 def uniform() -> PairPicker:

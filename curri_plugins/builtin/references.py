@@ -29,10 +29,6 @@ class KLAdaptive:
         if self.max_kl is not None:
             check_number("max_kl", self.max_kl, above=True)
 
-    @property
-    def uses_start(self) -> bool:
-        return self.max_kl is not None
-
     def __call__(self, context: ReferenceContext) -> bool:
         # Without this, a run of short stages would never be checked.
         ends_short_stage = context.ends_stage and context.stage_steps < self.every

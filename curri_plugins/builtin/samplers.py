@@ -170,7 +170,7 @@ class MixR(_OfSeveral):
 
     reads_reward_scale = True
 
-    def __init__(self, candidates: int = 4, reward_margin: float = 1.0, weigh_loss: bool = False) -> None:
+    def __init__(self, candidates: int = 4, reward_margin: float | None = None, weigh_loss: bool = False) -> None:
         super().__init__(candidates, pickers.MixR(reward_margin, weigh_loss))
         self.reward_margin, self.weigh_loss = reward_margin, weigh_loss
 

@@ -12,7 +12,7 @@ from curri_plugins.report.figures import arm_table, difference_rows
 def run(options: argparse.Namespace) -> tuple[Any, str]:
     result = compare(**given(options, *inspect.signature(compare).parameters))
     if "verdict" not in result:
-        return result, "Nothing was trained."
+        return result, " ".join(["Nothing was trained.", *result["warnings"]])
     table = arm_table(result)
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     lines = ["  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip() for row in table]

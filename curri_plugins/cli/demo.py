@@ -22,7 +22,6 @@ from curri_plugins.generation.models import Models
 from curri_plugins.generation.network import Network
 from curri_plugins.report.page import write_report
 from curri_plugins.scoring.context import Services
-from curri_plugins.trainer.attach import attach
 from curri_plugins.trainer.callbacks.curriculum import CurriculumCallback
 from curri_plugins.trainer.callbacks.health import HealthCallback
 from curri_plugins.trainer.callbacks.online import OnlineSamplingCallback
@@ -89,7 +88,7 @@ def run(options: argparse.Namespace) -> tuple[Any, str]:
     )
     trainer.remove_callback(PrinterCallback)
     before = _sample_and_judge(trainer, judge, prompts)
-    attach(trainer).train()
+    trainer.train()
     return _summarise(trainer, prompts, before, _sample_and_judge(trainer, judge, prompts), options.all_methods)
 
 

@@ -7,7 +7,7 @@ import textwrap
 from pathlib import Path
 from typing import Any
 
-from curri_plugins import files, ranks
+from curri_plugins import files, identity, ranks
 from curri_plugins.errors import CurriError
 from curri_plugins.evaluation import origins
 from curri_plugins.evaluation.evaluate import evaluate
@@ -24,7 +24,8 @@ _SAMPLES_SHOWN = 2
 def run(options: argparse.Namespace) -> tuple[Any, str]:
     launch.join()
     model = Path(options.model)
-    checkpoint, folder = origins.checkpoint_step(model), origins.run_folder(model)
+    checkpoint, own = identity.checkpoint_step(model), identity.run_folder(model)
+    folder, run_id = own or identity.output_dir_of(model) / files.RUN_FOLDER, own and identity.run_id(own)
     settings = origins.run_settings(model)
     if settings and not any(model.glob("*config.json")):
         raise CurriError(f"No model is saved in {model}. Name one of its checkpoints, or call trainer.save_model().")
@@ -34,13 +35,16 @@ def run(options: argparse.Namespace) -> tuple[Any, str]:
         raise CurriError(f"{error} Pass that model's folder as --baseline.") from None
     if not baseline:
         raise CurriError(f"{model} does not say which model it was trained from. Name one with --baseline.")
-    if not (data := options.data or ((folder / files.HELD_OUT).exists() and str(folder / files.HELD_OUT))):
-        raise CurriError("Name the data to evaluate on, or train with --test_size to hold some out.")
+    data = options.data or _held_out(own)
     chosen = given(options, *(inspect.signature(evaluate).parameters.keys() - {"model", "baseline", "data"}))
-    chosen = _axes_of(settings.get("curriculum")) | {"chat": settings.get("chat", False)} | chosen
+    chosen = _axes_of(settings, options) | {"chat": settings.get("chat", False)} | chosen
     ranks.notify(f"Evaluating {model} against {baseline}, on {data}.")
-    step = checkpoint or (read_run(folder.parent, "").kept_step if settings else None)
-    result = {"model": options.model, "baseline": baseline, "data": data, "step": step}
+    step = (
+        checkpoint
+        or (identity.model_record(model) or {}).get("step")
+        or (read_run(model, "").kept_step if own else None)
+    )
+    result = {"run": run_id, "model": options.model, "baseline": baseline, "data": data, "step": step}
     result |= evaluate(options.model, baseline, data, **chosen)
 
     rows = evaluation_rows(result)
@@ -59,14 +63,25 @@ def run(options: argparse.Namespace) -> tuple[Any, str]:
     return result, "\n".join(lines)
 
 
+def _held_out(folder: Path | None) -> str:
+    """The file of the rows that the run in `folder` set aside."""
+    if folder is None or not (path := folder / files.HELD_OUT).exists():
+        raise CurriError(
+            "The run of this model held nothing out. Name the data to evaluate on, or train with --test_size."
+        )
+    if files.read_lines(path, 1)[0].get("run") != identity.run_id(folder):
+        raise CurriError(f"{path} belongs to another run. Name the data to evaluate on.")
+    return str(path)
+
+
 def _excerpt(text: Text) -> str:
     return textwrap.shorten(plain_text(text if isinstance(text, str) else text[-1:])[:1000], 200, placeholder=" ...")
 
 
-def _axes_of(curriculum: dict[str, Any] | None) -> dict[str, Any]:
+def _axes_of(settings: dict[str, Any], options: argparse.Namespace) -> dict[str, Any]:
     """The run's grid, and its prompt scorer if that needs nothing but the baseline."""
-    if not curriculum:
-        return {}
+    if not (curriculum := settings.get("curriculum")):
+        return {"grid": (1, 1)} if settings and not given(options, "prompt_scorer", "pair_scorer") else {}
     scorer = curriculum["prompt_scorer"]
     stands_alone = scorer["name"] in ("perplexity_spread", "length") and not scorer.keys() & {
         "scoring_model",

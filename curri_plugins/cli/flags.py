@@ -17,6 +17,10 @@ def structured(text: str) -> Any:
     return int(text) if text.isdecimal() else text
 
 
+def _scale(text: str) -> Any:
+    return text if text == "auto" else float(text)
+
+
 class Flags:
     """One group of a command's flags. One without a default is left out of the options unless it is given."""
 
@@ -34,10 +38,16 @@ class Flags:
 
 
 def _groups(parser: argparse.ArgumentParser) -> None:
-    flags = Flags(parser, "groups, which any of these turns on")
+    flags = Flags(parser, "groups, which are the default")
     flags.add("groups", "train on all of a prompt's judged responses at once", bool)
+    flags.add("no_groups", "train on pairs, as TRL does; --pairs does that too", bool)
     flags.add("group_loss", "all_pairs (default), regression, infonca or lipo")
-    flags.add("group_size", "the most responses of a group in one step (default: 8)", int, metavar="N")
+    flags.add(
+        "group_size",
+        "the most responses of a group in one step (default: all stored ones, or 8 online)",
+        int,
+        metavar="N",
+    )
     flags.add("no_replay", "with --judge, forget the responses of earlier rounds", bool)
     flags.add("replay_size", "how many of those to keep for each prompt (default: 32)", int, metavar="N")
     flags.add("max_group_tokens", "split a batch with more (default: 2 * batch size * max_length)", int, metavar="N")
@@ -49,7 +59,8 @@ def _data(parser: argparse.ArgumentParser, keep: bool = True) -> Flags:
     flags.add("chat", "make plain text into chat messages", bool)
     flags.add("chat_template_kwargs", "for every row's chat template: '{enable_thinking: false}'")
     flags.add("encoding", "of a text file (default: utf-8)", str)
-    flags.add("pairs", "from ranked responses: top (default), best_worst, adjacent, all, balanced or list")
+    flags.add("quoting", "of a table: csv if quotes enclose cells, or none if they are text (default: auto)", str)
+    flags.add("pairs", "from ranked responses: auto, top, best_worst, adjacent, all, balanced or list")
     flags.add("reader", "a reader plugin (default: by the columns)")
     if keep:
         flags.add("keep", "other columns to carry over", str, nargs="+", metavar="COLUMN")
@@ -73,7 +84,7 @@ def _curriculum(parser: argparse.ArgumentParser) -> Flags:
     flags.add("ordering", "the path through the grid (default: sum_pd)")
     flags.add("pacing", "proportional (default) or equal")
     flags.add("smoothing", "share of a stage in which the previous cell fades out (default: 0.1)", float)
-    flags.add("ties", "last (default) or spread")
+    flags.add("ties", "spread (default) or last")
     flags.add("drop_hardest", "the share of the rows, by the pair scorer, not to train on (default: 0)", float)
     return flags
 
@@ -122,14 +133,14 @@ def plan(parser: argparse.ArgumentParser) -> None:
     flags.add("per_device_train_batch_size", "(default: 8)", int, metavar="N")
     flags.add("gradient_accumulation_steps", "(default: 1)", int, metavar="N")
     flags.add("num_processes", "(default: 1)", int, metavar="N")
-    flags.add("num_train_epochs", "(default: 3)", float, metavar="N")
+    flags.add("num_train_epochs", "(default: 1)", float, metavar="N")
     flags.add("max_steps", "in place of epochs", int, metavar="N")
     flags.add("max_length", "rows whose prompt fills it are dropped (default: 1024)", int, metavar="N")
     flags.add("seed", "(default: 42)", int, metavar="N")
     flags.add("data_seed", "of the held-out prompts and the rows' order (default: the seed)", int, metavar="N")
     data = _data(parser)
     data.add("split", "(default: train)", str)
-    data.add("test_size", "the share of prompts to hold out", float)
+    data.add("test_size", "the share of prompts to hold out (default: as in curri train)", float)
     _curriculum(parser)
     _groups(parser)
     Flags(parser, "labels").add("labels", "of groups: soft or hard")
@@ -142,12 +153,17 @@ def train(parser: argparse.ArgumentParser) -> None:
     flags = Flags(parser, "the run; every other flag of `trl dpo` works too")
     flags.add("config", "a YAML file with any of TRL's flags and ours", str, metavar="FILE")
     flags.add(
-        "recipe", "recommended, stored, online, curriculum or samplers; other settings override it", str, metavar="NAME"
+        "recipe",
+        "recommended (default), stored, online, curriculum or samplers; other settings override it",
+        str,
+        metavar="NAME",
     )
     flags.add("no_packing", "take the stock forward pass", bool)
-    flags.add("reference_policy", "kl_adaptive (default), per_stage, interval or fixed")
-    _data(parser).add("test_size", "hold out this share of the prompts, as _curri/held_out.jsonl", float)
-    _curriculum(parser).add("no_curriculum", "shuffle the rows", bool)
+    flags.add("reference_policy", "kl_adaptive, per_stage, interval or fixed (default)")
+    _data(parser).add("test_size", "the share of prompts to hold out (default: 0.05 of 100 or more, up to 500)", float)
+    flags = _curriculum(parser)
+    flags.add("curriculum", "train from easy to hard; any of its flags turns it on too", bool)
+    flags.add("no_curriculum", "shuffle the rows, whatever the recipe or the config says", bool)
     _groups(parser)
     flags = Flags(parser, "health checks")
     flags.add("no_health", "do not watch the run", bool)
@@ -167,9 +183,11 @@ def train(parser: argparse.ArgumentParser) -> None:
     flags = Flags(parser, "stored scores, and labels")
     flags.add("picker", "draw each pass's pairs from stored responses: mix_p, mix_r, uniform or best_worst")
     flags.add("listwise", "LiPO's loss on each prompt's whole list", bool)
-    flags.add("labels", "soft, sampled or hard (default: soft with --judge, --picker or --groups, else hard)")
+    flags.add("labels", "soft, sampled or hard (default: soft, but hard with no scores or on stored pairs)")
     flags.add("label_column", "holds the probability that chosen is better", str)
-    flags.add("reward_scale", "from a gap in reward to log-odds (default: 1)", float)
+    flags.add(
+        "reward_scale", "from a gap in reward to log-odds (default: auto, 1 / the spread of a prompt's scores)", _scale
+    )
     flags.add("resample_every", "epoch (default), step, or a number of epochs")
 
 
@@ -193,7 +211,12 @@ def export(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", help="a run's output_dir, or one of its checkpoints")
     parser.add_argument("output", help="a new or empty folder")
     choices = ("float32", "bfloat16", "float16")
-    Flags(parser, "export").add("dtype", f"{', '.join(choices)} (default: as it was trained)", str, choices=choices)
+    Flags(parser, "export").add(
+        "dtype",
+        f"{', '.join(choices)} (default: as it was trained, unless that would round the update away)",
+        str,
+        choices=choices,
+    )
 
 
 def evaluate(parser: argparse.ArgumentParser) -> None:
@@ -219,7 +242,9 @@ def evaluate(parser: argparse.ArgumentParser) -> None:
     flags.add("unsafe_label", "or its class for unsafe text")
     flags.add("safety_labels", "texts labelled safe or unsafe, for the models to classify", str, metavar="FILE")
     _data(parser, keep=False).add("split", "(default: train)", str)
-    _scorers(parser).add("grid", "for the figures by cell; 1 1 for none (default: 3 3)", int, nargs=2, metavar="N")
+    _scorers(parser).add(
+        "grid", "for the figures by cell; 1 1 for none (default: the run's)", int, nargs=2, metavar="N"
+    )
 
 
 def report(parser: argparse.ArgumentParser) -> None:

@@ -19,6 +19,10 @@ from curri_plugins.errors import CurriError, CurriWarning
 
 _MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _ON_THE_FIRST_PROCESS = ("report", "export", "bandit", "plugins")  # Of a launch. They have no work to share.
+_FAILED_WRITE = re.compile(
+    "No space left|File too large|quota exceeded|Error while serializing: I/?[Oo]|PytorchStreamWriter failed|"
+    r"unexpected pos \d+ vs|iostream error|(Permission denied|Read-only file system|a directory) \(os error"
+)
 COMMANDS = {
     "audit": (
         "Look for faults in preference data, and write a cleaned copy.",
@@ -43,10 +47,10 @@ COMMANDS = {
         ],
     ),
     "train": (
-        "Train as `trl dpo` does, with the curriculum, KL-adaptive reference updates and packing.",
+        "Train as `trl dpo` does, but on groups, packed, with health checks and held-out prompts.",
         [
-            f"curri train --model_name_or_path {_MODEL} --dataset_name ranked.csv --output_dir out --test_size 0.1",
-            "curri train --recipe recommended --model_name_or_path my/model --dataset_name ranked.csv",
+            f"curri train --model_name_or_path {_MODEL} --dataset_name ranked.csv --output_dir out",
+            "curri train --config dpo.yaml --curriculum --reference_policy kl_adaptive",
             "curri train --config dpo.yaml --judge my/reward-model --sampler mix_p",
         ],
     ),
@@ -111,13 +115,27 @@ def main(argv: Sequence[str] | None = None) -> int:
         warnings.showwarning = show
         try:
             _run(list(sys.argv[1:] if argv is None else argv))
-        except (CurriError, OSError) as error:
-            print(f"curri: error: {' '.join(str(error).split())}", file=sys.stderr)
+        except Exception as error:
+            if (message := _explain(error)) is None:
+                raise
+            print(f"curri: error: {' '.join(message.split())}", file=sys.stderr)
             return 2
         except KeyboardInterrupt:
             print("curri: interrupted", file=sys.stderr)
             return 130
     return 0
+
+
+def _explain(error: BaseException) -> str | None:
+    """None for an error that is a bug. safetensors, tokenizers, torch and datasets each wrap a failed write."""
+    if isinstance(error, CurriError):
+        return str(error)
+    cause: BaseException | None = error
+    while cause is not None:
+        if _FAILED_WRITE.search(str(cause)):
+            return f"A file could not be written: {cause}. Free some space, or write to another folder."
+        cause = cause.__cause__
+    return str(error) if isinstance(error, OSError) else None
 
 
 def _run(argv: list[str]) -> None:

@@ -21,8 +21,16 @@ from curri_plugins.integrations import layouts
 from curri_plugins.plugins import calls
 from curri_plugins.plugins.resolve import resolve
 from curri_plugins.recipe import config as configuration
-from curri_plugins.recipe import estimates, inputs, launch, sizing
-from curri_plugins.recipe.settings import CURRICULUM, DATA, GROUPS, given, wants_groups
+from curri_plugins.recipe import defaults, estimates, inputs, launch, sizing
+from curri_plugins.recipe.settings import (
+    CURRICULUM,
+    DATA,
+    GROUPS,
+    asks_for_groups,
+    given,
+    wants_curriculum,
+    wants_groups,
+)
 from curri_plugins.scoring.ahead import open_scoring
 from curri_plugins.scoring.axes import CurriculumSettings
 from curri_plugins.scoring.probe import Training
@@ -34,7 +42,8 @@ def run(options: argparse.Namespace) -> tuple[Any, str]:
     dataset, has_groups = _read(options), wants_groups(options)
     if "output" in options:
         layouts.check_fit(dataset, options.layout)
-    settings = CurriculumSettings.of(**given(options, *CURRICULUM))
+    is_shuffled = not getattr(options, "curriculum", True)
+    settings = CurriculumSettings.of(**{"grid": (1, 1)} if is_shuffled else given(options, *CURRICULUM))
     model = getattr(options, "model_name_or_path", None)
     dataset, lengths = sizing.of_rows(dataset, model and open_codec(model), options, bool(settings.pair_scorer))
     prompt_scorer = settings.choose_prompt_scorer(dataset.column_names)
@@ -76,15 +85,17 @@ def run(options: argparse.Namespace) -> tuple[Any, str]:
         order, path = schedule.slots.tolist(), Path(options.output)
         result["output"] = ranks.on_main(lambda: layouts.write_in_order(dataset, order, options.layout, path))
 
-    lines = [
-        f"{len(dataset):,} {'groups' if has_groups else 'pairs'}, a {grid.shape[0]} x {grid.shape[1]} grid, "
-        f"{timeline.max_steps:,} steps of {timeline.step_rows}, in the order {settings.ordering.name}.",
-        plan.render(result),
-        "",
-        estimates.describe("Scoring, at most", scoring_cost, bool(model)),
-        estimates.describe("Training", result["estimates"]["training"], bool(model)),
-        "\nFrom the corners:",
-    ]
+    order = (
+        "shuffled"
+        if is_shuffled
+        else f"a {grid.shape[0]} x {grid.shape[1]} grid, in the order {settings.ordering.name}"
+    )
+    rows = f"{len(dataset):,} {'groups' if has_groups else 'pairs'}"
+    lines = [f"{rows}, {timeline.max_steps:,} steps of {timeline.step_rows}, {order}."]
+    if not is_shuffled:
+        lines += [plan.render(result), "", estimates.describe("Scoring, at most", scoring_cost, bool(model))]
+    lines.append(estimates.describe("Training", result["estimates"]["training"], bool(model)))
+    lines.append("\nA prompt:" if is_shuffled else "\nFrom the corners:")
     for example in result["examples"]:
         last = example["prompt"] if isinstance(example["prompt"], str) else plain_text(example["prompt"][-1:])
         excerpt = textwrap.shorten(last[:1000], 100, placeholder=" ...")
@@ -97,12 +108,9 @@ def run(options: argparse.Namespace) -> tuple[Any, str]:
 def _read(options: argparse.Namespace) -> Any:
     """Also completes `options` from the configuration."""
     config = configuration.read_config(options)
-    if config:
-        configuration.parser_for(config)  # Refuses what `curri train` would.
     if drawn := [name for name in ("judge", "picker") if config.get(name)]:
         raise CurriError(f"With a {drawn[0]}, pairs are drawn during the run, and each round prints its own plan.")
-    if config.get("no_curriculum"):
-        raise CurriError("The configuration has no_curriculum, so there is no plan to show.")
+    parser = configuration.parser_for(config)[0] if config else None  # Refuses what `curri train` would.
     implied = {"pairs": "list" if config.get("listwise") else None, "num_processes": config.get("nproc_per_node")}
     config = implied | config | ({"max_length": None} if config.get("truncation_mode") == "keep_end" else {})
     known = (
@@ -110,7 +118,7 @@ def _read(options: argparse.Namespace) -> Any:
         *DATA,
         *CURRICULUM,
         *GROUPS,
-        "labels",
+        *("curriculum", "no_curriculum", "no_groups", "labels"),
         "reward_scale",
         "model_name_or_path",
         "test_size",
@@ -124,13 +132,20 @@ def _read(options: argparse.Namespace) -> Any:
     if not (name := options.data or config.get("dataset_name")):
         raise CurriError("Name the data, as in `curri plan ranked.csv`, or give a --config with a dataset_name.")
     _prepare_output(options, name)
+    if parser:  # With neither a config nor a recipe, it is the curriculum that is asked about.
+        options.curriculum = wants_curriculum(options) or "output" in options
+        defaults.give_way_to_settings(options, parser.parse_known_args([])[0])
+    configuration.fill_in(options, defaults.trl_defaults(options))
     configuration.fill_in(
         options, sizing.DEFAULTS | {"max_length": config.get("max_length", sizing.DEFAULTS["max_length"]) or math.inf}
     )
     dataset = inputs.read_data(name, getattr(options, "split", None), options, config=config.get("dataset_config"))
     dataset = inputs.with_prompts(dataset)
     configuration.fill_in(options, {"data_seed": options.seed})
-    return inputs.hold_out(dataset, options.test_size, options.data_seed)[0] if "test_size" in options else dataset
+    defaults.give_way_to_data(options, dataset)
+    if getattr(options, "test_size", 0) or inputs.has_no_test_split(name, config.get("eval_strategy") or "no"):
+        return inputs.hold_out(dataset, options, options.data_seed)[0]
+    return dataset
 
 
 def _prepare_output(options: argparse.Namespace, source: str) -> None:
@@ -140,12 +155,13 @@ def _prepare_output(options: argparse.Namespace, source: str) -> None:
             raise CurriError("--layout has no effect without --output. Name the file to write.")
         return
     # The other trainer has its own limit on length.
-    configuration.fill_in(options, {"layout": "trl", "num_train_epochs": 1.0, "max_length": math.inf})
+    configuration.fill_in(options, {"layout": "trl", "max_length": math.inf, "test_size": 0})
     check_choice("layout", options.layout, tuple(layouts.LAYOUTS))
     configuration.fill_in(options, {"chat": layouts.LAYOUTS[options.layout].is_chat or None})
     check_outputs(Path(options.output), None, [source])
-    if wants_groups(options) or getattr(options, "pairs", None) == "list":
+    if asks_for_groups(options) or getattr(options, "pairs", None) == "list":
         raise CurriError("Other trainers take pairs, not groups. Remove those settings, and try --pairs balanced.")
+    options.groups = False
     own = getattr(options, "filters", [])
     own = own if isinstance(own, list) else [own]
     options.filters = [*(name for name in CLEANED if name not in own), *own]

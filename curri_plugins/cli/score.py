@@ -22,6 +22,7 @@ def run(options: argparse.Namespace) -> tuple[Any, str]:
     if output.suffix.lower() not in OUTPUT_FORMATS or output.resolve() == Path(options.data).resolve():
         raise CurriError(f"--output {output} must be a .jsonl or .parquet file, other than the data.")
     launch.join()
+    options.groups = False
     settings = CurriculumSettings.of(**given(options, "prompt_scorer", "pair_scorer", "cache_dir"))
     reading = inputs.reading_options(options)
     if "reader" in options or holds_preferences(options.data, reading):

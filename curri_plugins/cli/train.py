@@ -5,16 +5,14 @@ import os
 from pathlib import Path
 from typing import Any
 
-from transformers import TrainerCallback
-
-from curri_plugins import files, ranks
-from curri_plugins.data.formats import is_workbook
+from curri_plugins import files, identity, ranks
+from curri_plugins.cli.summary import summarise
 from curri_plugins.errors import CurriError
 from curri_plugins.generation.chat_template import explaining_refusals
-from curri_plugins.recipe import builder, config, inputs
+from curri_plugins.recipe import builder, config, defaults, inputs
 from curri_plugins.recipe.launch import launch
-from curri_plugins.recipe.methods import Obstacles, build_callbacks, health_callbacks
-from curri_plugins.trainer.attach import attach
+from curri_plugins.recipe.methods import build_callbacks, health_callbacks
+from curri_plugins.trainer.callbacks.held_out import HeldOutCallback
 from curri_plugins.trainer.state import checkpoint
 from curri_plugins.trainer.state.lock import RunLock
 
@@ -22,7 +20,7 @@ from curri_plugins.trainer.state.lock import RunLock
 def run(options: argparse.Namespace) -> tuple[Any, str] | None:
     settings = config.read_config(options)
     config.take_ours(options, settings)
-    parser, launcher = config.parser_for(settings, options.others)
+    parser, launcher = config.parser_for(defaults.trl_defaults(options) | settings, options.others)
     if launcher:
         launch(launcher, options.argv)
         return None
@@ -32,22 +30,27 @@ def run(options: argparse.Namespace) -> tuple[Any, str] | None:
     try:
         recipe = config.Recipe.parse(parser, options)
         script, args = recipe.script, recipe.args
-        resumed = _prepare_folder(options, args)
+        if resumed := _choose_checkpoint(recipe):
+            _inherit(recipe, settings, resumed)
         with explaining_refusals():
-            trainer = _build_trainer(recipe)
+            trainer = _build_trainer(recipe, is_fresh=resumed is None)
     except (ValueError, ImportError) as error:
         raise CurriError(str(error)) from error
     output = trainer.train(resume_from_checkpoint=resumed and str(resumed))
     trainer.save_model(args.output_dir)
     ranks.gather(None)  # One process writes the model, and whatever any of them does next may read it.
+    if trainer.eval_dataset is not None and (args.load_best_model_at_end or not _was_just_evaluated(trainer.state)):
+        trainer.evaluate()
     if args.push_to_hub:
         trainer.push_to_hub(dataset_name=script.dataset_name)
-    ours = {
-        name: value for log in trainer.state.log_history for name, value in log.items() if name.startswith("curri/")
-    }
+    ours = {name: value for log in trainer.state.log_history for name, value in log.items() if "curri/" in name}
     result = {"output_dir": args.output_dir, "steps": output.global_step, "metrics": output.metrics | ours}
-    text = f"Saved the model to {args.output_dir}. `curri evaluate` and `curri report` take that folder."
-    return result, text
+    summary = summarise(trainer, options)
+    return result | {"summary": summary}, "\n".join(["", *summary])
+
+
+def _was_just_evaluated(state: Any) -> bool:
+    return any("eval_loss" in log and log["step"] == state.global_step for log in state.log_history)
 
 
 def _why_not_fsdp(options: argparse.Namespace, settings: dict[str, Any]) -> str | None:
@@ -59,59 +62,54 @@ def _why_not_fsdp(options: argparse.Namespace, settings: dict[str, Any]) -> str 
     return "DeepSpeed shards this run" if uses_deepspeed else None
 
 
-def _prepare_folder(options: argparse.Namespace, args: Any) -> Path | None:
-    """Returns the checkpoint to resume from."""
-    if (folder := Path(args.output_dir, files.RUN_FOLDER)).exists():
-        ranks.on_main(lambda: RunLock(folder).release())  # Better to be refused now than after loading the model.
+def _choose_checkpoint(recipe: config.Recipe) -> Path | None:
+    """The one to resume from. Better to be refused the folder now than after loading the model."""
+    args = recipe.args
     wanted = {"true": True, "false": None}.get(str(args.resume_from_checkpoint).lower(), args.resume_from_checkpoint)
-    resumed = checkpoint.choose(wanted, args) if wanted else None
-    if resumed and checkpoint.first_format(resumed) == 1:
-        options.as_format_1 = True
-        ranks.notify(
-            "An earlier release began this run, so its data is read and split as it was then: without history "
-            "columns or messages stored as text, and by --seed. A new run would correct that."
-        )
-    return resumed
+    identity.check_is_not_overwritten(Path(args.output_dir), recipe.model.model_name_or_path, is_fresh=not wanted)
+    if (folder := Path(args.output_dir, files.RUN_FOLDER)).exists():
+        ranks.on_main(lambda: RunLock(folder).release())
+    return checkpoint.choose(wanted, args) if wanted else None
 
 
-def _build_trainer(recipe: config.Recipe) -> Any:
+def _inherit(recipe: config.Recipe, settings: dict[str, Any], resumed: Path) -> None:
+    defaults.inherit(recipe.options, resumed)
+    flags = (flag.partition("=")[0].lstrip("-").replace("-", "_") for flag in recipe.options.others)
+    if "num_train_epochs" not in (*settings, *flags):
+        recipe.args.num_train_epochs = checkpoint.trainer_state(resumed)["num_train_epochs"]
+
+
+def _build_trainer(recipe: config.Recipe, is_fresh: bool) -> Any:
     options, args = recipe.options, recipe.args
-    training, test = _read_splits(recipe)
+    training, test, is_held_out = _read_splits(recipe)
     inputs.warn_of_leaks(training, test)
-    callbacks = [*build_callbacks(options, Obstacles.of(args, training)), *health_callbacks(options)]
-    trainer = builder.build_trainer(recipe, training, test if args.eval_strategy != "no" else None)
-    held_out = test if "test_size" in options else None
-    if held_out and "judge" in options:
-        held_out = held_out.remove_columns(["chosen", "rejected"])
-    return attach(trainer, *callbacks, _KeepHeldOut(held_out))
+    defaults.give_way_to_data(options, training)
+    callbacks = [*build_callbacks(options, args), *health_callbacks(options)]
+    if is_held_out:
+        callbacks.append(HeldOutCallback(test.remove_columns(["chosen", "rejected"]) if "judge" in options else test))
+    if "judge" in options and test is not None:
+        args.eval_on_start = is_fresh  # A reward means little without the starting model's.
+    trainer = builder.build_trainer(recipe, training, test, callbacks)
+    if is_held_out and not len(trainer.eval_dataset):
+        raise CurriError(f"Every held-out prompt fills max_length={args.max_length}. Raise it.")
+    return trainer
 
 
-class _KeepHeldOut(TrainerCallback):
-    """Writes when the first step begins, so that a run which is refused leaves the folder's own rows in place."""
-
-    def __init__(self, rows: Any) -> None:
-        self._rows, self._is_written = rows, False
-
-    def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        path = Path(args.output_dir, files.RUN_FOLDER, files.HELD_OUT)
-        if args.should_save and not self._is_written:
-            self._is_written = True
-            if self._rows is None:
-                path.unlink(missing_ok=True)  # An earlier run's, which this one trains on.
-            else:
-                files.write_lines(path, self._rows)
-
-
-def _read_splits(recipe: config.Recipe) -> tuple[Any, Any]:
-    options, script, args, mixture = recipe.options, recipe.script, recipe.args, recipe.mixture
+def _read_splits(recipe: config.Recipe) -> tuple[Any, Any, bool]:
+    """The rows to train on, those to evaluate on, and whether these were taken out of those."""
+    options, script, args = recipe.options, recipe.script, recipe.args
     training = builder.read_split(recipe, script.dataset_train_split)
-    if "test_size" in options:
-        by_seed = args.data_seed is None or "as_format_1" in options
-        training, test = inputs.hold_out(training, options.test_size, args.seed if by_seed else args.data_seed)
-        ranks.notify(f"Holding out {len(test):,} rows, in {Path(args.output_dir, files.RUN_FOLDER, files.HELD_OUT)}.")
-        return training, test
+    has_no_test_split = inputs.has_no_test_split(script.dataset_name, args.eval_strategy)
+    if getattr(options, "test_size", 0) or has_no_test_split:
+        by_seed = args.data_seed is None or not inputs.reading_options(options).conventions.splits_by_data_seed
+        training, test = inputs.hold_out(training, options, args.seed if by_seed else args.data_seed)
+        if test is not None:
+            ranks.notify(
+                f"Holding out {len(test):,} rows, in {Path(args.output_dir, files.RUN_FOLDER, files.HELD_OUT)}."
+            )
+            return training, test, True
     if args.eval_strategy == "no":
-        return training, None
-    if not mixture.datasets and (path := Path(script.dataset_name).expanduser()).is_file() and not is_workbook(path):
+        return training, None, False
+    if has_no_test_split:
         raise CurriError("One file has no test split for --eval_strategy. Hold some of it out with --test_size.")
-    return training, builder.read_split(recipe, script.dataset_test_split)
+    return training, builder.read_split(recipe, script.dataset_test_split), False

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from curri_plugins.errors import CurriError, suggest
-from curri_plugins.recipe import config
-from curri_plugins.recipe.settings import DATA, GROUPS, HEALTH, ONLINE, TRAINING
+from curri_plugins.recipe import config, defaults
+from curri_plugins.recipe.settings import DATA, GROUPS, HEALTH, ONLINE, TRAINING, wants_groups
 
 Settings = dict[str, Any]
 Arms = Sequence[Any] | Mapping[str, Mapping[str, Any]]
@@ -18,13 +18,25 @@ Arms = Sequence[Any] | Mapping[str, Mapping[str, Any]]
 PRESETS = ("config", "stock", "stock_best_worst", "stock_all_pairs", "groups")
 _SHARED = (
     *("model_name_or_path", "model_revision", "dataset_name", "dataset_config", "dataset_train_split", "datasets"),
-    *("columns", "reader", "chat", "encoding", "chat_template_kwargs", "test_size", "max_kl", "seed", "data_seed"),
+    *(
+        "columns",
+        "reader",
+        "chat",
+        "encoding",
+        "quoting",
+        "chat_template_kwargs",
+        "test_size",
+        "max_kl",
+        "seed",
+        "data_seed",
+    ),
     "no_health",
 )
 """What decides the starting model, the held-out prompts and which runs count."""
 _ONE_ROUND = 10**6  # Epochs.
 _OF_EACH_RUN = {
-    "save_strategy": "no",
+    "save_total_limit": 1,
+    "save_only_model": False,
     "eval_strategy": "no",
     "load_best_model_at_end": False,
     "metric_for_best_model": None,
@@ -41,12 +53,13 @@ class Arm:
     settings: Settings
     """A whole configuration of `curri train`."""
     is_stock: bool = False
-    """Whether it runs with none of our methods, and without `attach`."""
+    """Whether it runs with none of our methods."""
 
     def recipe(self, **changes: Any) -> config.Recipe:
-        settings, options = self.settings | _OF_EACH_RUN | changes, argparse.Namespace(argv=[], others=[])
+        saving = {} if self.settings.get("save_strategy", "steps") == "steps" else {"save_strategy": "no"}
+        settings, options = self.settings | _OF_EACH_RUN | saving | changes, argparse.Namespace(argv=[], others=[])
         config.take_ours(options, settings)
-        parser, launcher = config.parser_for(settings)
+        parser, launcher = config.parser_for(defaults.trl_defaults(options) | settings)
         asks_for_launch = launcher and launcher != config.parser_for({})[1]
         if asks_for_launch or settings.get("deepspeed") or settings.get("fsdp"):
             raise CurriError("Each run of a comparison has one device. Remove the settings for a launcher or sharding.")
@@ -98,17 +111,16 @@ def _preset(base: Settings, name: str) -> Arm:
         return Arm(name, base)
     kept = (*DATA, *HEALTH, "no_health", "test_size")
     plain = {setting: value for setting, value in base.items() if setting in kept or setting not in TRAINING}
-    plain |= {"no_curriculum": True} | ({} if base.get("sync_ref_model") else {"reference_policy": "fixed"})
     online = {setting: base[setting] for setting in (*ONLINE, "resample_every") if setting in base and "judge" in base}
     if name == "groups":
         own = {setting: base[setting] for setting in (*GROUPS, "labels", "reward_scale") if setting in base}
         return Arm(name, _changed(plain, {"pairs": None}) | online | own | {"groups": True})
-    plain["no_packing"] = True
+    plain |= {"no_packing": True, "groups": False}
     if online:
         if name != "stock":
             raise CurriError(f"The arm {name!r} pairs stored responses, but the config samples its own. Use 'stock'.")
         # TRL's trainer cannot sample. Its users judge pairs from the starting model once, and train on those.
         return Arm(name, plain | online | {"sampler": "on_policy", "labels": "hard", "resample_every": _ONE_ROUND})
-    uses_lists = base.get("pairs") == "list" or any(base.get(setting) for setting in (*GROUPS, "listwise"))
+    uses_lists = base.get("pairs") == "list" or base.get("listwise") or wants_groups(argparse.Namespace(**base))
     pairs = {"stock_best_worst": "best_worst", "stock_all_pairs": "all"}.get(name, "balanced" if uses_lists else None)
     return Arm(name, plain | ({"pairs": pairs} if pairs else {}), is_stock=True)

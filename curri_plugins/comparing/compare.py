@@ -19,7 +19,7 @@ from curri_plugins.comparing.search import Space
 from curri_plugins.errors import CurriError, check_count, notify, warn
 from curri_plugins.recipe.config import load_config, without_unset
 from curri_plugins.recipe.estimates import duration
-from curri_plugins.recipe.methods import Obstacles, build_callbacks
+from curri_plugins.recipe.methods import build_callbacks
 from curri_plugins.report.figures import describe_parameters, describe_value
 from curri_plugins.trainer.state.lock import RunLock
 
@@ -43,7 +43,7 @@ def compare(
 ) -> dict[str, Any]:
     """Tune each arm alike, train its best settings with several seeds, and return the test figures as JSON.
 
-    A rerun reuses every run that has finished.
+    A rerun reuses every run that has finished, and resumes one that was interrupted.
 
     Args:
         config: What `curri train` would get, as a YAML file or a dict.
@@ -72,8 +72,15 @@ def compare(
         + (", and the judge's time on top." if chosen.judge else ".")
     )
     about = _about(base, runner) | {"trials": trials, "seeds": seeds, "estimate": estimate}
+    if little := results.too_little_data(prompts := len(runner.splits.test.questions)):
+        warn(little)
     if dry_run:
-        return {"winner": None, "arms": {name: {} for name in runner.arms}, **about}
+        return {
+            "winner": None,
+            "arms": {name: {} for name in runner.arms},
+            "warnings": [*filter(None, [little])],
+            **about,
+        }
     with ExitStack() as stack:
         stack.callback(RunLock(folder).release)
         progress = _Progress(runner, stack.enter_context(running(runner, workers)))
@@ -82,7 +89,11 @@ def compare(
         finals = progress.run(
             [Job(name, number, is_trial=False, parameters=best[name]) for number in range(seeds) for name in best]
         )
-        result = results.summarise(tried, finals, chosen.untrained) | about | {"warnings": progress.warnings}
+        result = (
+            results.summarise(tried, finals, chosen.untrained is not None, prompts)
+            | about
+            | {"warnings": progress.warnings}
+        )
         for name in (name for name, found in best.items() if runner.space.is_at_edge(found["learning_rate"])):
             progress.warn(f"The best learning rate of {name} is at the edge of the search. Widen that, with --search.")
         write_outputs(result, runner, folder)
@@ -108,7 +119,7 @@ def _prepare(base: Arm, arms: Sequence[Arm], metric: Metric, search: Mapping[str
     for arm in arms:
         training[arm.name], recipe = held_out.training_rows(arm), arm.recipe()
         # Refuses now what its first run would.
-        build_callbacks(recipe.options, Obstacles.of(recipe.args, training[arm.name]))
+        build_callbacks(recipe.options, recipe.args)
         identity = identify(arm, training[arm.name], metric, measured, vars(space))
         folders[arm.name] = folder / "runs" / f"{arm.name}-{identity[:8]}"
     named = {arm.name: arm for arm in arms}

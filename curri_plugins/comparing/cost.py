@@ -12,7 +12,7 @@ from curri_plugins.comparing.arms import Arm
 from curri_plugins.comparing.runs import Runner
 from curri_plugins.generation.loading import open_codec
 from curri_plugins.recipe import estimates, sizing
-from curri_plugins.recipe.settings import CURRICULUM, given, wants_groups
+from curri_plugins.recipe.settings import CURRICULUM, given, wants_curriculum, wants_groups
 from curri_plugins.scoring.axes import CurriculumSettings
 
 _ROWS_SEEN = 1000
@@ -43,7 +43,7 @@ def _of_arm(runner: Runner, arm: Arm, dataset: Dataset, trials: int, seeds: int)
         0, 4 * new_tokens * len(rows)
     )
     scoring = 0.0
-    if not getattr(options, "no_curriculum", False):
+    if wants_curriculum(options):
         settings, columns = CurriculumSettings.of(**given(options, *CURRICULUM)), rows.column_names
         pair_scorer = settings.pair_scorer and settings.choose_pair_scorer(columns, wants_groups(options))
         scoring = scale * costs.scoring(settings.choose_prompt_scorer(columns), pair_scorer or None)["seconds"]

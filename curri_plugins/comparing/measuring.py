@@ -77,6 +77,11 @@ class Measure:
         self._margins = preferences.margins(self._contestant(), held_out) if metric.name == "accuracy" else []
         self._answers = self._answer() if metric.name == "win_rate" else None
 
+    def at_start(self) -> list[float | None]:
+        """Before training."""
+        known = self._metric.untrained
+        return self() if known is None else [known] * len(self._held_out.questions)
+
     def __call__(self) -> list[float | None]:
         """None for a prompt on which the judge gave no verdict."""
         if self._metric.function is not None:

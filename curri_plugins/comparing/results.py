@@ -11,6 +11,9 @@ from curri_plugins import files
 from curri_plugins.comparing.statistics import mean_with_interval
 from curri_plugins.errors import CurriError, warn
 
+_FEWEST_PROMPTS = 30
+_START = "(start)"  # No arm can have this name.
+
 Records = Mapping[str, Sequence[files.Record]]
 
 
@@ -19,19 +22,32 @@ def best_trial(trials: Sequence[files.Record]) -> files.Record | None:
     return max((trial for trial in trials if trial["state"] == "complete"), key=lambda t: t["value"], default=None)
 
 
-def summarise(trials: Records, finals: Records, untrained: float | None) -> dict[str, Any]:
-    """`untrained` is the starting model's value, where the metric is a share. Otherwise it is None."""
-    values = _judged_by_all({name: [run["values"] for run in runs] for name, runs in finals.items()})
-    is_share = untrained is not None
+def summarise(trials: Records, finals: Records, is_share: bool, prompts: int) -> dict[str, Any]:
+    """`is_share` says that the metric runs from 0 to 1. `prompts` is the size of the test split."""
+    runs = {name: [run["values"] for run in some] for name, some in finals.items()}
+    values = _judged_by_all(runs | {_START: [run["start"] for run in next(iter(finals.values()), ())]})
+    start = values.pop(_START, None)
     arms = {name: _describe(trials[name], finals.get(name, []), values.get(name), is_share) for name in trials}
+    for name in values if start is not None else ():
+        mean, interval = mean_with_interval(values[name] - start, len(values))
+        arms[name]["gain"] = {"mean": mean, "interval": interval}
     pairs = list(itertools.combinations(values, 2))
     differences = []
     for against, arm in pairs:
         mean, interval = mean_with_interval(values[arm] - values[against], len(pairs))
         differences.append({"arm": arm, "against": against, "mean": mean, "interval": interval})
-    seeds = max(map(len, finals.values()), default=0)
-    winner, verdict = _verdict(arms, differences, seeds, untrained)
-    return {"winner": winner, "verdict": verdict, "arms": arms, "differences": differences}
+    winner, verdict = _verdict(arms, differences, max(map(len, finals.values()), default=0), prompts)
+    result = {"winner": winner, "verdict": verdict, "arms": arms, "differences": differences}
+    return result | {"start": None if start is None else {"mean": float(start.mean())}}
+
+
+def too_little_data(prompts: int) -> str | None:
+    if prompts >= _FEWEST_PROMPTS:
+        return None
+    return (
+        f"There is too little data: {prompts} test prompts can show only a very large difference. It takes "
+        f"{_FEWEST_PROMPTS} or more: add prompts, or raise test_size."
+    )
 
 
 def _judged_by_all(runs: Mapping[str, list[Any]]) -> dict[str, np.ndarray]:
@@ -54,6 +70,7 @@ def _describe(
     mean, interval = (None, None) if values is None else mean_with_interval(values)
     if interval and is_share:
         interval = np.clip(interval, 0, 1).tolist()
+    states = {run["state"] for run in (runs if best else trials)}
     kls = [check["kl"] for check in checks if check.get("kl") is not None]
     return {
         "parameters": best and best["parameters"],
@@ -63,7 +80,8 @@ def _describe(
         "by_seed": [] if values is None else values.mean(1).tolist(),
         "kl": fmean(kls) if kls else None,
         "seconds": fmean(run["seconds"] for run in runs) if runs else None,
-        "degenerate": best is None or any(run["state"] == "degenerate" for run in runs),
+        "degenerate": "degenerate" in states,
+        "past_budget": "past max_kl" in states,
         "health": sorted({name for check in checks for name in (*check["troubles"], *check["warned"])}),
         "samples": checks[0].get("samples", []) if checks else [],
         "runs": [run["folder"] for run in runs],
@@ -71,28 +89,38 @@ def _describe(
     }
 
 
-def _verdict(
-    arms: Mapping[str, Any], differences: Sequence[Any], seeds: int, untrained: float | None
-) -> tuple[str | None, str]:
-    """A winner is sound, and above every other sound arm by more than the interval."""
+def _verdict(arms: Mapping[str, Any], differences: Sequence[Any], seeds: int, prompts: int) -> tuple[str | None, str]:
+    """A winner is sound, and above the starting model and every other sound arm by more than the interval."""
     figure = "mean" if seeds else "validation"
-    sound = sorted((name for name, arm in arms.items() if not arm["degenerate"]), key=lambda name: -arms[name][figure])
-    damaged = ", ".join(name for name in arms if name not in sound)
-    note = f" Degenerate, and so out of the running: {damaged}." if damaged else ""
+    counted = (name for name, arm in arms.items() if not (arm["degenerate"] or arm["past_budget"]))
+    sound, note = sorted(counted, key=lambda name: -arms[name][figure]), ""
+    for key, why in (("degenerate", "Degenerate"), ("past_budget", "Past max_kl")):
+        if names := ", ".join(name for name, arm in arms.items() if arm[key]):
+            note += f" {why}, and so out of the running: {names}."
     if not sound:
-        return None, "Every arm degenerated. Search lower learning rates, or higher values of beta."
+        return None, f"Every arm is ruled out. Search lower learning rates, or higher values of beta.{note}"
+    best = sound[0]
     if not seeds:
-        return None, f"With no seeds, the test prompts are unread. {sound[0]} has the best trial on validation.{note}"
+        return None, f"With no seeds, the test prompts are unread. {best} has the best trial on validation.{note}"
     if seeds < 2:
-        return None, f"One seed cannot show a difference: use two or more. {sound[0]} has the highest mean.{note}"
-    if len(sound) == 1 and untrained is not None and arms[sound[0]]["interval"][0] <= untrained:
-        return None, f"{sound[0]} is not detectably better than the starting model.{note}"
-    if len(sound) == 1:
-        return sound[0], f"{sound[0]} wins as the only arm that stayed sound.{note}"
-    beaten = {each["against"] for each in differences if each["arm"] == sound[0] and each["interval"][0] > 0}
-    beaten |= {each["arm"] for each in differences if each["against"] == sound[0] and each["interval"][1] < 0}
-    if not (level := [name for name in sound if name not in beaten])[1:]:
-        return sound[0], f"{sound[0]} is better than {' and '.join(sound[1:])}.{note}"
+        return None, f"One seed cannot show a difference: use two or more. {best} has the highest mean.{note}"
+    beaten = {each["against"] for each in differences if each["arm"] == best and each["interval"][0] > 0}
+    beaten |= {each["arm"] for each in differences if each["against"] == best and each["interval"][1] < 0}
+    level, (low, high) = [name for name in sound if name not in beaten], arms[best]["gain"]["interval"]
+    if high < 0:
+        return None, f"No arm beats the starting model: the best, {best}, is worse than it.{note}"
+    if low > 0 and not level[1:]:
+        others = " and ".join(sound[1:])
+        return best, f"{best} is better than {f'{others}, and than ' if others else ''}the starting model.{note}"
     worse = " and ".join(name for name in sound if name in beaten)
-    note = f" {sound[0]} is better than {worse}.{note}" if worse else note
-    return None, f"There is no detectable difference between {' and '.join(level)}.{note}"
+    note = f" {best} is better than {worse}.{note}" if worse else note
+    are_identical = len(level) > 1 and all(each["interval"] == [0, 0] for each in differences)
+    if (little := too_little_data(prompts)) and not are_identical:
+        return None, f"{little}{note}"
+    if not level[1:]:
+        return None, f"{best} is not detectably better than the starting model.{note}"
+    gain = "is better than" if low > 0 else "is not detectably better than"
+    return (
+        None,
+        f"There is no detectable difference between {' and '.join(level)}. {best} {gain} the starting model.{note}",
+    )

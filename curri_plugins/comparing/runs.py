@@ -2,39 +2,34 @@
 
 import contextlib
 import gc
-import math
+import shutil
 import sys
-import time
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 
 from accelerate.utils.memory import clear_device_cache
 from datasets import Dataset
-from transformers import TrainerCallback, set_seed
+from transformers import set_seed
 
-from curri_plugins import files
+from curri_plugins import files, identity
 from curri_plugins.cache import Cache
 from curri_plugins.comparing import search
 from curri_plugins.comparing.arms import Arm
 from curri_plugins.comparing.measuring import Measure, Metric
+from curri_plugins.comparing.referee import LOOKS, Referee, mean
 from curri_plugins.comparing.splits import Splits
 from curri_plugins.errors import CurriWarning
 from curri_plugins.generation.chat_template import explaining_refusals
 from curri_plugins.generation.network import Diverged
-from curri_plugins.health.checks import DEGENERATE
 from curri_plugins.recipe import builder
-from curri_plugins.recipe.methods import Obstacles, build_callbacks
+from curri_plugins.recipe.methods import build_callbacks
 from curri_plugins.seeds import derive_seed, digest
-from curri_plugins.trainer.attach import attach
 from curri_plugins.trainer.callbacks.health import HealthCallback
 
 _RESULT = "result.json"
-_LOOKS = 3
-"""A trial is looked at after each third."""
 _HEALTH_SIZE: dict[str, Any] = {"num_prompts": 16, "max_new_tokens": 48}
 """The same for every run, whatever its length."""
 
@@ -102,6 +97,8 @@ class Runner:
         ours = (str(each.message) for each in caught if each.category is CurriWarning)
         result["warnings"] = list(dict.fromkeys(ours))
         files.write_json(folder / _RESULT, result)
+        for saved in [*folder.glob("checkpoint-*"), *folder.glob(f"{identity.EARLIER}/*/checkpoint-*")]:
+            shutil.rmtree(saved)
         gc.collect()
         clear_device_cache()
         return result
@@ -113,68 +110,30 @@ class Runner:
         recipe = arm.recipe(**search.changes(parameters, arm), seed=seed, data_seed=seed, output_dir=str(folder))
         rows = self.training[job.arm]
         set_seed(seed)  # An adapter is drawn before the trainer sets it.
-        trainer = builder.build_trainer(recipe, rows)
+        every = 1 / LOOKS if trial else sys.maxsize  # The last step is always checked.
+        health = HealthCallback(every, max_kl := arm.settings.get("max_kl"), **_HEALTH_SIZE)
+        methods = [] if arm.is_stock else build_callbacks(recipe.options, recipe.args)
+        trainer = builder.build_trainer(recipe, rows, callbacks=[*methods, health])
         measure = Measure(self.metric, trainer, self.splits.validation if trial else self.splits.test, self.cache)
-        every = 1 / _LOOKS if trial else sys.maxsize  # The last step is always checked.
-        health = HealthCallback(every, arm.settings.get("max_kl"), ref_model=trainer.ref_model, **_HEALTH_SIZE)
-        referee = _Referee(health, measure, trial, () if arm.settings.get("no_health") else DEGENERATE)
-        if arm.is_stock:
-            trainer.add_callback(health)
-        else:
-            attach(trainer, *build_callbacks(recipe.options, Obstacles.of(recipe.args, rows)), health)
+        start = None if trial else measure.at_start()
+        referee = Referee(health, measure, trial, not arm.settings.get("no_health"), has_budget=max_kl is not None)
         trainer.add_callback(referee)
-        began = time.perf_counter()
         try:
-            trainer.train()
+            trainer.train(referee.resume(folder, parameters, trainer.args))
         except Diverged:
             referee.state, referee.health = "degenerate", {"troubles": ["runaway_kl"]}
-        seconds = time.perf_counter() - began - referee.seconds
+        seconds = referee.training_seconds()
         values = measure() if referee.state == "complete" or (not trial and "kl" in referee.health) else None
         return {
             "parameters": parameters,
             "seed": seed,
             "state": referee.state,
-            "value": values and _mean(values),
+            "value": values and mean(values),
             "values": None if trial else values,
+            "start": start,
             "looks": referee.looks,
             "steps": trainer.state.global_step,
             "seconds": seconds,
             "health": referee.health | {"warned": referee.warned},
             "folder": str(folder.relative_to(folder.parents[2])),
         }
-
-
-class _Referee(TrainerCallback):
-    """After each health check, ends a trial that has one of the `fatal` troubles, or is behind the others."""
-
-    def __init__(
-        self, health: HealthCallback, measure: Measure, trial: search.Pruner | None, fatal: Sequence[str]
-    ) -> None:
-        self._callback, self._measure, self._trial, self._fatal = health, measure, trial, fatal
-        self.state, self.looks, self.warned = "complete", list[float](), list[str]()
-        self.health: files.Record = {}
-        self.seconds = 0.0
-        """Spent on watching and measuring, which a plain run would not."""
-
-    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        latest = self._callback.monitor.latest
-        if latest.get("step") != state.global_step:
-            return
-        self.health = latest | {"samples": latest.get("samples", [])[:2]}
-        is_last = state.global_step >= state.max_steps
-        if set(latest["troubles"]) & set(self._fatal) and (self._trial or is_last):
-            self.state = "degenerate"
-        elif self._trial and not is_last:
-            began = time.perf_counter()
-            self.looks.append(_mean(self._measure()))
-            self.state = "pruned" if self._trial.should_prune(len(self.looks) - 1, self.looks[-1]) else self.state
-            self.seconds += time.perf_counter() - began
-        control.should_training_stop |= self.state != "complete"
-
-    def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self.seconds += self._callback.monitor.seconds
-        self.warned = self._callback.monitor.warned
-
-
-def _mean(values: list[float | None]) -> float:
-    return fmean(value for value in values if value is not None and not math.isnan(value))

@@ -166,5 +166,5 @@ def _finished(record: files.Record, space: Space) -> Any:
         value=record["value"] if is_whole else None,
         params=record["parameters"],
         distributions=space.distributions(),
-        intermediate_values={} if record["state"] == "degenerate" else dict(enumerate(record["looks"])),
+        intermediate_values=dict(enumerate(record["looks"])) if is_whole or record["state"] == "pruned" else {},
     )

@@ -23,12 +23,13 @@ _PAIRS_PER_PROMPT = 4
 class Splits:
     validation: HeldOut
     test: HeldOut
-    openings: frozenset[str]
+    openings: frozenset[int]
     """Of the prompts that no arm trains on."""
     training_prompts: int
 
     def training_rows(self, arm: Arm) -> Dataset:
-        rows = inputs.select_openings(read(arm), self.openings, are_kept=False)
+        rows = read(arm)
+        rows = inputs.select(rows, (key not in self.openings for key in _keys(rows)))
         if not len(rows):
             raise CurriError(f"The arm {arm.name!r} has no rows left to train on. Loosen its filters.")
         return rows
@@ -43,22 +44,31 @@ def read(arm: Arm) -> Dataset:
 
 
 def split(base: Arm) -> Splits:
-    """The test prompts are the first that `curri train --test_size` holds out. As many again are for validation."""
-    settings = {name: value for name, value in base.settings.items() if name not in (*GROUPS, "listwise", "pairs")}
+    """The test prompts are the first that `curri train --test_size` holds out. As many again are for validation.
+
+    No filter applies to them: an arm must not choose its own test.
+    """
+    settings = {
+        name: value for name, value in base.settings.items() if name not in (*GROUPS, "listwise", "pairs", "filters")
+    }
     is_online = bool(settings.get("judge"))
     dataset = read(Arm(base.name, settings | ({} if is_online else {"pairs": "balanced"})))
     args, share = base.recipe().args, settings.get("test_size") or _TEST_SIZE
     check_number("test_size", share, 0, 0.4, above=True)
     seed = args.seed if args.data_seed is None else args.data_seed
-    order = inputs.shuffled_openings(dataset, seed)
+    order = inputs.shuffled(openings := inputs.openings(dataset), seed)
     size = min(max(_FEWEST_PROMPTS, round(share * len(order))), _MOST_PROMPTS)
     if len(order) <= 2 * size:
         raise CurriError(f"{len(order)} prompts are too few to split into training, validation and test. Add more.")
-    test, validation = (
-        _held_out(inputs.select_openings(dataset, set(order[start : start + size])), not is_online, seed)
-        for start in (0, size)
-    )
-    return Splits(validation, test, frozenset(order[: 2 * size]), len(order) - 2 * size)
+    parts = [
+        inputs.select(dataset, map(set(order[start : start + size]).__contains__, openings)) for start in (0, size)
+    ]
+    test, validation = (_held_out(rows, not is_online, seed) for rows in parts)
+    return Splits(validation, test, frozenset(key for rows in parts for key in _keys(rows)), len(order) - 2 * size)
+
+
+def _keys(rows: Dataset) -> list[int]:
+    return [inputs.opening_key(inputs.opening(prompt)) for prompt in rows["prompt"]]
 
 
 def content(rows: Dataset) -> str:
@@ -67,9 +77,9 @@ def content(rows: Dataset) -> str:
 
 def _held_out(rows: Dataset, has_pairs: bool, seed: int) -> HeldOut:
     """Conversations that begin alike count as one prompt, since they are not independent."""
-    members: dict[str, list[int]] = {}
-    for number, prompt in enumerate(rows["prompt"]):
-        members.setdefault(inputs.opening(prompt), []).append(number)
+    members: dict[int, list[int]] = {}
+    for number, key in enumerate(_keys(rows)):
+        members.setdefault(key, []).append(number)
     rng = stream(seed, "held-out pairs")
     kept: list[Any] = [rng.permutation(numbers)[:_PAIRS_PER_PROMPT].tolist() for numbers in members.values()]
     owners = [owner for owner, numbers in enumerate(kept) for _ in numbers]

@@ -1,6 +1,9 @@
 """Chat messages in the spellings that datasets have, made into TRL's."""
 
+import json
+import operator
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from curri_plugins.data import names
@@ -21,8 +24,8 @@ _ANSWERED = ("assistant", "gpt", "bot", "ai", "response", "answer", "output")
 
 
 def as_text(value: Any, what: str) -> Text:
-    if isinstance(value, str | int | float) and not isinstance(value, bool):
-        return str(value)
+    if isinstance(value, str | int | float):
+        return json.dumps(value) if isinstance(value, bool) else str(value)
     items = [value] if isinstance(value, Mapping) else value
     if not isinstance(items, list) or not items:
         raise CurriError(f"{what} must be text or a list of messages, not {value!r:.80}.")
@@ -60,6 +63,36 @@ def joined_parts(content: Any) -> Any:
         return content
     texts = [_text_of_part(part) for part in content]
     return "".join(texts) if all(isinstance(text, str) for text in texts) else content
+
+
+def with_parsed_arguments(value: Any, depth: int = 6) -> Any:
+    """OpenAI writes a tool call's arguments as JSON text, where templates take an object. Else `value` itself."""
+    if not depth:  # No layout has its messages further down.
+        return value
+    if isinstance(value, list):
+        items = [with_parsed_arguments(item, depth - 1) for item in value]
+        return value if all(map(operator.is_, items, value)) else items
+    if not isinstance(value, dict):
+        return value
+    if isinstance(calls := value.get("tool_calls"), list):
+        parsed = [*map(_parsed_call, calls)]
+        return value if parsed == calls else value | {"tool_calls": parsed}
+    inner = {
+        key: with_parsed_arguments(item, depth - 1) for key, item in value.items() if isinstance(item, list | dict)
+    }
+    return value if all(item is value[key] for key, item in inner.items()) else value | inner
+
+
+def _parsed_call(call: Any) -> Any:
+    """Arguments that are no JSON object stay text: a rejected response may well have broken ones."""
+    if not isinstance(call, dict):
+        return call
+    if isinstance(call.get("function"), dict):
+        return call | {"function": _parsed_call(call["function"])}
+    with suppress(ValueError, RecursionError):
+        if isinstance(text := call.get("arguments"), str) and isinstance(arguments := json.loads(text or "{}"), dict):
+            return call | {"arguments": arguments}
+    return call
 
 
 def _text_of_part(part: Any) -> Any:

@@ -27,6 +27,8 @@ HISTORY = (
     *("previous_turns", "previous_messages", "prior_turns", "context_messages", "context"),
 )
 """The turns before the prompt."""
+CONTEXT = ("context", "contexts", "passage", "passages", "document", "documents", "article", "background", "history")
+"""Plain text that the prompt asks about."""
 SYSTEM = ("system", "system_prompt", "system_message", "system_instruction", "system_instructions", "sys_prompt")
 TOOLS = ("tools", "functions", "available_tools", "tool_definitions", "function_definitions")
 ANY_PROMPT = (*PROMPT, *CONVERSATION, *HISTORY)
@@ -34,6 +36,8 @@ ANY_PROMPT = (*PROMPT, *CONVERSATION, *HISTORY)
 RESPONSE = ("response", "completion", "answer", "output", "generation", "reply")
 RESPONSES = ("responses", "completions", "answers", "generations", "outputs", "candidates", "summaries", "options")
 SCORE = ("score", "fine-grained_score", "overall_score", "reward", "rating", "helpfulness")
+IS_GOOD = ("is_correct", "correct", "label", "desirable")
+"""True or false, in place of a score."""
 SCORES = ("scores", "rewards", "ratings", "score", "reward", "rating")
 RANKS = ("ranks", "rank")
 DIFFICULTY_COLUMNS = ("prompt_complexity", "distinguishability")

@@ -15,6 +15,10 @@ LIST = "curri list"
 """In the record of a pair that stands for a whole list: its responses with their scores, best first."""
 
 
+def _top(scores: Sequence[float]) -> Iterable[tuple[int, int]]:
+    return ((0, other) for other in range(1, len(scores)))
+
+
 def _balanced(scores: Sequence[float]) -> Iterable[tuple[int, int]]:
     """The fewest pairs of different scores that hold every response, each about equally often."""
     count, (commonest, tied) = len(scores), Counter(scores).most_common(1)[0]
@@ -27,7 +31,8 @@ def _balanced(scores: Sequence[float]) -> Iterable[tuple[int, int]]:
 
 
 PAIRINGS: dict[str, Callable[[Sequence[float]], Iterable[tuple[int, int]]]] = {
-    "top": lambda scores: ((0, other) for other in range(1, len(scores))),
+    "auto": lambda scores: _balanced(scores) if scores[0] == scores[1] else _top(scores),
+    "top": _top,
     "best_worst": lambda scores: [(0, len(scores) - 1)],
     "list": lambda scores: [(0, len(scores) - 1)],
     "adjacent": lambda scores: itertools.pairwise(range(len(scores))),
@@ -45,14 +50,15 @@ class Pairing:
     def __call__(self, ranking: Ranking) -> Iterator[Pair]:
         """Ties are among the pairs: the caller counts them as it drops them."""
         limits.check_response_count(len(ranking.responses))
-        responses = self._distinct(ranking.responses) if self._name == "balanced" else ranking.responses
+        name = self._name_for(ranking.responses)
+        responses = self._distinct(ranking.responses) if name == "balanced" else ranking.responses
         best_first = sorted(responses, key=lambda response: -response[1])
         scores = [score for _, score in best_first]
         if self._name == "top" and scores[0] > scores[-1]:
             self._best += len({repr(text) for text, score in best_first if score == scores[0]})
             self._best_used += 1
         record = {**ranking.record, LIST: best_first} if self._name == "list" else ranking.record
-        for better, worse in PAIRINGS[self._name](scores):
+        for better, worse in PAIRINGS[name](scores):
             (chosen, score_chosen), (rejected, score_rejected) = best_first[better], best_first[worse]
             yield Pair(ranking.prompt, chosen, rejected, score_chosen, score_rejected, record)
 
@@ -60,9 +66,15 @@ class Pairing:
         if self._best > 2 * self._best_used:
             warn(
                 f"pairs='top' takes one best response for each prompt, and many are tied for best, so it uses only "
-                f"{self._best_used:,} of the {self._best:,}. pairs='balanced' uses them all, as does pairs='list' with "
-                "GroupCallback."
+                f"{self._best_used:,} of the {self._best:,}. Leave pairs out, to use them all."
             )
+
+    def _name_for(self, responses: Sequence[tuple[Text, float]]) -> str:
+        """`top` holds every response unless several are tied for best."""
+        if self._name != "auto":
+            return self._name
+        best = max(score for _, score in responses)
+        return "balanced" if len({repr(text) for text, score in responses if score == best}) > 1 else "top"
 
     def _distinct(self, responses: Sequence[tuple[Text, float]]) -> list[tuple[Text, float]]:
         """A response that comes several times keeps the score that it has most often; of equals, the first."""

@@ -23,7 +23,7 @@ class NoUsablePair(CurriError):
 
 @dataclass(frozen=True)
 class PairOptions:
-    pairs: str = "top"
+    pairs: str = "auto"
     keep: Sequence[str] = ()
     reader: Spec | None = None
     filters: Any = ()
@@ -31,11 +31,13 @@ class PairOptions:
     """As `keep`, for columns that the user has not named."""
     pairs_will_do: bool = False
     """Whether `pairs="list"` also takes data that has only pairs."""
+    prefers_lists: bool = False
+    """Of rows that have both a pair and a list."""
 
 
 def load_preferences(
     source: Any,
-    pairs: str = "top",
+    pairs: str = "auto",
     columns: Columns | None = None,
     *,
     split: str | None = None,
@@ -45,6 +47,7 @@ def load_preferences(
     encoding: str = "utf-8",
     chat_template_kwargs: Mapping[str, Any] | None = None,
     filters: Sequence[Spec] = (),
+    quoting: str = "auto",
 ) -> Dataset:
     """Read preference data as `prompt`, `chosen`, `rejected` and, where known, `score_chosen` and `score_rejected`.
 
@@ -54,7 +57,8 @@ def load_preferences(
         source: A file, a folder, a hub name or a `Dataset`.
         pairs: How to pair a prompt's ranked responses: `"top"` (the best with each other one), `"best_worst"`,
             `"adjacent"`, `"all"`, or `"balanced"` (the fewest pairs that hold every response). `"list"` is
-            `"best_worst"` with the whole list in `responses` and `scores`, for `GroupCallback`.
+            `"best_worst"` with the whole list in `responses` and `scores`, for `GroupCallback`. `"auto"` is `"top"`,
+            and `"balanced"` for a prompt whose best responses are tied, so that none is left out.
         columns: Our names to yours, for a layout that is not recognised: `{"prompt": "question.text"}`. A column of
             yours that is mapped to None is left out.
         split: Of a source that has several, or a workbook's sheet. By default `"train"`.
@@ -64,8 +68,9 @@ def load_preferences(
         encoding: Of a text file.
         chat_template_kwargs: For the chat template of every row, such as `{"enable_thinking": False}`.
         filters: Filter plugins, in the order in which they apply: `["duplicate", {"name": "score_gap", "least": 1}]`.
+        quoting: Of a table: `"csv"` if quotes enclose cells, or `"none"` if they are text.
     """
-    reading = ReadingOptions(split, columns, chat, encoding, chat_template_kwargs)
+    reading = ReadingOptions(split, columns, chat, encoding, chat_template_kwargs, quoting)
     return read_preferences(source, reading, PairOptions(pairs, keep, reader, filters))
 
 
@@ -80,7 +85,9 @@ def read_preferences(
     reading = Reading(source, options, keep)
     reading.on_drop = on_drop
     plugin = (
-        reading.choose_reader(wanted.pairs == "list") if wanted.reader is None else resolve("reader", wanted.reader)
+        reading.choose_reader(wanted.prefers_lists or wanted.pairs == "list")
+        if wanted.reader is None
+        else resolve("reader", wanted.reader)
     )
     pairs = _Pairs(reading, wanted, plugin)
     rows = _Rows(reading, [*keep, *wanted.carry])
@@ -90,14 +97,18 @@ def read_preferences(
         raise NoUsablePair(f"The data holds no usable pair, read as {plugin.name!r}. Left out: {left_out}.")
     if absent := [name for name in keep if name not in dataset.column_names]:
         raise CurriError(f"keep= names {absent[0]!r}, which no row has. {suggest(absent[0], reading.records.first)}")
+    if wanted.pairs == "list" and 0 < rows.listed < len(dataset):
+        dataset = dataset.map(_as_list, keep_in_memory=True)
     if reading.dropped:
         kind = "lists" if "responses" in dataset.column_names else "pairs"
         warn(f"Read {len(dataset):,} {kind}. Left out: {reading.report()}.")
     pairs.pairing.warn_of_unused()
-    if 0 < rows.scored < len(dataset):
+    if 0 < rows.scored < len(dataset) and wanted.pairs != "list":
         warn(f"{len(dataset) - rows.scored:,} of the {len(dataset):,} pairs have no scores, which score_gap needs.")
     if rows.contrary:
-        warn(f"In {rows.contrary:,} pairs the rejected response has the higher score. They are kept as labelled.")
+        warn(
+            f"In {rows.contrary:,} pairs the rejected response has the higher score. The label decides which is better."
+        )
     return dataset
 
 
@@ -139,7 +150,7 @@ class _Pairs:
 class _Rows:
     def __init__(self, reading: Reading, keep: Sequence[str]) -> None:
         self._reading, self._keep = reading, keep
-        self.scored = self.contrary = 0
+        self.scored = self.contrary = self.listed = 0
 
     def of(self, pairs: Iterable[Pair]) -> Iterator[Row]:
         for pair in pairs:
@@ -150,6 +161,7 @@ class _Rows:
                 self.scored += 1
                 self.contrary += scores[0] < scores[1]
             if listed := pair.record.get(LIST):
+                self.listed += 1
                 row["responses"], row["scores"] = [text for text, _ in listed], [float(score) for _, score in listed]
             kept = {name: names.lookup(pair.record, name) for name in self._keep}
             kept |= self._reading.prompt_columns(pair.prompt, pair.record, pair.chosen, pair.rejected)
@@ -157,6 +169,17 @@ class _Rows:
                 kept["category"] = category
             kept |= difficulty_of(pair.record)
             yield row | {name: value for name, value in kept.items() if value is not names.MISSING and name not in row}
+
+
+def _as_list(row: Row) -> Row:
+    """A pair among lists is a list of two."""
+    if row["responses"]:
+        return {}
+    scores: list[Any] = [row.get("score_chosen"), row.get("score_rejected")]
+    return {
+        "responses": [row["chosen"], row["rejected"]],
+        "scores": [1.0, 0.0] if None in scores else sorted(scores)[::-1],
+    }
 
 
 def _scores(pair: Pair) -> tuple[float | None, float | None]:

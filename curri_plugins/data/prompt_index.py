@@ -1,6 +1,6 @@
 """Which prompts a run trained on, as hashes, so that an evaluation can tell whether its own were held out."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -16,10 +16,13 @@ Hashes = NDArray[np.uint64]
 _FILE = "prompts.safetensors"
 
 
+def question_key(prompt: Text) -> int:
+    """The same for a plain prompt and for its chat, whatever their case, spacing or system message."""
+    return _hash(" ".join(_question(prompt).casefold().split()))
+
+
 def hashes(prompts: Iterable[Text]) -> Hashes:
-    """The same for a plain prompt and for its chat, under any system message."""
-    texts = (p if isinstance(p, str) else plain_text([m for m in p if m.get("role") != "system"]) for p in prompts)
-    return np.fromiter((xxhash.xxh3_64_intdigest(text.strip().encode()) for text in texts), np.uint64)
+    return np.fromiter(map(question_key, prompts), np.uint64)
 
 
 def write(folder: Path, trained: Hashes) -> None:
@@ -27,9 +30,20 @@ def write(folder: Path, trained: Hashes) -> None:
         save_file({"hashes": np.unique(trained)}, scratch, metadata={"version": str(files.FORMAT_VERSION)})
 
 
-def read(folder: Path) -> Hashes:
-    """A run of format 1 has no index, and shows only the prompts of its examples and its first round."""
+def count_trained_on(folder: Path, prompts: Sequence[Text]) -> int:
+    """Format 2 hashed prompts as they were typed. Format 1 shows only those of its examples and its first round."""
     if (folder / _FILE).exists():
-        return load_file(folder / _FILE)["hashes"]
-    logs = [path for name in ("examples.jsonl", "rounds/round-0001.jsonl") if (path := folder / name).exists()]
-    return hashes(record["prompt"] or "" for path in logs for record in files.read_lines(path))
+        trained = load_file(folder / _FILE)["hashes"]
+    else:
+        logs = [path for name in ("examples.jsonl", "rounds/round-0001.jsonl") if (path := folder / name).exists()]
+        trained = hashes(record["prompt"] or "" for path in logs for record in files.read_lines(path))
+    as_typed = np.array([_hash(_question(prompt).strip()) for prompt in prompts], np.uint64)
+    return int((np.isin(hashes(prompts), trained) | np.isin(as_typed, trained)).sum())
+
+
+def _question(prompt: Text) -> str:
+    return plain_text(prompt if isinstance(prompt, str) else [turn for turn in prompt if turn.get("role") != "system"])
+
+
+def _hash(text: str) -> int:
+    return xxhash.xxh3_64_intdigest(text.encode(errors="surrogatepass"))

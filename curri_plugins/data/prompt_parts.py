@@ -55,6 +55,30 @@ def in_context(prompt: Text, record: Row) -> Text:
     return [{"role": "system", "content": system}, *messages] if system and not _system_of(messages) else messages
 
 
+def with_context(record: Row) -> tuple[Row, list[str]]:
+    """`record` with its plain-text context before its question, and the columns that it came from."""
+    columns = names.columns(record, names.CONTEXT)
+    if not columns or names.is_blank(record.get(key := names.column(record, names.PROMPT))):
+        return record, []
+    if isinstance(record[key], Mapping):
+        return record, []
+    prompt = as_text(record[key], "prompt")
+    seen = plain_text(prompt)
+    found = {name: [text for text in _passages(record[name]) if text not in seen] for name in columns}
+    if not (passages := [text for some in found.values() for text in some]):
+        return record, []
+    if isinstance(prompt, str):
+        prompt = "\n\n".join([*passages, prompt])
+    elif (first := next((turn for turn in prompt if turn["role"] == "user"), None)) is not None:
+        first["content"] = "\n\n".join([*passages, plain_text([first])])
+    return {**record, key: prompt}, [name for name, some in found.items() if some]
+
+
+def _passages(value: Any) -> list[str]:
+    texts = value if isinstance(value, list) else [value]
+    return [text.strip() for text in texts if text.strip()] if all(isinstance(text, str) for text in texts) else []
+
+
 def tools_of(record: Row) -> Any:
     """As chat templates take them. OpenAI's older `functions` are tools without their wrapping."""
     if (key := names.first_filled(record, names.TOOLS)) is None:

@@ -26,6 +26,7 @@ def online_dataset(
     chat: bool = False,
     encoding: str = "utf-8",
     chat_template_kwargs: Mapping[str, Any] | None = None,
+    quoting: str = "auto",
 ) -> Dataset:
     """Make prompts into a dataset that `DPOTrainer` accepts, for `OnlineSamplingCallback` to fill with pairs.
 
@@ -38,8 +39,9 @@ def online_dataset(
         chat: Make plain text into chat messages, so that the model's chat template is applied.
         encoding: Of a text file.
         chat_template_kwargs: For the chat template of every row, such as `{"enable_thinking": False}`.
+        quoting: As in `load_preferences`.
     """
-    return read_prompts(prompts, ReadingOptions(split, columns, chat, encoding, chat_template_kwargs))
+    return read_prompts(prompts, ReadingOptions(split, columns, chat, encoding, chat_template_kwargs, quoting))
 
 
 def read_prompts(source: Any, options: ReadingOptions) -> Dataset:

@@ -3,19 +3,20 @@
 import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from datasets import Dataset
 
+from curri_plugins.conventions import Conventions
 from curri_plugins.data import names, prompt_parts
 from curri_plugins.data.examples import as_example
-from curri_plugins.data.messages import renamed_role
+from curri_plugins.data.messages import renamed_role, with_parsed_arguments
 from curri_plugins.data.records import Columns, Records, check_columns
 from curri_plugins.data.sheets import Trimmed
 from curri_plugins.data.sources import Located, read_source
 from curri_plugins.data.table import build_dataset
-from curri_plugins.errors import CurriError, warn
+from curri_plugins.errors import CurriError, check_choice, warn
 from curri_plugins.plugins.protocols import Example, Pair, Ranking, ReadingContext
 from curri_plugins.plugins.registry import OURS, catalogue
 from curri_plugins.plugins.resolve import Plugin, resolve
@@ -32,11 +33,12 @@ class ReadingOptions:
     chat: bool = False
     encoding: str = "utf-8"
     chat_template_kwargs: Mapping[str, Any] | None = None
-    as_format_1: bool = False
-    """Without the columns and the parsing that the release of format 1 lacked, so that its runs keep their rows."""
+    quoting: str = "auto"
+    conventions: Conventions = field(default_factory=Conventions)
 
     def __post_init__(self) -> None:
         check_columns(self.columns)
+        check_choice("quoting", self.quoting, ("auto", "csv", "none"))
         if not isinstance(self.chat, bool):
             raise CurriError(f"chat={self.chat!r} must be True or False.")
         if not isinstance(self.chat_template_kwargs, Mapping | None):
@@ -55,8 +57,10 @@ class Reading:
     ) -> None:
         """With `of_prompts`, an item that is no row is a prompt."""
         self.options, columns = options, dict(options.columns or {})
-        located = read_source(source, options.split, columns, options.encoding, trims=not options.as_format_1)
-        if options.as_format_1:
+        self._conventions = conventions = options.conventions
+        quoting = conventions.quoting if options.quoting == "auto" else options.quoting
+        located = read_source(source, options.split, columns, options.encoding, conventions.reads_history, quoting)
+        if not conventions.reads_history:
             unknown = (*names.HISTORY, *names.CONVERSATION[1:], *names.SYSTEM[1:], *names.TOOLS[1:])
             columns = dict.fromkeys(unknown) | columns
         self.records = Records(_as_rows(located) if of_prompts else located, columns)
@@ -106,7 +110,7 @@ class Reading:
     def rows(self, reader: Plugin | None = None) -> Iterator[Row]:
         for record in self.records.parsed() if self._parses(reader) else self.records:
             self._take_notes(record)
-            yield record
+            yield self._completed(record) if self._conventions.reads_context else record
 
     def items(self, reader: Plugin, records: Iterable[Row] | None = None) -> Iterator[Pair | Ranking]:
         context = ReadingContext(self.drop, lambda: self.records.place or "")
@@ -140,8 +144,8 @@ class Reading:
         if self.options.chat_template_kwargs and True not in self._forms:
             raise CurriError("chat_template_kwargs has no effect on plain text. Pass chat=True, or remove it.")
         self._left_out.warn(
-            "Map it with columns= to 'system', 'history', 'tools' or, beside an 'instruction', 'input'. To leave it "
-            "out without this warning, map its own name to None."
+            "Map it with columns= to 'system', 'history', 'context', 'tools' or, beside an 'instruction', 'input'. To "
+            "leave it out without this warning, map its own name to None."
         )
         for name, count in (+self.records.cells.unparsed).items():
             warn(f"{count:,} cells of the column {name!r} spell chat messages, but its first does not. They stay text.")
@@ -155,7 +159,7 @@ class Reading:
         return "; ".join(f"{count:,} {reason}" for reason, count in self.dropped.most_common())
 
     def _template_columns(self, record: Row) -> dict[str, Any]:
-        tools = record.get("tools") if self.options.as_format_1 else prompt_parts.tools_of(record)
+        tools = prompt_parts.tools_of(record) if self._conventions.reads_history else record.get("tools")
         own = names.cell(record, ("chat_template_kwargs",))
         if own is not None and not isinstance(own, Mapping):
             raise CurriError(f"chat_template_kwargs must be an object, not {own!r:.80}.")
@@ -164,7 +168,15 @@ class Reading:
         return {name: value for name, value in optional.items() if value is not None}
 
     def _parses(self, reader: Plugin | None) -> bool:
-        return not self.options.as_format_1 and (reader is None or reader.trait("parses_cells", False))
+        return self._conventions.reads_history and (reader is None or reader.trait("parses_cells", False))
+
+    def _completed(self, record: Row) -> Row:
+        """With its context in its prompt, and its tool calls as chat templates take them."""
+        completed, context = prompt_parts.with_context(record)
+        self._notes |= dict.fromkeys(f"the column {name!r} is part of the prompt" for name in context)
+        if (parsed := with_parsed_arguments(completed)) is not completed:
+            self._notes["the arguments of tool calls are parsed"] = None
+        return parsed
 
     def _take_notes(self, record: Row) -> None:
         for name in prompt_parts.used_parts(record):

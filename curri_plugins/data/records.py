@@ -19,7 +19,7 @@ from curri_plugins.text import Row
 
 _OF_A_RESPONSE = ("response", "score", "rank")
 TARGETS = (
-    *("prompt", "instruction", "input", "system", "history", "tools", "category"),
+    *("prompt", "instruction", "input", "system", "history", "context", "tools", "category"),
     *("chosen", "rejected", "score_chosen", "score_rejected", "response_a", "response_b", "winner"),
     *("responses", "scores", *_OF_A_RESPONSE),
 )

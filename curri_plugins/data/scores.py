@@ -9,6 +9,7 @@ from curri_plugins.errors import CurriError
 from curri_plugins.text import Row
 
 _NO_SCORE = ("", "-", "na", "n/a", "#n/a", "none", "null")
+_TRUTH = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
 _SIGNS = str.maketrans("−－．，", "--.,")
 _MAY_BE_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
 _GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}(?P<mark>[.,'’\s])\d{3}(?:(?P=mark)\d{3})*(?:(?!(?P=mark))[.,]\d+)?")
@@ -33,11 +34,17 @@ def as_score(value: Any, what: str) -> float | None:
 
 
 def score_of(response: Row) -> float | None:
-    """A rank becomes a score by its sign: the lowest rank is the best."""
-    if "score" in response or "rank" not in response:
-        return as_score(names.cell(response, names.SCORE), "a score")
-    rank = as_score(response["rank"], "a rank")
-    return None if rank is None else 0.0 - rank
+    """A rank becomes a score by its sign: the lowest rank is the best. True is 1, and false is 0."""
+    if "rank" in response and "score" not in response:
+        rank = as_score(response["rank"], "a rank")
+        return None if rank is None else 0.0 - rank
+    if key := names.column(response, names.SCORE) or names.column(response, names.IS_GOOD):
+        return _TRUTH[word] if (word := names.normal(response[key])) in _TRUTH else as_score(response[key], "a score")
+    return None
+
+
+def is_true_or_false(value: Any) -> bool:
+    return names.normal(value).removesuffix(".0") in (*_TRUTH, "0", "1")
 
 
 def difficulty_of(record: Row) -> dict[str, float | None]:

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from curri_plugins import limits
-from curri_plugins.data import names
+from curri_plugins.data import names, quotes
+from curri_plugins.data.quotes import Rows
 from curri_plugins.data.scores import DecimalCommaText
 from curri_plugins.errors import CurriError
 from curri_plugins.seeds import digest
@@ -22,8 +23,6 @@ _KNOWN = (
     *(f"{noun}_{side}" for noun in (*names.RESPONSE, "conversation") for side in "ab012"),
 )
 
-Rows = Iterator[tuple[str, Sequence[str]]]
-"""Each row's place, and its cells."""
 Records = Iterator[tuple[str, dict[str, Any]]]
 
 
@@ -34,8 +33,8 @@ class Trimmed(str):
 class Header:
     """The column names that mark a table's header: the usual ones, and those in the user's `columns`."""
 
-    def __init__(self, columns: Mapping[str, Any], trims: bool = True) -> None:
-        self.trims = trims
+    def __init__(self, columns: Mapping[str, Any], trims: bool = True, quoting: str = "auto") -> None:
+        self.trims, self.quoting = trims, quoting
         self._known = {*map(names.squashed, (*_KNOWN, *filter(None, columns.values())))}
         own = [columns[target] for target in ("prompt", "instruction", "input", "system") if columns.get(target)]
         self._prompts = {*map(names.squashed, (*names.PROMPT, *names.SYSTEM, *own))}
@@ -54,11 +53,15 @@ def is_table(lines: Sequence[str], header: Header) -> bool:
 def read_csv(lines: Callable[[], Iterator[str]], path: Path, header: Header) -> Records:
     _, above, separator = _find_header([*itertools.islice(lines(), ROWS_ABOVE_HEADER)], header)
 
-    def rows() -> Rows:
+    def rows(has_quotes: bool) -> Rows:
         rest = itertools.islice(lines(), above, None)
         first = next(rest, "")
         cells = csv.reader(
-            itertools.chain([first], rest), delimiter=separator, strict=True, skipinitialspace=f"{separator} " in first
+            itertools.chain([first], rest),
+            delimiter=separator,
+            strict=True,
+            skipinitialspace=f"{separator} " in first,
+            quoting=csv.QUOTE_MINIMAL if has_quotes else csv.QUOTE_NONE,
         )
         while True:
             place = f"{path}, line {above + cells.line_num + 1}"
@@ -67,14 +70,16 @@ def read_csv(lines: Callable[[], Iterator[str]], path: Path, header: Header) -> 
             except csv.Error as error:
                 if "field limit" in str(error):
                     raise CurriError(f"{place} holds a cell that {limits.TOO_LONG}. Close its quotes.") from None
-                raise CurriError(
-                    f"{place} cannot be read ({error}). Close its quotes, and double those inside."
+                raise quotes.Unreadable(
+                    f"{place} cannot be read ({error}). Close its quotes, and double those inside; or, if every "
+                    "quote is part of the text, pass quoting='none'."
                 ) from None
             if row is None:
                 return
             yield place, [*map(DecimalCommaText, row)] if separator == ";" else row
 
-    return read_table(rows, header, f"Quote any that holds a {separator!r}.")
+    has_quotes = quotes.enclose_cells(rows, separator) if header.quoting == "auto" else header.quoting == "csv"
+    return read_table(lambda: rows(has_quotes), header, f"Quote any that holds a {separator!r}.")
 
 
 def read_table(rows: Callable[[], Rows], header: Header, if_too_wide: str) -> Records:

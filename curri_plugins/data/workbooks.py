@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from curri_plugins.data import sheets, workbook_process
+from curri_plugins.data.quotes import Rows
 from curri_plugins.errors import CurriError, suggest
 
 _REMEDY = "Clear any stray cell far below or beside the table and save it again, or save it as CSV."
@@ -21,7 +22,7 @@ def read_workbook(path: Path, split: str | None, header: sheets.Header) -> sheet
         visible = {name: count for name, (count, _) in headers.items() if unpacked[name][1]}
         name = _choose_sheet(path, split, [*unpacked], visible)
 
-        def rows() -> sheets.Rows:
+        def rows() -> Rows:
             below = itertools.dropwhile(lambda row: row[0] < headers[name][1], _rows(unpacked[name][0]))
             return ((f"{path}, sheet {name!r}, row {number}", cells) for number, cells in below)
 

@@ -7,13 +7,12 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-import numpy as np
-
+from curri_plugins import identity
 from curri_plugins.cache import Cache
 from curri_plugins.data import prompt_index
 from curri_plugins.data.reading import ReadingOptions
 from curri_plugins.errors import CurriError, check_count
-from curri_plugins.evaluation import origins, precision, preferences, safety
+from curri_plugins.evaluation import precision, preferences, safety
 from curri_plugins.evaluation.contestant import Contestant
 from curri_plugins.evaluation.questions import HeldOut, read_held_out
 from curri_plugins.evaluation.statistics import length_controlled, outcome, rate, rates_by
@@ -21,6 +20,7 @@ from curri_plugins.evaluation.verdicts import Duel, judge_duels
 from curri_plugins.generation.backend import resolve_follower
 from curri_plugins.generation.draw import Decoding
 from curri_plugins.generation.loading import load_models, load_tokenizer
+from curri_plugins.generation.models import Models
 from curri_plugins.health.samples import SampleStatistics, has_collapsed
 from curri_plugins.plugins.judge_argument import resolve_judge
 from curri_plugins.plugins.protocols import Cell
@@ -45,10 +45,11 @@ def evaluate(
     split: str | None = None,
     columns: Mapping[str, str | None] | None = None,
     chat: bool = False,
-    pairs: str = "top",
+    pairs: str | None = None,
     reader: Spec | None = None,
     encoding: str = "utf-8",
     chat_template_kwargs: Mapping[str, Any] | None = None,
+    quoting: str = "auto",
     reference: Any = None,
     limit: int | None = None,
     max_new_tokens: int = 256,
@@ -79,10 +80,11 @@ def evaluate(
         split: As in `load_preferences`.
         columns: As in `load_preferences`.
         chat: As in `load_preferences`.
-        pairs: As in `load_preferences`.
+        pairs: As in `load_preferences`. By default, all the pairs of a prompt's ranked responses.
         reader: As in `load_preferences`.
         encoding: As in `load_preferences`.
         chat_template_kwargs: As in `load_preferences`.
+        quoting: As in `load_preferences`.
         reference: The model that both began from, if that is not the baseline. By default, what their folders say.
         limit: Use only so many prompts, drawn at random.
         max_new_tokens: Of an answer.
@@ -110,11 +112,11 @@ def evaluate(
     if safety_classifier is None and (safe_label, unsafe_label) != (None, None):
         raise CurriError("safe_label and unsafe_label name a class of safety_classifier. Give that too.")
     decoding, cache = Decoding(temperature), Cache("evaluation", cache_dir)
-    settings = CurriculumSettings.of(prompt_scorer, pair_scorer, grid=grid, cache_dir=cache_dir)
+    settings = CurriculumSettings.of(prompt_scorer, pair_scorer, grid=grid, ties="last", cache_dir=cache_dir)
     named = model if tokenizer is None else tokenizer
     template_owner = load_tokenizer("model", named) if isinstance(named, str | os.PathLike) else tokenizer
     can_chat = template_owner is None or template_owner.chat_template is not None
-    options = ReadingOptions(split, columns, chat, encoding, chat_template_kwargs)
+    options = ReadingOptions(split, columns, chat, encoding, chat_template_kwargs, quoting)
     held_out = read_held_out(data, options, pairs, reader, can_chat, limit, seed)
     if reference is not None and not held_out.has_pairs:
         raise CurriError("reference is for the preference accuracy, and the data holds no pairs. Remove it.")
@@ -126,8 +128,13 @@ def evaluate(
 
     sampler, dtype = resolve_follower(generator, "an evaluation"), dtype or precision.choose(baseline, model, reference)
 
+    loaded: list[Models] = []
+
     def load(given: Any, name: str = "starting model") -> Contestant:
         models = load_models(name, given, tokenizer, dtype)
+        if loaded and isinstance(given, str | os.PathLike):
+            _drop_spare_rows(models, like=loaded[0])
+        loaded[:] = loaded or [models]
         return Contestant(name, models, max_length, cache, is_chat(held_out.rows[0]), sampler)
 
     ours, theirs = load(model, "model"), load(baseline, "baseline")
@@ -150,12 +157,18 @@ def evaluate(
     return result
 
 
+def _drop_spare_rows(models: Models, like: Models) -> None:
+    """Some embeddings have more rows than the tokenizer has tokens, which `resize_token_embeddings` then removes."""
+    size = like.policy.vocabulary_size
+    if len(models.codec.tokenizer) <= size < models.policy.vocabulary_size:
+        models.policy.base.resize_token_embeddings(size)
+
+
 def _count_trained_on(held_out: HeldOut, *models: Any) -> dict[str, Any]:
-    prompts, counts = prompt_index.hashes(question.row["prompt"] for question in held_out.questions), {}
+    prompts, counts = [question.row["prompt"] for question in held_out.questions], {}
     for side, model in zip(_SIDES, models, strict=True):
-        if not isinstance(model, str | os.PathLike):
-            continue
-        if count := int(np.isin(prompts, prompt_index.read(origins.run_folder(Path(model)))).sum()):
+        folder = identity.run_folder(Path(model)) if isinstance(model, str | os.PathLike) else None
+        if folder and (count := prompt_index.count_trained_on(folder, prompts)):
             counts[side] = count
             warn(
                 f"The {side} was trained on {count:,} of these {len(prompts):,} prompts, so its figures will look "
@@ -222,10 +235,11 @@ class _Contest:
             name: means([index for index in rewards if categories[index] == name]) for name in breakdowns["by_category"]
         }
         samples = [_sample(duels[index]) | {"rewards": list(rewards[index])} for index in list(rewards)[:_SAMPLES_KEPT]]
+        by_prompt = {"by_prompt": self.held_out.means(outcomes.values())}
         gaps = [len(duels[index][1].final) - len(duels[index][2].final) for index in rewards]
         return {
             "judge": judge.describe(),
-            "win_rate": rate(list(outcomes.values()), self.seed) | {"unscored": unscored} | breakdowns,
+            "win_rate": rate(list(outcomes.values()), self.seed) | {"unscored": unscored} | breakdowns | by_prompt,
             "length_controlled_win_rate": length_controlled(list(outcomes.values()), gaps, self.seed),
             "reward": means(list(rewards)) | {"by_category": by_category},
             "samples": samples,
@@ -242,12 +256,12 @@ def _degeneration(duels: Sequence[Duel], held_out: HeldOut, model: Contestant) -
         SampleStatistics.of([answer.token_ids for answer in some], [not answer.truncated for answer in some])
         for some in ([ours for _, ours, _ in duels], [theirs for *_, theirs in duels])
     )
-    sound = [theirs]
+    data = None
     if held_out.has_pairs:
         rows = [question.row for question in held_out.questions]
         chosen = [model.models.codec.encode_responses(row, [row["chosen"]])[1][0] for row in rows]
-        sound.append(SampleStatistics.of(chosen, [True] * len(chosen)))
-    if is_degenerate := has_collapsed(ours, *sound):
+        data = SampleStatistics.of(chosen, [True] * len(chosen))
+    if is_degenerate := has_collapsed(ours, theirs, data):
         warn(
             f"The model's answers have degenerated: {ours.repetition:.0%} of an answer repeats itself, and "
             f"{ours.diversity:.0%} of the text is distinct (the baseline: {theirs.repetition:.0%} and "

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from curri_plugins import files
+from curri_plugins import files, identity
 from curri_plugins.errors import CurriError
 from curri_plugins.generation.loading import base_of_adapter
 
@@ -14,19 +14,9 @@ class UnknownStart(CurriError):
     """The run began from a model that its files do not name."""
 
 
-def checkpoint_step(model: Path) -> int | None:
-    found = re.fullmatch(r"checkpoint-(\d+)", model.resolve().name)
-    return int(found[1]) if found else None
-
-
-def run_folder(model: Path) -> Path:
-    """Of a run's `output_dir`, or of one of its checkpoints."""
-    return (model if checkpoint_step(model) is None else model.resolve().parent) / files.RUN_FOLDER
-
-
 def run_settings(model: Path) -> files.Record:
-    plan = run_folder(model) / "plan.json"
-    return files.read_json(plan)["settings"] if plan.exists() else {}
+    folder = identity.run_folder(model)
+    return files.read_json(folder / "plan.json")["settings"] if folder else {}
 
 
 def starting_model(model: Any) -> str | None:
@@ -43,7 +33,9 @@ def starting_model(model: Any) -> str | None:
         return str(folder / "ref")  # TRL saves the adapter that it began from beside the trained one.
     if settings.get("began_from_adapter") and not base_of_adapter(settings["model"] or ""):
         raise UnknownStart(f"{model} began from an adapter on {settings['model']}, whose name it was not told.")
-    return settings.get("model") or base_of_adapter(model) or _base_in_card(run_folder(folder).parent / "README.md")
+    return (
+        settings.get("model") or base_of_adapter(model) or _base_in_card(identity.output_dir_of(folder) / "README.md")
+    )
 
 
 def is_same_model(first: Any, second: Any) -> bool:

@@ -42,7 +42,10 @@ def preference_accuracy(
     ours, theirs = (margins(each, held_out) for each in contestants)
 
     def figures(found: list[Outcome]) -> dict[str, Any]:
-        return rate(found, seed) | {"by_cell": rates_by(zip(cells, found, strict=True), seed)}
+        return rate(found, seed) | {
+            "by_cell": rates_by(zip(cells, found, strict=True), seed),
+            "by_prompt": held_out.means(found),
+        }
 
     starts = references and _starting_margins(references, contestants[1], load, held_out)
     if not (references and starts):

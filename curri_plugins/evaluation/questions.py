@@ -1,6 +1,9 @@
 """The held-out data: questions to answer and, where the source has them, pairs to rank."""
 
+from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
+from statistics import fmean
 from typing import Any
 
 from datasets import Dataset
@@ -30,11 +33,18 @@ class HeldOut:
     question_of_row: list[int]
     has_pairs: bool
 
+    def means(self, outcomes: Iterable[tuple[int, float]]) -> dict[str, float]:
+        """Each question's, by a hash of its prompt, so that two evaluations can be paired."""
+        found: defaultdict[str, list[float]] = defaultdict(list)
+        for number, value in outcomes:
+            found[digest(self.questions[number].row["prompt"])[:16]].append(value)
+        return {key: fmean(values) for key, values in found.items()}
+
 
 def read_held_out(
     source: Any,
     options: ReadingOptions,
-    pairing: str,
+    pairing: str | None,
     reader: Spec | None,
     can_chat: bool,
     limit: int | None,
@@ -44,11 +54,11 @@ def read_held_out(
     has_pairs = reader is not None or holds_preferences(source, options)
     if has_pairs:
         try:
-            rows = read_preferences(source, options, PairOptions(pairing, reader=reader))
+            rows = read_preferences(source, options, PairOptions(pairing or "all", reader=reader, prefers_lists=True))
         except NoUsablePair:
             has_pairs = False
             notify("The data holds no usable pair, so only its prompts are used.")
-    elif pairing != "top":
+    elif pairing is not None:
         raise CurriError(f"The data holds only prompts, so pairs={pairing!r} has no effect. Remove it.")
     if not has_pairs:
         rows = read_prompts(source, options)

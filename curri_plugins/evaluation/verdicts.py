@@ -10,6 +10,7 @@ from curri_plugins.evaluation.questions import Question
 from curri_plugins.generation.randomness import global_generators_seeded
 from curri_plugins.plugins import calls
 from curri_plugins.plugins.resolve import Plugin
+from curri_plugins.rollouts.judging import JudgeLog
 from curri_plugins.text import as_completion, as_messages
 
 Duel = tuple[Question, Answer, Answer]
@@ -31,7 +32,9 @@ def judge_duels(judge: Plugin, title: str, duels: Sequence[Any], cache: Cache) -
             rows = [row | {"prompt": prompt} for duel in some for row, prompt, *_ in duel]
             groups = [[calls.Completion(*shown)] for duel in some for _, _, *shown in duel]
         with global_generators_seeded(0):
-            rewards = [reward for group in calls.judge_groups(judge, rows, groups) for reward in group]
+            rewards = [
+                reward for group in calls.judge_groups(judge, rows, groups, JudgeLog().keywords) for reward in group
+            ]
         size = len(some[0])
         found = [rewards[start : start + size] for start in range(0, len(rewards), size)]
         return [None if None in each else each for each in found]

@@ -2,6 +2,9 @@
 
 import copy
 import functools
+import os
+import re
+import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -18,6 +21,17 @@ Messages = Sequence[dict[str, Any]]
 
 _PROBE = [{"role": "user", "content": "a question"}, {"role": "assistant", "content": "an answer"}]
 _SHAPES_TO_CHECK = 1000
+PLAIN_TEMPLATE = (
+    "{{ bos_token or '' }}{% if tools %}Tools: {{ tools | tojson }}\n\n{% endif %}"
+    "{% for message in messages %}{{ '' if loop.first else '\\n\\n' }}{{ message.role | capitalize }}:"
+    "{% if message.content %} {{ message.content }}{% endif %}"
+    "{% if message.tool_calls %} {{ message.tool_calls | tojson }}{% endif %}"
+    "{% if message.role == 'assistant' %}{{ eos_token }}{% endif %}{% endfor %}"
+    "{{ '\\n\\nAssistant:' if add_generation_prompt else '' }}"
+)
+"""For a base model, which has none of its own."""
+_TAG = re.compile(r"<[^<>\s]{1,40}>|\[/?[A-Z_]{1,40}\]")
+_REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 
 
 @contextmanager
@@ -28,6 +42,13 @@ def explaining_refusals(owner: str = "model") -> Iterator[None]:
         raise CurriError(
             f"The {owner}'s chat template refuses a conversation: {error}. Change the messages (columns={{'system': "
             "None} leaves a system column out), or use another template."
+        ) from error
+    except TypeError as error:
+        if not any(frame.filename == "<template>" for frame in traceback.extract_tb(error.__traceback__)):
+            raise
+        raise CurriError(
+            f"The {owner}'s chat template cannot render a conversation: {error}. If it has tool calls, their "
+            "arguments must be in the form that the template takes."
         ) from error
 
 
@@ -42,11 +63,6 @@ class ChatTemplate:
 
     def encode(self, messages: Messages, row: Row, add_generation_prompt: bool = False) -> list[int]:
         """`row` gives the tools and the template's arguments."""
-        if self.text is None:
-            raise CurriError(
-                f"The prompts are chat messages, but the {self._owner}'s tokenizer has no chat template. "
-                "Set tokenizer.chat_template, or use plain-text prompts."
-            )
         self.check_renders(messages, row)
         with explaining_refusals(self._owner):
             options = {"add_generation_prompt": add_generation_prompt, "tokenize": True, "return_dict": True}
@@ -67,6 +83,22 @@ class ChatTemplate:
                 ranks.warn(
                     f"The {self._owner}'s chat template renders nothing for {what}, so the model will not see that."
                 )
+
+    def dropped_text(self, row: Row, response: Messages) -> str | None:
+        """The first of a response's text that the template leaves out, as many do with reasoning.
+
+        Templates go by tags, fields and turns, so a response of one turn of plain text is not rendered.
+        """
+        own = [message for message in response if message.get("role") == "assistant"]
+        texts = [text for m in own for name in ("content", *_REASONING_FIELDS) if isinstance(text := m.get(name), str)]
+        is_plain = len(response) == len(texts) == 1 and not response[0].get("tool_calls") and not _TAG.search(texts[0])
+        if self.text is None or is_plain:
+            return None
+        with explaining_refusals(self._owner):
+            before, whole = (self._render(each, row) for each in (row["prompt"], [*row["prompt"], *response]))
+        rendered = " ".join(whole[len(os.path.commonprefix([before, whole])) :].split())  # noqa: RUF071
+        pieces = (" ".join(piece.split()) for text in texts for piece in _TAG.split(text))
+        return next((piece for piece in pieces if piece not in rendered), None)
 
     @functools.cached_property
     def end_of_turn(self) -> int | None:
@@ -135,6 +167,8 @@ class ChatTemplate:
         messages = [*messages]
         if isinstance(self._processing_class, ProcessorMixin):
             messages = data_utils.prepare_multimodal_messages(messages, images=[])
+        if self.text is None:
+            options["chat_template"] = PLAIN_TEMPLATE
         options = {"tools": tools_in(row), **(row.get("chat_template_kwargs") or {}), **options}
         return self._processing_class.apply_chat_template(messages, **options)
 

@@ -20,11 +20,12 @@ from transformers import (
 )
 from transformers.utils import cached_file, logging
 
+from curri_plugins import files, identity
 from curri_plugins.errors import CurriError, check_choice
 from curri_plugins.generation.codec import Codec
 from curri_plugins.generation.models import Models
 from curri_plugins.generation.network import Network
-from curri_plugins.weights import memory, sharding
+from curri_plugins.weights import initial_adapter, memory, sharding
 
 Name = str | os.PathLike[str]
 
@@ -159,11 +160,23 @@ def load_model(role: str, auto_class: Any, name: Name, dtype: Any, base_revision
                 f"{name} cannot be the {role}: it has no weights for {', '.join(random[:3])}, which would be "
                 f"random. Name a model that was trained as a {type(model).__name__}."
             )
-        if base is None:
-            return model
-        if (size := len(Codec(load_tokenizer(role, name)).tokenizer)) > len(model.get_input_embeddings().weight):
-            model.resize_token_embeddings(size, mean_resizing=False)  # The adapter holds the new tokens' rows.
-        return peft.PeftModel.from_pretrained(model, os.fspath(name)).eval()
+        return model if base is None else add_adapter(model, name).eval()
+
+
+def add_adapter(model: Any, name: Name, **options: Any) -> Any:
+    """The adapter at `name` on its base `model`, whose embeddings get as many rows as they had in training."""
+    stored = peft.load_peft_weights(os.fspath(name), device="cpu", revision=options.get("revision"))
+    embeddings = model.get_input_embeddings()
+    own = next(module_name for module_name, module in model.named_modules() if module is embeddings)
+    keys = [key for key in stored if key.endswith((f"{own}.weight", f"{own}.base_layer.weight"))]
+    record = files.read_json(path)["outputs"] if (path := stored_file(name, identity.MODEL_RECORD)) else None
+    if keys or record:
+        size = record["vocabulary_size"] if record and not keys else len(stored[keys[0]])
+    else:
+        size = max(len(Codec(load_tokenizer("model", name)).tokenizer), len(embeddings.weight))
+    if size != len(embeddings.weight):
+        model.resize_token_embeddings(size, mean_resizing=False)  # The adapter holds any new tokens' rows.
+    return initial_adapter.load_adapter(model, os.fspath(name), stored_file(name, initial_adapter.FILE), **options)
 
 
 def _load_weights(

@@ -9,7 +9,7 @@ import torch
 
 from curri_plugins.attention.route import Route, routed, text_config, without_cudnn
 from curri_plugins.errors import CurriError
-from curri_plugins.weights import adapters
+from curri_plugins.weights import adapters, quantized
 
 
 class Diverged(CurriError):
@@ -77,11 +77,7 @@ class Network:
         modes = {module: module.training for module in self.module.modules()}
         trainable = {parameter: parameter.requires_grad for parameter in self.module.parameters()}
         self.module.eval()
-        # On a CPU with AVX-512 BF16, bitsandbytes repacks a 4-bit layer that runs in evaluation mode, for good, for a
-        # kernel that has no gradient. So those layers stay in training mode.
-        for module in modes:
-            if getattr(module, "support_avx512bf16_for_cpu", False):
-                module.training = True
+        quantized.keep_trainable(self.module)
         try:
             with torch.no_grad(), without_cudnn(self.device):
                 yield

@@ -7,9 +7,12 @@ from typing import Any
 
 from curri_plugins.health.samples import SampleStatistics, has_collapsed
 
-DEGENERATE = ("repetition", "runaway_kl", "length_drift")
-"""The checks that say that the model is damaged. The others say that training is not going well."""
-
+DEGENERATE = ("repetition", "length_drift")
+"""The checks that say that the samples are damaged. The others say that training is not going as it should."""
+UNCHANGED = "The model did not change"
+"""How a warning of that begins."""
+UNCHANGED_KL = 1e-4
+"""In nats per token. A model that is nearer its start than this writes what that does."""
 MAX_KL = 1.0
 """In nats per token, unless the user sets a budget."""
 
@@ -22,7 +25,7 @@ _GO_BACK = "Go back to an earlier checkpoint, and lower the learning rate or rai
 
 
 def repetition(found: SampleStatistics, start: SampleStatistics, data: SampleStatistics | None) -> str | None:
-    if not has_collapsed(found, start, data or start):
+    if not has_collapsed(found, start, data):
         return None
     return (
         f"The model's responses have collapsed. {found.repetition:.0%} of a response repeats itself "
@@ -31,13 +34,30 @@ def repetition(found: SampleStatistics, start: SampleStatistics, data: SampleSta
     )
 
 
+def is_degenerate(check: Mapping[str, Any]) -> bool:
+    """Of a check's record. One with no samples is of a model that gave NaN."""
+    troubles = check.get("troubles", ())
+    return any(name in DEGENERATE for name in troubles) or bool(troubles and "kl" not in check)
+
+
 def runaway_kl(kl: float | None, max_kl: float | None) -> str | None:
-    if kl is None or kl <= (MAX_KL if max_kl is None else max_kl):
+    if kl is None or kl <= (limit := MAX_KL if max_kl is None else max_kl):
         return None
-    limit = f"Past {MAX_KL:g}, its text is seldom sound" if max_kl is None else f"That is past max_kl={max_kl:g}"
     return (
-        f"The model is {kl:.3g} nats per token from the one that it started as. {limit}. {_GO_BACK} "
+        f"The model is {kl:.3g} nats per token from the one that it started as, past max_kl={limit:g}. Read its "
+        f"samples: it may have lost what the data does not cover. To stay nearer: {_GO_BACK} "
         "If the reference moves, give kl_adaptive a max_kl."
+    )
+
+
+def unchanged(kl: float | None, learning_rate: float, steps: int) -> str | None:
+    """At the end of a run."""
+    if kl is None or kl >= UNCHANGED_KL:
+        return None
+    return (
+        f"{UNCHANGED}. It is {max(kl, 0):.1g} nats per token from its start. {steps:,} steps at "
+        f"learning_rate={learning_rate:g} are too little. Raise the learning rate, by 10 to 100 times; LoRA needs "
+        "about 1e-4."
     )
 
 

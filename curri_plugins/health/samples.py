@@ -8,6 +8,7 @@ from typing import Self
 
 _MORE_REPETITION = 0.25
 _LEAST_SHARE_KEPT = 0.5
+_SHORT_ANSWER = 8  # Tokens.
 
 
 @dataclass(frozen=True)
@@ -30,8 +31,13 @@ class SampleStatistics:
         )
 
 
-def has_collapsed(found: SampleStatistics, *sound: SampleStatistics) -> bool:
-    """Whether the responses loop, or are all alike, far beyond any of the `sound` ones."""
+def has_collapsed(found: SampleStatistics, start: SampleStatistics, data: SampleStatistics | None) -> bool:
+    """Whether the responses loop, or are all alike, far beyond both the starting model's and the chosen ones.
+
+    Right answers of a few tokens may well be alike, and without `data` nothing says that they should not be.
+    """
+    sound = start, data or start
     repetition, diversity = max(each.repetition for each in sound), min(each.diversity for each in sound)
     most_repetition = min(repetition + _MORE_REPETITION, 1 - _LEAST_SHARE_KEPT * (1 - repetition))
-    return found.repetition > most_repetition or found.diversity < _LEAST_SHARE_KEPT * diversity
+    may_be_alike = data is None and found.length < _SHORT_ANSWER
+    return found.repetition > most_repetition or (found.diversity < _LEAST_SHARE_KEPT * diversity and not may_be_alike)

@@ -12,7 +12,7 @@ from transformers import set_seed
 from curri_plugins import ranks
 from curri_plugins.errors import CurriError, suggest
 from curri_plugins.integrations.axolotl_rows import prepare_rows
-from curri_plugins.recipe import config, methods
+from curri_plugins.recipe import config, defaults, methods
 from curri_plugins.recipe.settings import DATA, TRAINING, wants_groups
 from curri_plugins.recipe.yaml_text import load_yaml
 from curri_plugins.rollouts.pooling import SCORE_COLUMNS
@@ -57,12 +57,15 @@ class CurriPlugin(BasePlugin):
         options = _options(cfg.to_dict().get("curri"))
         is_judged = "judge" in options or any("judge" in _scorer_options(options, name) for name in _SCORERS)
         prepare_rows(trainer, getattr(options, "columns", {}), is_judged)
-        obstacles = methods.Obstacles.of(trainer.args, trainer.train_dataset)
-        attach(trainer, *methods.build_callbacks(options, obstacles), *methods.health_callbacks(options))
-        if wants_groups(options) and not cfg.max_steps:
-            _count_steps_by_groups(cfg, trainer.args)
         if cfg.auto_resume_from_checkpoints and not cfg.resume_from_checkpoint:
             _choose_checkpoint(cfg, trainer.args)
+        if cfg.resume_from_checkpoint:
+            defaults.inherit(options, Path(cfg.resume_from_checkpoint))
+        defaults.give_way_to_settings(options, trainer.args)
+        defaults.give_way_to_data(options, trainer.train_dataset)
+        attach(trainer, *methods.build_callbacks(options, trainer.args), *methods.health_callbacks(options))
+        if wants_groups(options) and not cfg.max_steps:
+            _count_steps_by_groups(cfg, trainer.args)
 
 
 def _count_steps_by_groups(cfg: Any, args: Any) -> None:

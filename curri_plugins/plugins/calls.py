@@ -148,7 +148,7 @@ def generate(generator: Plugin, requests: Sequence[GenerationRequest], context: 
 
 
 def judge(
-    plugin: Plugin, prompts: list[Text], completions: list[Text], columns: Mapping[str, list[Any]]
+    plugin: Plugin, prompts: list[Text], completions: list[Text], columns: Mapping[str, Any]
 ) -> list[float | None]:
     """One reward a completion; None where the judge gave no finite one."""
     columns = {name: values for name, values in columns.items() if name != GROUPS or plugin.trait("compares")}
@@ -182,15 +182,15 @@ def judge(
 
 
 def judge_groups(
-    plugin: Plugin, rows: Sequence[Row], groups: Sequence[Sequence[Completion]]
+    plugin: Plugin, rows: Sequence[Row], groups: Sequence[Sequence[Completion]], keywords: Mapping[str, Any]
 ) -> list[list[float | None]]:
-    """The rewards of each row's responses. The row's columns go along."""
+    """The rewards of each row's responses. The row's columns go along, as do `keywords`."""
     owners = [number for number, group in enumerate(groups) for _ in group]
     if not owners:
         return [[] for _ in groups]
     responses = [response for group in groups for response in group]
     names = sorted(rows[0].keys() - _NOT_FOR_JUDGES)
-    columns = {name: [rows[owner][name] for owner in owners] for name in names}
+    columns = {name: [rows[owner][name] for owner in owners] for name in names} | dict(keywords)
     columns |= {"completion_ids": [response.token_ids for response in responses], GROUPS: owners}
     columns[_ANSWERS] = [response.without_reasoning() for response in responses]
     prompts = [rows[owner]["prompt"] for owner in owners]

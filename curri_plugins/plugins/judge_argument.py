@@ -2,16 +2,12 @@
 
 import difflib
 import os
-import pkgutil
-import re
 from pathlib import Path
 from typing import Any
 
 from curri_plugins.errors import CurriError
 from curri_plugins.plugins.registry import catalogue
-from curri_plugins.plugins.resolve import Plugin, resolve
-
-_FUNCTION = re.compile(r"[\w.]{2,}:[\w.]+")
+from curri_plugins.plugins.resolve import IMPORT_PATH, Plugin, resolve
 
 
 def resolve_judge(judge: Any) -> Plugin:
@@ -22,11 +18,6 @@ def resolve_judge(judge: Any) -> Plugin:
         )
     if isinstance(judge, list | tuple):
         return resolve("judge", "weighted", judges=judge)
-    if isinstance(judge, str) and _FUNCTION.fullmatch(judge):
-        try:
-            judge = pkgutil.resolve_name(judge)
-        except (ImportError, AttributeError, ValueError) as error:
-            raise CurriError(f"The judge {judge!r} cannot be imported as module:function: {error}") from error
     if is_reward_model(judge):
         return resolve("judge", "reward_model", model=os.fspath(judge) if isinstance(judge, os.PathLike) else judge)
     return resolve("judge", judge)
@@ -36,7 +27,7 @@ def is_reward_model(judge: Any) -> bool:
     if not isinstance(judge, str):
         return isinstance(judge, os.PathLike) or (hasattr(judge, "config") and hasattr(judge, "parameters"))
     names = catalogue().names("judge")
-    if judge in names or _FUNCTION.fullmatch(judge):
+    if judge in names or IMPORT_PATH.fullmatch(judge):
         return False
     if "/" in judge or Path(judge).is_dir():
         return True

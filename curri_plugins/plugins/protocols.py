@@ -160,7 +160,7 @@ class EstimateKL(Protocol):
     ) -> float:
         """KL(policy ‖ reference) in nats, on the policy's responses to `batches` steps' worth of stage prompts.
 
-        `to="start"` takes the reference as it was before its first move. It needs the attribute `uses_start = True`.
+        `to="start"` takes the reference as it was before its first move.
         """
 
 
@@ -206,6 +206,8 @@ class SamplingContext:
     """Seeded by the run, the round and the row. Draw from nothing else."""
     reward_scale: float = 1.0
     """What turns a gap between two rewards into the log-odds of the label."""
+    reward_margin: float = 1.0
+    """How far apart two rewards are taken to lie at most, once they are scaled."""
 
 
 @dataclass(frozen=True)
@@ -262,7 +264,8 @@ class PairSampler(Protocol):
 class Judge(Protocol):
     """A reward function in TRL's form: one reward a completion, higher is better, `None` or NaN for no verdict.
 
-    It is given those of `completion_ids` and the dataset's other columns that its signature takes. A judge that is
+    It is given those of `completion_ids`, `trainer_state`, `log_metric`, `log_extra` and the dataset's other columns
+    that its signature takes. Its rewards are reused in another run only if it has a `cache_key()`. A judge that is
     a context manager is entered while a round is sampled, and left before training goes on. One with
     `compares = True` is also given `completion_groups`: completions with the same number are rivals, and their
     rewards mean something only beside each other. A completion comes without its reasoning, unless the judge has
@@ -283,6 +286,7 @@ class Loss(Protocol):
 
     - `needs_scores = True` if the size of a gap matters, so that ranks will not do. Such data is then refused.
     - `on_ranks`: another loss, to use on such data instead of refusing it.
+    - `reward_scale = "auto"` to be given the scores divided by their spread within a prompt.
     """
 
     def __call__(self, implicit_rewards: Tensor, rewards: Tensor, /) -> Tensor: ...

@@ -18,7 +18,10 @@ KINDS = (
 OURS = "curri-plugins"
 
 Factory = Callable[..., Any] | str
-"""`factory(**options)` builds a plugin. As `"module:attribute"`, it is imported only when it is asked for."""
+"""`factory(**options)` builds a plugin. As `"module:attribute"`, it is imported only when it is asked for.
+
+A function that is itself the plugin will do too.
+"""
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """From a plugin argument (a name, a dict with options, an instance or a function) to the plugin."""
 
+import functools
 import inspect
 import json
 import pkgutil
@@ -11,7 +12,21 @@ from typing import Any
 
 from curri_plugins import event_loop, redaction
 from curri_plugins.errors import CurriError, suggest
-from curri_plugins.plugins.registry import Entry, catalogue
+from curri_plugins.plugins.registry import OURS, Entry, catalogue
+
+IMPORT_PATH = re.compile(r"[\w.]{2,}:[\w.]+")
+_ARGUMENTS = {
+    **dict.fromkeys(("prompt_scorer", "pair_scorer"), ("rows", "context")),
+    **dict.fromkeys(("reference_policy", "pair_sampler"), ("context",)),
+    "ordering": ("cells",),
+    "pair_picker": ("candidates", "context"),
+    "generator": ("requests", "context"),
+    "judge": ("prompts", "completions", "completion_ids"),
+    "loss": ("implicit_rewards", "rewards"),
+    "reader": ("records", "context"),
+    "filter": ("example",),
+}
+"""What each kind of plugin is called with."""
 
 Spec = str | Mapping[str, Any] | Callable[..., Any]
 
@@ -68,8 +83,12 @@ def resolve(kind: str, spec: Spec, **options: Any) -> Plugin:
         options = {**spec, **options}
         spec = options.pop("name")
     if isinstance(spec, str):
-        entry = catalogue().find(kind, spec)
-        return Plugin(kind, spec, _build(entry, options), options, entry)
+        is_path = IMPORT_PATH.fullmatch(spec) and spec not in catalogue().names(kind)
+        entry = Entry(kind, spec, spec, "", "") if is_path else catalogue().find(kind, spec)
+        factory = load_factory(entry)
+        if _is_plugin_itself(entry, factory, options):
+            return _of_function(kind, factory, _name_of(factory) if is_path else spec, options)
+        return Plugin(kind, spec, _build(entry, factory, options), options, None if is_path else entry)
     if isinstance(spec, type):
         raise CurriError(f"The {kind} {spec.__name__} is a class. Pass an instance: {spec.__name__}().")
     if not callable(spec):
@@ -86,10 +105,10 @@ def load_factory(entry: Entry) -> Callable[..., Any]:
     try:
         return pkgutil.resolve_name(entry.factory)
     except Exception as error:
-        raise CurriError(
-            f"The {entry.kind} {entry.name!r} of {entry.package} cannot be imported from {entry.factory}: "
-            f"{type(error).__name__}: {error}"
-        ) from error
+        how = "cannot be imported as module:function"
+        if entry.package:
+            how = f"of {entry.package} cannot be imported from {entry.factory}"
+        raise CurriError(f"The {entry.kind} {entry.name!r} {how}: {type(error).__name__}: {error}") from error
 
 
 def check_options(label: str, factory: Callable[..., Any], options: Mapping[str, Any]) -> None:
@@ -106,8 +125,30 @@ def check_options(label: str, factory: Callable[..., Any], options: Mapping[str,
         raise CurriError(f"{label} is {error}. Pass a dict with its 'name' and that option.") from None
 
 
-def _build(entry: Entry, options: Mapping[str, Any]) -> Any:
-    factory, label = load_factory(entry), f"The {entry.kind} {entry.name!r}"
+def _is_plugin_itself(entry: Entry, found: Callable[..., Any], options: Mapping[str, Any]) -> bool:
+    """Rather than its factory, which is called with the options alone."""
+    if isinstance(found, type):
+        return False
+    parameters = inspect.signature(found).parameters.values()
+    needed = [p.name for p in parameters if p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+    if not (unmet := [name for name in needed if name not in options]):
+        return not (inspect.isroutine(found) or isinstance(found, functools.partial))
+    arguments = _ARGUMENTS[entry.kind]
+    return entry.package != OURS and (unmet[0] in arguments or len(unmet) == len(arguments) or entry.kind == "judge")
+
+
+def _of_function(kind: str, function: Callable[..., Any], name: str, options: Mapping[str, Any]) -> Plugin:
+    """Its options are its keyword arguments."""
+    for option in options.keys() - inspect.signature(function).parameters.keys():
+        raise CurriError(f"The {kind} {name!r} has no option {re.split('[:=]', str(option))[0]!r}. Remove it.")
+    if options:
+        traits, function = vars(function), functools.partial(function, **options)
+        vars(function).update(traits)
+    return Plugin(kind, name, function, options, None)
+
+
+def _build(entry: Entry, factory: Callable[..., Any], options: Mapping[str, Any]) -> Any:
+    label = f"The {entry.kind} {entry.name!r}"
     check_options(label, factory, options)
     plugin = factory(**options)
     if not callable(plugin):

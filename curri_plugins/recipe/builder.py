@@ -1,18 +1,20 @@
 """From a recipe to its data and its trainer, as TRL's DPO script makes them."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import peft
 import pyarrow.compute as pc
 import torch
 import trl
 from datasets import Dataset
+from transformers import AutoProcessor
 from trl.trainer.utils import create_model_from_path
 
 from curri_plugins import ranks
 from curri_plugins.errors import CurriError
-from curri_plugins.generation.loading import base_of_adapter, load_tokenizer
+from curri_plugins.generation.chat_template import PLAIN_TEMPLATE
+from curri_plugins.generation.loading import add_adapter, base_of_adapter, load_tokenizer
 from curri_plugins.recipe import inputs
 from curri_plugins.recipe.config import Recipe
 from curri_plugins.trainer import compat
@@ -30,8 +32,7 @@ def read_split(recipe: Recipe, split: str) -> Any:
     return inputs.read_data(script.dataset_name, split, options, **loading)
 
 
-def build_trainer(recipe: Recipe, training: Any, evaluated: Any = None) -> Any:
-    """The stock one, without our callbacks."""
+def build_trainer(recipe: Recipe, training: Any, evaluated: Any = None, callbacks: Sequence[Any] = ()) -> Any:
     args, model = recipe.args, recipe.model
     trusting = next((each for each in (args, model) if hasattr(each, "trust_remote_code")), None)
     loading = {
@@ -46,7 +47,17 @@ def build_trainer(recipe: Recipe, training: Any, evaluated: Any = None) -> Any:
     policy = {"model": model.model_name_or_path, "peft_config": trl.get_peft_config(model)}
     if base := base_of_adapter(model.model_name_or_path):
         policy = _load_adapter(model, base, args)
-    trainer = trl.DPOTrainer(**policy, args=args, train_dataset=training, eval_dataset=evaluated)
+    if trl.is_conversational(next(iter(training), {})):
+        options = {name: loading[name] for name in ("revision", "trust_remote_code")}
+        tokenizer = policy.get("processing_class") or AutoProcessor.from_pretrained(model.model_name_or_path, **options)
+        if tokenizer.chat_template is None:
+            ranks.notify(
+                "The data is chats, and the model has no chat template. It gets a plain one, and is saved with it."
+            )
+            tokenizer.chat_template, policy["processing_class"] = PLAIN_TEMPLATE, tokenizer
+    trainer = trl.DPOTrainer(
+        **policy, args=args, train_dataset=training, eval_dataset=evaluated, callbacks=[*callbacks]
+    )
     if "judge" not in recipe.options:
         _warn_of_truncation(trainer.train_dataset, args.max_length)
     if recipe.script.ignore_bias_buffers:
@@ -76,8 +87,6 @@ def _load_adapter(model: Any, base: str, args: Any) -> dict[str, Any]:
         )
     loading, args.model_init_kwargs = args.model_init_kwargs, None
     revision, loading = loading["revision"], loading | {"revision": None}
-    adapted = peft.PeftModel.from_pretrained(
-        create_model_from_path(base, **loading), name, is_trainable=True, revision=revision
-    )
+    adapted = add_adapter(create_model_from_path(base, **loading), name, is_trainable=True, revision=revision)
     adapted.name_or_path = name
     return {"model": adapted, "processing_class": load_tokenizer("model", name)}

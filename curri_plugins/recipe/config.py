@@ -12,6 +12,7 @@ import torch
 import trl
 
 from curri_plugins.errors import CurriError, check_choice
+from curri_plugins.recipe import defaults
 from curri_plugins.recipe.launch import launcher_for
 from curri_plugins.recipe.settings import SWITCHES, TRAINING
 from curri_plugins.recipe.yaml_text import MOST_BYTES, load_yaml
@@ -43,6 +44,7 @@ class Recipe:
         )
         if not (recipe := cls(options, *parts)).model.model_name_or_path:
             raise CurriError("Name the model with --model_name_or_path.")
+        defaults.give_way_to_settings(options, recipe.args)
         return recipe
 
     @functools.cached_property
@@ -53,7 +55,10 @@ class Recipe:
 def read_config(options: argparse.Namespace) -> dict[str, Any]:
     """That of `--config`, over that of `--recipe`."""
     recipe = load_config(shipped_recipe(options.recipe)) if "recipe" in options else {}
-    return recipe | (load_config(options.config) if "config" in options else {})
+    config = load_config(options.config) if "config" in options else {}
+    if any((config | vars(options)).get(name) for name in ("listwise", "judge", "groups")):  # These make no pairs.
+        recipe.pop("pairs", None)
+    return recipe | config
 
 
 def shipped_recipe(name: str) -> Path:
@@ -99,9 +104,9 @@ def parser_for(config: Mapping[str, Any], others: Iterable[str] = ()) -> tuple[T
     """TRL's parser with the configuration as its defaults, and the launcher that is asked for. Refuses all else."""
     parser = TrlParser()
     # TRL's default, bf16, is an error on a machine with no accelerator.
-    defaults: dict[str, Any] = {} if torch.accelerator.is_available() else {"use_cpu": True, "bf16": False}
+    of_machine: dict[str, Any] = {} if torch.accelerator.is_available() else {"use_cpu": True, "bf16": False}
     theirs = {str(name): value for name, value in config.items() if name not in TRAINING}
-    unknown = parser.set_defaults_with_config(**defaults | theirs)
+    unknown = parser.set_defaults_with_config(**of_machine | theirs)
     _, leftover = parser.parse_known_args([*others])
     known = [*TRAINING, *(action.dest for action in parser._actions)]
     return parser, launcher_for([*unknown, *leftover], known)

@@ -2,7 +2,7 @@
 
 import argparse
 import dataclasses
-from collections.abc import Container
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +11,12 @@ import numpy as np
 
 from curri_plugins import ranks
 from curri_plugins.auditing.audit import serious_findings
-from curri_plugins.builtin.filters.copies import question_key
 from curri_plugins.builtin.readers.pairs import is_in_trls_format
 from curri_plugins.data import names
 from curri_plugins.data.filtering import resolve_filters
+from curri_plugins.data.formats import is_workbook
 from curri_plugins.data.preferences import NoUsablePair, PairOptions, read_preferences
+from curri_plugins.data.prompt_index import question_key
 from curri_plugins.data.prompt_parts import LeftOut
 from curri_plugins.data.prompts import read_prompts
 from curri_plugins.data.reading import Reading, ReadingOptions
@@ -27,6 +28,7 @@ from curri_plugins.seeds import digest, stream
 from curri_plugins.text import IMAGE_COLUMNS
 
 _IMAGES = {*IMAGE_COLUMNS, "file_name", "file_names"}
+_DEFAULT_SHARE, _FEWEST_TO_SPLIT, _MOST_HELD_OUT = 0.05, 100, 500
 _READ = {*map(names.squashed, (*names.ANY_PROMPT, *names.SYSTEM, *names.TOOLS, *names.RESPONSE, *names.RESPONSES))}
 
 
@@ -48,7 +50,7 @@ def read_data(name: str, split: str | None, options: argparse.Namespace, **loadi
     is_saved = any(path.glob("state.json")) or any(path.glob("dataset_dict.json"))
     is_trls = any(loading.values()) or (not path.exists() and looks_like_hub_name(name))
     if path.is_dir() and not is_saved and not is_trls:
-        was_trls = reading.as_format_1 and not any(path.glob("*.[ct]sv*"))
+        was_trls = not reading.conventions.reads_history and not any(path.glob("*.[ct]sv*"))
         is_trls = was_trls or bool(_IMAGES & Reading(name, reading, of_prompts=True).records.first.keys())
     if is_trls:
         dataset = convert(_load_as_trl_does(name, split or "train", **loading), options)
@@ -61,7 +63,8 @@ def convert(dataset: Any, options: argparse.Namespace) -> Any:
     """Streams and images cannot go through our loader, so they are left as they are if TRL can train on them."""
     first: dict[str, Any] = next(iter(dataset), {})
     reading = dataclasses.replace(reading_options(options), split=None)
-    must_stay = reading.as_format_1 or not isinstance(dataset, datasets.Dataset) or _IMAGES & first.keys()
+    must_stay = not isinstance(dataset, datasets.Dataset) or bool(_IMAGES & first.keys())
+    must_stay = must_stay or not reading.conventions.reads_history
     if not must_stay or given(options, "judge", *DATA) or not is_in_trls_format(first):
         return _read(dataset, reading, options, keeps_all=True)
     if not isinstance(dataset, datasets.Dataset):  # Of any other, the run itself will warn.
@@ -88,6 +91,7 @@ def read_pairs(
     chosen["keep"] = [*([keep] if isinstance(keep, str) else keep), *named]
     if wants_groups(options) and "pairs" not in chosen:
         chosen |= {"pairs": "list", "pairs_will_do": True}
+    chosen.setdefault("pairs", reading.conventions.pairs)
     records = Reading(source, reading).records
     is_trls = is_in_trls_format(records.first)
     if keeps_all and is_trls:
@@ -152,28 +156,54 @@ def _load_as_trl_does(name: str, split: str, config: str | None = None, streamin
     return splits[split]
 
 
-def hold_out(dataset: Any, share: float, seed: int) -> tuple[Any, Any]:
-    """The rows to train on, and the others. Conversations that begin alike stay on one side."""
-    check_number("test_size", share, 0, 1, above=True)
+def has_no_test_split(name: str | None, eval_strategy: str) -> bool:
+    """Whether the trainer would have no evaluation data."""
+    path = Path(name or "").expanduser()
+    return eval_strategy == "no" or (path.is_file() and not is_workbook(path))
+
+
+def hold_out(dataset: Any, options: argparse.Namespace, seed: int) -> tuple[Any, Any]:
+    """The rows to train on, and the others if there are any. By default 5% of the prompts, from 100 on, up to 500."""
+    if (share := getattr(options, "test_size", None)) is not None:
+        check_number("test_size", share, 0, 1)
+    can_be_split = isinstance(dataset, datasets.Dataset) and not _IMAGES & set(dataset.column_names)
+    if share == 0 or (share is None and not can_be_split):
+        return dataset, None
     dataset = with_prompts(dataset)
-    order = shuffled_openings(dataset, seed)
-    held = set(order[: max(1, round(share * len(order)))])
-    if len(held) == len(order):
+    of_rows = openings(dataset, reading_options(options).conventions.joins_spellings)
+    order = shuffled(of_rows, seed)
+    if share is None and len(order) < _FEWEST_TO_SPLIT:
+        return dataset, None
+    count = min(round(_DEFAULT_SHARE * len(order)), _MOST_HELD_OUT) if share is None else round(share * len(order))
+    if len(held := set(order[: max(1, count)])) == len(order):
         raise CurriError(f"--test_size {share} leaves none of the {len(order)} prompts to train on. Lower it.")
-    return select_openings(dataset, held, are_kept=False), select_openings(dataset, held)
+    return select(dataset, (each not in held for each in of_rows)), select(dataset, (each in held for each in of_rows))
 
 
-def shuffled_openings(dataset: Any, seed: int) -> list[str]:
-    """A digest of each distinct way in which its prompts begin."""
-    return stream(seed, "hold out").permutation(sorted(set(map(opening, dataset["prompt"])))).tolist()
+def openings(dataset: Any, joins_spellings: bool = True) -> list[str]:
+    """A digest of how each row's prompt begins. Conversations that begin alike must stay on one side of a split."""
+    firsts = [*map(opening, dataset["prompt"])]
+    if not joins_spellings:
+        return [*map(digest, firsts)]
+    spellings: dict[int, str] = {}
+    return [spellings.setdefault(opening_key(first), digest(first)) for first in firsts]
 
 
-def select_openings(dataset: Any, openings: Container[str], are_kept: bool = True) -> Any:
-    rows = [row for row, prompt in enumerate(dataset["prompt"]) if (opening(prompt) in openings) == are_kept]
-    return dataset.select(rows).flatten_indices()
+def shuffled(openings: Iterable[str], seed: int) -> list[str]:
+    """Each distinct one."""
+    return stream(seed, "hold out").permutation(sorted(set(openings))).tolist()
 
 
-def opening(prompt: Any) -> str:
+def select(dataset: Any, are_kept: Iterable[bool]) -> Any:
+    return dataset.select([row for row, is_kept in enumerate(are_kept) if is_kept]).flatten_indices()
+
+
+def opening(prompt: Any) -> Any:
+    """The user's first message, or the text up to the first answer."""
     if isinstance(prompt, str):
-        return digest(prompt.partition("\n\nAssistant:")[0])
-    return digest(next((message for message in prompt if message["role"] == "user"), prompt))
+        return prompt.partition("\n\nAssistant:")[0]
+    return next((message for message in prompt if message["role"] == "user"), prompt)
+
+
+def opening_key(first: Any) -> int:
+    return question_key([first] if isinstance(first, dict) else first)

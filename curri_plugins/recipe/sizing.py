@@ -35,7 +35,7 @@ DEFAULTS = {
     "bf16": True,
     "no_packing": False,
     "listwise": False,
-    "reference_policy": "kl_adaptive",
+    "reference_policy": "fixed",
 }
 
 

@@ -90,9 +90,9 @@ def logged(axes: Axes, run: RunFiles, metrics: Mapping[str, str], label: str) ->
 
 def kl_to_start(axes: Axes, runs: Sequence[RunFiles]) -> bool:
     for run in runs:
-        if (checks := run.checked("kl"))[0]:
+        if (checks := run.kl_to_start())[0]:
             axes.plot(*checks, marker="o", color=_colour(run, runs), label=_legend(run, runs))
-    is_drawn = _has_curve(axes, beyond_start=len(runs) == 1)
+    is_drawn = _has_curve(axes, beyond_start=len(runs) == 1 and bool(runs[0].health))
     if len(runs) == 1 and (budget := (runs[0].settings.get("health") or {}).get("max_kl")):
         axes.axhline(budget, color=GREY, linestyle="--", label="max_kl")
     _label(axes, "step", "nats per token")
@@ -134,7 +134,7 @@ def reward(axes: Axes, runs: Sequence[RunFiles]) -> bool:
 
 def reward_against_kl(axes: Axes, run: RunFiles) -> bool:
     """The judge's reward of each round, or else the margin. KL is interpolated between the health checks."""
-    (steps, kls), label = run.checked("kl"), "mean reward of the round"
+    (steps, kls), label = run.kl_to_start(), "mean reward of the round"
     points = [(event["step"], event["reward"]) for event in run.of_kind("round")]
     if not points:  # Against a reference that moves, only the validation margin is one to the start.
         metric = "eval_rewards/margins" if run.of_kind("reference_update") else "rewards/margins"

@@ -67,7 +67,7 @@ def _seeds(axes: Axes, result: Mapping[str, Any]) -> bool:
     if len(arms) < 2:
         return False
     for place, arm in enumerate(arms.values()):
-        colour = charts.ORANGE if arm["degenerate"] else charts.BLUE
+        colour = charts.ORANGE if arm["degenerate"] or arm["past_budget"] else charts.BLUE
         axes.plot(arm["interval"], [place, place], color=colour, linewidth=6, alpha=0.25)
         axes.plot(arm["by_seed"], [place] * len(arm["by_seed"]), "o", color=colour)
     axes.set_yticks(range(len(arms)), [name[-20:] for name in arms])
@@ -84,7 +84,7 @@ def _search(axes: Axes, result: Mapping[str, Any]) -> bool:
         axes.plot([], [], "o", color=colour, label=f" {name[-20:]}")
         for trial in arm["trials"]:
             rate = trial["parameters"]["learning_rate"]
-            if trial["state"] == "degenerate":
+            if trial["state"] not in ("complete", "pruned"):
                 axes.plot(rate, 0.03 + 0.03 * number, "x", color=colour, transform=axes.get_xaxis_transform())
             elif trial["state"] == "pruned":
                 axes.plot(rate, trial["looks"][-1], "o", color=colour, markerfacecolor="none")
@@ -92,7 +92,7 @@ def _search(axes: Axes, result: Mapping[str, Any]) -> bool:
                 axes.plot(rate, trial["value"], "o", color=colour, alpha=0.8)
     low, high = result["search"]["learning_rate"][0], result["search"]["learning_rate"][-1]
     axes.set(xscale="log", xlim=(low / 1.3, high * 1.3), ylabel=METRICS[result["metric"]])
-    axes.set_xlabel("learning rate (hollow: pruned; cross: degenerate)")
+    axes.set_xlabel("learning rate (hollow: pruned; cross: ruled out)")
     axes.xaxis.set_major_formatter(lambda value, _: describe_learning_rate(value))
     axes.xaxis.set_minor_formatter(NullFormatter())
     return result["trials"] > 1

@@ -15,8 +15,7 @@ def facts_of(run: RunFiles) -> dict[str, str]:
     facts = facts if total else {}
     facts["kept"] = "" if run.kept_step == run.step else f"the best model, of step {run.kept_step:,}"
     facts |= {name: settings.get(name) or "" for name in ("model", "dataset")}
-    # A run without our callbacks has only its logs to tell.
-    learning_rate = settings.get("learning_rate") or max(run.series("learning_rate")[1], default=None)
+    learning_rate = settings.get("learning_rate")
     facts["learning rate"] = describe_learning_rate(learning_rate) if learning_rate else ""
     facts |= {title: f"{settings[name]}" for title, name in _NUMBERS if settings.get(name) is not None}
     if curriculum := settings.get("curriculum"):
@@ -28,6 +27,8 @@ def facts_of(run: RunFiles) -> dict[str, str]:
     if groups := settings.get("groups"):
         replay = f", replay of {groups['replay_size']}" if groups.get("replay_size") else ""
         facts["groups"] = f"{_plugin(groups['loss'])}, up to {groups['size']} responses{replay}"
+    if scale := settings.get("reward_scale"):
+        facts["reward scale"] = f"{scale:.4g}"
     if policy := settings.get("reference_policy"):
         facts["reference"] = f"{_plugin(policy)}; updates: {len(run.of_kind('reference_update'))}"
     for kind in ("online", "offline"):

@@ -1,7 +1,10 @@
 """The figures of an evaluation, an audit or a comparison as rows of text, for the page and for the terminal."""
 
 from collections.abc import Mapping
+from statistics import fmean, stdev
 from typing import Any
+
+from scipy.stats import binomtest, t
 
 RATES = (
     ("win_rate", "adjusted win rate"),
@@ -50,6 +53,22 @@ def evaluation_rows(found: Mapping[str, Any]) -> list[tuple[str, str]]:
     return rows
 
 
+def paired_difference(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> str:
+    """Of two evaluations, over the prompts that both have, with its 95% interval."""
+    key = "win_rate" if "judge" in ours and ours["judge"] == theirs.get("judge") else "preference_accuracy"
+    first, second = (found.get(key, {}).get("by_prompt", {}) for found in (ours, theirs))
+    if len(gaps := [100 * (first[prompt] - second[prompt]) for prompt in first.keys() & second.keys()]) < 2:
+        return "no prompts in common" if first and second else ""
+    mean, half = fmean(gaps), t.ppf(0.975, len(gaps) - 1) * stdev(gaps) / len(gaps) ** 0.5
+    interval = f"{mean - half:+.0f} to {mean + half:+.0f}"
+    return f"{mean:+.1f} points ({interval}) in {dict(RATES)[key]}, paired over {len(gaps):,} prompts"
+
+
+def wilson_interval(rate: float, count: int) -> tuple[float, float]:
+    found = binomtest(round(rate * count), count).proportion_ci(method="wilson")
+    return found.low, found.high
+
+
 def audit_rows(result: Mapping[str, Any]) -> list[tuple[str, str]]:
     found, cleaned = result["statistics"], result.get("output")
     rows = [("read", f"{result['rows']:,} rows with {result['prompts']:,} prompts, as {result['reader']}")]
@@ -88,7 +107,7 @@ def arm_table(result: Mapping[str, Any]) -> list[tuple[str, ...]]:
     rows = [("arm", METRICS[metric], "KL to the start", "health", "seconds a run", "tuned settings")]
     for name, arm in result["arms"].items():
         if arm["mean"] is None:
-            health = "degenerate" if arm["degenerate"] else ""
+            health = "degenerate" if arm["degenerate"] else "past max_kl" if arm["past_budget"] else ""
             shown = "" if health else f"{describe_value(arm['validation'], metric)} on validation"
             rows.append((name, shown, "", health, "", describe_parameters(arm["parameters"] or {})))
             continue
@@ -97,13 +116,20 @@ def arm_table(result: Mapping[str, Any]) -> list[tuple[str, ...]]:
         health = f"degenerate: {health}" if arm["degenerate"] else health
         tuned = describe_parameters(arm["parameters"])
         rows.append((name, f"{mean} ({low} to {high})", kl, health, f"{arm['seconds']:,.1f}", tuned))
+    if start := result.get("start"):
+        rows.append(("(the starting model)", describe_value(start["mean"], metric), "", "", "", ""))
     return list(rows)
 
 
 def difference_rows(result: Mapping[str, Any]) -> list[tuple[str, str]]:
     scale, form, unit = (100, "+.1f", " points") if result["metric"] in SHARES else (1, "+.3f", "")
     rows = []
-    for each in result["differences"]:
+    gains = [
+        {"arm": name, "against": "the start", **gain}
+        for name, arm in result["arms"].items()
+        if (gain := arm.get("gain"))
+    ]
+    for each in (*result["differences"], *gains):
         mean, low, high = (format(scale * value, form) for value in (each["mean"], *each["interval"]))
         rows.append((f"{each['arm']} − {each['against']}", f"{mean}{unit} ({low} to {high})"))
     return rows

@@ -10,11 +10,12 @@ from curri_plugins import files
 from curri_plugins.errors import CurriError
 from curri_plugins.report import charts, rendering
 from curri_plugins.report.facts import facts_of
-from curri_plugins.report.figures import RATES, describe_rate, evaluation_rows
+from curri_plugins.report.figures import RATES, describe_rate, evaluation_rows, paired_difference
 from curri_plugins.report.runs import RunFiles, read_run
 from curri_plugins.report.verdict import judge_run, warnings_of
 
 _ANSWERS_SHOWN = 6
+_HELD_OUT_REWARD: dict[str, Any] = {"metric": "eval_curri/reward", "label": "mean reward on the evaluation prompts"}
 
 
 def write_report(output_dirs: Sequence[Path], path: Path | None = None) -> Path:
@@ -45,6 +46,7 @@ def _section(run: RunFiles) -> dict[str, Any]:
         "Reward against KL to the start": functools.partial(charts.reward_against_kl, run=run),
         "Repetition and diversity of samples": functools.partial(charts.sample_text, run=run),
         "Reward by round": functools.partial(charts.reward, runs=[run]),
+        "Held-out reward": functools.partial(charts.compared, runs=[run], **_HELD_OUT_REWARD),
         "Held-out reward against KL": functools.partial(charts.held_out_reward_against_kl, runs=[run]),
         "KL checks and reference updates": functools.partial(charts.kl, run=run),
         "The grid, and the path through it": functools.partial(charts.grid, run=run),
@@ -91,9 +93,10 @@ def _comparison(runs: Sequence[RunFiles]) -> dict[str, Any]:
         "Training loss": compared(metric="loss", label="loss"),
         "KL to the starting model": functools.partial(charts.kl_to_start, runs=runs),
         "Reward by round": functools.partial(charts.reward, runs=runs),
+        "Held-out reward": compared(**_HELD_OUT_REWARD),
         "Held-out reward against KL": functools.partial(charts.held_out_reward_against_kl, runs=runs),
     }
-    rows = [_summary(run) for run in runs]
+    rows = [_summary(run, runs[0]) for run in runs]
     titles = [title for title in rows[0] if any(row[title] for row in rows)]
     return {
         "summary": [titles, *([row[title] for title in titles] for row in rows)],
@@ -101,11 +104,12 @@ def _comparison(runs: Sequence[RunFiles]) -> dict[str, Any]:
     }
 
 
-def _summary(run: RunFiles) -> dict[str, str]:
+def _summary(run: RunFiles, first: RunFiles) -> dict[str, str]:
     facts, found = facts_of(run), run.latest_evaluation
     row = {"run": run.name, "verdict": judge_run(run).title}
     row |= {title: describe_rate(found[key]) if key in found else "" for key, title in RATES[:3]}
+    row[f"difference from {first.name}"] = "" if run is first else paired_difference(found, first.latest_evaluation)
     row["validation accuracy"] = run.validation("rewards/accuracies", ".1%")
-    row["KL to the start"] = f"{kl:.2g}" if (kl := run.latest_check.get("kl")) else ""
+    row["KL to the start"] = f"{kl:.2g}" if (kl := run.kept_kl) else ""
     row["evaluated on"] = Path(found.get("data", "")).name
     return row | {name: facts.get(name, "") for name in ("learning rate", "β", "seed")}

@@ -5,8 +5,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
-from curri_plugins import files, redaction
+from curri_plugins import files, identity, redaction
 from curri_plugins.errors import CurriError
+from curri_plugins.report.arguments import read_arguments
 from curri_plugins.rollouts.groups import SIDES, Group
 
 _PAIRS_SHOWN = 4
@@ -54,6 +55,12 @@ class RunFiles:
         kept = self.kept_step
         return next((check for check in reversed(self.health) if check["step"] <= kept), {})
 
+    @property
+    def kept_kl(self) -> float | None:
+        """The latest KL to the start, up to the kept model."""
+        kept = self.kept_step
+        return next((kl for step, kl in reversed([*zip(*self.kl_to_start(), strict=True)]) if 0 < step <= kept), None)
+
     def validation(self, metric: str, form: str) -> str:
         """The trainer's own, of the kept model; or else an earlier one, with its step."""
         kept, logged = self.kept_step, zip(*self.series(f"eval_{metric}"), strict=True)
@@ -69,6 +76,13 @@ class RunFiles:
         checks = [check for check in self.health if check.get(measure) is not None]
         return [check["step"] for check in checks], [check[measure] for check in checks]
 
+    def kl_to_start(self) -> tuple[list[int], list[float]]:
+        """By the health checks, or else by the checks of a moving reference."""
+        if (checked := self.checked("kl"))[0]:
+            return checked
+        steps, values = self.series("curri/kl_to_start")
+        return ([0, *steps], [0.0, *values]) if steps else ([], [])
+
     def of_kind(self, kind: str) -> list[files.Record]:
         return [event for event in self.events if event["event"] == kind]
 
@@ -77,40 +91,48 @@ class RunFiles:
         return max((record["step"] for record in (*self.logs, *self.events, *self.health)), default=0)
 
 
-def read_run(output_dir: Path, name: str) -> RunFiles:
-    """Also of a run without our callbacks, which has only the trainer's logs to show."""
-    folder = output_dir / files.RUN_FOLDER
+def read_run(model: Path, name: str) -> RunFiles:
+    """The run that made the model in an `output_dir` or a checkpoint, or that is at work there.
+
+    One without our callbacks has only the trainer's logs to show.
+    """
+    output_dir, own = identity.output_dir_of(model), identity.run_folder(model)
+    folder = own or output_dir / files.RUN_FOLDER
 
     def lines(file: str) -> list[files.Record]:
-        return files.read_lines(folder / file) if (folder / file).exists() else []
+        return files.read_lines(folder / file) if own and (folder / file).exists() else []
 
-    if (folder / "plan.json").exists():
+    if own:
         plan, logs = files.read_json(folder / "plan.json"), lines("metrics.jsonl")
         plan["traversals"] = lines(files.TRAVERSALS) or plan["traversals"]  # The plan has them all only at the end.
     else:
-        state = _trainer_state(output_dir)
-        plan = {"settings": {"max_steps": state["max_steps"]}, "traversals": []}
+        saved, state = _trainer_state(output_dir)
+        arguments = read_arguments(saved / "training_args.bin")
+        plan = {"settings": {"max_steps": state["max_steps"], **arguments}, "traversals": []}
         logs = [*state["log_history"], {"step": state["global_step"]}]
     oldest_first = sorted((folder / files.EVALUATIONS).glob("*.json"), key=lambda path: path.stat().st_mtime_ns)
     found = {path.stem: files.read_json(path) for path in oldest_first}
+    run_id = own and identity.run_id(own)
+    found = {name: each for name, each in found.items() if each.get("run", run_id) == run_id}
     evaluations = dict(sorted(found.items(), key=lambda item: item[1].get("step") or float("inf")))
-    pairs = lines("examples.jsonl") or _sampled_pairs(folder / "rounds")
-    if (folder / files.DROPPED).exists():
+    pairs = lines("examples.jsonl") or (_sampled_pairs(folder / "rounds") if own else [])
+    if own and (folder / files.DROPPED).exists():
         pairs += [{"title": "dropped", **pair} for pair in files.read_lines(folder / files.DROPPED, _PAIRS_SHOWN)]
     settings, events = redaction.public(plan["settings"]), lines("events.jsonl")
     return RunFiles(name, settings, plan["traversals"], events, logs, pairs, evaluations, lines(files.HEALTH))
 
 
-def has_run(output_dir: Path) -> bool:
-    names = (f"{files.RUN_FOLDER}/plan.json", "trainer_state.json", "checkpoint-*/trainer_state.json")
-    return any(any(output_dir.glob(name)) for name in names)
+def has_run(model: Path) -> bool:
+    names = ("trainer_state.json", "checkpoint-*/trainer_state.json")
+    return bool(identity.run_folder(model)) or any(any(identity.output_dir_of(model).glob(name)) for name in names)
 
 
-def _trainer_state(output_dir: Path) -> Any:
+def _trainer_state(output_dir: Path) -> tuple[Path, Any]:
+    """The latest, with its folder."""
     paths = [*output_dir.glob("trainer_state.json"), *output_dir.glob("checkpoint-*/trainer_state.json")]
     for path in sorted(paths, key=lambda path: -path.stat().st_mtime_ns):
         try:
-            return json.loads(path.read_bytes())
+            return path.parent, json.loads(path.read_bytes())
         except ValueError:  # It is being written.
             continue
     raise CurriError(

@@ -2,11 +2,9 @@
 
 from dataclasses import dataclass
 
-from scipy.stats import binomtest
-
 from curri_plugins import files
-from curri_plugins.health.checks import DEGENERATE
-from curri_plugins.report.figures import describe_rate
+from curri_plugins.health.checks import DEGENERATE, UNCHANGED, is_degenerate
+from curri_plugins.report.figures import describe_rate, wilson_interval
 from curri_plugins.report.runs import RunFiles
 
 _FIGURES = {
@@ -26,13 +24,13 @@ class Verdict:
 
 def judge_run(run: RunFiles) -> Verdict:
     evaluation, health = run.latest_evaluation, run.latest_check
-    if troubles := [name for name in health.get("troubles", ()) if name in DEGENERATE]:
-        since = min((event["step"] for event in run.of_kind("health") if event["check"] in DEGENERATE), default=None)
-        where = f"At step {health['step']:,} it fails the health check {' and '.join(troubles)}."
-        return Verdict("bad", "The model has degenerated", f"{where} The first sign was at step {since or 0:,}.")
+    if is_degenerate(health):
+        return Verdict("bad", "The model has degenerated", describe_health(run))
     if evaluation.get("degenerate"):
         return Verdict("bad", "The model has degenerated", "Its held-out answers repeat themselves, or each other.")
-    state = _state(run, health)
+    state = describe_health(run)
+    if why := _why_unchanged(run):
+        return Verdict("bad", UNCHANGED, why.removeprefix(f"{UNCHANGED}. "))
     if not (found := _held_out(evaluation)):
         is_idle = any(event["check"] == "not_learning" for event in run.of_kind("health"))
         title = "The model is not learning" if is_idle else "Not evaluated yet"
@@ -72,12 +70,30 @@ def _widened(rates: files.Record, prompts: int) -> list[float]:
     """To at least Wilson's interval. The bootstrap's is too narrow on a few prompts, and has no width if all agree."""
     low, high = rates["interval"]
     count = rates["count"] if low < high else min(prompts, rates["count"])
-    wilson = binomtest(round(rates["rate"] * count), count).proportion_ci(method="wilson")
-    return [min(low, wilson.low), max(high, wilson.high)]
+    wilson = wilson_interval(rates["rate"], count)
+    return [min(low, wilson[0]), max(high, wilson[1])]
 
 
-def _state(run: RunFiles, health: files.Record) -> str:
+def describe_health(run: RunFiles) -> str:
+    """How far the kept model has moved, and what its samples look like."""
+    health, kl = run.latest_check, run.kept_kl
+    if is_degenerate(health):
+        troubles = [name for name in health["troubles"] if name in DEGENERATE] or health["troubles"]
+        since = min((event["step"] for event in run.of_kind("health") if event["check"] in troubles), default=0)
+        return (
+            f"At step {health['step']:,} it fails the health check {' and '.join(troubles)}. "
+            f"The first sign was at step {since:,}."
+        )
+    if why := _why_unchanged(run):
+        return why
+    moved = "How far it moved was not measured." if kl is None else f"It moved {kl:.2g} nats per token from the start."
+    if "runaway_kl" in health.get("troubles", ()):
+        moved = f"{moved[:-1]}, which is past its KL budget."
     if not health.get("step"):
-        return "No health check has looked at its samples."
-    kl = f", {health['kl']:.2g} nats per token from the start" if health.get("kl") is not None else ""
-    return f"Its samples look sound at step {health['step']:,}{kl}."
+        return f"{moved} No health check has looked at its samples."
+    return f"{moved} Its samples look sound at step {health['step']:,}."
+
+
+def _why_unchanged(run: RunFiles) -> str | None:
+    messages = (event["message"] for event in warnings_of(run) if event["step"] == run.step)
+    return next((message for message in messages if message.startswith(UNCHANGED)), None)

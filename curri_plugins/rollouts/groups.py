@@ -2,7 +2,7 @@
 
 import math
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, Self
 
@@ -25,6 +25,8 @@ class Response:
     source: Sequence[float] = ()
     """Empty for a stored response."""
     truncated: bool = False
+    extra: Mapping[str, Any] | None = None
+    """What the judge gave to `log_extra`."""
 
     def __post_init__(self) -> None:
         # A round's responses stay in memory, where a list takes nine times as much.
@@ -32,7 +34,8 @@ class Response:
 
     def to_record(self) -> Record:
         tokens = {"token_ids": list(self.token_ids), "source": list(self.source)}
-        return {"text": self.text, **tokens, "truncated": self.truncated, "reward": self.reward}
+        record = {"text": self.text, **tokens, "truncated": self.truncated, "reward": self.reward}
+        return record | {"extra": self.extra} if self.extra else record
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,6 +59,8 @@ class Group:
     """How many of the responses, the last ones, were judged in earlier rounds."""
     effective_sample_size: float | None = None
     """Of the proposals that its responses were drawn from, if they were."""
+    implicit_rewards: Sequence[float] = ()
+    """When it was sampled, for a picker that needs them."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "prompt_ids", array("i", self.prompt_ids))
@@ -89,7 +94,8 @@ class Group:
         record |= {_EFFECTIVE: self.effective_sample_size} if self.effective_sample_size else {}
         responses = [response.to_record() for response in self.responses]
         if not self.is_pair:
-            return record | {"responses": responses}
+            implicit = {"implicit_rewards": self.implicit_rewards} if self.implicit_rewards else {}
+            return record | {"responses": responses} | implicit
         return record | dict(zip(SIDES, responses, strict=True)) | {"label": self.label, "weight": self.weight}
 
     @classmethod
@@ -97,7 +103,7 @@ class Group:
         is_pair = "responses" not in record
         responses = [record[side] for side in SIDES] if is_pair else record["responses"]
         values = {name: record[name] for name in ("row", "prompt", "prompt_ids", "mixed")}
-        values[_EFFECTIVE] = record.get(_EFFECTIVE)
+        values |= {name: record[name] for name in (_EFFECTIVE, "implicit_rewards") if name in record}
         values |= {"label": record["label"], "weight": record["weight"]} if is_pair else {}
         return cls(**values, responses=[Response(**response) for response in responses], is_pair=is_pair)
 

@@ -4,23 +4,16 @@ import functools
 import math
 from collections.abc import Generator, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
-
-from datasets import Dataset
+from dataclasses import dataclass, replace
 
 from curri_plugins import ranks
-from curri_plugins.generation.models import Models
-from curri_plugins.rollouts import stored
 from curri_plugins.rollouts.groups import Group
-from curri_plugins.rollouts.prompts import Prompt, Prompts, to_pick_from
+from curri_plugins.rollouts.prompts import Prompt
 from curri_plugins.rollouts.rounds import PROMPTS_PER_CHUNK, Rollout, Round, SamplingSettings
 
 
 @dataclass(frozen=True)
 class OfflineSettings(SamplingSettings):
-    def find_prompts(self, dataset: Dataset, models: Models, max_length: int | None) -> Prompts:
-        return to_pick_from(dataset, stored.for_each_row(dataset, models.codec), max_length)
-
     def open(self, round: Round, prompts: Sequence[Prompt]) -> Rollout:
         return functools.partial(self._pick, round)
 
@@ -34,10 +27,12 @@ class OfflineSettings(SamplingSettings):
                 responses = [(prompt, response.token_ids) for prompt in share for response in prompt.stored]
                 unmoved = [0.0 if runs_models else math.nan] * len(responses)
                 implicit = iter(round.implicit_rewards(responses) if differ else unmoved)
-                return [
-                    self.make_group(round, prompt, prompt.stored, [next(implicit) for _ in prompt.stored], differ)
-                    for prompt in share
-                ]
+                pairs = []
+                for prompt in share:
+                    group = Group(prompt.number, prompt.row["prompt"], prompt.ids, prompt.stored, differ)
+                    group = replace(group, implicit_rewards=[next(implicit) for _ in prompt.stored])
+                    pairs.append(self.make_pair(round, prompt, group))
+                return pairs
 
             for _, pairs in (round.models if runs_models else ranks).in_chunks(work, prompts, PROMPTS_PER_CHUNK):
                 yield pairs

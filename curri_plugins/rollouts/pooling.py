@@ -59,6 +59,9 @@ class Pools:
     def __len__(self) -> int:
         return len(self.has_scores)
 
+    def scores(self) -> Iterator[Sequence[float]]:
+        return (self[index].rewards for index in range(len(self)) if self.has_scores[index])
+
     def __getitem__(self, index: int) -> Pool:
         span = slice(self.offsets[index], self.offsets[index + 1])
         return Pool(self.members[span].tolist(), self.rewards[span].tolist(), self.has_scores[index])
@@ -67,7 +70,7 @@ class Pools:
 class Pairs:
     """What pooling needs to know of a dataset's rows."""
 
-    def __init__(self, dataset: Dataset) -> None:
+    def __init__(self, dataset: Dataset, label_wins: bool = True) -> None:
         dataset = dataset.with_format(None)
         suffix = "" if "prompt" in dataset.column_names else "_ids"
         prompt_columns = [name for name in (f"prompt{suffix}", *PROMPT_COLUMNS[1:]) if name in dataset.column_names]
@@ -75,6 +78,9 @@ class Pairs:
         self._responses = np.stack([_hashes(dataset, [f"{side}{suffix}"]) for side in SIDES], 1).ravel()
         self.scores = _scores(dataset)
         """(rows, 2). NaN where one is missing."""
+        if label_wins:  # It says which response is the better, and the scores only by how much.
+            contrary = self.scores[:, 0] < self.scores[:, 1]
+            self.scores[contrary] = self.scores[contrary, ::-1]
 
     def pool_by_scores(self) -> tuple[Pools, Rows]:
         """A pool for each prompt, and each row's pool. A response keeps the first score that it has."""

@@ -24,8 +24,6 @@ class ReplayBuffer:
         self._segments = list[Path]()
         self._is_sealed = True
         self._made = self._held = self._logged = 0
-        for stale in folder.glob("*.jsonl") if writes else ():
-            stale.unlink()
 
     def joined(self, group: Group) -> Group:
         """`group`, with what was judged for its prompt before."""
@@ -36,6 +34,8 @@ class ReplayBuffer:
         self._add([(group.row, group.scored) for group in groups])
 
     def restore(self, segments: Sequence[Path]) -> None:
+        for later in self._folder.glob("*.jsonl") if self._writes else ():
+            later.unlink()
         for path in segments:
             records = files.read_lines(path)
             self._add([(record["row"], [Response(**each) for each in record["responses"]]) for record in records])

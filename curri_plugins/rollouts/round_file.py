@@ -32,8 +32,9 @@ class RoundFile:
     def add(self, key: str, chunk: Sequence[Group]) -> None:
         files.append_lines(self.partial, _records(key, chunk))
 
-    def finish(self) -> None:
-        self.partial.replace(self.path)
+    def finish(self, key: str, groups: Sequence[Group]) -> None:
+        files.write_lines(self.path, _records(key, groups))
+        self.partial.unlink()
 
 
 def read_groups(path: Path) -> list[Group]:

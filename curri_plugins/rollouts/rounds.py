@@ -2,17 +2,17 @@
 
 import math
 from collections.abc import Generator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
-
-from datasets import Dataset
 
 from curri_plugins.generation.models import Models
 from curri_plugins.plugins import calls
 from curri_plugins.plugins.protocols import Candidate, Choice, SamplingContext, Source
 from curri_plugins.plugins.resolve import Plugin
 from curri_plugins.rollouts.groups import Group, Response, label
-from curri_plugins.rollouts.prompts import Prompt, Prompts
+from curri_plugins.rollouts.judging import JudgeLog
+from curri_plugins.rollouts.prompts import Prompt
+from curri_plugins.rollouts.scale import RewardScale
 from curri_plugins.seeds import stream
 
 PROMPTS_PER_CHUNK = 128
@@ -27,6 +27,8 @@ class Round:
     seed: int
     number: int
     beta: float
+    scale: RewardScale
+    judge_log: JudgeLog
     keeps_groups: bool = False
     """Whether all of a prompt's responses are trained on, rather than a pair of them."""
 
@@ -54,7 +56,7 @@ class SamplingSettings:
     sampler: Plugin
     """A pair sampler, or for stored responses a pair picker."""
     labels: str
-    reward_scale: float
+    reward_scale: float | str
 
     @property
     def plugins(self) -> list[Plugin]:
@@ -79,22 +81,24 @@ class SamplingSettings:
     def describe(self) -> dict[str, Any]:
         return {name: value.describe() if isinstance(value, Plugin) else value for name, value in vars(self).items()}
 
-    def find_prompts(self, dataset: Dataset, models: Models, max_length: int | None) -> Prompts:
-        raise NotImplementedError
-
     def open(self, round: Round, prompts: Sequence[Prompt]) -> Rollout:
         """`prompts` are all of the round's. The rollout may then be asked for only those that are left."""
         raise NotImplementedError
 
     def context(self, round: Round, purpose: str, prompt: Prompt) -> SamplingContext:
-        return SamplingContext(prompt.row, round.number, stream(*round.name(purpose, prompt)), self.reward_scale)
+        rng = stream(*round.name(purpose, prompt))
+        return SamplingContext(prompt.row, round.number, rng, round.scale.value, round.scale.margin)
 
-    def make_group(
-        self, round: Round, prompt: Prompt, responses: Sequence[Response], implicit: Sequence[float], mixed: bool
-    ) -> Group:
-        about = prompt.number, prompt.row["prompt"], prompt.ids
-        if round.keeps_groups:
-            return Group(*about, responses, mixed)
+    def pair_up(self, round: Round, prompts: Sequence[Prompt], groups: Sequence[Group]) -> list[Group]:
+        """Once a round is judged, since its labels may need the spread of all its rewards."""
+        if round.keeps_groups or all(group.is_pair for group in groups):
+            return list(groups)
+        both = zip(prompts, groups, strict=True)
+        return [group if group.is_pair else self.make_pair(round, prompt, group) for prompt, group in both]
+
+    def make_pair(self, round: Round, prompt: Prompt, group: Group) -> Group:
+        """The pair to train on, with its label."""
+        responses, implicit = group.responses, group.implicit_rewards or [math.nan] * len(group.responses)
         indices = [index for index, response in enumerate(responses) if response.reward is not None]
         choice = Choice(0, 1)
         if len(indices) < 2:  # The pair will have no label.
@@ -103,8 +107,10 @@ class SamplingSettings:
             candidates = [as_candidate(responses[index], implicit[index]) for index in indices]
             choice = calls.pick(self.sampler, candidates, self.context(round, "pick", prompt))
         first, second = responses[indices[choice.first]], responses[indices[choice.second]]
-        chosen, rejected, p = label(first, second, self.labels, self.reward_scale, stream(*round.name("label", prompt)))
-        return Group(*about, (chosen, rejected), mixed, is_pair=True, label=p, weight=choice.weight)
+        chosen, rejected, p = label(first, second, self.labels, round.scale.value, stream(*round.name("label", prompt)))
+        return replace(
+            group, responses=(chosen, rejected), is_pair=True, label=p, weight=choice.weight, implicit_rewards=()
+        )
 
 
 def as_candidate(response: Response, implicit_reward: float) -> Candidate:

@@ -1,4 +1,4 @@
-"""From prompts to judged groups: name the sources, sample, perhaps redraw, judge, pick."""
+"""From prompts to judged groups: name the sources, sample, perhaps redraw, judge."""
 
 import dataclasses
 import math
@@ -93,8 +93,9 @@ class _Sampling:
         for group in groups:
             uses_both = all(any(response.source[model] for response in group.responses) for model in (0, 1))
             mixed = self.differ and uses_both
-            one = self.settings.make_group(self.round, group.prompt, group.responses, group.implicit, mixed)
-            made.append(dataclasses.replace(one, effective_sample_size=group.effective_sample_size))
+            implicit = group.implicit if self.settings.sampler.trait("needs_implicit_rewards") else ()
+            about = group.prompt.number, group.prompt.row["prompt"], group.prompt.ids, group.responses, mixed
+            made.append(Group(*about, effective_sample_size=group.effective_sample_size, implicit_rewards=implicit))
         return made
 
     def _sample(self, wanted: Sequence[tuple[Prompt, Sources]], attempt: str) -> list[_Sampled]:
@@ -163,12 +164,15 @@ class _Sampling:
             for row, group in zip(rows, groups, strict=True)
         ]
         with global_generators_seeded(derive_seed(*self.round.name("judge", groups[0].prompt))):
-            verdicts = calls.judge_groups(self.settings.judge, rows, completions)
+            verdicts = calls.judge_groups(self.settings.judge, rows, completions, self.round.judge_log.keywords)
+        extras = iter(self.round.judge_log.take_extras(sum(map(len, completions))))
         penalty = self.settings.missing_eos_penalty or 0
         for group, rewards in zip(groups, verdicts, strict=True):
             group.responses = [
-                response
-                if reward is None
-                else dataclasses.replace(response, reward=reward - penalty * response.truncated)
+                dataclasses.replace(
+                    response,
+                    reward=None if reward is None else reward - penalty * response.truncated,
+                    extra=next(extras) or None,
+                )
                 for response, reward in zip(group.responses, rewards, strict=True)
             ]

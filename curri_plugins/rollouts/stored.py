@@ -1,8 +1,9 @@
 """A dataset's own responses as groups. They are tokenized when a batch needs them."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from typing import Protocol
 
 import numpy as np
 from datasets import Dataset
@@ -16,6 +17,7 @@ from curri_plugins.limits import MOST_RESPONSES
 from curri_plugins.plugins.resolve import Plugin
 from curri_plugins.rollouts.groups import SIDES, Choose, Group, Groups, Response, choose_all, sigmoid
 from curri_plugins.rollouts.pooling import SCORE_COLUMNS, Pairs, Pools
+from curri_plugins.rollouts.scale import RewardScale
 from curri_plugins.text import PROMPT_COLUMNS, plain_text
 
 LIST_COLUMNS = ("responses", "scores")
@@ -29,6 +31,11 @@ def is_listed(dataset: Dataset) -> bool:
     return set(LIST_COLUMNS) <= set(dataset.column_names)
 
 
+class StoredGroups(Groups, Protocol):
+    def scores(self) -> Iterable[Sequence[float]]:
+        """Each prompt's, where it has any."""
+
+
 class Lists:
     """Each row is a group."""
 
@@ -39,6 +46,10 @@ class Lists:
 
     def __len__(self) -> int:
         return len(self._dataset)
+
+    def scores(self) -> Iterable[Sequence[float]]:
+        batches = self._dataset.select_columns("scores").iter(_ROWS_PER_READ)
+        return (scores for batch in batches for scores in batch["scores"])
 
     def get(self, index: int, choose: Choose = choose_all) -> Group:
         row = self._dataset[index]
@@ -64,6 +75,9 @@ class Pooled:
     def __len__(self) -> int:
         return len(self.pools if self.pool_of_row is None else self.pool_of_row)
 
+    def scores(self) -> Iterable[Sequence[float]]:
+        return self.pools.scores()
+
     def get(self, index: int, choose: Choose = choose_all) -> Group:
         pool = self.pools[index if self.pool_of_row is None else int(self.pool_of_row[index])]
         chosen = choose(pool.rewards, 0)
@@ -82,10 +96,13 @@ class Pooled:
 class Ranked:
     """Other groups, with each distinct response once, the best first."""
 
-    groups: Groups
+    groups: StoredGroups
 
     def __len__(self) -> int:
         return len(self.groups)
+
+    def scores(self) -> Iterable[Sequence[float]]:
+        return self.groups.scores()
 
     def get(self, index: int, choose: Choose = choose_all) -> Group:
         group, distinct = self.groups.get(index, choose), dict[tuple[int, ...], Response]()
@@ -98,7 +115,7 @@ class Ranked:
 class LabelledPairs:
     """Each row as it is, with the probability that its chosen response is the better."""
 
-    def __init__(self, dataset: Dataset, column: str | None, reward_scale: float) -> None:
+    def __init__(self, dataset: Dataset, column: str | None, scale: RewardScale, label_wins: bool) -> None:
         columns = list(SCORE_COLUMNS) if column is None else [column]
         if not set(columns) <= set(dataset.column_names):
             raise CurriError(
@@ -107,25 +124,35 @@ class LabelledPairs:
             )
         self._dataset = dataset.with_format(None).select_columns([f"{part}_ids" for part in ("prompt", *SIDES)])
         rows = zip(*dataset.select_columns(columns).with_format(None)[:].values(), strict=True)
-        self._labels = [_soft_label(number, values, reward_scale) for number, values in enumerate(rows)]
+        self._values = [_label_values(number, values) for number, values in enumerate(rows)]
+        self._whole, self._has_scores, self._scale, self._label_wins = dataset, column is None, scale, label_wins
 
     def __len__(self) -> int:
-        return len(self._labels)
+        return len(self._values)
+
+    def scores(self) -> Iterable[Sequence[float]]:
+        return Pairs(self._whole).pool_by_scores()[0].scores() if self._has_scores else ()
 
     def get(self, index: int, choose: Choose = choose_all) -> Group:
         row = self._dataset[index]
         responses = [Response("", row[f"{side}_ids"]) for side in SIDES]
-        return Group(index, "", row["prompt_ids"], responses, is_pair=True, label=self._labels[index])
+        return Group(index, "", row["prompt_ids"], responses, is_pair=True, label=self._label(*self._values[index]))
+
+    def _label(self, first: float, second: float | None = None) -> float:
+        """From one probability, or from two scores."""
+        if second is None:
+            return first
+        return sigmoid(self._scale.value * (abs(first - second) if self._label_wins else first - second))
 
 
-def for_each_row(dataset: Dataset, codec: Codec) -> Groups:
+def for_each_row(dataset: Dataset, codec: Codec, label_wins: bool) -> StoredGroups:
     """A group for each row. Rows that are pairs each get all the responses to their prompt."""
-    groups: Groups
+    groups: StoredGroups
     if is_listed(dataset):
         groups = lists = Lists(dataset, codec)
         largest = lists.largest
     elif set(SCORE_COLUMNS) <= set(dataset.column_names):
-        pairs = Pairs(dataset)
+        pairs = Pairs(dataset, label_wins)
         if len(missing := np.flatnonzero(~np.isfinite(pairs.scores).all(1))):
             raise CurriError(f"Row {missing[0]} (from 0) lacks a score. Correct or remove it.")
         groups = pooled = Pooled(dataset.with_format(None), *pairs.pool_by_scores())
@@ -142,9 +169,11 @@ def for_each_row(dataset: Dataset, codec: Codec) -> Groups:
     return Ranked(groups)
 
 
-def pool(dataset: Dataset, loss: Plugin, with_responses: bool = False) -> tuple[Dataset, Pools]:
+def pool(
+    dataset: Dataset, loss: Plugin, with_responses: bool = False, label_wins: bool = True
+) -> tuple[Dataset, Pools]:
     """A row for each group of the pairs in `dataset`, with its `scores` or else its `ranks`; and those groups."""
-    pairs, needs_scores = Pairs(dataset), bool(loss.trait("needs_scores"))
+    pairs, needs_scores = Pairs(dataset, label_wins), bool(loss.trait("needs_scores"))
     unscored = np.flatnonzero(~np.isfinite(pairs.scores).all(1))
     if len(unscored) and needs_scores and loss.trait("on_ranks") is None:
         raise CurriError(
@@ -181,12 +210,11 @@ def check_lists(dataset: Dataset) -> int:
     return largest
 
 
-def _soft_label(number: int, values: Sequence[object], reward_scale: float) -> float:
-    """From two scores, or from one probability."""
+def _label_values(number: int, values: Sequence[object]) -> list[float]:
+    """Two scores, or one probability."""
     numbers = [as_score(value, f"In row {number} (from 0), a score or probability") for value in values]
-    if len(found := [value for value in numbers if value is not None]) == len(values):
-        label = sigmoid(reward_scale * (found[0] - found[1])) if found[1:] else found[0]
-        if 0 <= label <= 1:
-            return label
+    found = [value for value in numbers if value is not None]
+    if len(found) == len(values) and (found[1:] or 0 <= found[0] <= 1):
+        return found
     needed = "two finite scores" if values[1:] else "a probability from 0 to 1"
     raise CurriError(f"Row {number} (from 0) has {list(values)}, where a soft label needs {needed}.")

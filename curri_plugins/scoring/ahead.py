@@ -107,4 +107,4 @@ def scoring_with(
 
 
 def _no_model() -> NoReturn:
-    raise CurriError("This scorer needs the model that training will start from. Name it.")
+    raise CurriError("This scorer needs the model that training will start from. Name it, as with --model.")

@@ -16,9 +16,14 @@ from curri_plugins.plugins.registry import catalogue
 from curri_plugins.plugins.resolve import Plugin, Spec, resolve
 from curri_plugins.seeds import stream
 
+
+class Default(str):
+    """The value of a setting that the user has not given, so that a resumed run may take its checkpoint's."""
+
+
 # The defaults of every function and command that takes these settings.
 PROMPT_SCORER, PAIR_SCORER, ORDERING = "perplexity_spread", "auto", "sum_pd"
-GRID, PACING, SMOOTHING, TIES = (3, 3), "proportional", 0.1, "last"
+GRID, PACING, SMOOTHING, TIES = (3, 3), "proportional", 0.1, Default("spread")
 
 
 @dataclass(frozen=True)
@@ -138,12 +143,8 @@ class CurriculumSettings:
         self, complexity: Scores, distinguishability: Scores, pair_scorer: Plugin | None, seed: int, round: int | None
     ) -> Grid:
         shape = (self.grid[0], self.grid[1] if pair_scorer else 1)
-        if shape[1] > 1 and self.ties == "spread":
+        # A scorer's 0 need not be a tie, unless the user says so.
+        has_ties = pair_scorer and (pair_scorer.trait("zero_is_tie", True) or not isinstance(self.ties, Default))
+        if shape[1] > 1 and self.ties == "spread" and has_ties:
             return build_grid_spreading_ties(complexity, distinguishability, shape, stream(seed, round))
-        ties = int((distinguishability == 0).sum())
-        if ties and shape[1] > 1 and pair_scorer and pair_scorer.trait("zero_is_tie", True) and round in (None, 1):
-            ranks.warn(
-                f"{ties:,} of the {len(complexity):,} pairs are ties. They count as hardest, so training would end on "
-                "noise. Pass ties='spread' to share them over all stages, or drop them, as load_preferences does."
-            )
         return build_grid(complexity, distinguishability, shape)

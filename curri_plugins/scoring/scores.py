@@ -54,6 +54,10 @@ class Scoring:
             scores = self._score_distinct(scorer, inputs, firsts, keys)[distinct_of_row]
         return _fill_abstentions(scorer, scores)
 
+    def _uses_model(self, scorer: Plugin) -> bool:
+        """With no model at hand, one that does not say is tried: it is refused if it asks for one."""
+        return scorer.trait("uses_model", self.tokenizer is not None)
+
     def _score_together(self, scorer: Plugin, inputs: Dataset) -> Scores:
         models = self.services.models()
         probe = Probe(models, self.training, self.services.seed, Cache("scores", self.cache_dir))
@@ -65,7 +69,7 @@ class Scoring:
         """The first row with each distinct input, its key in the cache, and each row's index among those."""
         by_prompt = scorer.kind == "prompt_scorer" and scorer.trait("columns") is None and "prompt" in inputs.features
         own_key = scorer.cache_key()
-        if own_key is not None and scorer.trait("uses_model", True):
+        if own_key is not None and self._uses_model(scorer):
             models = self.services.models()
             model = fingerprint(models.policy.module), models.codec.fingerprint(is_chat(inputs[0]))
             own_key = digest(own_key, self.services.seed, *model)
@@ -104,7 +108,7 @@ class Scoring:
             with global_generators_seeded(derive_seed(self.services.seed, scorer.kind, numbers)):
                 return calls.score(scorer, list(inputs.select(numbers)), context, numbers) if numbers else []
 
-        models = self.services.models() if scorer.trait("uses_model", True) else None
+        models = self.services.models() if self._uses_model(scorer) else None
         bar = tqdm(
             desc=f"Scoring {things}", total=len(firsts), initial=len(firsts) - len(missing), disable=ranks.index()
         )

@@ -12,6 +12,7 @@ import torch
 import trl
 from accelerate.utils import extract_model_from_parallel
 from torch import Tensor
+from transformers import ProgressCallback
 
 from curri_plugins import ranks
 
@@ -102,6 +103,13 @@ def record_metrics(trainer: Any, metrics: Mapping[str, float], tokens: int) -> N
 
 def metrics_set_aside(trainer: Any) -> AbstractContextManager[None]:
     return replaced(trainer, _metrics=copy.deepcopy(trainer._metrics), _total_train_tokens=trainer._total_train_tokens)
+
+
+def close_progress_bars(trainer: Any) -> None:
+    """After an error, whose message would go on the bar's line."""
+    for callback in trainer.callback_handler.callbacks:
+        if isinstance(callback, ProgressCallback) and callback.training_bar is not None:
+            callback.training_bar.close()
 
 
 def is_preempted() -> bool:

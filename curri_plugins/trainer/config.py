@@ -1,20 +1,22 @@
 """What the callbacks in a trainer's list ask for, together. Data only."""
 
-from dataclasses import dataclass, field
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from curri_plugins import files
+from curri_plugins.conventions import Conventions
 from curri_plugins.generation import backend
 from curri_plugins.plugins.resolve import Plugin
 from curri_plugins.rollouts.rounds import SamplingSettings
 from curri_plugins.rollouts.sampling import OnlineSettings
-from curri_plugins.scoring.axes import CurriculumSettings
+from curri_plugins.scoring.axes import CurriculumSettings, Default
 
 
 @dataclass(frozen=True)
 class SoftLabelSettings:
     column: str | None
-    reward_scale: float
+    reward_scale: float | str
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,25 @@ class RunConfig:
     health: HealthSettings | None = None
     """It changes no weight, so it is not among the settings that a resumed run must keep."""
     health_generator: Plugin | None = None
+    held_out: Iterable[files.Record] | None = None
+    conventions: Conventions = field(default_factory=Conventions)
+
+    def inherit(self, state: files.Record) -> None:
+        """From the checkpoint that is resumed: what the user has left at its default."""
+        self.conventions = Conventions.of_format(state["first_format"])
+        stored = (state["settings"] or {}).get("curriculum")
+        curriculum = self.curriculum
+        if stored and curriculum and isinstance(curriculum.ties, Default) and stored["ties"] != curriculum.ties:
+            self.curriculum = replace(curriculum, ties=stored["ties"])
+
+    @property
+    def reward_scale(self) -> float | str | None:
+        """None where only the order of the scores counts."""
+        if self.groups:
+            return self.groups.loss.trait("reward_scale")
+        if self.sampling and (self.sampling.labels != "hard" or self.sampling.sampler.trait("reads_reward_scale")):
+            return self.sampling.reward_scale
+        return self.soft_labels.reward_scale if self.soft_labels and self.soft_labels.column is None else None
 
     @property
     def online(self) -> OnlineSettings | None:
@@ -71,12 +92,6 @@ class RunConfig:
     @property
     def moves_reference(self) -> bool:
         return self.reference_policy is not None and bool(self.reference_policy.trait("moves", True))
-
-    @property
-    def needs_start(self) -> bool:
-        """Whether a reference that has moved is asked for its starting weights during training."""
-        policy_asks = self.reference_policy and self.reference_policy.trait("uses_start")
-        return bool(self.health or policy_asks or self.anchor == "initial")
 
     @property
     def reads_data(self) -> bool:

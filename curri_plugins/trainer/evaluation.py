@@ -7,20 +7,21 @@ from typing import Any
 from datasets import Dataset
 
 from curri_plugins import ranks
-from curri_plugins.errors import ATTACH, CurriError
+from curri_plugins.errors import CurriError
 from curri_plugins.generation.codec import Codec
 from curri_plugins.plugins import calls
 from curri_plugins.plugins.resolve import resolve
 from curri_plugins.rollouts.groups import JudgedGroups, summarise
+from curri_plugins.rollouts.judging import JudgeLog
 from curri_plugins.rollouts.rounds import Round
 from curri_plugins.rollouts.sampling import OnlineSettings
+from curri_plugins.rollouts.scale import RewardScale
 from curri_plugins.text import plain_text
 from curri_plugins.trainer import compat
 from curri_plugins.trainer.batches.loader import Feed
 from curri_plugins.trainer.batches.stored import group_rows
 from curri_plugins.trainer.config import GroupSettings, RunConfig
 from curri_plugins.trainer.setup import build_models
-from curri_plugins.weights.moving import MovingReference
 
 
 def is_prompts_only(dataset: Any) -> bool:
@@ -34,47 +35,33 @@ def is_prompts_only(dataset: Any) -> bool:
     return "chosen_ids" in rows and rows["chosen_ids"] == rows.get("rejected_ids")
 
 
-def open_loader(trainer: Any, stock: Callable[..., Any], asked: Any, config: RunConfig) -> tuple[Any, float | None]:
-    """The loader for `get_eval_dataloader(asked)`; and the mean reward, if its responses were sampled just now."""
+def open_loader(
+    trainer: Any, stock: Callable[..., Any], asked: Any, config: RunConfig, scale: RewardScale
+) -> tuple[Any, dict[str, float]]:
+    """The loader for `get_eval_dataloader(asked)`; and the judge's metrics, if its responses were sampled just now."""
     is_named = isinstance(asked, str)
     dataset = trainer.eval_dataset[asked] if is_named else trainer.eval_dataset if asked is None else asked
     groups = _evaluated_groups(trainer, config)
     if config.online and is_prompts_only(dataset):
-        loader = stock(asked)
-        return loader, _sample_held_out(
-            trainer, Feed(loader, groups, labels_pairs=False), dataset, config.online, groups
-        )
+        feed = Feed(loader := stock(asked), groups, labels_pairs=False)
+        return loader, _sample_held_out(trainer, feed, dataset, config.online, groups, scale)
     if groups is None or dataset is None:
-        return stock(asked), None
-    grouped = group_rows(trainer, dataset, groups)
+        return stock(asked), {}
+    grouped = group_rows(trainer, dataset, config)
     with compat.replaced(trainer, eval_dataset={asked: grouped.dataset} if is_named else grouped.dataset):
         loader = stock(asked if is_named else None)
     Feed(loader, groups, labels_pairs=False).serve(grouped.groups, trainer.args.seed, "evaluation")
-    return loader, None
+    return loader, {}
 
 
 def check_can_evaluate(trainer: Any, config: RunConfig) -> None:
     """Now, not at the first evaluation."""
-    if trainer.eval_dataset is not None and (groups := _evaluated_groups(trainer, config)):
+    if trainer.eval_dataset is not None and _evaluated_groups(trainer, config):
         for dataset in (
             trainer.eval_dataset.values() if isinstance(trainer.eval_dataset, dict) else [trainer.eval_dataset]
         ):
             if not (config.online and is_prompts_only(dataset)):
-                group_rows(trainer, dataset, groups)
-
-
-def check_bare(args: Any, moving: MovingReference | None, online_loader: Any) -> None:
-    """Without the trainer, we hear of some evaluations only when they are over."""
-    if moving and moving.version:
-        warn_of_moved_reference()
-    if online_loader is not None and is_prompts_only(online_loader.dataset):
-        message = (
-            "The evaluation set holds only prompts, and without the trainer we cannot sample pairs for it, so its "
-            f"metrics say nothing. For eval_curri/reward and a real loss, {ATTACH}."
-        )
-        if args.metric_for_best_model is not None:
-            raise CurriError(f"metric_for_best_model={args.metric_for_best_model!r} cannot be used. {message}")
-        ranks.warn(message)
+                group_rows(trainer, dataset, config)
 
 
 def _evaluated_groups(trainer: Any, config: RunConfig) -> GroupSettings | None:
@@ -89,18 +76,24 @@ def _evaluated_groups(trainer: Any, config: RunConfig) -> GroupSettings | None:
 
 
 def _sample_held_out(
-    trainer: Any, feed: Feed, dataset: Dataset, settings: OnlineSettings, groups: GroupSettings | None
-) -> float:
-    """Make `feed` serve fresh on-policy responses to the prompts in `dataset`, and return their mean reward."""
+    trainer: Any,
+    feed: Feed,
+    dataset: Dataset,
+    settings: OnlineSettings,
+    groups: GroupSettings | None,
+    scale: RewardScale,
+) -> dict[str, float]:
+    """Make `feed` serve fresh on-policy responses to the prompts in `dataset`, and return the metrics."""
     model, args = compat.unwrap(trainer.model), trainer.args
     models = build_models(model, None, Codec(trainer.processing_class, model).follow(dataset), args, trainer.optimizer)
     prompts = list(settings.find_prompts(dataset, models, args.max_length))
     sampler = resolve("pair_sampler", "on_policy", candidates=settings.sampler.trait("candidates", 2) if groups else 2)
     settings = dataclasses.replace(settings, sampler=sampler, generator=resolve("generator", "local"))
     # Round 0 every time: the same random numbers make one evaluation comparable with the next.
-    rollout = settings.open(Round(models, args.seed, 0, args.beta, keeps_groups=groups is not None), prompts)
+    round = Round(models, args.seed, 0, args.beta, scale, JudgeLog(trainer.state), keeps_groups=groups is not None)
+    rollout = settings.open(round, prompts)
     judge_state = calls.export_state(settings.judge)
-    judged = [group for chunk in rollout(prompts) for group in chunk]
+    judged = settings.pair_up(round, prompts, [group for chunk in rollout(prompts) for group in chunk])
     if judge_state is not None:  # Training must go as it would have without evaluation.
         settings.judge.instance.load_state_dict(judge_state)
     if not (scored := [group for group in judged if group.is_scored]):
@@ -108,11 +101,4 @@ def _sample_held_out(
     if unscored := len(judged) - len(scored):
         ranks.warn(f"{unscored:,} unscored evaluation pairs were left out; others fill their places.")
     feed.serve(JudgedGroups([scored[index % len(scored)] for index in range(len(dataset))]), args.seed, "evaluation")
-    return summarise(judged)["reward"]
-
-
-def warn_of_moved_reference() -> None:
-    ranks.warn(
-        "This evaluation is against a reference that has moved, so its loss and rewards cannot be compared with "
-        f"others. To keep the starting reference, set do_eval=True or an eval_strategy, and {ATTACH}."
-    )
+    return round.judge_log.take_metrics() | {"curri/reward": summarise(judged)["reward"]}

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from curri_plugins.data import prompt_index
 from curri_plugins.generation import budget
 from curri_plugins.plugins import calls
 from curri_plugins.rollouts import supply
+from curri_plugins.rollouts.scale import AUTO
 from curri_plugins.trainer.batches.rounds import RoundSource
 from curri_plugins.trainer.batches.source import GroupSource, Preempted
 from curri_plugins.trainer.batches.steps import StepSource
@@ -41,6 +43,7 @@ class Run:
         self.config, self.setup, self._moving, self._cache = config, setup, moving, cache
         self.monitor = monitor
         self.saved_step: int | None = None
+        self._best_step: int | None = None
         if config.online:
             every, timeline = config.resample_every, setup.timeline
             has_one_round = isinstance(every, int) and timeline.max_steps <= every * timeline.epoch_steps
@@ -58,17 +61,27 @@ class Run:
         self._first_format = files.FORMAT_VERSION
         self._began_from_adapter = adapters.reference_differs_from_base(setup.model) and not self._first_step
         self._plugin_states = self._states_before_sampling = list[files.Record]()
+        self._scale_before_sampling = asdict(setup.scale)
 
-    def start(self, resumed_from: Path | None) -> None:
+    @property
+    def kept_step(self) -> int:
+        """Of the weights that the model has now."""
+        return self._best_step or self.setup.state.global_step
+
+    def start(self, resumed_from: Path | None, state: files.Record | None) -> None:
+        """`state` is ours in the checkpoint that is resumed."""
         setup, step = self.setup, self.setup.state.global_step
         self._note_plugin_states()  # If one cannot be stored, better to fail now than at the first checkpoint.
-        stored = ranks.on_each(lambda: checkpoint.load(setup.state, setup.args.output_dir, resumed_from))[ranks.index()]
+        stored = (state, resumed_from / checkpoint.FOLDER) if state and resumed_from else None
+        if stored and stored[0]["settings"] is not None:
+            self._check_is_same_run(stored[0])
+        setup.log.identify(resumed_from, state)
         if self._cache:
             self._cache.restore(stored[1] / CACHE_FILE if stored else None)
-        if resumed := stored[1].parent if stored else resumed_from:
-            renamed.restore(setup.model, resumed)
+        if resumed_from:
+            renamed.restore(setup.model, resumed_from)
         if stored:
-            self._first_format = stored[0].get("first_format", 1)
+            self._first_format = stored[0]["first_format"]
             self._began_from_adapter = stored[0].get("began_from_adapter", False)
             setup.log.restore(stored[0]["log"], stored[1])
         # A run that was only packed or watched has no plan to keep to.
@@ -144,8 +157,13 @@ class Run:
             large |= self.monitor.large_files()
         if self._cache:
             large[CACHE_FILE] = self._cache.save(setup.log.folder / CACHE_FILE)
-        plugin_states = self._states_before_sampling if self._source.will_sample_again(step) else self._plugin_states
+        samples_again = self._source.will_sample_again(step)
+        plugin_states = self._states_before_sampling if samples_again else self._plugin_states
         state = {
+            "run": setup.log.run_id,
+            "holds_out": self.config.held_out is not None,
+            "dates": setup.dates,
+            "reward_scale": self._scale_before_sampling if samples_again else asdict(setup.scale),
             "settings": self._settings_that_must_hold() if self.config.reads_data else None,
             "survey": setup.survey.state_dict(),
             "first_format": self._first_format,
@@ -165,6 +183,7 @@ class Run:
     def close(self) -> None:
         if self.setup.args.load_best_model_at_end and (best := self.setup.state.best_global_step):
             self.setup.log.event("best_model", best)
+            self._best_step = best
         self._source.close()
         if self._updates:
             self._updates.close()
@@ -186,21 +205,28 @@ class Run:
         about |= {"dataset": setup.given_dataset.info.dataset_name, "dtype": dtype}
         about |= {"health": self.config.health and vars(self.config.health)}
         about |= {"chat": setup.is_chat, "began_from_adapter": self._began_from_adapter}
+        if (held_out := self.config.held_out) is not None:
+            mark = {"run": setup.log.run_id} if setup.log.run_id else {}
+            setup.log.write(files.write_lines, setup.log.folder / files.HELD_OUT, (row | mark for row in held_out))
         setup.log.write(prompt_index.write, setup.log.folder, setup.survey.prompts)
-        setup.log.open(self.config.describe() | about, setup.state.log_history, is_fresh=not setup.state.global_step)
+        setup.log.open(self.config.describe() | about, setup.state.log_history)
+
+    def _check_is_same_run(self, state: files.Record) -> None:
+        survey = self.setup.survey
+        survey.check_is_same(state["settings"]["data"], state.get("survey"))
+        stored, current = state["settings"] | {"data": survey.tokens}, self._settings_that_must_hold()
+        if self.config.reward_scale not in (AUTO, None):
+            stored["the reward_scale"], current["the reward_scale"] = self.setup.scale.value, self.config.reward_scale
+        checkpoint.check_same_settings(_without_budget(stored), _without_budget(current))
 
     def _restore(self, state: files.Record, folder: Path) -> None:
-        survey, tokens = self.setup.survey, state["settings"]["data"]
-        survey.check_is_same(tokens, state.get("survey"))
-        stored = state["settings"] | {"data": survey.tokens}
-        checkpoint.check_same_settings(*map(_without_budget, (stored, self._settings_that_must_hold())))
         self._first_step, self._finished_step = state["first_step"], state["finished_step"]
         states = state["plugins"][ranks.index() % len(state["plugins"])]
         for kind, plugin in self.config.plugins.items():
             if states.get(kind) is not None:
                 plugin.instance.load_state_dict(states[kind])
         if self._curriculum:
-            self._curriculum.restore(folder, has_same_tokens=tokens == survey.tokens)
+            self._curriculum.restore(folder, has_same_tokens=state["settings"]["data"] == self.setup.survey.tokens)
         if self._updates:
             self._updates.restore(state["updates"], folder)
         if state.get("sampling_budget"):  # Other batches would round otherwise.
@@ -224,7 +250,7 @@ class Run:
 
     @contextmanager
     def _around_sampling(self) -> Iterator[None]:
-        self._states_before_sampling = self._plugin_states
+        self._states_before_sampling, self._scale_before_sampling = self._plugin_states, asdict(self.setup.scale)
         with self._moving.at(self.config.anchor) if self._moving else nullcontext():
             yield
         if self._updates:
@@ -242,8 +268,6 @@ class Run:
 
 
 def _without_budget(settings: files.Record) -> files.Record:
-    """A run that was stopped at its KL budget may go on with another."""
-    policy = settings["reference_policy"]
-    return settings | {
-        "reference_policy": policy and {name: value for name, value in policy.items() if name != "max_kl"}
-    }
+    """A run that was stopped at its KL budget may go on with another. A fixed reference is as good as no policy."""
+    policy = settings["reference_policy"] or {"name": "fixed"}
+    return settings | {"reference_policy": {name: value for name, value in policy.items() if name != "max_kl"}}

@@ -11,6 +11,7 @@ from curri_plugins.generation.codec import Codec
 from curri_plugins.generation.models import Models
 from curri_plugins.generation.network import Network
 from curri_plugins.rollouts.pooling import SCORE_COLUMNS
+from curri_plugins.rollouts.scale import RewardScale
 from curri_plugins.rollouts.stored import LIST_COLUMNS
 from curri_plugins.seeds import digest
 from curri_plugins.text import IMAGE_COLUMNS, is_chat
@@ -34,6 +35,9 @@ class Setup:
     """The same, or the pairs that were pooled into those rows."""
     timeline: Timeline
     log: RunLog
+    scale: RewardScale
+    dates: dict[str, str]
+    """What the chat template's calls of `strftime_now` give."""
     reference: Network | None = None
     _score_hashes: dict[str | None, str] = field(default_factory=dict)
 

@@ -23,10 +23,8 @@ class MovingReference:
 
     def __init__(self, policy: Any, model: Any) -> None:
         self.policy, self.model = policy, model
-        self.keeps_start = model is None
-        """Whether to copy the starting weights before the first move. An adapter is always kept."""
         self.swaps_often = False
-        """The copy then goes from host memory to the device, where an adapter's is, if training leaves room."""
+        """The copy of the starting weights then goes from host memory to the device, if training leaves room."""
         self._swaps = 0
         self.moves = 0
         self.shows_start = False
@@ -39,11 +37,6 @@ class MovingReference:
     def version(self) -> int:
         """Names the weights on show. 0 is the starting ones."""
         return 0 if self.shows_start else self.moves
-
-    @property
-    def has_start(self) -> bool:
-        """Whether the starting weights can be shown, now and later."""
-        return self._hidden is not None or (self.keeps_start and not self.moves)
 
     @property
     def is_sharded(self) -> bool:
@@ -98,11 +91,9 @@ class MovingReference:
                 target = torch.lerp(sharding.whole(reference).to(target.device).float(), target.float(), alpha)
             sharding.assign(reference, target)
 
-    def show(self, *, start: bool) -> bool:
-        """Put the starting weights, or the current ones, in the model. False if the starting ones were not kept."""
-        if self._hidden is None:
-            return not (start and self.moves)
-        if start != self.shows_start:
+    def show(self, *, start: bool) -> None:
+        """Put the starting weights, or the current ones, in the model."""
+        if self._hidden is not None and start != self.shows_start:
             parts = {name: sharding.local_part(reference) for name, (_, reference) in self._pairs().items()}
             self._swaps += 1
             size, device = sum(part.nbytes for part in parts.values()), next(iter(parts.values())).device
@@ -114,14 +105,14 @@ class MovingReference:
                 part.copy_(self._hidden[name])
                 self._hidden[name] = shown
             self.shows_start = start
-        return True
 
     @contextmanager
-    def at(self, anchor: str) -> Iterator[bool]:
-        """Show the `"initial"` weights or the `"current"` ones for a while. Yields what `show` returns."""
+    def at(self, anchor: str) -> Iterator[None]:
+        """Show the `"initial"` weights or the `"current"` ones for a while."""
         showed_start = self.shows_start
         try:
-            yield self.show(start=anchor == "initial")
+            self.show(start=anchor == "initial")
+            yield
         finally:
             self.show(start=showed_start)
 
@@ -151,7 +142,7 @@ class MovingReference:
 
     def _prepare_to_change(self) -> None:
         self.show(start=False)
-        if self.keeps_start and not self.moves:
+        if not self.moves:
             parts = {name: sharding.local_part(reference) for name, (_, reference) in self._pairs().items()}
             stays = self.model is None
             self._hidden = {name: part.to(part.device if stays else "cpu", copy=True) for name, part in parts.items()}

@@ -301,3 +301,10 @@ def test_real_trees_and_questions_against_a_plain_count(shared_data):
         questions = [json.loads(line)["turns"][0] for line in (shared_data / name).open()]
         pairs = [{"prompt": text.upper(), "chosen": "a", "rejected": "b"} for text in questions[::7]]
         assert audit(pairs, shared_data / name)["findings"]["leaked"]["count"] == len(pairs)
+
+
+@pytest.mark.parametrize("pairs", ["top", "best_worst"])
+def test_it_audits_the_pairs_that_are_trained_on(pairs):
+    found = audit(Path(__file__).parents[2] / "integration_examples" / "ranked.csv", pairs=pairs)
+    assert found["statistics"]["longer_wins"] == 1
+    assert found["findings"]["longer_wins"]["count"] > 0

@@ -72,7 +72,7 @@ def test_scored_columns_are_used_in_place_of_sampling(curri, monkeypatch, output
     scored = curri("score", *scoring, "--output", output)
     monkeypatch.setattr(Engine, "sample", None)
     assert curri("score", *scoring, "--output", output) == scored
-    assert curri("plan", output)["cells"] == curri("plan", *scoring)["cells"]
+    assert curri("plan", output, "--no_groups")["cells"] == curri("plan", *scoring, "--no_groups")["cells"]
 
 
 def test_plan_warns(curri):
@@ -88,7 +88,7 @@ def test_plan_warns(curri):
         for n in range(40)
     ]
     Path("rows.json").write_text(json.dumps(rows))
-    found = curri("plan", "rows.json", "--pacing", "equal")
+    found = curri("plan", "rows.json", "--pacing", "equal", "--num_train_epochs", 3)
     collapsed, tiny_cell, follows = found["warnings"]
     assert "Distinguishability has collapsed to 2 of its 3" in collapsed
     assert "(1,1) has 2" in tiny_cell
@@ -154,7 +154,7 @@ def test_an_online_run_is_evaluated_as_chats_and_its_evaluations_go_with_it(curr
     assert curri("evaluate", "out", "prompts.txt", *judge)["samples"][0]["prompt"] == [{"role": "user", "content": "a"}]
     curri(*flags)
     assert "adjusted win rate" not in Path(curri("report", "out")["report"]).read_text()
-    assert len([*Path("out/_curri").glob("evaluations.earlier-*/*.json")]) == 2
+    assert len([*Path("out").glob("_earlier/1/_curri/evaluations/*.json")]) == 2
 
 
 def test_a_launchers_flags_go_to_that_launcher(monkeypatch):
@@ -172,7 +172,12 @@ def test_training_is_watched_and_max_kl_is_the_references_budget_too(curri):
     assert curri(*train)["metrics"]["curri/kl_to_start"] > 0
     assert tiny.plan("out")["settings"]["dataset"] == "ranked.csv"
     assert "curri/kl_to_start" not in curri(*train, "--no_health")["metrics"]
-    assert curri(*train, "--max_kl", 0.001, "--health_every", 2, "--health_stop")["steps"] == 2
+    assert (
+        curri(*train, "--reference_policy", "kl_adaptive", "--max_kl", 0.001, "--health_every", 2, "--health_stop")[
+            "steps"
+        ]
+        == 2
+    )
     assert tiny.plan("out")["settings"]["reference_policy"]["max_kl"] == 0.001
     assert curri("evaluate", "out", "ranked.csv", "--max_new_tokens", 1, "--grid", 1, 1)["step"] == 2
     assert "has no effect" in curri(*train, "--no_health", "--max_kl", 1, "--sync_ref_model", status=2)

@@ -1,5 +1,6 @@
 import json
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -8,10 +9,10 @@ import yaml
 from transformers import AutoModelForSequenceClassification
 from trl import DPOTrainer
 
-from curri_plugins import CurriError, compare
+from curri_plugins import CurriError, CurriWarning, PackingCallback, compare
 from curri_plugins.comparing import devices
+from curri_plugins.comparing.referee import Referee
 from curri_plugins.comparing.runs import Runner
-from curri_plugins.health.checks import DEGENERATE
 from tests import tiny
 
 BASE = {
@@ -52,7 +53,10 @@ def test_from_a_config_to_a_page_and_tuned_configs(curri, trainers):
     assert len({tuple(sorted(trainer.train_dataset["prompt"])) for trainer in trainers}) == 1
     assert len(trainers[0].train_dataset) == 28
     # The arms take turns. The stock one is not attached, and so has TRL's own methods.
-    assert ["compute_loss" in vars(trainer) for trainer in trainers] == [False, True] * 5
+    assert [any(isinstance(each, PackingCallback) for each in t.callback_handler.callbacks) for t in trainers] == [
+        False,
+        True,
+    ] * 5
     assert [(trainer.args.seed, trainer.args.data_seed) for trainer in trainers[6:]] == [(43, 43)] * 2 + [(44, 44)] * 2
     best = max((trial for trial in ours["trials"] if trial["state"] == "complete"), key=lambda trial: trial["value"])
     tuned, last = yaml.safe_load(Path(ours["config"]).read_text()), trainers[-1].args
@@ -141,11 +145,13 @@ def test_a_better_arm_wins_and_a_degenerate_one_cannot(curri):
     assert yaml.safe_load(Path(found["config"]).read_text())["learning_rate"] == 1e-3
 
 
-@pytest.mark.parametrize("no_health", [False, True])
-def test_with_no_health_a_trouble_is_listed_and_rules_no_run_out(no_health):
-    found = compare(BASE | {"learning_rate": 0.3, "no_health": no_health}, trials=1, seeds=1)
-    assert [arm["degenerate"] for arm in found["arms"].values()] == [not no_health] * 2
-    assert not no_health or all(set(arm["health"]) & set(DEGENERATE) for arm in found["arms"].values())
+@pytest.mark.parametrize(
+    ("settings", "is_ruled_out"), [({}, False), ({"max_kl": 0.01}, True), ({"max_kl": 0.01, "no_health": True}, False)]
+)
+def test_a_large_kl_rules_a_run_out_only_past_the_users_budget(settings, is_ruled_out):
+    stock = compare(BASE | {"learning_rate": 0.003} | settings, trials=1, seeds=1)["arms"]["stock"]
+    assert (stock["degenerate"], stock["past_budget"]) == (False, is_ruled_out)
+    assert ("runaway_kl" in stock["health"]) == ("no_health" in settings)
 
 
 def test_a_trial_that_is_behind_is_pruned(trainers):
@@ -170,7 +176,7 @@ def test_with_a_judge_and_an_online_config(trainers):
 
 def test_a_longer_online_run_gets_no_more_rounds(trainers):
     online = {"judge": tiny.likes_a, "max_new_tokens": 2, "num_train_epochs": 2, "resample_every": 1}
-    found = compare(BASE | online, trials=1, seeds=0, search={"length": 2})
+    found = compare(BASE | online | {"no_health": True}, trials=1, seeds=0, search={"length": 2})
     assert (trainers[1].state.epoch, len(tiny.events(trainers[1].args.output_dir, "round"))) == (4, 2)
     assert yaml.safe_load(Path(found["arms"]["config"]["config"]).read_text())["resample_every"] == 2
 
@@ -199,17 +205,19 @@ def test_a_metric_must_give_a_number_for_each_prompt(returned):
 
 
 def test_with_no_seeds_the_test_prompts_are_unread_and_the_trials_are_kept(trainers):
-    asked = []
-
     def metric(model, tokenizer, prompts):
-        asked.append(frozenset(prompts))
+        with Path("asked.txt").open("a") as file:
+            print(*prompts, sep=",", file=file)
         return [0.25] * len(prompts)
 
+    def asked():
+        return [frozenset(line.split(",")) for line in Path("asked.txt").read_text().splitlines()]
+
     found = compare(BASE, trials=1, seeds=0, metric=metric)
-    assert (found["winner"], len(set(asked)), len(trainers)) == (None, 1, 2)
+    assert (found["winner"], len(set(asked())), len(trainers)) == (None, 1, 2)
     assert "0.250 on validation" in Path(found["page"]).read_text()
     compare(BASE, trials=1, seeds=1, metric=metric)
-    assert (len(set(asked)), asked[0] & asked[-1], len(trainers)) == (2, set(), 4)
+    assert (len(set(asked())), asked()[0] & asked()[-1], len(trainers)) == (2, set(), 4)
 
 
 def test_a_judge_that_compares_gives_a_win_rate_and_its_key_is_not_stored(stand_in):
@@ -276,3 +284,59 @@ def test_what_cannot_work_is_refused_before_any_run(trainers, changes, options, 
     with pytest.raises(CurriError, match=message):
         compare(BASE | changes, **options)
     assert trainers == []
+
+
+def closeness(model, tokenizer, prompts):
+    """Best at the start."""
+    ids = tokenizer("t0 a b c").input_ids
+    return [-(tiny.plain_logits(model, ids) - tiny.plain_logits(tiny.model(), ids)).norm().item()] * len(prompts)
+
+
+def test_no_arm_wins_if_all_are_worse_than_the_start():
+    arms = {"slow": {"learning_rate": 1e-3}, "fast": {"learning_rate": 4e-3}}
+    result = compare(BASE, arms, metric=closeness, trials=1, seeds=4)
+    assert (result["winner"], result["start"]["mean"]) == (None, 0)
+    assert result["verdict"].startswith("No arm beats the starting model: the best, slow, is worse")
+    assert not Path("out/_compare/winner.yaml").exists()
+
+
+def test_filters_leave_the_test_split_whole_and_few_prompts_are_called_that():
+    with pytest.warns(CurriWarning, match="too little data: 10 test prompts"):
+        found = compare(BASE | {"filters": [{"name": "score_gap", "least": 3}]}, dry_run=True)
+    assert found["prompts"] == {"training": 28, "validation": 10, "test": 10}
+
+
+def test_an_edited_metric_is_measured_again(trainers, tmp_path, monkeypatch):
+    def run(value):
+        Path("my_metric.py").write_text(
+            f"def metric(model, tokenizer, prompts):\n    return [{value}] * len(prompts)\n"
+        )
+        sys.modules.pop("my_metric", None)
+        return compare(BASE, metric="my_metric:metric", trials=1, seeds=0)["arms"]["stock"]["validation"]
+
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    assert [(run(value), len(trainers)) for value in (1, 1, 2)] == [(1, 2), (1, 2), (2, 4)]
+
+
+def test_an_interrupted_run_goes_on_from_its_checkpoint(monkeypatch):
+    def interrupt_once(referee, args, state, control, **kwargs):
+        steps.append(state.global_step)
+        if len(steps) == 5:
+            raise KeyboardInterrupt
+        on_step_end(referee, args, state, control)
+
+    options, steps, on_step_end = {"trials": 1, "seeds": 0, "metric": closeness}, [], Referee.on_step_end
+    unbroken = compare(BASE, output_dir="unbroken", **options)
+    monkeypatch.setattr(Referee, "on_step_end", interrupt_once)
+    with pytest.raises(KeyboardInterrupt):
+        compare(BASE, **options)
+    assert compare(BASE, **options)["arms"]["stock"]["trials"] == unbroken["arms"]["stock"]["trials"]
+    assert steps[:7] == [1, 2, 3, 4, 5, 5, 6]
+    assert not list(Path("out").rglob("checkpoint-*"))
+
+
+@pytest.mark.parametrize("no_health", [False, True])
+def test_with_no_health_a_degenerate_run_still_counts(no_health):
+    found = compare(BASE | {"learning_rate": 0.3, "no_health": no_health}, trials=1, seeds=1)["arms"]["stock"]
+    assert found["degenerate"] != no_health

@@ -1,3 +1,5 @@
+import functools
+import resource
 from pathlib import Path
 
 import pytest
@@ -6,7 +8,7 @@ import yaml
 from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from curri_plugins import exporting
+from curri_plugins import HealthCallback, exporting
 from tests import tiny
 
 TRAIN = ("train", "--model_name_or_path", "model", "--dataset_name", "ranked.csv", "--output_dir", "out")
@@ -76,3 +78,75 @@ def test_nothing_is_overwritten_or_left_half_written(curri, monkeypatch):
     monkeypatch.setattr(exporting, "write_card", lambda *_: Path("no/such/folder").touch())
     curri("export", "model", "merged", status=2)
     assert set(Path().iterdir()) == before
+
+
+def train_adapter(policy, **options):
+    trainer = tiny.trainer("out", HealthCallback(), policy=policy, peft=tiny.lora(**options))
+    trainer.train()
+    trainer.save_model()
+    return tiny.plain_logits(trainer.model, IDS)
+
+
+@pytest.mark.parametrize("init", ["pissa_niter_4", "pissa", "olora"])
+def test_an_adapter_that_changed_its_base_weights_is_exported_as_it_was_trained(curri, init):
+    expected = train_adapter(AutoModelForCausalLM.from_pretrained("model"), init_lora_weights=init)
+    for source in ("out", "out/checkpoint-6"):
+        target = f"merged-{len(source)}"
+        assert curri("export", source, target)["kl_to_trained"] < 1e-6
+        found = tiny.plain_logits(AutoModelForCausalLM.from_pretrained(target), IDS)
+        torch.testing.assert_close(found, expected, atol=1e-3, rtol=0)
+
+
+def test_the_export_is_checked_against_what_the_run_recorded(curri):
+    curri(*TRAIN, *SMALL, *LORA)
+    tiny.model(seed=1).save_pretrained("model")
+    assert "from the outputs that the run recorded" in curri("export", "out", "merged", status=2)
+
+
+def test_a_base_whose_spare_rows_were_removed(curri):
+    tiny.model(vocab_size=len(tiny.WORDS) + 9).save_pretrained("model")
+    (policy := AutoModelForCausalLM.from_pretrained("model")).resize_token_embeddings(len(tiny.WORDS))
+    expected = train_adapter(policy)
+    curri("export", "out", "merged")
+    torch.testing.assert_close(
+        tiny.plain_logits(AutoModelForCausalLM.from_pretrained("merged"), IDS), expected, atol=1e-4, rtol=0
+    )
+    assert curri("evaluate", "out", "ranked.csv", "--max_new_tokens", 2)["kl"]["per_token"] > 0
+
+
+@pytest.mark.parametrize(("learning_rate", "dtype"), [(1e-5, "float32"), (0.03, "bfloat16")])
+def test_by_default_the_precision_keeps_the_update(curri, learning_rate, dtype):
+    tiny.model().bfloat16().save_pretrained("model")
+    curri(*TRAIN, *SMALL, *LORA, "--dtype", "bfloat16", "--learning_rate", learning_rate)
+    assert curri("export", "out", "merged")["dtype"] == dtype
+    load = functools.partial(AutoModelForCausalLM.from_pretrained, dtype=torch.float32)
+    models = load("merged"), PeftModel.from_pretrained(load("model"), "out"), load("model")
+    found, trained, start = (tiny.plain_logits(model, IDS) for model in models)
+    assert (found - trained).norm() < 0.1 * (trained - start).norm()
+
+
+def test_a_link_to_an_empty_folder_is_filled(curri):
+    Path("disk").mkdir()
+    Path("merged").symlink_to("disk")
+    curri("export", "model", "merged")
+    assert Path("merged").is_symlink()
+    assert tiny.same(tiny.weights(AutoModelForCausalLM.from_pretrained("disk")), tiny.weights(tiny.model()))
+
+
+@pytest.mark.parametrize(
+    ("command", "most_bytes"),
+    [
+        (("export", "model", "merged"), 20_000),
+        ((*TRAIN, *SMALL), 40_000),
+        ((*TRAIN, *SMALL, "--reference_policy", "fixed"), 120_000),
+    ],
+    ids=["export", "weights", "optimizer"],
+)
+def test_a_failed_write_is_one_line(curri, command, most_bytes):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (most_bytes, limits[1]))
+    try:
+        message = curri(*command, status=2)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert message.startswith("curri: error: A file could not be written")

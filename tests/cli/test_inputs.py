@@ -1,7 +1,9 @@
 """The commands read one file alike, refuse what they do not know, and evaluate what they are asked to."""
 
 import json
+import re
 import shutil
+import statistics
 from pathlib import Path
 
 import pytest
@@ -80,7 +82,7 @@ def test_the_data_seed_alone_picks_the_held_out_prompts(curri):
         train(curri, "ranked.csv", "--test_size", 0.25, *seeds)
         rows = curri("plan", "ranked.csv", "--test_size", 0.25, *seeds)["rows"]
         assert rows == tiny.plan("out")["traversals"][0]["rows"]
-        return Path("out/_curri/held_out.jsonl").read_text()
+        return [row["prompt"] for row in tiny.lines(Path("out/_curri/held_out.jsonl"))]
 
     first = held_out("--seed", 1, "--data_seed", 7)
     assert first == held_out("--seed", 2, "--data_seed", 7) != held_out("--seed", 2, "--data_seed", 8)
@@ -103,7 +105,7 @@ def test_a_template_that_refuses_a_system_turn_gives_one_line(curri):
 def test_an_adapter_is_trained_further_and_is_the_baseline(curri):
     lora = tiny.lora(init_lora_weights=False)
     get_peft_model(AutoModelForCausalLM.from_pretrained("model"), lora).save_pretrained("adapter")
-    assert curri("plan", "ranked.csv", "--model", "adapter", "--prompt_scorer", "length")["rows"] == 36
+    assert curri("plan", "ranked.csv", "--model", "adapter", "--prompt_scorer", "length")["rows"] == 12
     train(curri, "ranked.csv", "--learning_rate", 0, "--test_size", 0.25, model="adapter")
     found = evaluate(curri, "out")
     assert (found["baseline"], found["kl"]["per_token"]) == ("adapter", pytest.approx(0, abs=1e-6))
@@ -142,3 +144,17 @@ def test_prompts_that_were_trained_on_are_counted(curri):
     assert evaluate(curri, "out", "ranked.csv")["trained_on"] == {"model": 9}
     Path("other.json").write_text(json.dumps([{"prompt": "h h"}]))
     assert "trained_on" not in evaluate(curri, "out", "other.json")
+
+
+def test_a_report_of_our_run_and_a_stock_one_has_their_settings_and_paired_difference(curri):
+    train(curri, "ranked.csv", "--test_size", 0.5, "--learning_rate", 0.01)
+    schedule = {"learning_rate": 3e-3, "warmup_steps": 2, "logging_steps": 4, "beta": 0.25}
+    stock = tiny.trainer("stock", policy=AutoModelForCausalLM.from_pretrained("model"), **schedule)
+    stock.train()
+    stock.save_model()
+    options = ("out/_curri/held_out.jsonl", "--baseline", "model", "--max_new_tokens", 2, "--grid", 1, 1)
+    ours, theirs = (curri("evaluate", run, *options)["preference_accuracy"]["by_prompt"] for run in ("out", "stock"))
+    difference = 100 * statistics.fmean(theirs[prompt] - ours[prompt] for prompt in ours)
+    page = Path(curri("report", "out", "stock")["report"]).read_text()
+    assert re.search(rf'from out">{re.escape(f"{difference:+.1f}")} points \(.* paired over 6 prompts', page)
+    assert 'learning rate">3e-3</td><td data-title="β">0.25<' in page

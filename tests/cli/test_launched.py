@@ -46,7 +46,7 @@ def test_they_share_the_work_and_answer_once(curri, monkeypatch):
     assert done.returncode == 0, done.stderr[-4000:]
     results = [json.loads(text) for text in re.findall(r"^\{$.*?^\}$", done.stdout, re.MULTILINE | re.DOTALL)]
     assert len(results) == len(COMMANDS)
-    assert results[3]["steps"] == -(-(36 - len(tiny.lines(Path("out/_curri/held_out.jsonl")))) // 4)
+    assert results[3]["steps"] == -(-(12 - len(tiny.lines(Path("out/_curri/held_out.jsonl")))) // 4)
     assert sorted(len(Path(f"judged-{rank}").read_text()) for rank in (0, 1)) == [4, 6]
     assert Path("merged/config.json").is_file()
 

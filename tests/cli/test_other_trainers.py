@@ -24,7 +24,7 @@ def write(*rows):
 
 @pytest.mark.parametrize("epochs", [1, 3])
 def test_stock_trl_on_the_file_sees_what_curri_train_does(curri, monkeypatch, epochs):
-    from curri_plugins.cli import train
+    from curri_plugins.recipe import builder
 
     written = curri(
         "plan", "ranked.csv", *PLAN.split(), "--output", "out.jsonl", *["--num_train_epochs", 3] * (epochs > 1)
@@ -32,11 +32,13 @@ def test_stock_trl_on_the_file_sees_what_curri_train_does(curri, monkeypatch, ep
     assert "train_sampling_strategy='sequential'" in written["output"]["settings"]
     rows = load_dataset("json", data_files="out.jsonl", split="train")
     stock = tiny.trainer("stock", data=rows, per_device_train_batch_size=4, train_sampling_strategy="sequential")
-    watches, attach = [tiny.Watch(stock)], train.attach
+    watches, build = [tiny.Watch(stock)], builder.build_trainer
     stock.train()
-    monkeypatch.setattr(train, "attach", lambda *args: watches.append(tiny.Watch(args[0])) or attach(*args))
+    monkeypatch.setattr(
+        builder, "build_trainer", lambda *args: watches.append(tiny.Watch(made := build(*args))) or made
+    )
     flags = [*PLAN.replace("--model", "--model_name_or_path").split(), "--num_train_epochs", epochs, "--no_health"]
-    curri("train", "--dataset_name", "ranked.csv", "--output_dir", "out", "--reference_policy", "fixed", *flags)
+    curri("train", "--dataset_name", "ranked.csv", "--output_dir", "out", "--no_groups", *flags)
     assert watches[0].batches == watches[1].batches
     assert len(rows) == written["output"]["pairs"] == 36 * epochs
 

@@ -24,19 +24,16 @@ def test_the_recommended_recipe_trains_on_whole_groups(curri):
     assert 4 * sum(tiny.metrics("out", "curri/group_size")) == 48
 
 
-def test_with_the_flags_in_its_comment_the_recommended_recipe_replays_earlier_rounds(curri):
-    flags = (
-        config.shipped_recipe("recommended").read_text().partition("add: --judge my/reward-model")[2].splitlines()[0]
-    )
+def test_with_a_judge_the_default_has_three_rounds_and_replays_earlier_ones(curri):
     judged = ["--judge", "tests.tiny:likes_a", "--max_new_tokens", 3, "--logging_steps", 1]
-    train(curri, ["--recipe", "recommended"], *judged, *flags.split(), "--per_device_train_batch_size", 12)
+    train(curri, [], *judged, "--per_device_train_batch_size", 12)
     assert tiny.metrics("out", "curri/group_size") == [2, 4, 6]
 
 
 def test_the_stored_recipe_pairs_the_best_with_every_other_under_soft_labels(curri):
     steps, settings = train(curri, ["--recipe", "stored"], "--per_device_train_batch_size", 4)
     assert steps == 12 * 3 / 4
-    assert settings["labels"].items() >= {"name": "soft", "reward_scale": 1}.items()
+    assert settings["labels"].items() >= {"name": "soft", "reward_scale": "auto"}.items()
 
 
 def test_the_online_recipe_has_three_rounds_of_best_against_worst(curri):
@@ -44,7 +41,7 @@ def test_the_online_recipe_has_three_rounds_of_best_against_worst(curri):
         curri, ["--config", RECIPES / "online.yaml"], "--judge", "tests.tiny:likes_a", "--max_new_tokens", 3
     )
     sampler = {"name": "best_worst", "candidates": 4}
-    assert settings["online"].items() >= {"sampler": sampler, "labels": "soft", "reward_scale": 1}.items()
+    assert settings["online"].items() >= {"sampler": sampler, "labels": "soft"}.items()
     assert [event["step"] for event in tiny.events(Path("out"), "round")] == [0, 8, 16]
 
 

@@ -24,41 +24,53 @@ def test_with_one_source_of_variance_it_is_the_t_interval():
     assert mean_with_interval(np.tile(values, (3, 1)).T)[1] == expected
 
 
-def summary(values, degenerate=(), untrained=0.5):
+def summary(values, degenerate=(), is_share=True, start=0):
     """`values` has (seeds, prompts) for each arm."""
     trial = {"state": "complete", "value": 0, "parameters": {}, "looks": []}
     run = {"seconds": 1, "folder": "", "health": {"troubles": [], "warned": []}}
     finals = {
-        name: [run | {"values": list(row), "state": "degenerate" if name in degenerate else "complete"} for row in rows]
+        name: [
+            run
+            | {
+                "values": list(row),
+                "start": list(start + 0 * np.array(row)),
+                "state": "degenerate" if name in degenerate else "complete",
+            }
+            for row in rows
+        ]
         for name, rows in values.items()
     }
-    return summarise({name: [trial] for name in values}, finals, untrained)
+    return summarise({name: [trial] for name in values}, finals, is_share, len(next(iter(values.values()))[0]))
 
 
-def verdict(seeds=3, degenerate=(), **gains):
+def verdict(seeds=3, degenerate=(), size=40, **gains):
     rng = np.random.default_rng(0)
-    prompts = rng.normal(size=40)
-    found = summary(
-        {name: prompts + gain + rng.normal(0, 0.1, (seeds, 40)) for name, gain in gains.items()}, degenerate
-    )
+    prompts = rng.normal(size=size)
+    values = {name: prompts + gain + rng.normal(0, 0.1, (seeds, size)) for name, gain in gains.items()}
+    found = summary(values, degenerate, start=prompts)
     return found["winner"], found["verdict"]
 
 
 def test_the_interval_of_a_share_ends_at_0_and_1():
     values = {"a": [[1, 1, 1, 0], [0, 0, 1, 0]]}
-    low, high = summary(values, untrained=None)["arms"]["a"]["interval"]
+    low, high = summary(values, is_share=False)["arms"]["a"]["interval"]
     assert low < 0 < 1 < high
     assert summary(values)["arms"]["a"]["interval"] == [0, 1]
 
 
 def test_who_wins():
-    assert verdict(a=0, b=0.2) == ("b", "b is better than a.")  # Only as a paired difference does it show.
+    assert verdict(a=0, b=0.2) == (
+        "b",
+        "b is better than a, and than the starting model.",
+    )  # Only as a paired difference does it show.
     assert verdict(a=0.2, b=0, c=0)[0] == "a"
     assert verdict(a=0, b=0)[0] is None
     assert "no detectable difference" in verdict(a=1, b=1, c=0)[1]
     assert verdict(seeds=1, a=0, b=5)[0] is None
     assert verdict(degenerate="b", a=2, b=5)[0] == "a"
-    assert verdict(degenerate="b", a=0.5, b=5)[0] is None  # It is no better than untrained.
+    assert verdict(degenerate="b", a=0, b=5)[0] is None  # It is no better than untrained.
+    assert verdict(a=-1, b=-2) == (None, "No arm beats the starting model: the best, a, is worse than it.")
+    assert "too little data" in verdict(size=8, a=1, b=1)[1]
     assert verdict(degenerate="ab", a=0, b=5)[0] is None
 
 

@@ -11,6 +11,7 @@ SCORED += [("q", "both", 1), ("q", "both", 5), ("q", "best", 7), ("q", "weak", 2
 OPTIONS = {
     "leaked": {"eval_data": ["Hi"]},
     "score_gap": {"least": 1},
+    "dropped_by_template": {"tokenizer": tiny.tokenizer()},
     **{name: {"tokenizer": tiny.tokenizer(), "max_length": 4} for name in ("truncated", "identical_when_truncated")},
 }
 

@@ -192,8 +192,6 @@ def test_tools_make_a_chat(columns, tools):
 @pytest.mark.parametrize(
     "extra",
     [
-        {"context": "Pears are fruit."},
-        {"history": "User: Hi."},
         {"input": "in French"},
         {"images": ["pear.png"]},
         {"retrieved_documents": ["Pears are fruit."]},
@@ -238,3 +236,78 @@ def test_template_arguments_reach_every_row():
     assert list(load_preferences([CHAT], **arguments)) == [CHAT | arguments]
     with pytest.raises(CurriError, match="no effect on plain text"):
         online_dataset([Q], **arguments)
+
+
+def triples(dataset):
+    return [(row["prompt"], row["chosen"], row["rejected"]) for row in dataset]
+
+
+def test_a_tool_calls_arguments_become_an_object():
+    def call(arguments):
+        return [
+            {
+                "role": "assistant",
+                "tool_calls": [{"type": "function", "function": {"name": "heat", "arguments": arguments}}],
+            }
+        ]
+
+    asked = {"messages": [{"role": "user", "content": "Warm it."}]}
+    (row,) = load_preferences(
+        [{"input": asked, "preferred_output": call('{"room": "attic"}'), "non_preferred_output": call('{"room')}]
+    )
+    found = [row[side][0]["tool_calls"][0]["function"]["arguments"] for side in ("chosen", "rejected")]
+    assert found == [{"room": "attic"}, '{"room']
+
+
+def test_a_number_may_stand_for_a_tie():
+    path = Path(__file__).with_name("samples") / "number_for_tie.jsonl"
+    with pytest.raises(CurriError, match=r"'values': \[0, 1, 2\]"):
+        load_preferences(path)
+    with pytest.warns(CurriWarning, match="1 ties"):
+        found = load_preferences(path, reader={"name": "winner", "values": [0, 1, 2]})
+    assert [triple[1:] for triple in triples(found)] == [("Tin.", "Wool."), ("Nile.", "Toast.")]
+
+
+@pytest.mark.parametrize(
+    ("voters", "options"),
+    [(("annotator1", "annotator2", "annotator3"), {}), (("ann", "bo", "cy"), {"voters": ["Ann", "Bo", "Cy"]})],
+)
+def test_the_majority_of_the_voters_decides_and_a_boolean_is_text(voters, options):
+    votes = {"p": (2, 1, 2), "q": (1, 0, 0), "r": (1, 2, 0), "s": (1, 1, None)}
+    rows = [
+        {"instruction": prompt, "response1": True, "response2": "No.", **dict(zip(voters, some, strict=True))}
+        for prompt, some in votes.items()
+    ]
+    with pytest.warns(CurriWarning, match="2 ties"):
+        found = load_preferences(rows, reader={"name": "winner", "values": [1, 2, 0], **options})
+    assert triples(found) == [("p", "No.", "true"), ("s", "true", "No.")]
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        [{"prompt": "p", "chosen": ["a", "b"], "rejected": ["c"]}],
+        [{"prompt": "p", "chosen": ["a", "b"], "rejected": "c"}],
+        [{"prompt": "p", "completion": text, "label": text != "c"} for text in "acb"],
+        [{"prompt": "p", "completion": text, "Label": "FALSE" if text == "c" else "True"} for text in "acb"],
+        [
+            {"question": "p", "ground_truth": "z"}
+            | {f"model_{t}": {"solution": t, "is_correct": t != "c"} for t in "abc"}
+        ],
+        [{"prompt": "p", "responses": {f"m{t}": {"text": t, "score": int(t != "c")} for t in "abc"}}],
+    ],
+)
+def test_each_of_these_is_a_group_for_each_prompt(rows):
+    (row,) = load_preferences(rows, "list")
+    assert (row["prompt"], row["responses"], row["scores"]) == ("p", ["a", "b", "c"], [1, 1, 0])
+    assert triples(load_preferences(rows)) == [("p", "a", "c"), ("p", "b", "c")]
+
+
+@pytest.mark.parametrize("load", [load_preferences, online_dataset])
+@pytest.mark.parametrize("context", [{"context": "Pears are fruit."}, {"Passages": ["Pears are fruit."]}])
+def test_plain_context_is_part_of_the_prompt(load, context):
+    row = {"question": "What are pears?", "chosen": "Fruit.", "rejected": "Fish."} | context
+    assert load([row])[0]["prompt"] == "Pears are fruit.\n\nWhat are pears?"
+    assert load([row], chat=True)[0]["prompt"] == [{"role": "user", "content": "Pears are fruit.\n\nWhat are pears?"}]
+    assert load([row | {"question": "Pears are fruit. So?"}])[0]["prompt"] == "Pears are fruit. So?"
+    assert load([row], columns=dict.fromkeys(context))[0]["prompt"] == "What are pears?"

@@ -1,6 +1,7 @@
 import csv
 import gzip
 import io
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, given, settings
@@ -98,3 +99,27 @@ def test_a_broken_sheet_is_named(tmp_path, text, message):
     (tmp_path / "data.csv").write_text(text)
     with pytest.raises(CurriError, match=message):
         load_preferences(tmp_path / "data.csv")
+
+
+def test_a_quote_in_a_tab_separated_cell_is_text():
+    found = load_preferences(Path(__file__).with_name("samples") / "quote_in_cell.tsv")
+    assert found["chosen"] == ['"Wet paint" it says.', "Wren."]
+
+
+@pytest.mark.parametrize("separator", ["\t", ","])
+def test_rows_that_a_quote_would_join_are_not_joined_in_silence(tmp_path, separator):
+    lines = ["prompt|chosen|rejected", 'One.|"Wet paint.|Blue.', 'Two.|It is 12"|Fork.']
+    (path := tmp_path / "data.tsv").write_text("\n".join(lines).replace("|", separator))
+    with pytest.raises(CurriError, match=r"line 2.*quoting='none'.*quoting='csv'"):
+        load_preferences(path)
+    assert load_preferences(path, quoting="none")["chosen"] == ['"Wet paint.', 'It is 12"']
+    assert len(load_preferences(path, quoting="csv")) == 1
+
+
+@pytest.mark.parametrize("quoting", [csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
+def test_a_spreadsheets_own_quotes_need_no_option(tmp_path, quoting):
+    texts = ['"Wet paint" it says.', '"Hello."', "Plain."]
+    with (path := tmp_path / "data.tsv").open("w", newline="") as file:
+        rows = [("prompt", "chosen", "rejected"), *(("p", text, "No.") for text in texts)]
+        csv.writer(file, delimiter="\t", quoting=quoting).writerows(rows)
+    assert load_preferences(path)["chosen"] == texts

@@ -59,9 +59,11 @@ def test_bad_weights():
 )
 def test_a_reward_server_is_asked_for_the_raw_logit(stand_in, endpoint, shape):
     stand_in.reply = lambda body: {"data": [shape(-len(body.get("input") or body["messages"]))]}
-    judge = resolve_judge({"name": "reward_server", "base_url": stand_in.url, "endpoint": endpoint})
+    judge = resolve_judge(
+        {"name": "reward_server", "base_url": stand_in.url, "endpoint": endpoint, "input_format": "text"}
+    )
     stand_in.faults = [500, 429]
-    assert calls.judge(judge, ["abc", [{"role": "user", "content": "a"}]], [" d", "b"], {}) == [-5, -2]
+    assert calls.judge(judge, ["abc", [{"role": "user", "content": "a"}]], [" d", "b"], {}) == [-5, -len("a\n\nb")]
     calls.judge(judge, [""], ["<|eot_id|></s><b>"], {})
     assert stand_in.requests[-1]["input"] == "< |eot_id|>< /s><b>"
     assert {(r["path"], r["model"], r["use_activation"]) for r in stand_in.requests} == {

@@ -14,7 +14,7 @@ from tests import servers, tiny
 
 
 def open_judge(server, name="llm_score", **options):
-    return resolve("judge", name, base_url=server.url, **options).instance
+    return resolve("judge", name, base_url=server.url, **{"revision": "first"} | options).instance
 
 
 def shown(body, title):
@@ -37,6 +37,13 @@ def test_ratings_are_read_asked_once_and_cached(stand_in):
         "ab",
         "abc",
     ]
+
+
+@pytest.mark.parametrize("revisions", [(None, None), ("first", "second")])
+def test_a_server_with_new_weights_is_asked_again(stand_in, revisions):
+    for revision, rating in zip(revisions, (3, 9), strict=True):
+        stand_in.reply = lambda body, rating=rating: f"[[{rating}]]"
+        assert open_judge(stand_in, revision=revision)(["p"], ["abc"]) == [rating]
 
 
 def test_rivals_meet_in_both_orders(stand_in):

@@ -9,7 +9,7 @@ from peft import get_peft_model
 from tokenizers import AddedToken, processors
 from transformers import AutoConfig, AutoModelForSequenceClassification
 
-from curri_plugins import CurriError, CurriWarning
+from curri_plugins import CurriError
 from curri_plugins.plugins.judge_argument import resolve_judge
 from tests import tiny
 from tests.data.test_preferences import assistant, user
@@ -71,8 +71,10 @@ def test_a_chat_model_gets_its_template_and_tools_and_shows_its_first_input(tmp_
     tools = {"tools": list(CHATS["tools"])}
     assert rewards(tmp_path, CHATS["prompt"], CHATS["chosen"], **tools) == pytest.approx(expected, abs=1e-5)
     assert f"input_format='chat': 'tool user {PAIRS[0]['prompt']} </s> assistant a" in capsys.readouterr().out
-    with pytest.warns(CurriWarning, match="input_format='text_with_eos'"):
-        assert rewards(tmp_path, PAIRS["prompt"], PAIRS["chosen"], **tools) == pytest.approx(expected, abs=1e-5)
+    with pytest.raises(CurriError, match=r"input_format='chat' .* or 'text_with_eos'"):
+        rewards(tmp_path, PAIRS["prompt"], PAIRS["chosen"], **tools)
+    judge = {"name": "reward_model", "model": tmp_path, "input_format": "chat"}
+    assert rewards(judge, PAIRS["prompt"], PAIRS["chosen"], **tools) == pytest.approx(expected, abs=1e-5)
 
 
 def test_the_format_can_be_set(tmp_path):

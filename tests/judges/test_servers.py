@@ -10,6 +10,7 @@ from curri_plugins import CurriError, CurriWarning, GenerationContext, Generatio
 from curri_plugins.plugins import calls
 from curri_plugins.plugins.judge_argument import resolve_judge
 from curri_plugins.plugins.resolve import resolve
+from tests import tiny
 from tests.data.test_preferences import user
 from tests.judges.test_llm import open_judge, shown
 
@@ -68,7 +69,7 @@ def test_a_long_input_to_classify_names_the_line_to_add(stand_in):
             return 400, {"message": "This model's maximum context length is 9 tokens. However, you requested 20"}
         return {"data": [{"probs": [2]}]}
 
-    stand_in.reply, spec = reply, {"name": "reward_server", "base_url": stand_in.url}
+    stand_in.reply, spec = reply, {"name": "reward_server", "base_url": stand_in.url, "input_format": "text"}
     with (
         pytest.warns(CurriWarning, match="request: {truncate_prompt_tokens: -1, truncation_side: left}"),
         resolve_judge(spec).instance as judge,
@@ -97,7 +98,9 @@ def test_ordinary_code_reaches_a_server_unchanged(stand_in):
     open_judge(stand_in)(["p"], [code])
     assert code in stand_in.requests[-1]["messages"][0]["content"]
     stand_in.reply = lambda body: {"data": [{"probs": [2]}]}
-    resolve_judge({"name": "reward_server", "base_url": stand_in.url}).instance([""], [f"{code}<end_of_turn>"])
+    resolve_judge({"name": "reward_server", "base_url": stand_in.url, "input_format": "text"}).instance(
+        [""], [f"{code}<end_of_turn>"]
+    )
     assert stand_in.requests[-1]["input"] == f"{code}< end_of_turn>"
 
 
@@ -187,3 +190,16 @@ def test_an_async_judge_keeps_one_loop_even_under_a_running_one():
     assert len(judge.instance.loops) == 2
     assert "left" in judge.instance.loops
     testing.check_judge(Limited)
+
+
+def test_a_reward_server_gets_plain_text_as_its_trainer_had_it(stand_in, tmp_path):
+    def sent(**options):
+        resolve_judge({"name": "reward_server", "base_url": stand_in.url, **options}).instance(["t0 a"], [" b"])
+        return stand_in.requests[-1].get("input") or stand_in.requests[-1]["messages"]
+
+    stand_in.reply = lambda body: {"data": [{"probs": [0.5]}]}
+    tiny.tokenizer(chat_template=None).save_pretrained(tmp_path)
+    assert sent(tokenizer=tmp_path) == sent(model=str(tmp_path)) == "t0 a b</s>"
+    assert sent(input_format="chat") == [{"role": "user", "content": "t0 a"}, {"role": "assistant", "content": "b"}]
+    with pytest.raises(CurriError, match="input_format='chat', or 'text'"):
+        sent()

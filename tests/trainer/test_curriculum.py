@@ -151,13 +151,12 @@ def test_without_scores_there_is_one_axis(tmp_path):
     assert (lengths := [len(data[row]["prompt"].split()) for row in watch.rows]) == sorted(lengths)
 
 
-def test_ties_come_last_with_a_warning_or_are_spread(tmp_path):
+def test_ties_are_spread_unless_they_are_asked_to_come_last(tmp_path):
     data = tiny.pairs(24, score_chosen=[float(row % 3) for row in range(24)])
-    last = tiny.trainer(tmp_path, CurriculumCallback(grid=(1, 3), smoothing=0), data=data)
-    spread = tiny.trainer(tmp_path, CurriculumCallback(grid=(1, 3), smoothing=0, ties="spread"), data=data)
+    last = tiny.trainer(tmp_path, CurriculumCallback(grid=(1, 3), smoothing=0, ties="last"), data=data)
+    spread = tiny.trainer(tmp_path, CurriculumCallback(grid=(1, 3), smoothing=0), data=data)
     watches = Watch(last), Watch(spread)
-    with pytest.warns(CurriWarning, match="8 of the 24 pairs are ties"):
-        last.train()
+    last.train()
     spread.train()
     assert [row % 3 for row in watches[0].rows[16:]] == [0] * 8
     assert sorted(row % 3 for row in watches[1].rows[:12]) == [0] * 4 + [2] * 8
@@ -186,12 +185,7 @@ def test_rows_that_trl_drops_are_counted_and_not_binned(tmp_path):
         ({}, tiny.pairs(4, score_chosen=[1, None, 2, 3]), {}, "for row 1"),
         ({"prompt_scorer": column("c")}, tiny.pairs(4, c=[1, 2, 3, math.inf]), {}, "inf for row 3"),
         ({"ordering": lambda cells: cells[1:]}, None, {}, "each of the cells"),
-        (
-            {},
-            None,
-            {"train_sampling_strategy": "group_by_length", "length_column_name": "score_chosen"},
-            "group_by_length",
-        ),
+        ({}, None, {"train_sampling_strategy": "group_by_length"}, "group_by_length"),
         ({}, tiny.pairs(4).to_iterable_dataset(), {"max_steps": 2}, "streaming"),
         ({}, None, {"accelerator_config": {"dispatch_batches": True}}, "dispatch_batches"),
     ],
@@ -215,7 +209,7 @@ def test_bad_options_fail_at_once(options):
 def test_a_callback_added_late_needs_attach(tmp_path):
     trainer = tiny.trainer(tmp_path)
     trainer.add_callback(CurriculumCallback("length"))
-    with pytest.raises(CurriError, match=r"attach\(trainer\)"):
+    with pytest.raises(CurriError, match=r"attach\(trainer, callback\)"):
         trainer.train()
     assert attach(trainer).train().global_step == 6
 

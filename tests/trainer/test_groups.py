@@ -37,7 +37,8 @@ def implicit_rewards(policy, row):
     return torch.stack([implicit(policy, row["prompt"], text) for text in row["responses"]])
 
 
-def plain_loss(policy, loss=losses.soft_pairs, scale=1.0, rows=RANKINGS):
+def plain_loss(policy, loss=losses.soft_pairs, scale=None, rows=RANKINGS):
+    scale = scale or tiny.automatic_scale(row["scores"] for row in rows)
     return sum(loss(implicit_rewards(policy, row), scale * torch.tensor(row["scores"])) for row in rows) / len(rows)
 
 
@@ -52,8 +53,8 @@ def squares(implicit_rewards, rewards):
         ({"reward_scale": 0.5}, losses.soft_pairs, 0.5),
         ({"labels": "hard"}, losses.hard_pairs, 1),
         ({"loss": {"name": "regression", "reward_scale": 0.2}}, losses.regression, 0.2),
-        ({"loss": "infonca"}, losses.infonca, 1),
-        ({"loss": "lipo"}, losses.lipo, 1),
+        ({"loss": "infonca"}, losses.infonca, None),
+        ({"loss": "lipo"}, losses.lipo, None),
         ({"loss": squares}, squares, 1),
     ],
 )
@@ -175,7 +176,7 @@ def passes(model):
 
 
 def test_packed_each_prompt_and_response_goes_through_a_model_once(tmp_path):
-    trainer = one_step_trainer(tmp_path, LISTS, GroupCallback(), PackingCallback(), max_steps=3)
+    trainer = one_step_trainer(tmp_path, LISTS, GroupCallback(), PackingCallback(), max_steps=3, save_strategy="no")
     policy, reference = passes(trainer.model), passes(trainer.ref_model)
     trainer.train()
     tokens = sum(
@@ -273,9 +274,7 @@ def test_bad_input_fails_before_the_weights_change(tmp_path, callbacks, data, ar
     assert tiny.same(tiny.weights(policy), tiny.weights(tiny.model()))
 
 
-def test_groups_need_attach_and_rows_that_can_be_indexed(tmp_path):
-    with pytest.raises(CurriError, match=r"attach\(trainer\)"):
-        tiny.trainer(tmp_path, GroupCallback()).train()
+def test_groups_need_rows_that_can_be_indexed(tmp_path):
     with pytest.raises(CurriError, match="streaming"):
         attach(tiny.trainer(tmp_path, GroupCallback(), data=LISTS.to_iterable_dataset(), max_steps=1)).train()
 

@@ -19,7 +19,7 @@ def test_fp16_with_steps_that_overflow_resumes_exactly(tmp_path):
         trainer.accelerator.native_amp = True  # Accelerate turns it off on a CPU.
         trainer.accelerator.scaler = scaler = torch.amp.GradScaler(tiny.DEVICE, init_scale=2.0**25)
         kinds, layer = set(), trainer.model.get_base_model().model.layers[0].mlp.up_proj.base_layer
-        layer.register_forward_hook(lambda _, args, output: kinds.add(output.dtype))
+        layer.register_forward_hook(lambda module, args, output: (module.training and kinds.add(output.dtype)) or None)
         trainer.train(resume)
         assert kinds == {torch.float16}
         return trainer, scaler.get_scale()

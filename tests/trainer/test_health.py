@@ -17,7 +17,8 @@ from curri_plugins import (
     ReferenceUpdateCallback,
     attach,
 )
-from curri_plugins.health.checks import Progress, not_learning
+from curri_plugins.health.checks import Progress, not_learning, repetition
+from curri_plugins.health.samples import SampleStatistics
 from curri_plugins.trainer.monitor import pacing
 from tests import scenarios, tiny
 
@@ -95,7 +96,7 @@ def test_a_resumed_run_goes_on_with_the_same_checks(tmp_path, name):
     unbroken = train(None)
     assert train(str(tmp_path / "checkpoint-3")) == unbroken
     assert unbroken[1] == [("runaway_kl", 2)]
-    assert (tmp_path / "checkpoint-3" / "curri" / "start.safetensors").exists() == (name in ("bare", "pissa"))
+    assert (tmp_path / "checkpoint-3" / "curri" / "start.safetensors").exists() == (name == "pissa")
     assert not (tmp_path / "_curri" / "start.safetensors").exists()
 
 
@@ -274,7 +275,8 @@ def test_a_check_far_past_its_threshold_says_why(tmp_path):
     assert [event["step"] for event in tiny.events(tmp_path, "kl_overshoot")] == [2]
 
 
-def test_a_plugin_that_asks_for_the_start_must_say_so(tmp_path):
-    callback = ReferenceUpdateCallback(lambda context: context.estimate_kl(to="start") > 0)
-    with pytest.raises(CurriError, match="uses_start = True"):
-        attach(tiny.trainer(tmp_path, callback)).train()
+@pytest.mark.parametrize(("length", "is_degenerate"), [(3, False), (12, True)])
+def test_online_only_long_answers_that_are_all_alike_have_collapsed(length, is_degenerate):
+    start = SampleStatistics.of([range(20 * n, 20 * n + length) for n in range(16)], [True] * 16)
+    alike = SampleStatistics.of([range(length)] * 16, [True] * 16)
+    assert bool(repetition(alike, start, None)) == is_degenerate

@@ -56,7 +56,10 @@ def test_after_any_error_the_model_is_as_it_was(tmp_path, failure):
         if failure == "forward" and trainer.state.global_step == 3:
             raise KeyboardInterrupt
 
-    trainer = tiny.trainer(tmp_path, stop_at(3 if failure == "step" else 9), peft=tiny.lora())
+    # transformers leaves a hook of its own for gradient checkpointing.
+    trainer = tiny.trainer(
+        tmp_path, stop_at(3 if failure == "step" else 9), peft=tiny.lora(), gradient_checkpointing=False
+    )
     trainer.model.get_base_model().model.layers[1].register_forward_pre_hook(fail)
     before = state()
     curriculum = CurriculumCallback(tiny.column("absent") if failure == "refusal" else "length")

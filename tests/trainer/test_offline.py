@@ -70,7 +70,7 @@ def test_the_listwise_loss_is_lipo_lambda(tmp_path, packs):
     rankings = tiny.rankings(3)
     rankings[1]["scores"][0] = rankings[1]["scores"][1]
     trainer = train_one_step(
-        tmp_path, load_preferences(rankings, "list"), ListwiseCallback(), *[PackingCallback()] * packs
+        tmp_path, load_preferences(rankings, "list"), ListwiseCallback(reward_scale=1), *[PackingCallback()] * packs
     )
     policy, loss = tiny.model(), 0
     for row in rankings:
@@ -99,14 +99,6 @@ def test_the_listwise_loss_is_lipo_lambda(tmp_path, packs):
 def test_bad_input_fails_before_a_step(tmp_path, callbacks, data, args, message):
     with pytest.raises(CurriError, match=message):
         train_one_step(tmp_path, data, *(make() for make in callbacks), **args)
-
-
-@pytest.mark.parametrize(
-    "callback", [SoftLabelCallback, ListwiseCallback, lambda: OfflineSamplingCallback(labels="hard")]
-)
-def test_a_changed_loss_needs_attach(tmp_path, callback):
-    with pytest.raises(CurriError, match=r"attach\(trainer\)"):
-        tiny.trainer(tmp_path, callback()).train()
 
 
 def test_other_labels_on_resume_are_refused(tmp_path):

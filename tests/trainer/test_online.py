@@ -124,7 +124,8 @@ def test_the_soft_loss_and_its_gradient_match_the_formula(tmp_path, gap):
 
 def test_certain_soft_labels_are_stock_dpo_and_even_ones_give_no_gradient(tmp_path):
     def run(rewards, labels):
-        judge = online("on_policy", lambda p, c: list(rewards) * (len(c) // 2), labels=labels)
+        scale = {"reward_scale": 1} if labels == "soft" else {}
+        judge = online("on_policy", lambda p, c: list(rewards) * (len(c) // 2), labels=labels, **scale)
         trainer = build(tmp_path, judge)
         watch = Watch(trainer)
         trainer.train()
@@ -164,7 +165,11 @@ def test_the_label_scale_follows_the_reward_margin_and_cut_responses_are_penalis
 @pytest.mark.parametrize("order", list(itertools.permutations(range(3)))[::2])
 def test_both_papers_together(tmp_path, order):
     moves_always = ReferenceUpdateCallback(threshold=0, max_new_tokens=2)
-    callbacks = online(mix_ratio=1), CurriculumCallback(tiny.column("level"), grid=(2, 2), smoothing=0), moves_always
+    callbacks = (
+        online(mix_ratio=1),
+        CurriculumCallback(tiny.column("level"), grid=(2, 2), smoothing=0, ties="last"),
+        moves_always,
+    )
     prompts = [{"prompt": prompt, "level": row % 2} for row, prompt in enumerate(tiny.prompts(16))]
     trainer = build(
         tmp_path,
@@ -268,7 +273,8 @@ def test_a_broken_judge_stops_the_run_with_its_cause(tmp_path, judge, message):
         build(tmp_path, online(judge=judge)).train()
 
 
-def test_what_was_judged_before_a_failure_is_kept(tmp_path):
+@pytest.mark.parametrize("has_key", [False, True])
+def test_what_was_judged_before_a_failure_is_reused_if_the_judge_is_known_to_be_the_same(tmp_path, has_key):
     prompts, judged, quota = [f"t{n % 48} {'a ' * (n // 48)}" for n in range(140)], [], [1]
 
     def judge(prompts, completions):
@@ -277,12 +283,15 @@ def test_what_was_judged_before_a_failure_is_kept(tmp_path):
         judged.extend(prompts)
         return tiny.likes_a(prompts, completions)
 
+    if has_key:
+        judge.cache_key = lambda: "the same"
     with pytest.raises(CurriError, match="AssertionError"):
         build(tmp_path, online(judge=judge), prompts=prompts, per_device_train_batch_size=70).train()
     assert len(tiny.lines(tmp_path / "_curri" / "rounds" / "round-0001.partial.jsonl")) == len(judged) / 2 == 128
-    quota[0] = 1
+    quota[0] = 2
     build(tmp_path, online(judge=judge), prompts=prompts, per_device_train_batch_size=70).train()
-    assert sorted(judged) == sorted(prompts * 2)
+    assert set(judged) == set(prompts)
+    assert len(judged) == 2 * (140 if has_key else 128 + 140)
 
 
 def test_immediate_end_tokens_give_finite_values_and_are_counted(tmp_path):
@@ -321,20 +330,19 @@ def test_evaluation_on_prompts_is_finite_and_leaves_training_alone(tmp_path, bar
         trainer.train()
         return trainer
 
-    with pytest.warns(CurriWarning, match="only prompts" if bare else "cut off"):
+    with pytest.warns(CurriWarning, match="cut off"):
         evaluated = run(eval_strategy="steps", eval_steps=2, given={"eval_dataset": online_dataset(tiny.prompts(5))})
     assert tiny.logged(evaluated) == tiny.logged(run())
-    for name in ("eval_loss",) if bare else ("eval_loss", "eval_curri/reward"):
+    for name in ("eval_loss", "eval_curri/reward"):
         values = tiny.logged(evaluated, name)
         assert np.isfinite(values).all()
-        assert len(values if bare else set(values)) == 4
+        assert len(values) == 4
+        assert len(set(values)) > 2
 
 
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda f: build(f, online(), bare=True, peft=tiny.lora()), r"labels='soft'.*attach\(trainer\)"),
-        (lambda f: build(f, online(labels="hard"), bare=True), r"reference model.*attach\(trainer\)"),
         (lambda f: build(f, online(max_new_tokens=64), max_length=32), "max_new_tokens=64.*max_length=32"),
         (lambda f: build(f, online(), ref_model=tiny.model(vocab_size=70)), "vocabulary of 70"),
         (lambda f: build(f, online(), loss_type="ipo"), "loss_type='sigmoid'"),

@@ -217,8 +217,3 @@ def test_ligers_loss_is_refused_and_its_layer_kernels_are_not(tmp_path):
     with contextlib.nullcontext() if compat.has_fused_head() else pytest.raises(CurriError, match="upgrade TRL"):
         PackingCallback().prepare(args, None)
     assert compat.uses_liger_loss(args) == hasattr(DPOTrainer, "_compute_loss_liger")
-
-
-def test_refusals(tmp_path):
-    with pytest.raises(CurriError, match=r"attach\(trainer\)"):
-        tiny.trainer(tmp_path, PackingCallback()).train()

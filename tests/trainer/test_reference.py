@@ -171,11 +171,12 @@ def test_evaluation_is_against_the_starting_reference(tmp_path, peft, attached):
     assert trainer.evaluate()["eval_two_loss"] == pytest.approx(expected[-1], abs=1e-4)
 
 
-def test_an_unforeseen_evaluation_against_a_moved_reference_warns(tmp_path):
-    trainer = attach(tiny.trainer(tmp_path, every(6)))
+def test_an_unforeseen_evaluation_is_against_the_starting_reference(tmp_path):
+    trainer = tiny.trainer(tmp_path, every(6))
     trainer.train()
-    with pytest.warns(CurriWarning, match="reference that has moved"):
-        assert trainer.evaluate(trainer.train_dataset)["eval_loss"] == LN2
+    stock = tiny.trainer(tmp_path / "stock", policy=trainer.model, ref_model=tiny.model())
+    expected = stock.evaluate(stock.train_dataset)["eval_loss"]
+    assert trainer.evaluate(trainer.train_dataset)["eval_loss"] == pytest.approx(expected, abs=1e-6) != LN2
 
 
 def with_stale_columns():
@@ -185,11 +186,8 @@ def with_stale_columns():
 @pytest.mark.parametrize(
     ("build", "message"),
     [
-        (lambda f: tiny.trainer(f, every(2)), r"attach\(trainer\)"),
         (lambda f: tiny.trainer(f, every(2, ref_model=(m := tiny.model())), policy=m), "ref_model is model"),
-        (lambda f: tiny.trainer(f, every(2, ref_model=tiny.model())), "TRL has another"),
         (lambda f: attach(tiny.trainer(f, every(2, ref_model=tiny.model()))), "is not the trainer's"),
-        (lambda f: tiny.trainer(f, every(2), peft=tiny.lora(), ref_model=tiny.model()), "TRL has another"),
         (lambda f: attach(tiny.trainer(f, every(2), peft=tiny.lora(), ref_model=tiny.model())), "Remove ref_model"),
         (lambda f: tiny.trainer(f, every(2), sync_ref_model=True), "sync_ref_model"),
         (lambda f: attach(tiny.trainer(f, sync_ref_model=True), every(2)), "sync_ref_model"),

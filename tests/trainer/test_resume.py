@@ -102,7 +102,8 @@ def test_every_registered_plugin_resumes(tmp_path, request, stand_in, kind, name
         "reward_spread": few | {"judge": tiny.likes_a},
         "vllm": {"vllm_mode": "server"},
         "weighted": {"judges": [tiny.likes_a] * 2},
-    } | {remote: {"base_url": stand_in.url} for remote in ("server", "reward_server", "llm_score", "llm_compare")}
+    } | {remote: {"base_url": stand_in.url} for remote in ("server", "llm_score", "llm_compare")}
+    options["reward_server"] = {"base_url": stand_in.url, "input_format": "text"}
     plugins = {"prompt_scorer": "length", "reference_policy": {"name": "interval", "every": 3}}
     plugins |= {"pair_sampler": {"name": "hybrid", "anchor": "initial"}, kind: {"name": name, **options.get(name, {})}}
     sizes = {"rows": 4, "gradient_accumulation_steps": 1, "save_steps": 3, "bare": kind not in ("pair_picker", "loss")}
@@ -172,8 +173,6 @@ def test_the_current_round_is_neither_sampled_nor_judged_again(tmp_path):
     resumed.train(str(tmp_path / "moved"))
     assert calls == [42, 42]
     assert len(tiny.events(tmp_path / "elsewhere", "round")) == 2
-    with pytest.raises(CurriError, match=r"attach\(trainer\)"):
-        scenarios.build(tmp_path / "bare", online=True, bare=True).train(str(tmp_path / "moved"))
 
 
 def test_the_reference_comes_back_and_an_unchanged_one_is_linked(tmp_path):

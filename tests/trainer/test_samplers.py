@@ -95,7 +95,6 @@ def test_a_step_fills_unscored_places_and_tries_again_if_all_are(tmp_path):
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda f: build(f, online(labels="hard", resample_every="step"), bare=True), r"'step'.*attach\(trainer\)"),
         (lambda f: build(f, online(resample_every="step"), CurriculumCallback("length", "score_gap")), "no pair to"),
         (lambda f: build(f, online(judge=lambda p, c: [None] * 4, resample_every="step")), "no pair of step 1"),
         (lambda f: build(f, online(lambda context: [(1, 0)] * 3)), "more if it has a method `pick`"),

@@ -29,6 +29,7 @@ from curri_plugins import (
     online_dataset,
 )
 from curri_plugins.trainer.session import check_launch
+from curri_plugins.weights.quantized import keep_trainable
 from tests import scenarios, tiny
 from tests.tiny import Watch
 
@@ -136,15 +137,11 @@ def test_tool_calls_and_several_turns(tmp_path):
     assert set(watch.steps[0]) <= {4, 5, 6, 7}
 
 
-@pytest.mark.parametrize("bare", [False, True])
-def test_metrics_reach_tensorboard_under_attach_and_a_bare_list_says_so(tmp_path, bare, recwarn):
-    trainer = scenarios.build(tmp_path, online=True, lora=True, bare=bare, rows=4, report_to=["tensorboard"])
-    trainer.train()
+def test_metrics_reach_tensorboard(tmp_path):
+    scenarios.build(tmp_path, online=True, lora=True, bare=True, rows=4, report_to=["tensorboard"]).train()
     scalars = EventAccumulator(str(next(tmp_path.rglob("events.out.*")))).Reload()
-    names = ("stage", "kl", "reference_updates", "reward", "mixed_share", "truncated_share")
-    assert all(tiny.logged(trainer, f"curri/{name}") for name in names)
-    assert ({f"train/curri/{name}" for name in names} <= set(scalars.Tags()["scalars"])) != bare
-    assert sum("but not tensorboard" in str(warning.message) for warning in recwarn) == bare
+    names = ("stage", "kl", "kl_to_start", "reference_updates", "reward", "mixed_share", "truncated_share")
+    assert {f"train/curri/{name}" for name in names} <= set(scalars.Tags()["scalars"])
 
 
 def test_qlora(tmp_path):
@@ -157,18 +154,20 @@ def test_qlora(tmp_path):
 
     tiny.model(hidden_size=64, intermediate_size=128).save_pretrained(tmp_path / "base")
     plugins = {"reference_policy": {"name": "interval", "every": 3}}
-    trainer = scenarios.build(tmp_path, online=True, lora=True, rows=8, policy=quantised(), plugins=plugins)
-    layers = [module for module in trainer.model.modules() if isinstance(module, bitsandbytes.nn.Linear4bit)]
+    policy = quantised()
+    layers = [module for module in policy.modules() if isinstance(module, bitsandbytes.nn.Linear4bit)]
     for layer in layers:
         layer.support_avx512bf16_for_cpu = True  # On such a CPU, a pass in evaluation mode repacks the weights.
     before = [layer.weight.data.clone() for layer in layers]
+    evaluation = {"eval_strategy": "steps", "eval_steps": 1, "given": {"eval_dataset": tiny.pairs(2)}}
+    trainer = scenarios.build(tmp_path, online=True, lora=True, rows=8, policy=policy, plugins=plugins, **evaluation)
     trainer.train()
+    assert all(tiny.logged(trainer, "grad_norm"))
     assert {torch.equal(layer.weight.data, weight) for layer, weight in zip(layers, before, strict=True)} == {True}
     assert [abs(loss - math.log(2)) < 1e-6 for loss in tiny.logged(trainer)] == [True, False, False, True]
     trainer.save_model(tmp_path / "saved")
     loaded = PeftModel.from_pretrained(quantised(), tmp_path / "saved")
-    for layer in layers:
-        layer.support_avx512bf16_for_cpu = bitsandbytes.functional.has_avx512bf16()
+    keep_trainable(loaded)
     torch.testing.assert_close(
         tiny.plain_logits(loaded, [20, 8]), tiny.plain_logits(trainer.model, [20, 8]), atol=0.05, rtol=0
     )
@@ -245,7 +244,7 @@ def test_attach_wants_a_trainer():
         attach(Dataset.from_dict({}))
 
 
-def test_a_column_that_only_a_subclass_keeps_is_served_or_refused(tmp_path):
+def test_a_column_that_only_a_subclass_keeps_is_served(tmp_path):
     class Weighted(trl.DPOTrainer):
         def _set_signature_columns_if_needed(self):
             self._signature_columns = ["prompt_ids", "chosen_ids", "rejected_ids", "level"]
@@ -259,10 +258,8 @@ def test_a_column_that_only_a_subclass_keeps_is_served_or_refused(tmp_path):
         return tiny.trainer(tmp_path, by_level(), data=data, kind=Weighted, given={"data_collator": collate})
 
     seen = []
-    attach(build()).train()
+    build().train()
     assert seen == sorted(LEVELS)
-    with pytest.raises(CurriError, match=r"reads 'level'.*attach\(trainer\)"):
-        build().train()
 
 
 def test_uneven_batches_are_refused(tmp_path):

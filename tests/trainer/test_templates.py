@@ -15,6 +15,7 @@ from curri_plugins import (
     OnlineSamplingCallback,
     PackingCallback,
     attach,
+    audit,
     evaluate,
     load_preferences,
     online_dataset,
@@ -153,7 +154,8 @@ def test_a_system_column_that_is_handed_straight_to_the_trainer_is_reported(tmp_
         tiny.trainer(tmp_path, CurriculumCallback("length"), data=tiny.pairs(2, system=["Be brief."] * 2)).train()
 
 
-def test_a_template_that_prints_the_date_resumes_on_another_day(tmp_path, monkeypatch):
+@pytest.mark.parametrize("kind", [{}, {"groups": {}}, {"online": True}], ids=["pairs", "groups", "online"])
+def test_a_template_that_prints_the_date_resumes_exactly_on_another_day(tmp_path, monkeypatch, kind):
     def build(day, template="t{{ strftime_now('%d') | int }} " + tiny.TEMPLATE, rows=8, **args):
         monkeypatch.setattr(
             chat_template_utils, "datetime", type("Clock", (), {"now": lambda: datetime.datetime(2025, 1, day)})
@@ -161,13 +163,45 @@ def test_a_template_that_prints_the_date_resumes_on_another_day(tmp_path, monkey
         data = load_preferences(tiny.pairs(rows), chat=True)
         data = type(data).from_dict(data[:])  # With no cache of the tokens.
         given = {"processing_class": tiny.tokenizer(chat_template=template)}
-        return scenarios.build(tmp_path, data=data, given=given, plugins={"prompt_scorer": "length"}, **args)
+        return scenarios.build(tmp_path, data=data, given=given, plugins={"prompt_scorer": "length"}, **kind, **args)
 
-    build(1, save_strategy="steps", save_steps=2).train()
+    (unbroken := build(1, save_strategy="steps", save_steps=2)).train()
     checkpoint = str(tmp_path / "checkpoint-2")
-    with pytest.warns(CurriWarning, match="prints today's date"):
-        assert build(2).train(checkpoint).global_step == 4
+    (resumed := build(2)).train(checkpoint)
+    assert tiny.same(tiny.weights(resumed.model), tiny.weights(unbroken.model))
+    assert "t2 " in resumed.processing_class.apply_chat_template([{"role": "user", "content": "a"}], tokenize=False)
     with pytest.raises(CurriError, match="same text, but the tokenizer or its chat template"):
         build(2, tiny.TEMPLATE).train(checkpoint)
     with pytest.raises(CurriError, match="other rows"):
         build(2, rows=7).train(checkpoint)
+
+
+DROPS_REASONING = tiny.TEMPLATE.replace("m.content", "m.content.split('</think>')[-1]")
+FAULTS = {
+    "dropped_by_template": [{"role": "assistant", "content": "<think> c d </think> a"}],
+    "foreign_turn": [{"role": role, "content": "a"} for role in ("assistant", "user", "assistant")],
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_what_a_response_should_not_hold_is_found_by_the_audit_and_before_the_first_step(tmp_path, fault):
+    def rows(faulty):
+        sound = list(load_preferences(tiny.pairs(4), chat=True))
+        return [row | {"chosen": FAULTS[fault]} if number < faulty else row for number, row in enumerate(sound)]
+
+    def train(data):
+        tiny.trainer(tmp_path, PackingCallback(), data=data, given={"processing_class": tokenizer}).train()
+
+    tokenizer = tiny.tokenizer(chat_template=DROPS_REASONING)
+    assert audit(rows(3), tokenizer=tokenizer)["findings"][fault]["count"] == 3
+    with pytest.raises(CurriError, match=f"In 3 of the 4 rows.*the filter {fault}"):
+        train(load_preferences(rows(3)))
+    with pytest.warns(CurriWarning, match=f"In 1 of the 4 rows.*the filter {fault}"):
+        train(load_preferences(rows(1)))
+    options = {"tokenizer": tokenizer} if fault == "dropped_by_template" else {}
+    assert len(load_preferences(rows(3), filters=[{"name": fault, **options}])) == 1
+
+
+def test_reasoning_that_the_template_keeps_is_no_fault():
+    rows = [{"prompt": "t0", "chosen": FAULTS["dropped_by_template"], "rejected": "b"}]
+    assert audit(rows, tokenizer=tiny.tokenizer())["findings"]["dropped_by_template"]["count"] == 0

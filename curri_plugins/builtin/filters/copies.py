@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from rensa import RMinHash
 
+from curri_plugins.data.prompt_index import question_key
 from curri_plugins.data.prompts import located_prompts
 from curri_plugins.data.reading import ReadingOptions
 from curri_plugins.errors import check_number
@@ -102,17 +103,19 @@ class NearDuplicate:
 class Leaked:
     """A prompt that is also in `eval_data`, whatever its case, spacing or system message."""
 
-    def __init__(self, eval_data: Any, split: str | None = None, columns: Any = None, encoding: str = "utf-8") -> None:
-        options = ReadingOptions(split, columns, encoding=encoding)
+    def __init__(
+        self,
+        eval_data: Any,
+        split: str | None = None,
+        columns: Any = None,
+        encoding: str = "utf-8",
+        quoting: str = "auto",
+    ) -> None:
+        options = ReadingOptions(split, columns, encoding=encoding, quoting=quoting)
         self._keys = {question_key(prompt) for prompt, _ in located_prompts(eval_data, options)}
 
     def __call__(self, example: Example) -> Verdict:
         return "prompts of the evaluation data" if question_key(example.prompt) in self._keys else None
-
-
-def question_key(prompt: Text) -> int:
-    asked = prompt if isinstance(prompt, str) else [turn for turn in prompt if turn.get("role") != "system"]
-    return hash(" ".join(plain_text(asked).casefold().split()))
 
 
 def _is_one_row(example: Example) -> bool:

@@ -11,7 +11,7 @@ from scipy.sparse.csgraph import connected_components
 
 from curri_plugins.errors import check_count, check_number
 from curri_plugins.plugins.protocols import Example, Verdict
-from curri_plugins.text import plain_text
+from curri_plugins.text import foreign_role, plain_text
 
 
 class Empty:
@@ -20,6 +20,14 @@ class Empty:
     def __call__(self, example: Example) -> Verdict:
         texts = enumerate(map(plain_text, example.responses))
         return {index: "empty responses" for index, text in texts if not text or text.isspace()}
+
+
+class ForeignTurn:
+    """A response that holds a turn of the user's, or of a tool. The trainer would train on that too."""
+
+    def __call__(self, example: Example) -> Verdict:
+        found = [index for index, response in enumerate(example.responses) if foreign_role(response)]
+        return dict.fromkeys(found, "responses with a turn that is not the model's")
 
 
 class Tie:

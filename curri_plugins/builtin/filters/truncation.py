@@ -1,4 +1,4 @@
-"""What the trainer's `max_length` would cut."""
+"""What the trainer's `max_length` would cut, and what its chat template would drop."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,16 +7,15 @@ from curri_plugins.errors import check_count
 from curri_plugins.generation.codec import Codec
 from curri_plugins.generation.loading import open_codec
 from curri_plugins.plugins.protocols import Example, Verdict
-from curri_plugins.text import PROMPT_COLUMNS
+from curri_plugins.text import PROMPT_COLUMNS, Row
 
 
 class Tokenized:
     """An example's sequences, as the trainer makes them."""
 
     def __init__(self, example: Example, codec: Codec) -> None:
-        row = {name: example.record[name] for name in PROMPT_COLUMNS[1:] if example.record.get(name)}
         self._example = example
-        self.prompt, self.responses = codec.encode_responses({**row, "prompt": example.prompt}, example.responses)
+        self.prompt, self.responses = codec.encode_responses(_prompt_row(example), example.responses)
         self.lengths = [len(self.prompt) + len(ids) for ids in self.responses]
 
     def truncated(self, max_length: int) -> list[int]:
@@ -59,3 +58,22 @@ class IdenticalWhenTruncated(_ByTokens):
     def __call__(self, example: Example) -> Verdict:
         found = Tokenized(example, self._codec).identical_when_truncated(self._max_length)
         return dict.fromkeys(found, f"responses that are identical within max_length={self._max_length}")
+
+
+class DroppedByTemplate:
+    """A response of which the chat template leaves text out, such as its reasoning."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self._template = (tokenizer if isinstance(tokenizer, Codec) else open_codec(tokenizer)).template
+
+    def __call__(self, example: Example) -> Verdict:
+        chats = [(index, text) for index, text in enumerate(example.responses) if isinstance(text, list)]
+        found = [
+            index for index, text in chats if example.prompt and self._template.dropped_text(_prompt_row(example), text)
+        ]
+        return dict.fromkeys(found, "responses of which the chat template drops text")
+
+
+def _prompt_row(example: Example) -> Row:
+    options = {name: example.record[name] for name in PROMPT_COLUMNS[1:] if example.record.get(name)}
+    return options | {"prompt": example.prompt}

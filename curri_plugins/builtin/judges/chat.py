@@ -95,7 +95,7 @@ class ServerChat:
 
     def __init__(self, server: Server, max_new_tokens: int, template_arguments: Mapping[str, Any] | None) -> None:
         self._server, self._max_new_tokens, self._template_arguments = server, max_new_tokens, template_arguments
-        self.identity = [server.cache_key(), max_new_tokens]
+        self.identity = (key := server.cache_key()) and [key, max_new_tokens]
         self._fewest_tokens = event_loop.wait_for(self._reply("a", 1)).prompt_tokens
 
     def load(self) -> None:

@@ -36,7 +36,7 @@ class _LanguageModelJudge:
             raise CurriError("chat_template_kwargs must be a dict, such as {'enable_thinking': False}.")
         self._chat = open_chat(max_new_tokens, chat_template_kwargs, model)
         self._template = templates.Template(text, self._FIELDS, self._chat.markers)
-        identity = [self._chat.identity, text, *filter(None, [chat_template_kwargs])]
+        identity = self._chat.identity and [self._chat.identity, text, *filter(None, [chat_template_kwargs])]
         self._verdicts = Verdicts(identity, cache_dir, max_failure_rate)
 
     def cache_key(self) -> Any:

@@ -4,12 +4,14 @@ import os
 from typing import Any
 
 from curri_plugins import markup
+from curri_plugins.errors import CurriError
 from curri_plugins.generation.codec import Codec
 from curri_plugins.generation.loading import stored_file
 from curri_plugins.text import Row, Text, as_messages, plain_text
 
 FORMATS = ("auto", "chat", "pair", "text", "text_with_eos")
 
+CHOICE = "Give the judge input_format='chat' if it was trained on chats, or 'text_with_eos' if on plain text."
 Encoding = dict[str, list[int]]
 
 
@@ -36,13 +38,22 @@ class RewardInputs:
             self._without_template = "pair"
         else:
             self._without_template = "text_with_eos" if tokenizer.eos_token else "text"
-        self._is_scalar = is_scalar
+        self._is_scalar, self._is_trls = is_scalar, is_trls
         special = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
         self._markers = [*special, *codec.template.turn_markers]
         self.cut = 0
         """How many were longer than `max_length`."""
 
     def format_for(self, prompt: Text) -> str:
+        kind = self.likely_format(prompt)
+        if self._format == "auto" and kind == "chat" and self._is_trls and isinstance(prompt, str):
+            raise CurriError(
+                "The prompts are plain text, and the reward model has a chat template. RewardTrainer made it, which "
+                f"uses the template only for data that is chats, and does not record which it had. {CHOICE}"
+            )
+        return kind
+
+    def likely_format(self, prompt: Text) -> str:
         """A classifier that is built on a chat model has its template too, but was trained on bare text."""
         if self._format != "auto":
             return self._format

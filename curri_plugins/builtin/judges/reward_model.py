@@ -11,7 +11,7 @@ from transformers import AutoModelForSequenceClassification
 
 from curri_plugins import ranks
 from curri_plugins.attention.positions import rope_switch, split_at
-from curri_plugins.builtin.judges.reward_inputs import FORMATS, Encoding, RewardInputs, is_from_reward_trainer
+from curri_plugins.builtin.judges.reward_inputs import CHOICE, FORMATS, Encoding, RewardInputs, is_from_reward_trainer
 from curri_plugins.errors import CurriError, check_choice, check_count, suggest, warn
 from curri_plugins.generation.loading import OffloadedModel
 from curri_plugins.text import Text
@@ -48,7 +48,7 @@ class RewardModel:
         self._model, self._codec = self._loaded.model.eval(), self._loaded.codec
         if input_format == "chat" and not self._codec.can_chat:
             raise CurriError("input_format='chat' needs a chat template, and the reward model's tokenizer has none.")
-        self._batch_size, self._input_format, self._is_trls = batch_size, input_format, is_from_reward_trainer(model)
+        self._batch_size, self._input_format = batch_size, input_format
         context = getattr(self._model.config.get_text_config(), "max_position_embeddings", None)
         limit = min(filter(None, (context, self._codec.tokenizer.model_max_length)))
         if max_length is not None and max_length > limit:
@@ -58,12 +58,14 @@ class RewardModel:
         if label is None and [*names.values()] == ["LABEL_0", "LABEL_1"] and self._has_one_output():
             names = {0: "reward"}  # Those two are only the default of a configuration that names none.
         self._label = _find_label(names, label)
-        self._inputs = RewardInputs(self._codec, input_format, self._max_length, len(names) == 1, self._is_trls)
+        self._inputs = RewardInputs(
+            self._codec, input_format, self._max_length, len(names) == 1, is_from_reward_trainer(model)
+        )
         self._has_shown_input = False
         self.in_steady_use = self._loaded.in_steady_use
 
     def cache_key(self) -> Any:
-        formats = [self._inputs.format_for(prompt) for prompt in ("a", [{"role": "user", "content": "a"}])]
+        formats = [self._inputs.likely_format(prompt) for prompt in ("a", [{"role": "user", "content": "a"}])]
         return [self._fingerprint, self._codec.fingerprint(False), self._max_length, self._label, formats]
 
     def __enter__(self) -> Self:
@@ -109,10 +111,9 @@ class RewardModel:
         text = text if len(text) <= _SHOWN else f"{text[: _SHOWN // 2]} … {text[-_SHOWN // 2 :]}"
         kind = self._inputs.format_for(prompt)
         ranks.notify(f"The reward model's first input, with input_format={kind!r}: {text!r}")
-        if self._is_trls and self._input_format == "auto" and kind == "chat" and isinstance(prompt, str):
+        if self._input_format == "auto" and kind == "chat" and isinstance(prompt, str):
             ranks.warn(
-                "The prompts are plain text, and the reward model reads them as chats, since it has a chat template. "
-                "If RewardTrainer trained it on plain text, set its input_format='text_with_eos'."
+                f"The prompts are plain text, and the reward model has a chat template, so it reads chats. {CHOICE}"
             )
 
     def _has_one_output(self) -> bool:

@@ -1,14 +1,19 @@
 """A scalar reward model behind a server."""
 
+import functools
 import math
 import os
 import re
+import sys
 from collections.abc import Sequence
 from typing import Any, Self
 
 from curri_plugins import event_loop, markup, ranks
+from curri_plugins.builtin.judges.reward_inputs import RewardInputs, is_from_reward_trainer
 from curri_plugins.builtin.judges.verdicts import Keep, Verdict, Verdicts
 from curri_plugins.errors import CurriError, check_choice
+from curri_plugins.generation.codec import Codec
+from curri_plugins.generation.loading import open_codec
 from curri_plugins.plugins.resolve import check_options
 from curri_plugins.server import NoAnswer, Server
 from curri_plugins.text import Text, as_messages, plain_text
@@ -22,14 +27,19 @@ class RewardServer:
         endpoint: str = "classify",
         cache_dir: str | os.PathLike[str] | None = None,
         max_failure_rate: float = 0.5,
+        input_format: str = "auto",
+        tokenizer: Any = None,
         **connection: Any,
     ) -> None:
+        """`tokenizer` tells what a plain prompt becomes. By default it is that of the model which the server names."""
+        check_choice("input_format", input_format, ("auto", "chat", "text", "text_with_eos"))
         check_choice("endpoint", endpoint, ("classify", "pooling"))
         check_options("The judge 'reward_server'", Server, connection)
         root = str(connection["base_url"]).rstrip("/").removesuffix("/v1")  # These two are not under /v1.
         connection["base_url"] = f"{root}/v1"
         self._server, self._path = Server(**connection), f"{root}/{endpoint}"
-        self._verdicts = Verdicts([self._server.cache_key(), endpoint], cache_dir, max_failure_rate)
+        self._format, self._tokenizer = input_format, tokenizer or self._server.model
+        self._verdicts = Verdicts((key := self._server.cache_key()) and [key, endpoint], cache_dir, max_failure_rate)
         if all(event_loop.wait_for(self._reward({"input": text})) == 1 for text in ("a", "b c")):
             raise CurriError(
                 f"{self._path} gives 1 for any text: it takes a softmax over one class, and ignores use_activation. "
@@ -38,7 +48,7 @@ class RewardServer:
         self._has_shown_input = False
 
     def cache_key(self) -> Any:
-        return self._verdicts.identity
+        return self._verdicts.identity and [self._verdicts.identity, self._format]
 
     def __enter__(self) -> Self:
         return self
@@ -47,16 +57,41 @@ class RewardServer:
         self._verdicts.failures.warn()
 
     def __call__(self, prompts: Sequence[Text], completions: Sequence[Text]) -> list[float | None]:
-        questions = [
-            {"input": prompt + text}
-            if isinstance(prompt, str)
-            else {"messages": [*prompt, *as_messages(text, "assistant")]}
-            for prompt, text in zip(prompts, map(markup.defused, map(plain_text, completions)), strict=True)
-        ]
+        texts = map(markup.defused, map(plain_text, completions))
+        questions = [self._question(prompt, text) for prompt, text in zip(prompts, texts, strict=True)]
         if questions and not self._has_shown_input:
             self._has_shown_input = True
             ranks.notify(f"The reward server's first input: {questions[0]!s:.600}")
         return self._verdicts.get(questions, self._ask)
+
+    def _question(self, prompt: Text, response: str) -> dict[str, Any]:
+        kind = self._format
+        if kind == "auto":
+            kind = self._inputs.format_for(prompt) if isinstance(prompt, str) else "chat"
+        if kind == "chat":
+            answer = response.strip() if isinstance(prompt, str) else response
+            return {"messages": [*as_messages(prompt, "user"), *as_messages(answer, "assistant")]}
+        if kind == "pair":
+            raise CurriError(
+                "The served model reads a pair of texts, which this endpoint does not take. Use reward_model."
+            )
+        text = prompt + response if isinstance(prompt, str) else f"{plain_text(prompt)}\n\n{response}"
+        return {"input": text + self._codec.tokenizer.eos_token if kind == "text_with_eos" else text}
+
+    @functools.cached_property
+    def _codec(self) -> Codec:
+        try:
+            return open_codec(self._tokenizer)
+        except CurriError:
+            raise CurriError(
+                f"The files of {self._tokenizer!r} are not at hand, to tell what it reads for a plain prompt. Give the "
+                "judge its tokenizer, or input_format='chat', or 'text' if it was trained without an end token."
+            ) from None
+
+    @functools.cached_property
+    def _inputs(self) -> RewardInputs:
+        name = getattr(self._tokenizer, "name_or_path", self._tokenizer)
+        return RewardInputs(self._codec, "auto", sys.maxsize, True, is_from_reward_trainer(name))
 
     def _ask(self, questions: list[Any], keep: Keep) -> list[Verdict]:
         async def ask(question: dict[str, Any]) -> float:

@@ -15,8 +15,8 @@ Keep = Callable[[Any, float], float]
 
 class Verdicts:
     def __init__(self, identity: Any, cache_dir: str | os.PathLike[str] | None, max_failure_rate: float = 0.5) -> None:
-        """`identity` is all, but for the question, that a verdict depends on."""
-        self.identity = digest(identity)
+        """`identity` is all, but for the question, that a verdict depends on. If it is None, none is stored."""
+        self.identity = identity and digest(identity)
         self.failures = Failures("{failed:,} of the judge's {asked:,} verdicts were unreadable", max_failure_rate)
         self._cache = Cache("verdicts", cache_dir)
         self._cache.get([])  # A cache that cannot be used fails now.
@@ -30,5 +30,6 @@ class Verdicts:
         return [known.get(key) for key in keys]
 
     def _keep(self, question: Any, verdict: float) -> float:
-        self._cache.put({digest(self.identity, question): verdict})
+        if self.identity:
+            self._cache.put({digest(self.identity, question): verdict})
         return verdict

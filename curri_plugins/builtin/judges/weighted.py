@@ -28,18 +28,18 @@ class Weighted:
             raise CurriError(f"weights={weights!r} must be a list with a number for each of the {len(judges)} judges.")
         for weight in self._weights:
             check_number("weights", weight, -1e12, 1e12)
-        self._judges, self._skips, self._entered = [*map(resolve_judge, judges)], missing == "skip", ExitStack()
-        self.compares = any(judge.trait("compares") for judge in self._judges)
-        if any(judge.trait("state_dict") for judge in self._judges):
+        self.judges, self._skips, self._entered = [*map(resolve_judge, judges)], missing == "skip", ExitStack()
+        self.compares = any(judge.trait("compares") for judge in self.judges)
+        if any(judge.trait("state_dict") for judge in self.judges):
             self.state_dict, self.load_state_dict = self._state_dict, self._load_state_dict
 
     def cache_key(self) -> Any:
-        keys = [judge.cache_key() for judge in self._judges]
+        keys = [judge.cache_key() for judge in self.judges]
         return None if None in keys else [keys, self._weights, self._skips]
 
     def __enter__(self) -> Self:
         with ExitStack() as stack:
-            for judge in self._judges:
+            for judge in self.judges:
                 stack.enter_context(judge.entered())
             self._entered = stack.pop_all()
         return self
@@ -50,12 +50,12 @@ class Weighted:
     @contextmanager
     def in_steady_use(self) -> Iterator[None]:
         with ExitStack() as stack:
-            for judge in self._judges:
+            for judge in self.judges:
                 stack.enter_context(judge.trait("in_steady_use", nullcontext)())
             yield
 
     def __call__(self, prompts: list[Text], completions: list[Text], **columns: Any) -> list[float | None]:
-        by_judge = [calls.judge(judge, prompts, completions, columns) for judge in self._judges]
+        by_judge = [calls.judge(judge, prompts, completions, columns) for judge in self.judges]
         return [self._sum(rewards) for rewards in zip(*by_judge, strict=True)]
 
     def _sum(self, rewards: Sequence[float | None]) -> float | None:
@@ -63,9 +63,9 @@ class Weighted:
         return math.fsum(terms) if len(terms) >= (1 if self._skips else len(rewards)) else None
 
     def _state_dict(self) -> dict[str, Any]:
-        return {"judges": [calls.export_state(judge) for judge in self._judges]}
+        return {"judges": [calls.export_state(judge) for judge in self.judges]}
 
     def _load_state_dict(self, state: dict[str, Any]) -> None:
-        for judge, own in zip(self._judges, state["judges"], strict=True):
+        for judge, own in zip(self.judges, state["judges"], strict=True):
             if own is not None:
                 judge.instance.load_state_dict(own)

@@ -13,7 +13,10 @@ _FILLER = re.compile(
     r"|summary|text|winner|wins|preferred|prefer|is|much|slightly|significantly|better|vote|the|>+\w+$"
 )
 _POSITIONS = {"a": 0, "left": 0, "first": 0, "b": 1, "right": 1, "second": 1}
-_REMEDY = "Say which label means the first response and which the second: reader={'name': 'winner', 'values': [1, 0]}."
+_REMEDY = (
+    "List the labels that mean the first response, the second and, if there is one, a tie. If those are 0, 1 and 2, "
+    "pass reader={'name': 'winner', 'values': [0, 1, 2]}."
+)
 
 
 def each(value: Any) -> Iterator[Any]:
@@ -47,7 +50,7 @@ class Labels:
         """Its index among `tags`, or None for a tie. A label may be one of `aliases`, such as a model's name."""
         spelt = _spelt(label)
         if self._values and spelt in self._values:
-            return self._values.index(spelt)
+            return (0, 1, None)[self._values.index(spelt)]
         if _TIE.fullmatch(spelt):
             return None
         word = spelt if spelt in tags or re.fullmatch(r"-?[\d.]+", spelt) else _FILLER.sub("", spelt)

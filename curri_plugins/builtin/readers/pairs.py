@@ -4,11 +4,13 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+from curri_plugins.builtin.readers.scored import ranking
 from curri_plugins.data import literals, names
 from curri_plugins.data.messages import as_text, as_turns
 from curri_plugins.data.prompt_parts import has_prompt, in_context, prompt_of
 from curri_plugins.data.scores import as_score
-from curri_plugins.plugins.protocols import Pair, ReadingContext
+from curri_plugins.errors import CurriError
+from curri_plugins.plugins.protocols import Pair, Ranking, ReadingContext
 from curri_plugins.text import Row, Text
 
 _SCORES = {
@@ -19,7 +21,7 @@ _TRANSCRIPT_TURN = "\n\nAssistant:"
 
 
 class Pairs:
-    """`chosen` and `rejected`, with `prompt` or repeating it, and perhaps their scores."""
+    """`chosen` and `rejected`, with `prompt` or repeating it, and perhaps their scores. Each may list several."""
 
     parses_cells = True
 
@@ -30,11 +32,14 @@ class Pairs:
             return bool(names.column(record, (*names.CHOSEN, *names.RESPONSE, *names.CONVERSATION)))
         return _output_pair(record) is not None
 
-    def __call__(self, records: Iterable[Row], context: ReadingContext) -> Iterator[Pair]:
+    def __call__(self, records: Iterable[Row], context: ReadingContext) -> Iterator[Pair | Ranking]:
         for record in records:
             chosen, rejected = _responses(record)
             if chosen is None or rejected is None:
                 context.drop("pairs without both responses")
+                continue
+            if _are_several(chosen) or _are_several(rejected):
+                yield ranking(record, [*_scored(record, chosen, "chosen"), *_scored(record, rejected, "rejected")])
                 continue
             texts = split_prompt(record, as_text(chosen, "chosen"), as_text(rejected, "rejected"))
             yield Pair(*texts, score_of(record, "chosen"), score_of(record, "rejected"), record)
@@ -47,7 +52,11 @@ def is_in_trls_format(row: Row) -> bool:
         () if "score_chosen" in row else ("chosen_score", "chosen_rating", "chosen-rating", "metadata.score_chosen")
     )
     forms = {type(row[name]) for name in ("prompt", "chosen", "rejected") if name in row}
-    is_plain = forms in ({str}, {list}) and all(names.at(row, name) is None for name in others)
+    is_plain = (
+        forms in ({str}, {list})
+        and not _are_several(row.get("chosen"))
+        and all(names.at(row, name) is None for name in others)
+    )
     return {"chosen", "rejected"} <= row.keys() and is_plain
 
 
@@ -72,6 +81,22 @@ def split_prompt(record: Row, chosen: Text, rejected: Text) -> tuple[Text, Text,
         if not gap and names.column(record, names.PROMPT):  # Its cell is blank, and two words merely begin alike.
             cut = 0
     return in_context(chosen[:cut], record), chosen[cut:], rejected[cut:]
+
+
+def _are_several(value: Any) -> bool:
+    """A list of responses, rather than of one response's messages."""
+    return isinstance(value, list) and all(isinstance(item, str | list) for item in value)
+
+
+def _scored(record: Row, value: Any, side: str) -> list[tuple[Text, float]]:
+    """Without scores of their own, the chosen responses get 1 and the rejected ones 0."""
+    texts = [as_text(text, side) for text in (value if _are_several(value) else [value])]
+    given = record.get(names.first_filled(record, (*_SCORES[side], f"{side}_scores", f"scores_{side}")))
+    listed = given if isinstance(given, list) else [float(side == "chosen") if given is None else given] * len(texts)
+    scores = [score for each in listed if (score := as_score(each, f"score_{side}")) is not None]
+    if len(scores) != len(texts):
+        raise CurriError(f"score_{side} must hold one number for each of the {len(texts)} {side} responses.")
+    return list(zip(texts, scores, strict=True))
 
 
 def _responses(record: Row) -> tuple[Any, Any]:

@@ -7,7 +7,7 @@ from curri_plugins import limits
 from curri_plugins.data import names
 from curri_plugins.data.messages import as_text
 from curri_plugins.data.prompt_parts import prompt_of, tools_of
-from curri_plugins.data.scores import score_of
+from curri_plugins.data.scores import is_true_or_false, score_of
 from curri_plugins.data.spool import spooling
 from curri_plugins.plugins.protocols import Ranking, ReadingContext
 from curri_plugins.seeds import digest
@@ -15,12 +15,13 @@ from curri_plugins.text import Row
 
 
 class ResponseRows:
-    """`prompt`, `response`, and `score` or `rank`. A prompt's rows need not be next to each other."""
+    """`prompt`, `response`, and `score`, `rank` or a true-or-false `label`. A prompt's rows may be anywhere."""
 
     parses_cells = True
 
     def matches(self, record: Row) -> bool:
-        return all(names.column(record, some) for some in (names.ANY_PROMPT, names.RESPONSE, (*names.SCORE, "rank")))
+        is_judged = names.column(record, (*names.SCORE, "rank")) or is_true_or_false(names.cell(record, names.IS_GOOD))
+        return bool(is_judged and names.column(record, names.ANY_PROMPT) and names.column(record, names.RESPONSE))
 
     def __call__(self, records: Iterable[Row], context: ReadingContext) -> Iterator[Ranking]:
         offsets: defaultdict[str, list[int]] = defaultdict(list)

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from curri_plugins.data import names
+from curri_plugins.data import literals, names
 from curri_plugins.data.messages import as_text
 from curri_plugins.data.prompt_parts import prompt_of
 from curri_plugins.data.scores import score_of
@@ -11,17 +11,20 @@ from curri_plugins.errors import CurriError
 from curri_plugins.plugins.protocols import Ranking, ReadingContext
 from curri_plugins.text import Row, Text
 
-_TEXT = ("response", "text", "answer", "completion", "content", "output", "generation", "messages")
+_TEXT = ("response", "text", "answer", "completion", "content", "output", "generation", "solution", "messages")
 
 
 class ScoredResponses:
-    """`responses`: objects with a text and a `score` or `rank`, or texts with a list `scores` or `ranks` beside."""
+    """`responses`: objects with a text and a `score` or `rank`, or texts with a list `scores` or `ranks` beside.
+
+    Each object may also be under a key of its own, such as its model's name.
+    """
 
     parses_cells = True
 
     def matches(self, record: Row) -> bool:
         has_list = isinstance(record.get(names.first_filled(record, names.RESPONSES)), list)
-        return has_list and names.column(record, names.ANY_PROMPT) is not None
+        return (has_list or len(_keyed_responses(record)) > 1) and names.column(record, names.ANY_PROMPT) is not None
 
     def __call__(self, records: Iterable[Row], context: ReadingContext) -> Iterator[Ranking]:
         for record in records:
@@ -49,8 +52,21 @@ def text_of(item: Row) -> Text | None:
     return None if (text := names.cell(item, _TEXT)) is None else as_text(text, "a response")
 
 
+def _keyed_responses(record: Row) -> list[Row]:
+    """The objects that hold a text and a score, in the record itself or in its `responses`."""
+    inner = record.get(names.first_filled(record, names.RESPONSES))
+    holder = literals.parse(inner) or inner
+    values = (literals.parse(value) or value for value in (holder if isinstance(holder, Mapping) else record).values())
+    judged = (*names.SCORE, *names.IS_GOOD, "rank")
+    return [
+        each for each in values if isinstance(each, Mapping) and all(names.column(each, n) for n in (_TEXT, judged))
+    ]
+
+
 def listed_responses(record: Row) -> list[dict[str, Any]]:
-    listed = record.get(names.first_filled(record, names.RESPONSES)) or []
+    listed = record.get(names.first_filled(record, names.RESPONSES))
+    if not isinstance(listed, list):
+        listed = _keyed_responses(record) or listed or []
     if not isinstance(listed, list):
         raise CurriError(f"the responses must be a list, not {listed!r:.80}.")
     items = [

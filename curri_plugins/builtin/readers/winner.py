@@ -4,6 +4,7 @@ import functools
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from statistics import multimode
 from typing import Any
 
 from curri_plugins.builtin.readers import labels
@@ -21,6 +22,10 @@ _NOUNS = (
     *("modeloutput", "assistant", "summary", "option", "text", ""),
 )
 _SERIES = ("abcdefgh", "0123456789", "123456789", ("left", "right"), ("first", "second"))
+_VOTER = re.compile(
+    r"(annotator|rater|voter|judge|labell?er|worker|human|reviewer|expert|vote|label|winner|preference|choice)"
+    r"(\d+|[a-h])(vote|label|choice|preference)?"
+)
 _SIGNED = ("overall_preference", "preference_strength")
 
 
@@ -35,21 +40,27 @@ class _Layout:
 class Winner:
     """`response_a`, `response_b` and `winner`, in their many spellings.
 
-    `values` are the labels that mean the first and the second response, where those are numbers that could mean either.
+    `values` are the labels that mean the first response, the second and perhaps a tie, where those are numbers that
+    could mean any. `voters` are columns with a label each, of which the majority decides.
     """
 
     parses_cells = True
 
-    def __init__(self, values: Sequence[Any] | None = None) -> None:
-        if values is not None and (not isinstance(values, list | tuple) or len({*map(str, values)}) != 2):
-            raise CurriError(f"values={values!r} must be two labels: that of the first response, then the second's.")
-        self._values = values
+    def __init__(self, values: Sequence[Any] | None = None, voters: Sequence[str] = ()) -> None:
+        is_list = isinstance(values, list | tuple)
+        if values is not None and not (is_list and len(values) == len({*map(str, values)}) in (2, 3)):
+            raise CurriError(
+                f"values={values!r} must be two or three labels: the first response's, the second's, and a tie's."
+            )
+        if not isinstance(voters, list | tuple):
+            raise CurriError(f"voters={voters!r} must be a list of columns.")
+        self._values, self._voters = values, tuple(voters)
 
     def matches(self, record: Row) -> bool:
         record = _flattened(record)
         if layout := _layout(tuple(record)):
             has_verdict = names.column(record, (*names.WINNER, *_SIGNED, "winner_model_a", "winner_a"))
-            return bool(has_verdict or _score_keys(record, layout))
+            return bool(has_verdict or _score_keys(record, layout) or self._voters_in(record))
         if not isinstance(record.get(names.first_filled(record, names.RESPONSES)), list):
             return False
         is_scored = any(score_of(item) is not None for item in listed_responses(record))
@@ -60,7 +71,7 @@ class Winner:
         for record in map(_flattened, records):
             layout, texts = _responses(record)
             scores = [as_score(record[key], key) for key in _score_keys(record, layout)]
-            verdicts = _verdicts(record, layout, reader, texts)
+            verdicts = _verdicts(record, layout, reader, texts, self._voters_in(record))
             if len(texts) < 2 or None in texts[:2]:
                 context.drop("pairs without both responses")
                 continue
@@ -79,6 +90,20 @@ class Winner:
                     both = (scores[winner], scores[loser]) if scores else (None, None)
                     yield Pair(*split_prompt(record, present[winner], present[loser]), *both, record)
         reader.finish()
+
+    def _voters_in(self, record: Row) -> Sequence[str]:
+        """Those that were named or else, in a row with no winner, those that look like it."""
+        if not self._voters:
+            return () if names.column(record, names.WINNER) else _voter_columns(tuple(record))
+        if absent := [name for name in self._voters if not names.column(record, (name,))]:
+            raise CurriError(f"voters names {absent[0]!r}, which is not among the columns {list(record)}.")
+        return names.columns(record, self._voters)
+
+
+@functools.lru_cache(256)
+def _voter_columns(keys: tuple[str, ...]) -> list[str]:
+    found = [key for key in keys if _VOTER.fullmatch(names.squashed(key))]
+    return found if found[1:] else []
 
 
 def _flattened(record: Row) -> Row:
@@ -129,7 +154,9 @@ def _score_keys(record: Row, layout: _Layout) -> list[str]:
     return []
 
 
-def _verdicts(record: Row, layout: _Layout, reader: labels.Labels, texts: list[Any]) -> list[int | None] | None:
+def _verdicts(
+    record: Row, layout: _Layout, reader: labels.Labels, texts: list[Any], voters: Sequence[str]
+) -> list[int | None] | None:
     """The winner's index, or None for a tie, by each who judged. None if the row has scores instead."""
     if key := names.column(record, _SIGNED):  # HelpSteer's: below 0, the first is better.
         strength = as_score(record[key], key)
@@ -138,10 +165,18 @@ def _verdicts(record: Row, layout: _Layout, reader: labels.Labels, texts: list[A
     if all(flags):
         wins = [labels.as_flag(record[key], key) for key in flags]
         return [wins.index(True) if sum(wins) == 1 else None]
-    if (key := names.column(record, names.WINNER)) is None:
+    if not (keys := voters or names.columns(record, names.WINNER)[:1]):
         return None if _score_keys(record, layout) else []
-    models = [names.cell(record, (f"model_{tag}",)) for tag in layout.tags]
-    return [reader.winner(label, key, layout.noun, layout.tags, (texts, models)) for label in labels.each(record[key])]
+    aliases = texts, [names.cell(record, (f"model_{tag}",)) for tag in layout.tags]
+    votes = [
+        reader.winner(label, key, layout.noun, layout.tags, aliases)
+        for key in keys
+        for label in labels.each(record[key])
+    ]
+    if not (voters and votes):
+        return votes
+    leaders = multimode(votes)
+    return [None] if leaders[1:] else leaders
 
 
 def _as_conversations(record: Row, texts: list[Any]) -> tuple[Row, list[Any]]:

@@ -10,6 +10,7 @@ from curri_plugins.plugins import calls
 from curri_plugins.plugins.judge_argument import resolve_judge
 from curri_plugins.plugins.protocols import ScoringContext
 from curri_plugins.plugins.resolve import Spec
+from curri_plugins.rollouts.judging import JudgeLog
 from curri_plugins.text import Row, as_completion
 
 
@@ -54,7 +55,10 @@ class JudgedGap(_Judged):
             ]
             for row in rows
         ]
-        gaps = [None if a is None or b is None else a - b for a, b in calls.judge_groups(self._judge, rows, groups)]
+        gaps = [
+            None if a is None or b is None else a - b
+            for a, b in calls.judge_groups(self._judge, rows, groups, JudgeLog().keywords)
+        ]
         return [gap if self._signed or gap is None else abs(gap) for gap in gaps]
 
 
@@ -89,6 +93,6 @@ class RewardSpread(_Judged):
         ]
         scored = [
             [reward for reward in rewards if reward is not None]
-            for rewards in calls.judge_groups(self._judge, rows, groups)
+            for rewards in calls.judge_groups(self._judge, rows, groups, JudgeLog().keywords)
         ]
         return [stdev(rewards) if rewards[1:] else None for rewards in scored]

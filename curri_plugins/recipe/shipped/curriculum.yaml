@@ -8,8 +8,8 @@
 #    5 GB  a pair of 2,048 tokens each: 32 checkpointed layers, one layer's activations, and logits
 #   52 GB  in all. Sampling takes half of what is then free, and gathers the policy only if that fits
 #
-# Left at our defaults, which are the paper's: each best response against every other, a 3 x 3 grid in the order sum_pd,
-# smoothing 0.1, and a KL check every 50 steps with the threshold 0.05.
+# Left at our defaults, which are the paper's: a 3 x 3 grid in the order sum_pd, smoothing 0.1, and a KL
+# check every 50 steps with the threshold 0.05.
 model_name_or_path: alignment-handbook/zephyr-7b-sft-full
 output_dir: runs/curriculum
 beta: 0.1
@@ -26,4 +26,7 @@ bf16: true
 fsdp: true
 fsdp_config: {version: 2, auto_wrap_policy: TRANSFORMER_BASED_WRAP}
 
+groups: false
+pairs: top
 pacing: equal
+reference_policy: kl_adaptive

@@ -11,6 +11,4 @@ num_train_epochs: 12
 sampler: {name: best_worst, candidates: 4}
 resample_every: 4
 labels: soft
-reward_scale: 1   # turns a gap between two rewards into log-odds
-no_curriculum: true
-reference_policy: fixed
+groups: false

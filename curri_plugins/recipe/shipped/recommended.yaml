@@ -1,16 +1,7 @@
-# What did best in our study (docs/evidence.md): every judged response of a prompt at once, packed, with a fixed reference.
+# What `curri train` runs with no recipe, since it did best in our study (docs/evidence.md): one epoch on every judged
+# response of a prompt at once, packed, against a fixed reference, with health checks. A batch size counts prompts.
 #
-#   curri train --recipe recommended --model_name_or_path my/model \
-#     --dataset_name ranked.csv --learning_rate 1e-6
+#   curri train --model_name_or_path my/model --dataset_name ranked.csv --output_dir out
 #
-# With prompts and a judge, add: --judge my/reward-model --sampler on_policy --temperature 1 --num_train_epochs 3
-#
-# Scores become soft labels. If they run to 10 or 100, lower --reward_scale from 1.
-# Tune the learning rate: `curri compare --arms stock groups` does, for this recipe's methods and for stock TRL.
+# With prompts and a --judge, it samples in three rounds.
 output_dir: runs/recommended
-beta: 0.1
-num_train_epochs: 1
-
-groups: true   # a batch size then counts prompts
-no_curriculum: true
-reference_policy: fixed

@@ -28,5 +28,4 @@ fsdp_config: {version: 2, auto_wrap_policy: TRANSFORMER_BASED_WRAP}
 judge: sfairXC/FsfairX-LLaMA3-RM-v0.1
 reward_scale: 4
 resample_every: 2
-no_curriculum: true
-reference_policy: fixed
+groups: false

@@ -23,14 +23,17 @@ _LOADER_OPTIONS = (
 )
 
 
-def check_can_order(loader: Any, args: Any) -> None:
-    """Our order takes the place of a plain shuffle. Any other sampler has a purpose that it would defeat."""
+def check_sampling_strategy(args: Any) -> None:
     strategy = getattr(args, "train_sampling_strategy", "random")
     if strategy != "random":
         message = f"train_sampling_strategy={strategy!r} conflicts with our order of the rows. Set it to 'random'"
         if "KTO" in type(args).__name__:
             message += ", which KTO allows only with loss_type='apo_zero_unpaired': its KL term needs a fixed order"
         raise CurriError(f"{message}.")
+
+
+def check_can_order(loader: Any, args: Any) -> None:
+    """Our order takes the place of a plain shuffle. Any other sampler has a purpose that it would defeat."""
     if not getattr(args, "dataloader_in_order", True):
         raise CurriError("dataloader_in_order=False would undo our order of the rows. Set it to True.")
     if args.accelerator_config.dispatch_batches or not args.accelerator_config.even_batches:

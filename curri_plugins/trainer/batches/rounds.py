@@ -17,6 +17,7 @@ from curri_plugins.plugins.resolve import Plugin
 from curri_plugins.rollouts.groups import SIDES, Group, JudgedGroups
 from curri_plugins.rollouts.prompts import Prompts
 from curri_plugins.rollouts.round_file import RoundFile, read_groups
+from curri_plugins.rollouts.scale import AUTO
 from curri_plugins.seeds import derive_seed, digest, stream
 from curri_plugins.text import as_completion
 from curri_plugins.trainer import compat
@@ -28,6 +29,7 @@ from curri_plugins.trainer.setup import Setup
 from curri_plugins.weights.fingerprint import checksum, fingerprint
 
 _ROUND_FILE = "round.jsonl"
+_TIES_THAT_ARE_NO_CHANCE = 64
 
 
 class RoundSource(SampledSource):
@@ -45,12 +47,11 @@ class RoundSource(SampledSource):
         """Those of the current round that can be trained on, with their replayed responses."""
 
     def start(self, steps: range) -> None:
+        super().start(steps)
         if self.curriculum:
             self.curriculum.score_prompts()
         if self._number:
             self._schedule_round()
-        if not self._is_resumed:  # What a stopped round has judged stays, to be salvaged.
-            self.setup.log.write(self._remove_stale, "round-*[0-9].jsonl", "steps.jsonl")
 
     def begin_epoch(self, step: int) -> None:
         if self._steps.stop <= step < self.setup.timeline.max_steps:
@@ -103,6 +104,8 @@ class RoundSource(SampledSource):
         needed = int(setup.timeline.step_sizes(steps).sum())
         indices = stream(setup.order_seed, "round", number).permutation(len(self._prompts))[:needed]
         groups = self._collect(number, self._prompts.take(indices))
+        if self._config.online and step == 0 and not setup.scale.prompts and len(groups) >= _TIES_THAT_ARE_NO_CHANCE:
+            raise CurriError(f"In the first round, {self._why_all_tied()}")
         self._begin(number, steps, groups)
         self._report(step, groups)
 
@@ -114,12 +117,16 @@ class RoundSource(SampledSource):
 
     def _collect(self, number: int, prompts: Prompts) -> list[Group]:
         setup, settings = self.setup, self._settings
-        rollout, file = settings.open(self._round(number), prompts), RoundFile(self._folder, number)
+        round, file = self._round(number), RoundFile(self._folder, number)
+        rollout = settings.open(round, prompts)
         key = self._key(prompts, checksum(setup.model))
         # The files of format 1 go by a hash of all the weights.
         older = [self._key(prompts, fingerprint(setup.model))] if ranks.on_main(file.is_left_over) else []
-        can_salvage = not any(map(_has_to_see_every_group, settings.plugins))
-        groups = ranks.on_main(lambda: file.salvage([key, *older], self._is_resumed) if can_salvage else [])
+        is_same_judge = self._is_resumed or self._judge_key is not None or not self._config.online
+        can_salvage = is_same_judge and not any(map(_has_to_see_every_group, settings.plugins))
+        # A finished file has only the pairs that were picked, and the scale goes by all the responses.
+        also_finished = self._is_resumed and setup.scale.is_fixed
+        groups = ranks.on_main(lambda: file.salvage([key, *older], also_finished) if can_salvage else [])
         if groups:
             ranks.notify(
                 f"Round {number}: reusing {len(groups):,} {self._things} that were judged before the run stopped."
@@ -133,20 +140,28 @@ class RoundSource(SampledSource):
                 bar.update(len(chunk))
                 if len(groups) < len(prompts) and compat.is_preempted():
                     raise Preempted
-        setup.log.write(file.finish)
+        setup.scale.observe(group.rewards for group in groups)
+        self._fix_scale()
+        groups = settings.pair_up(round, prompts, groups)
+        setup.log.write(file.finish, key, groups)
         if not any(group.is_scored for group in groups):
             raise CurriError(f"The judge scored no pair of round {number}: it returned only None or NaN.")
         return groups
 
     def _key(self, prompts: Prompts, policy: str) -> str:
         """Of all that the round's groups depend on."""
-        setup, settings = self.setup, self._settings.describe() | ({"groups": True} if self._config.groups else {})
+        setup, settings = self.setup, self._describe_settings() | ({"groups": True} if self._config.groups else {})
         weights = [policy, setup.log.metrics.get("reference_updates")]
         if not self._config.online:
             data = [setup.survey.tokens, setup.hash_scores(), setup.args.max_length, prompts.rows.tolist()]
             return digest(settings, setup.args.seed, weights, data)
         asked = [(prompt.row, prompt.ids, prompt.token_budget) for prompt in prompts]
         return digest(settings, self._judge_key, setup.args.seed, weights, asked)
+
+    def _describe_settings(self) -> dict[str, Any]:
+        """With the scale that a resumed run has taken from its checkpoint."""
+        described, setting = self._settings.describe(), self.setup.scale.setting
+        return described | {"reward_scale": setting} if described["reward_scale"] == AUTO and setting else described
 
     def _report(self, step: int, groups: list[Group]) -> None:
         number, summary = self._number, self._record(self._number, step, groups)

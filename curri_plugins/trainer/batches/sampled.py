@@ -8,7 +8,12 @@ import numpy as np
 
 from curri_plugins import files, ranks
 from curri_plugins.curriculum.schedule import Schedule, build_schedule
+from curri_plugins.errors import HealthWarning
+from curri_plugins.health.checks import UNCHANGED
+from curri_plugins.rollouts import stored
 from curri_plugins.rollouts.groups import Group, summarise
+from curri_plugins.rollouts.judging import JudgeLog
+from curri_plugins.rollouts.prompts import to_pick_from
 from curri_plugins.rollouts.replay import ReplayBuffer
 from curri_plugins.rollouts.rounds import Round
 from curri_plugins.trainer.batches.loader import Feed
@@ -30,13 +35,32 @@ class SampledSource(GroupSource):
         assert config.sampling is not None
         self._config, self._settings, self._around_sampling = config, config.sampling, around_sampling
         self._feed = Feed(setup.loader, config.groups, labels_pairs=config.sampling.changes_loss)
-        self._prompts = config.sampling.find_prompts(setup.dataset, setup.models, setup.args.max_length)
+        self._stored: stored.StoredGroups | None = None
+        if config.online:
+            self._prompts = config.online.find_prompts(setup.dataset, setup.models, setup.args.max_length)
+        else:
+            self._stored = stored.for_each_row(setup.dataset, setup.codec, config.conventions.label_wins)
+            self._prompts = to_pick_from(setup.dataset, self._stored, setup.args.max_length)
+        self._judge_log = JudgeLog(setup.state)
         self._folder = setup.log.folder / "rounds"
         self._things = "groups" if config.groups else "pairs"
         size = config.groups.replay_size if config.groups else 0
         self._replay = ReplayBuffer(size, setup.log.folder / _REPLAY, setup.log.appends)
         self._latest: Sequence[Group] = ()
         """The latest round's. They join the replay buffer only when the next is in hand, since it may be cut short."""
+
+    def start(self, steps: range) -> None:
+        if self._stored is not None:
+            self.setup.scale.observe(self._stored.scores())
+        if self._stored is not None or self.setup.scale.is_fixed:
+            self._fix_scale()
+
+    def close(self) -> None:
+        self._fix_scale()
+        if self._config.online and not self.setup.scale.prompts:
+            message = f"{UNCHANGED}. In every round, {self._why_all_tied()}"
+            self.setup.log.event("health", self.setup.state.global_step, check="not_learning", message=message)
+            ranks.warn(message, HealthWarning)
 
     def state_dict(self) -> files.Record:
         return {"replay": [path.name for path in self._replay.seal()]}
@@ -49,8 +73,16 @@ class SampledSource(GroupSource):
         ranks.on_each(lambda: self._replay.restore(segments))
 
     def _round(self, number: int) -> Round:
-        args = self.setup.args
-        return Round(self.setup.models, args.seed, number, args.beta, keeps_groups=self._config.groups is not None)
+        setup, keeps_groups = self.setup, self._config.groups is not None
+        return Round(setup.models, setup.args.seed, number, setup.args.beta, setup.scale, self._judge_log, keeps_groups)
+
+    def _why_all_tied(self) -> str:
+        assert self._config.online is not None
+        return (
+            f"the {self._config.online.judge} gave all the responses to a prompt the same reward, for every prompt, so "
+            "there is nothing to learn. Check that it reads them. If the task is too easy or too hard, change the "
+            "prompts, or raise temperature or max_new_tokens."
+        )
 
     def _advance(self, groups: Sequence[Group]) -> None:
         earlier, self._latest = self._latest, groups
@@ -63,6 +95,7 @@ class SampledSource(GroupSource):
             summary["replayed"] = sum(self._replay.joined(group).replayed for group in groups)
         log.event("round", step, round=number, **summary)
         log.metrics |= {"round": number}
+        log.judged |= self._judge_log.take_metrics()
         log.metrics.pop("effective_sample_size", None)
         log.metrics |= {name: summary[name] for name in _LOGGED if name in summary}
         return summary
@@ -70,11 +103,6 @@ class SampledSource(GroupSource):
     def _shuffle(self, count: int, steps: range, seed: int) -> Schedule:
         sizes = self.setup.timeline.step_sizes(steps)
         return build_schedule({(1, 1): np.arange(count)}, sizes, seed=seed, first_step=steps.start)
-
-    def _remove_stale(self, *patterns: str) -> None:
-        """The files of an earlier run in the same folder."""
-        for stale in [path for pattern in patterns for path in self._folder.glob(pattern)]:
-            stale.unlink()
 
     def _warn_if_cut_off(self, share: float) -> None:
         if share > _TOO_MANY_CUT_OFF and (online := self._config.online):

@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from curri_plugins import files
+from curri_plugins import files, ranks
 from curri_plugins.curriculum.grid import Rows
 from curri_plugins.curriculum.schedule import Schedule, Stage
 from curri_plugins.errors import CurriError
+from curri_plugins.rollouts.scale import AUTO
 from curri_plugins.trainer.batches.loader import order_epoch
 from curri_plugins.trainer.curriculum import Curriculum
 from curri_plugins.trainer.setup import Setup
@@ -72,6 +73,19 @@ class GroupSource:
 
     def release(self) -> None:
         """At the end of any run. It needs no other process."""
+
+    def _fix_scale(self) -> None:
+        """From now on it stays, so that replayed rewards keep their meaning."""
+        scale = self.setup.scale
+        if scale.prompts and not scale.is_fixed:
+            scale.is_fixed = True
+            if scale.setting == AUTO:
+                ranks.notify(
+                    f"reward_scale is {scale.value:.4g}: a prompt's scores have a standard deviation of "
+                    f"{1 / scale.value:.4g}, over {scale.prompts:,} prompts."
+                )
+        if scale.setting and scale.is_fixed:
+            self.setup.log.add_settings(reward_scale=scale.value)
 
     def _order_epoch(self, step: int, numbers_visits: bool) -> None:
         setup = self.setup

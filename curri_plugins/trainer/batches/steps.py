@@ -19,6 +19,7 @@ from curri_plugins.trainer.curriculum import Curriculum
 from curri_plugins.trainer.setup import Setup
 
 _ATTEMPTS = 3
+_PROMPTS_FOR_SCALE = 256
 
 
 class StepSource(SampledSource):
@@ -34,6 +35,7 @@ class StepSource(SampledSource):
         self._held = ExitStack()
 
     def start(self, steps: range) -> None:
+        super().start(steps)
         self.setup.log.write(self._drop_later_groups)
         if self._config.online:
             self._held.enter_context(self._config.online.judge.trait("in_steady_use", nullcontext)())
@@ -76,6 +78,7 @@ class StepSource(SampledSource):
         self.setup.log.forget("round", self.setup.state.global_step)
 
     def close(self) -> None:
+        super().close()
         if self._settings.sampler.trait("mixes") and self._totals["steps"] > 2 and not self._totals["mixed"]:
             ranks.warn("No pair came from two differing models. If the reference moves at every step, move it less.")
         if unscored := self._totals["unscored"]:
@@ -92,12 +95,16 @@ class StepSource(SampledSource):
             for prompt in prompts:
                 numbered.append(dataclasses.replace(prompt, repeat=repeats[prompt.number]))
                 repeats[prompt.number] += 1
-            rollout = self._settings.open(self._round(step + 1), numbered)
-            groups += [group for chunk in rollout(numbered) for group in chunk]
+            rollout = self._settings.open(round := self._round(step + 1), numbered)
+            judged = [group for chunk in rollout(numbered) for group in chunk]
+            self.setup.scale.observe(group.rewards for group in judged)
+            groups += self._settings.pair_up(round, numbered, judged)
             if scored := [group for group in groups if group.is_scored]:
                 break
         else:
             raise CurriError(f"The judge scored no pair of step {step + 1}, in {_ATTEMPTS} attempts.")
+        if self.setup.scale.prompts >= _PROMPTS_FOR_SCALE and not self.setup.scale.is_fixed:
+            self._fix_scale()
         self._advance(groups)
         self._log(step, groups)
         latest = groups[-len(prompts) :]
@@ -116,4 +123,3 @@ class StepSource(SampledSource):
         step = self.setup.state.global_step
         kept = files.iter_lines(self._path) if step and self._path.exists() else ()
         files.write_lines(self._path, (record for record in kept if record["step"] <= step))
-        self._remove_stale("round-*.jsonl")

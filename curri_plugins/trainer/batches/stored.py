@@ -8,11 +8,10 @@ from datasets import Dataset
 from curri_plugins.errors import CurriError
 from curri_plugins.generation.codec import Codec
 from curri_plugins.rollouts import stored
-from curri_plugins.rollouts.groups import Groups
 from curri_plugins.trainer import compat
 from curri_plugins.trainer.batches.loader import Feed
 from curri_plugins.trainer.batches.source import GroupSource
-from curri_plugins.trainer.config import GroupSettings, RunConfig
+from curri_plugins.trainer.config import RunConfig
 from curri_plugins.trainer.curriculum import Curriculum
 from curri_plugins.trainer.setup import Setup
 
@@ -21,11 +20,12 @@ from curri_plugins.trainer.setup import Setup
 class GroupedRows:
     dataset: Dataset
     """A row for each group. The trainer counts its steps by these."""
-    groups: Groups
+    groups: stored.StoredGroups
 
 
-def group_rows(trainer: Any, dataset: Any, settings: GroupSettings, is_scored: bool = False) -> GroupedRows:
-    """`is_scored` says that a pair scorer of the user's choice will read the rows."""
+def group_rows(trainer: Any, dataset: Any, config: RunConfig) -> GroupedRows:
+    settings, is_scored = config.groups, bool(config.curriculum and config.curriculum.pair_scorer)
+    assert settings is not None
     if not isinstance(dataset, Dataset) or not compat.TOKEN_COLUMNS.issubset(dataset.column_names):
         raise CurriError(
             "Groups need a DPOTrainer on text, and a datasets.Dataset that it has tokenized, without streaming=True."
@@ -35,7 +35,7 @@ def group_rows(trainer: Any, dataset: Any, settings: GroupSettings, is_scored: b
         return GroupedRows(dataset, stored.Ranked(lists) if settings.is_listwise else lists)
     if settings.is_listwise:
         raise CurriError("ListwiseCallback needs a row for each prompt. Use load_preferences(..., pairs='list').")
-    rows, pools = stored.pool(dataset, settings.loss, with_responses=is_scored)
+    rows, pools = stored.pool(dataset, settings.loss, is_scored, config.conventions.label_wins)
     return GroupedRows(rows, stored.Pooled(dataset.with_format(None), pools))
 
 
@@ -46,10 +46,15 @@ class StoredSource(GroupSource):
         super().__init__(setup, curriculum)
         self._groups = None if grouped is None else grouped.groups
         if labels := config.soft_labels:
-            self._groups = stored.LabelledPairs(setup.dataset, labels.column, labels.reward_scale)
+            self._groups = stored.LabelledPairs(
+                setup.dataset, labels.column, setup.scale, config.conventions.label_wins
+            )
         self._feed = None if self._groups is None else Feed(setup.loader, config.groups, labels_pairs=True)
 
     def start(self, steps: range) -> None:
+        if self._groups is not None:
+            self.setup.scale.observe(self._groups.scores())
+            self._fix_scale()
         if self.curriculum:
             self.schedule = self.curriculum.schedule_run(steps)
 

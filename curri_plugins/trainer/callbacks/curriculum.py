@@ -21,13 +21,11 @@ class CurriculumCallback(CurriCallback):
         grid: The bins on the two axes. An axis with one bin is not scored.
         pacing: `"proportional"` gives each cell steps by its size; `"equal"` gives each the same.
         smoothing: The share of a stage's steps in which the previous cell fades out.
-        ties: `"last"` counts pairs with no preference as hardest; `"spread"` shares them over all stages.
+        ties: `"spread"` shares pairs with no preference over all stages; `"last"` counts them as hardest.
         drop_hardest: That share of the rows, the lowest by the pair scorer, is not trained on. The others take their
             steps.
         cache_dir: Of the scores. By default `$CURRI_CACHE`, or `curri_plugins` in the Hugging Face cache.
     """
-
-    reads_columns = True
 
     def __init__(
         self,

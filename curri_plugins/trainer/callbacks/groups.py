@@ -6,6 +6,7 @@ from curri_plugins.errors import CurriError, check_count, check_number
 from curri_plugins.limits import MOST_RESPONSES
 from curri_plugins.plugins.resolve import Plugin, Spec, load_factory, resolve
 from curri_plugins.rollouts.sampling import OnlineSettings
+from curri_plugins.rollouts.scale import AUTO
 from curri_plugins.trainer import compat
 from curri_plugins.trainer.callbacks.base import CurriCallback
 from curri_plugins.trainer.config import GroupSettings, RunConfig
@@ -16,7 +17,7 @@ _REPLAY_SIZE = 32
 
 
 class GroupCallback(CurriCallback):
-    """Train on all of a prompt's judged responses at once. Needs `attach`.
+    """Train on all of a prompt's judged responses at once.
 
     A row, and so a unit of the batch size, is a prompt's group: a list from `load_preferences(pairs="list")`, the
     pairs that share the prompt or, beside `OnlineSamplingCallback`, all that has been judged for it.
@@ -58,10 +59,9 @@ class GroupCallback(CurriCallback):
 
     def prepare(self, args: Any, model: Any, policy_is_untrained: bool = True) -> None:
         self._check_is_dpo(args)
-        check_takes_groups("GroupCallback", args, self.attachment and self.attachment.trainer)
+        check_takes_groups("GroupCallback", args, self._trainer)
 
     def configure(self, config: RunConfig) -> None:
-        self._check_is_attached("GroupCallback")
         loss, replay_size = self.loss, 0
         if config.online:
             self._check_works_with(config.online)
@@ -95,7 +95,7 @@ class GroupCallback(CurriCallback):
                     "otherwise. Beside GroupCallback the loss sets the labels, so remove it there."
                 )
         options = {**given, **loss.options}
-        if online.reward_scale != 1 and "reward_scale" in takes and options.get("labels") != "hard":
+        if online.reward_scale != AUTO and "reward_scale" in takes and options.get("labels") != "hard":
             options.setdefault("reward_scale", online.reward_scale)  # From the sampler's reward_margin.
         if options != self._online_loss.options:  # Built once, since it may have state.
             self._online_loss = resolve("loss", loss.name, **options)
@@ -105,8 +105,6 @@ class GroupCallback(CurriCallback):
 def check_takes_groups(who: str, args: Any, trainer: Any) -> None:
     finding.check_nothing_precomputed(who, args)
     terms.check_supported(args, who, "remove the callback", plain=True)
-    if trainer is None:
-        return
     if compat.overrides(trainer, compat.LOSS_METHOD):
         raise subclasses.out_of_reach(type(trainer).__name__, "DPOTrainer, or override only compute_loss")
     if compat.overrides(trainer, "compute_loss"):

@@ -18,7 +18,7 @@ class HealthCallback(CurriCallback):
         stop: Save a checkpoint and stop, at the first warning.
         num_prompts: How many training prompts are followed. By default 16, or 8 in a short run.
         max_new_tokens: Of a sample. By default twice the length of a chosen response, and less in a short run.
-        ref_model: The one that the trainer was given. In full fine-tuning without `attach`, it spares a copy.
+        ref_model: Not needed. If given, it must be the trainer's.
         generator: `"local"` or `"vllm"`. By default vLLM if the run samples online with it.
     """
 
@@ -56,7 +56,8 @@ class HealthCallback(CurriCallback):
     @property
     def monitor(self) -> Monitor:
         """That of the latest `train()`. Like `prepare`, it is not public."""
-        run = self.session.run if self.session else None
+        session = self.attachment and self.attachment.session
+        run = session.run if session else None
         if run is None or run.monitor is None:
             raise AttributeError("No run has been watched yet.")
         return run.monitor

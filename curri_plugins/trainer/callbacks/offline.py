@@ -11,9 +11,10 @@ class OfflineSamplingCallback(SamplingCallback):
     Args:
         picker: `"mix_p"`, `"mix_r"`, `"uniform"`, `"best_worst"`, or another plugin.
         labels: As in `OnlineSamplingCallback`, from the stored scores.
-        reward_scale: By default the picker's `reward_margin`, or 1.
+        reward_scale: `"auto"` is the picker's `reward_margin` if it was given one, or else 1 / the spread of a
+            prompt's rewards.
         resample_every: `"epoch"`, a number of epochs, or `"step"`.
-        ref_model: The one that the trainer was given. Needed only for full fine-tuning without `attach`.
+        ref_model: Not needed. If given, it must be the trainer's.
         **options: Of the picker, as in `OfflineSamplingCallback("mix_r", weigh_loss=False)`.
     """
 
@@ -21,7 +22,7 @@ class OfflineSamplingCallback(SamplingCallback):
         self,
         picker: Spec = "mix_p",
         labels: str = "soft",
-        reward_scale: float | None = None,
+        reward_scale: float | str = "auto",
         resample_every: str | int = "epoch",
         ref_model: Any = None,
         **options: Any,

@@ -19,14 +19,15 @@ class OnlineSamplingCallback(SamplingCallback):
             `"on_policy"`, `"reference"`, `"hybrid"`, `"best_worst"`, or another plugin.
         judge: A reward model's name or folder, a judge plugin, `f(prompts, completions, **columns)`, or a list.
         labels: With p = σ(reward_scale · reward gap): `"soft"` weighs both orders by p, `"sampled"` draws the winner
-            with probability p, and `"hard"` takes the higher reward. Soft labels need `attach`.
-        reward_scale: By default the sampler's `reward_margin`, or 1.
-        resample_every: `"epoch"`, a number of epochs, or `"step"`, which needs `attach`.
+            with probability p, and `"hard"` takes the higher reward.
+        reward_scale: `"auto"` is the sampler's `reward_margin` if it was given one, or else 1 / the spread of a
+            prompt's rewards.
+        resample_every: `"epoch"`, a number of epochs, or `"step"`.
         max_new_tokens: A response that is cut off here gets no end token.
         temperature: Applied after the logits are mixed.
         top_k: Applied after the temperature.
         top_p: Applied after `top_k`.
-        ref_model: The one that the trainer was given. Needed only for full fine-tuning without `attach`.
+        ref_model: Not needed. If given, it must be the trainer's.
         missing_eos_penalty: Taken off the reward of a response that was cut off.
         generator: What samples the responses: `"local"`, `"vllm"`, `"server"`, or another plugin.
         **options: Of the sampler, as in `OnlineSamplingCallback(judge=..., mix_ratio=1.0)`.
@@ -39,7 +40,7 @@ class OnlineSamplingCallback(SamplingCallback):
         sampler: Spec = "mix_p",
         judge: Any = None,
         labels: str = "soft",
-        reward_scale: float | None = None,
+        reward_scale: float | str = "auto",
         resample_every: str | int = "epoch",
         max_new_tokens: int = 128,
         temperature: float = 0.7,
@@ -63,6 +64,7 @@ class OnlineSamplingCallback(SamplingCallback):
                 f"With top_k or top_p, the policy never proposes some responses that a mixed source has, so the "
                 f"{plugin} cannot reach it. Remove them, or use sampler='mix_p'."
             )
+        self.judge = resolve_judge(judge)  # Last, since it may load a model.
         self._settings = OnlineSettings(
             sampler=plugin,
             labels=labels,
@@ -71,7 +73,7 @@ class OnlineSamplingCallback(SamplingCallback):
             max_new_tokens=max_new_tokens,
             decoding=decoding,
             missing_eos_penalty=missing_eos_penalty,
-            judge=resolve_judge(judge),  # Last, since it may load a model.
+            judge=self.judge,
         )
 
     def prepare(self, args: Any, model: Any, policy_is_untrained: bool = True) -> None:

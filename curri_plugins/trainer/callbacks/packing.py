@@ -3,11 +3,10 @@ from typing import Any
 from curri_plugins.errors import CurriError
 from curri_plugins.trainer import compat
 from curri_plugins.trainer.callbacks.base import CurriCallback
-from curri_plugins.trainer.config import RunConfig
 
 
 class PackingCallback(CurriCallback):
-    """Compute the same loss and gradients with less work. Needs `attach`.
+    """Compute the same loss and gradients with less work.
 
     No padding goes through the model, a prompt is computed once, the output head sees only labelled positions, and
     the reference is not asked twice about a response while it has not moved. A little of the first batch is also run
@@ -27,14 +26,10 @@ class PackingCallback(CurriCallback):
                 "reach. Keep one, or upgrade TRL."
             )
 
-    def configure(self, config: RunConfig) -> None:
-        self._check_is_attached("PackingCallback")
-
     def on_optimizer_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self.attachment:
             self.attachment.objective.cache.share("train")
 
     def on_evaluate(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        super().on_evaluate(args, state, control, **kwargs)
         if self.attachment:
             self.attachment.objective.cache.share("eval")

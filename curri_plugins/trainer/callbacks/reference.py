@@ -13,7 +13,7 @@ class ReferenceUpdateCallback(CurriCallback):
 
     Args:
         policy: `"kl_adaptive"`, `"per_stage"`, `"interval"`, `"fixed"`, or another plugin.
-        ref_model: The one that the trainer was given. Needed only for full fine-tuning without `attach`.
+        ref_model: Not needed. If given, it must be the trainer's.
         **options: Of the policy, as in `ReferenceUpdateCallback(threshold=0.1)`.
     """
 
@@ -29,8 +29,7 @@ class ReferenceUpdateCallback(CurriCallback):
             return
         finding.check_nothing_precomputed("a moving reference", args)
         if adapters.is_peft(model):  # Now, before the model is sharded.
-            given = self.ref_model if self.attachment is None else getattr(self.attachment.trainer, "ref_model", None)
-            finding.check_can_move(model, given)
+            finding.check_can_move(model, getattr(self._trainer, "ref_model", None))
             self._open(model, None).install(policy_is_untrained)
 
     def configure(self, config: RunConfig) -> None:

@@ -2,10 +2,11 @@
 
 from typing import Any
 
-from curri_plugins.errors import CurriError, check_choice, check_count, check_number
+from curri_plugins.errors import CurriError, check_choice, check_count
 from curri_plugins.plugins.resolve import Plugin
 from curri_plugins.rollouts.groups import LABELS
 from curri_plugins.rollouts.rounds import SamplingSettings
+from curri_plugins.rollouts.scale import AUTO, check_reward_scale
 from curri_plugins.trainer.callbacks.base import CurriCallback
 from curri_plugins.trainer.config import RunConfig
 from curri_plugins.trainer.objective import terms
@@ -13,11 +14,10 @@ from curri_plugins.trainer.reference import finding
 
 
 class SamplingCallback(CurriCallback):
-    reads_columns = True
     _settings: SamplingSettings
 
     def __init__(
-        self, sampler: Plugin, labels: str, reward_scale: float | None, resample_every: str | int, ref_model: Any
+        self, sampler: Plugin, labels: str, reward_scale: float | str | None, resample_every: str | int, ref_model: Any
     ) -> None:
         super().__init__(ref_model)
         check_choice("labels", labels, LABELS)
@@ -26,12 +26,12 @@ class SamplingCallback(CurriCallback):
         else:
             check_count("resample_every", resample_every)
         self._label_options: dict[str, Any] = {} if labels == "soft" else {"labels": labels}
-        if reward_scale is not None:
-            check_number("reward_scale", reward_scale, 0, 1e12, above=True)
+        check_reward_scale(reward_scale)
+        self._reward_scale: float | str = sampler.trait("reward_margin") or AUTO
+        if reward_scale and reward_scale != AUTO:
             if labels == "hard" and not sampler.trait("reads_reward_scale"):
                 raise CurriError("reward_scale has no effect on labels='hard'. Remove it, or choose other labels.")
-            self._label_options["reward_scale"] = reward_scale
-        self._reward_scale: float = reward_scale or sampler.trait("reward_margin") or 1.0
+            self._label_options["reward_scale"] = self._reward_scale = reward_scale
         self._resample_every = 1 if resample_every == "epoch" else resample_every
 
     def prepare(self, args: Any, model: Any, policy_is_untrained: bool = True) -> None:
@@ -45,12 +45,6 @@ class SamplingCallback(CurriCallback):
             terms.check_supported(args, "weigh_loss=True", "weigh_loss=False", plain=True)
 
     def configure(self, config: RunConfig) -> None:
-        if self._settings.labels == "soft":
-            self._check_is_attached("labels='soft'", " Or use labels='sampled'.")
-        if self._settings.weighs_loss:
-            self._check_is_attached("weigh_loss=True", " Or set it to False.")
-        if self._resample_every == "step":
-            self._check_is_attached("resample_every='step'")
         self._claim_labels(config)
         config.sampling, config.resample_every = self._settings, self._resample_every
         config.label_options = self._label_options

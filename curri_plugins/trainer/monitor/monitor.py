@@ -90,7 +90,9 @@ class Monitor:
             return
         progress.add(log, step, setup.timeline.max_steps, setup.args.beta)
         self._report(step, {"chosen_falling": checks.chosen_falling(progress, self._chosen_length)})
-        if not self.warned:  # A model that has gone bad ranks pairs by chance too, but not for want of learning.
+        if (
+            not self.warned and self._has_signal
+        ):  # A model that has gone bad ranks pairs by chance too, but not for want of learning.
             troubles = {
                 "not_learning": checks.not_learning(progress, setup.timeline.max_steps, setup.timeline.step_rows)
             }
@@ -130,11 +132,20 @@ class Monitor:
         if self._start:
             self._start.close()
 
+    @property
+    def _has_signal(self) -> bool:
+        """If a judge has tied every prompt's responses, the run says that, and the learning rate is not to blame."""
+        return not self._config.online or self._setup.scale.prompts > 0
+
     def _examine(self, sampler: Sampler) -> tuple[files.Record, dict[str, str | None]]:
         """The starting model's responses share the first check's batch."""
         found, *first = sampler.sample(POLICY, *[REFERENCE] * (self._at_start is None))
         start = self._at_start or self._keep_start(sampler, *first)
+        setup = self._setup
+        is_over = setup.state.global_step >= setup.timeline.max_steps and self._has_signal
+        unchanged = checks.unchanged(found.kl, setup.args.learning_rate, setup.timeline.max_steps) if is_over else None
         return found.record(), {
+            "not_learning": unchanged,
             "repetition": checks.repetition(found.statistics, start, sampler.data),
             "runaway_kl": checks.runaway_kl(found.kl, self._settings.max_kl),
             "length_drift": checks.length_drift(found.statistics, start, sampler.data),
@@ -148,7 +159,7 @@ class Monitor:
 
     def _report(self, step: int, troubles: Mapping[str, str | None]) -> None:
         for name, message in troubles.items():
-            if message and name not in self.warned:
+            if message and (name not in self.warned or message.startswith(checks.UNCHANGED)):
                 self.warned.append(name)
                 self.wants_stop |= self._settings.stop
                 self._setup.log.event("health", step, check=name, message=message)

@@ -5,7 +5,6 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from curri_plugins import files, ranks
-from curri_plugins.errors import ATTACH
 from curri_plugins.generation.backend import Backend
 from curri_plugins.generation.models import Models
 from curri_plugins.generation.network import Network
@@ -33,7 +32,7 @@ class StartingModel:
     def find(self, prompt: Sequence[int]) -> None:
         """In a run that was not watched from its first step, the reference has to be taken on trust."""
         is_resumed = self._setup.state.global_step > 0
-        self.kind = "reference" if self.models.reference and (self._moving is None or self._moving.has_start) else None
+        self.kind = "reference" if self.models.reference else None
         if self.kind and not is_resumed:
             with self.at_hand():
                 self.kind = "reference" if self.models.kl_on(prompt[-32:]) < _ROUNDING else None
@@ -84,7 +83,7 @@ class StartingModel:
             self.models = self._beside(None)
             ranks.warn(
                 "The starting model is out of reach, so its KL is not measured; the other health checks go on. For "
-                f"it, {ATTACH}, with a reference that starts as the model does and is not synced or precomputed."
+                "it, use a reference that starts as the model does and is not synced or precomputed."
             )
 
     def _beside(self, start: Network | None) -> Models:

@@ -39,13 +39,14 @@ class PartLoss:
         if tokens.log_sum_sq_probs is not None:
             self._weights = terms.on_policy_weights(tokens.log_probs, tokens.log_sum_sq_probs, answered)
 
-    def preference(self, loss: Plugin, weighs: bool = True) -> Tensor:
+    def preference(self, loss: Plugin, weighs: bool = True, reward_scale: float = 1.0) -> Tensor:
         """The mean of `loss` over the groups. A group's value counts in the part that holds its first response."""
         own, total = set(self._part.sequences), 0 * self._likelihoods.sum()  # It has a gradient, whatever `loss` does.
         for target, weight in zip(self._targets.groups, self._weights, strict=True):
             if not own.isdisjoint(target.sequences):
                 implicit = self.implicit_rewards[list(target.sequences)]
-                value = calls.group_loss(loss, implicit, implicit.new_tensor(target.rewards), target.has_scores)
+                rewards = [reward_scale * reward for reward in target.rewards] if target.has_scores else target.rewards
+                value = calls.group_loss(loss, implicit, implicit.new_tensor(rewards), target.has_scores)
                 value = value * weight * (target.weight if weighs else 1)
                 total = total + (value if target.sequences[0] in own else value - value.detach())
         return total / len(self._targets.groups)

@@ -1,4 +1,4 @@
-"""The trainer's loss under `attach`: TRL's own for pairs with hard labels, ours for a batch that has `Targets`."""
+"""The trainer's loss: TRL's own for pairs with hard labels, ours for a batch that has `Targets`."""
 
 import functools
 import math
@@ -13,6 +13,7 @@ from torch import Tensor
 from curri_plugins import ranks
 from curri_plugins.errors import CurriError, warn
 from curri_plugins.plugins.resolve import Plugin, resolve
+from curri_plugins.rollouts.scale import AUTO, RewardScale
 from curri_plugins.trainer import compat
 from curri_plugins.trainer.batches.collating import TARGETS, Targets
 from curri_plugins.trainer.config import GroupSettings
@@ -38,7 +39,8 @@ class Objective:
         self.packing, self.cache = Packing(trainer, theirs), ReferenceCache(trainer, theirs, reference_version)
         self.packs = False
         self.groups: GroupSettings | None = None
-        self._pair_loss = resolve("loss", "all_pairs")
+        self.scale = RewardScale()
+        self._pair_loss = resolve("loss", "all_pairs", reward_scale=1)
         self._part: Part | None = None
         """From `compute_loss` to `dpo_loss`, past whatever a subclass does between the two."""
         self._was_reached = False
@@ -110,7 +112,9 @@ class Objective:
         trainer, batch = self._trainer, part.batch
         outputs = run_policy(trainer, model, inputs)
         terms = PartLoss(trainer, part, inputs, outputs, self._reference(inputs))
-        batch.losses.append((preference := terms.preference(self._loss_of(batch))).detach())
+        plugin = self._loss_of(batch)
+        scale = self.scale.value if plugin.trait("reward_scale") == AUTO else 1.0
+        batch.losses.append((preference := terms.preference(plugin, reward_scale=scale)).detach())
         weighted = zip(trainer.loss_types, map(float, trainer.loss_weights), strict=True)
         loss = batch.part_count * sum(w * (terms.sft() if kind == "sft" else preference) for kind, w in weighted)
         if getattr(trainer, "aux_loss_enabled", False):

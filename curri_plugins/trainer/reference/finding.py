@@ -1,4 +1,4 @@
-"""Finding the reference that TRL's loss uses, which callbacks are not shown."""
+"""Finding the reference that TRL's loss uses, and refusing settings that would fight it."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,44 +7,26 @@ import torch
 from peft import LoraConfig
 
 from curri_plugins import ranks
-from curri_plugins.errors import ATTACH, CurriError
+from curri_plugins.errors import CurriError
 from curri_plugins.generation.network import Network
 from curri_plugins.trainer.compat import REFERENCE_COLUMNS, unwrap
 from curri_plugins.weights import adapters, sharding
 
 
-def find_model(who: str, policy: Any, trainer: Any, given: Sequence[Any]) -> Any:
-    """The reference model, or None where the policy is its own reference through an adapter."""
-    model = _model_in_sight(who, trainer, given)
-    if model is None and not adapters.is_peft(policy):
-        raise CurriError(
-            f"{who} needs the reference model, which TRL does not show to callbacks: {ATTACH}. "
-            "Or pass the same ref_model= to both DPOTrainer and the callback."
-        )
+def find_model(trainer: Any, given: Sequence[Any]) -> Any:
+    """The trainer's reference model, or None. `given` are the callbacks' `ref_model` arguments."""
+    used = getattr(trainer, "ref_model", None)
+    model = None if used is None else unwrap(used)
+    if any(each is not None and unwrap(each) is not model for each in given):
+        raise CurriError("The ref_model that a callback was given is not the trainer's. Remove it from the callback.")
     return model
 
 
-def find_unchanging(who: str, policy: Any, trainer: Any, given: Sequence[Any], args: Any) -> Network | None:
-    """The reference, if it is at hand and TRL does not move it."""
-    model = _model_in_sight(who, trainer, given)
+def unchanging(policy: Any, model: Any, args: Any) -> Network | None:
+    """The reference, if there is one and TRL does not move it."""
     is_adapter = adapters.is_peft(policy) and not policy.active_peft_config.is_prompt_learning
     is_synced = getattr(args, "sync_ref_model", False)
     return None if is_synced or (model is None and not is_adapter) else as_network(policy, model)
-
-
-def _model_in_sight(who: str, trainer: Any, given: Sequence[Any]) -> Any:
-    models = list(dict.fromkeys(unwrap(model) for model in given if model is not None))
-    if len(models) > 1:
-        raise CurriError("The callbacks were given different ref_model objects. Give them the same one.")
-    if trainer is not None:
-        used = getattr(trainer, "ref_model", None)
-        if models and (used is None or unwrap(used) is not models[0]):
-            raise CurriError(
-                f"The ref_model given to {who} is not the trainer's. Pass the same object to "
-                "DPOTrainer(ref_model=...), or remove it from the callback."
-            )
-        models = [] if used is None else [unwrap(used)]
-    return models[0] if models else None
 
 
 def as_network(policy: Any, model: Any) -> Network:

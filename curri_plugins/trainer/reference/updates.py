@@ -64,10 +64,10 @@ class Updates:
             check_count("batches", batches)
             check_count("max_new_tokens", max_new_tokens)
             check_choice("to", to, ("reference", "start"))
-            if to == "start" and not self._reference.has_start:
-                raise CurriError(f"The starting weights were not kept. Give the {self._policy} uses_start = True.")
-            anchor = "initial" if to == "start" and self._reference.moves else "current"
-            kl = estimate(batches, max_new_tokens, per, anchor)
+            start = "initial" if self._reference.moves else "current"
+            kl = estimate(batches, max_new_tokens, per, start if to == "start" else "current")
+            # KL to the reference falls at each move, however far the model has gone.
+            setup.log.news["kl_to_start"] = estimate(batches, max_new_tokens, "token", start)
             (self._note_kl_to_start if to == "start" else self._note_kl)(kl, step, stage)
             return kl
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from curri_plugins import files, ranks, redaction
-from curri_plugins.errors import ATTACH, CurriError
+from curri_plugins.errors import CurriError
 from curri_plugins.seeds import digest
 
 FOLDER = "curri"
@@ -27,7 +27,7 @@ def is_being_written(checkpoint: Path) -> bool:
     return any(path.stat().st_mtime_ns > ended for path in theirs)
 
 
-def save(checkpoint: Path, state: files.Record, large: Mapping[str, Path | bytearray], trainer_state: Any) -> None:
+def save(checkpoint: Path, state: files.Record, large: Mapping[str, Path | bytearray], progress: Any) -> None:
     """Called after the trainer has written its weights, and before it writes its state, uploads or rotates."""
     for name, source in large.items():
         if isinstance(source, Path):
@@ -39,38 +39,34 @@ def save(checkpoint: Path, state: files.Record, large: Mapping[str, Path | bytea
         checkpoint / FOLDER / name for name in large
     ]
     sizes = {path.relative_to(checkpoint).as_posix(): path.stat().st_size for path in paths}
-    mark = {"version": files.FORMAT_VERSION, "step": trainer_state.global_step, "id": digest(state)}
+    mark = {"version": files.FORMAT_VERSION, "step": progress.global_step, "id": digest(state)}
     mark["local_processes"] = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     files.write_json(checkpoint / FOLDER / "state.json", {"id": mark["id"], "sizes": sizes, **state})
-    trainer_state.stateful_callbacks[_MARK] = mark
+    progress.stateful_callbacks[_MARK] = mark
 
 
-def has_ours(trainer_state: Any) -> bool:
-    return _mark(vars(trainer_state)) is not None
-
-
-def load(trainer_state: Any, output_dir: str, resumed_from: Path | None) -> tuple[files.Record, Path] | None:
-    """Our state and folder in the checkpoint that was resumed, or None if it has none of ours."""
-    if (mark := _mark(vars(trainer_state))) is None:
+def load(checkpoint: Path | None) -> files.Record | None:
+    """Our state in it, as today's format has it; or None, if it was made without our callbacks."""
+    if checkpoint is None or (mark := _mark(trainer_state(checkpoint))) is None:
         return None
-    checkpoint = resumed_from or Path(output_dir, f"checkpoint-{mark['step']}")
     files.check_version(mark["version"], checkpoint)
-    elsewhere = f"To resume from a folder outside output_dir, {ATTACH}."
-    if resumed_from is None and not checkpoint.is_dir():
-        raise CurriError(
-            f"The resumed checkpoint is not {checkpoint}, and callbacks are not told its path. {elsewhere}"
-        )
     state = _read_state(checkpoint)
     if state["id"] != mark["id"]:
-        raise CurriError(f"{checkpoint / FOLDER} belongs to another run than the resumed checkpoint. {elsewhere}")
-    return state, checkpoint / FOLDER
+        raise CurriError(f"{checkpoint / FOLDER} belongs to another run than the rest of that checkpoint.")
+    return state if state["version"] >= 3 else _upgraded(state)
 
 
-def first_format(checkpoint: Path) -> int | None:
-    """The format of the release that began the run, whose reading of the data it keeps. None without our state."""
-    if _mark(json.loads((checkpoint / _TRAINER_STATE).read_bytes())) is None:
-        return None
-    return _read_state(checkpoint).get("first_format", 1)
+def trainer_state(checkpoint: Path) -> files.Record:
+    return json.loads((checkpoint / _TRAINER_STATE).read_bytes())
+
+
+def _upgraded(state: files.Record) -> files.Record:
+    """Before format 3, a run had no id, and `reward_scale` was 1 unless it was given."""
+    settings = state["settings"] or {}
+    owners = [(settings.get("groups") or {}).get("loss"), *map(settings.get, ("labels", "online", "offline"))]
+    scale = next((owner.get("reward_scale", 1.0) for owner in owners if owner), None)
+    added = {"reward_scale": {"setting": scale, "prompts": 1, "variances": 1.0, "is_fixed": True}}
+    return {"first_format": 1, "run": None, "dates": {}} | state | added
 
 
 def check_same_settings(stored: files.Record, current: files.Record) -> None:
@@ -115,12 +111,12 @@ def _on_any_node(examine: Callable[[Path], str | None], checkpoint: Path) -> str
 def _unfinished(checkpoint: Path) -> str | None:
     """How a kill or a full disk has left it, if its save did not end. Each process saves its random state alone."""
     try:
-        trainer_state = json.loads((checkpoint / _TRAINER_STATE).read_bytes())
+        progress = trainer_state(checkpoint)
     except (OSError, ValueError):
         return f"{checkpoint} is cut short or absent: it has no whole {_TRAINER_STATE}."
     if (checkpoint / "checkpoint-is-incomplete.txt").exists():
         return f"{checkpoint} is cut short: the save after SIGTERM did not finish."
-    generators, mark = list(checkpoint.glob("rng_state*.pth")), _mark(trainer_state)
+    generators, mark = list(checkpoint.glob("rng_state*.pth")), _mark(progress)
     if not all(map(zipfile.is_zipfile, generators)) or (mark and 0 < len(generators) < mark.get("local_processes", 0)):
         return f"{checkpoint} is cut short: a process did not finish saving its random state."
     return None
@@ -128,7 +124,7 @@ def _unfinished(checkpoint: Path) -> str | None:
 
 def _damaged(checkpoint: Path) -> str | None:
     """Which of its files is no longer as it was saved, if any."""
-    if mark := _mark(json.loads((checkpoint / _TRAINER_STATE).read_bytes())):
+    if mark := _mark(trainer_state(checkpoint)):
         files.check_version(mark["version"], checkpoint)
         try:
             _read_state(checkpoint)
@@ -137,10 +133,10 @@ def _damaged(checkpoint: Path) -> str | None:
     return None
 
 
-def _mark(trainer_state: Mapping[str, Any]) -> files.Record | None:
+def _mark(progress: Mapping[str, Any]) -> files.Record | None:
     """A run without our callbacks passes an old mark on to its own checkpoints, so the step must agree."""
-    mark = (trainer_state.get("stateful_callbacks") or {}).get(_MARK)
-    return mark if mark and mark["step"] == trainer_state["global_step"] else None
+    mark = (progress.get("stateful_callbacks") or {}).get(_MARK)
+    return mark if mark and mark["step"] == progress["global_step"] else None
 
 
 def _read_state(checkpoint: Path) -> files.Record:
@@ -160,7 +156,7 @@ def _read_state(checkpoint: Path) -> files.Record:
 
 def _differences(stored: Any, current: Any, path: str) -> Iterator[str]:
     if isinstance(stored, dict) and isinstance(current, dict):
-        for key in sorted(stored.keys() | current.keys()):
+        for key in sorted((stored.keys() | current.keys()) - {"reward_scale"}):  # That has a state of its own.
             yield from _differences(stored.get(key), current.get(key), f"{path}.{key}".lstrip("."))
     elif stored != current:
         yield f"{path} was {stored!r} and is {current!r}"

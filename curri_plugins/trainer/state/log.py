@@ -7,7 +7,7 @@ from typing import Any
 
 import xxhash
 
-from curri_plugins import files, ranks
+from curri_plugins import files, identity, ranks
 from curri_plugins.plugins.protocols import Cell
 from curri_plugins.text import Row
 from curri_plugins.trainer.state.lock import RunLock
@@ -17,34 +17,50 @@ _EVENTS = "events.jsonl"
 
 
 class RunLog:
-    def __init__(self, args: Any, state: Any) -> None:
+    def __init__(self, args: Any) -> None:
         self.folder = Path(args.output_dir, files.RUN_FOLDER)
         self.writes: bool = args.should_save
         """Whether this process writes files: the first, or under `save_on_each_node` the first of each node."""
         self.appends = self._is_first_on_its_disk()
         """Whether it also adds to logs. Whole files may have two writers; a log may not."""
         self._lock: RunLock | None = None
-        self.write(self._claim, state)
+        self.write(self._claim)
         self.metrics: dict[str, float] = {}
         """Logged at every logging step."""
         self.news: dict[str, float] = {}
         """Logged once, at the next logging step."""
+        self.judged: dict[str, float] = {}
+        """Likewise, under the names that a judge gave to `log_metric`."""
+        self.run_id: str | None = None
         self.journals = {name: bytearray() for name in (_EVENTS, files.TRAVERSALS, files.HEALTH)}
         """The logs that a checkpoint holds. They are kept as text, so that saving does not encode them again."""
         self._settings: files.Record | None = None
         self._latest_traversal: files.Record | None = None
 
-    def open(self, settings: files.Record, history: list[files.Record], is_fresh: bool) -> None:
+    def identify(self, resumed_from: Path | None, state: files.Record | None) -> None:
+        """Make the folder this run's own. `state` is ours in the checkpoint that is resumed."""
+        self.run_id = state["run"] if state else ranks.gather(uuid.uuid4().hex)[0]
+
+        def claim() -> None:
+            is_another = state is None or identity.run_id(self.folder) != self.run_id
+            if is_another and (earlier := identity.set_aside(self.folder.parent, resumed_from)):
+                ranks.notify(f"What an earlier run left in {self.folder.parent} is now in {earlier}.")
+            identity.write_run_id(self.folder, self.run_id)
+
+        self.write(claim)
+
+    def add_settings(self, **found: Any) -> None:
+        if self._settings is not None and not found.items() <= self._settings.items():
+            self._settings |= found
+            self._write_plan()
+
+    def open(self, settings: files.Record, history: list[files.Record]) -> None:
         """Write the files as they stand at this step: empty, or as in the checkpoint."""
         self._settings = settings
         if self.appends:
             for name, text in self.journals.items():
                 files.write_bytes(self.folder / name, text)
             files.write_lines(self.folder / "metrics.jsonl", map(_numbers, history))
-            for name in ("examples.jsonl", files.DROPPED):
-                (self.folder / name).unlink(missing_ok=True)
-            if is_fresh and (evaluations := self.folder / files.EVALUATIONS).exists():  # Of another model.
-                evaluations.rename(evaluations.with_suffix(f".earlier-{uuid.uuid4().hex[:6]}"))
         self._write_plan()
 
     def close(self) -> None:
@@ -97,13 +113,15 @@ class RunLog:
 
     def take_metrics(self) -> dict[str, float]:
         metrics, self.news = self.metrics | self.news, {}
-        return {f"curri/{name}": value for name, value in metrics.items()}
+        judged, self.judged = self.judged, {}
+        return judged | {f"curri/{name}": value for name, value in metrics.items()}
 
     def state_dict(self) -> files.Record:
-        return {"metrics": self.metrics, "news": self.news, "digest": xxhash.xxh3_64_hexdigest(self.journals[_EVENTS])}
+        digest = xxhash.xxh3_64_hexdigest(self.journals[_EVENTS])
+        return {"metrics": self.metrics, "news": self.news, "judged": self.judged, "digest": digest}
 
     def restore(self, state: files.Record, folder: Path) -> None:
-        self.metrics, self.news = state["metrics"], state["news"]
+        self.metrics, self.news, self.judged = state["metrics"], state["news"], state.get("judged", {})
         for name in self.journals:
             inline = state.get(Path(name).stem)  # Format 1 has those that it knows in its state.
             self._replace(name, files.read_lines(folder / name) if (folder / name).exists() else inline or ())
@@ -125,8 +143,8 @@ class RunLog:
             plan = {"settings": self._settings, "traversals": self._records(files.TRAVERSALS)}
             files.write_json(self.folder / "plan.json", plan)
 
-    def _claim(self, state: Any) -> None:
-        self._lock = RunLock(self.folder, state)
+    def _claim(self) -> None:
+        self._lock = RunLock(self.folder)
         for scratch in self.folder.rglob(".*.tmp"):  # Left by a kill, and as large as a model.
             scratch.unlink()
 

@@ -13,6 +13,7 @@ from curri_plugins import files, ranks
 from curri_plugins.data import prompt_index, prompt_parts
 from curri_plugins.data.reading import READ
 from curri_plugins.errors import CurriError
+from curri_plugins.generation import dates
 from curri_plugins.generation.codec import Codec
 from curri_plugins.seeds import digest
 from curri_plugins.text import IMAGE_COLUMNS, PROMPT_COLUMNS, is_chat
@@ -47,9 +48,8 @@ class Survey:
         has_same_text = self.text is not None and stored is not None and stored["text"] == self.text
         if has_same_text and self.prints_date and stored == self.state_dict():
             ranks.warn(
-                "The chat template prints today's date, so the rows now have other tokens than before the checkpoint. "
-                "The run goes on, but not exactly as an unbroken one. A fixed date in the rows' chat_template_kwargs "
-                "avoids that."
+                "The chat template prints today's date, so the rows now have other tokens than before the checkpoint, "
+                "and they cannot be given that day's. The run goes on, but not exactly as an unbroken one."
             )
             return
         causes = ["data was other rows, or the same in another order"]
@@ -87,7 +87,7 @@ def survey(dataset: Dataset, codec: Codec | None) -> Survey:
             for side in _SIDES:
                 answer = row.get(side)
                 codec.template.check_renders([*row["prompt"], *(answer if isinstance(answer, list) else ())], row)
-    prints_date = is_chat(first) and "strftime_now" in str(codec.template.text)
+    prints_date = is_chat(first) and dates.prints_date(codec.tokenizer)
     tokenizer = digest(codec.tokenizer.get_vocab(), codec.template.text) if prints_date else None
     return Survey(_hash_tokens(dataset), text.hexdigest(), tokenizer, np.concatenate(prompts), prints_date, notes)
 

@@ -1,0 +1,234 @@
+"""From a usual file to an exported model, with all that TRL and we leave on.
+
+That is saving, gradient checkpointing, `max_length`, padding, the logging interval, packing and health checks.
+"""
+
+import itertools
+import json
+import random
+import shlex
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from peft import PeftModel
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from tests import tiny
+
+TRAIN = ("train", "--model_name_or_path", "model", "--output_dir", "out")
+FACTORS = {
+    "layout": ("pairs", "scored_pairs", "lists", "chats", "prompts"),
+    "recipe": (None, "curriculum", "labelled"),
+    "lora": (False, True),
+    "evaluates": (False, True),
+    "bf16": (False, True),
+}
+RUNS = [
+    ("pairs", None, False, False, False),
+    ("pairs", "curriculum", True, True, True),
+    ("pairs", "labelled", True, False, False),
+    ("scored_pairs", None, True, True, False),
+    ("scored_pairs", "curriculum", False, False, False),
+    ("scored_pairs", "labelled", False, True, True),
+    ("lists", None, False, True, True),
+    ("lists", "curriculum", True, False, False),
+    ("lists", "labelled", False, False, False),
+    ("chats", None, True, False, True),
+    ("chats", "curriculum", False, True, False),
+    ("chats", "labelled", True, True, False),
+    ("prompts", None, True, False, False),
+    ("prompts", "curriculum", False, False, True),
+    ("prompts", "labelled", False, True, False),
+]
+CHOSEN, REJECTED = " a a c ", " b b c "
+
+
+def counts_a(completions):
+    return [text.split().count("a") - text.split().count("b") for text in completions]
+
+
+def write(layout, count=24, name="data.jsonl"):
+    rng = random.Random(0)
+    prompts = [f"t{number % 48} {' '.join(rng.choices('cdefgh', k=2))} t{number // 48}" for number in range(count)]
+    pair = {"chosen": CHOSEN, "rejected": REJECTED}
+    rows = {
+        "pairs": lambda prompt: {"prompt": prompt, **pair},
+        "scored_pairs": lambda prompt: {
+            "prompt": prompt,
+            **pair,
+            "score_chosen": rng.randint(6, 9),
+            "score_rejected": 2,
+        },
+        "lists": lambda prompt: {"prompt": prompt, "responses": [REJECTED, " c d ", CHOSEN], "scores": [10, 50, 90]},
+        "chats": lambda prompt: {
+            side: [{"role": "user", "content": prompt}, {"role": "assistant", "content": text}]
+            for side, text in pair.items()
+        },
+        "prompts": lambda prompt: {"prompt": prompt},
+    }
+    Path(name).write_text("".join(f"{json.dumps(rows[layout](prompt))}\n" for prompt in prompts))
+    return prompts
+
+
+def recipe_flags(recipe, layout):
+    """The papers' recipes are for eight GPUs. `labelled` is the one with pairs that suits the layout."""
+    if recipe == "curriculum":
+        sampling = "{name: perplexity_spread, samples: 3, max_new_tokens: 3}"
+        small = ["--gradient_accumulation_steps", 1, "--per_device_train_batch_size", 8, "--prompt_scorer", sampling]
+        return ["--recipe", "curriculum", *small, "--reference_policy", "{name: kl_adaptive, max_new_tokens: 3}"]
+    if recipe is None:
+        return []
+    if layout == "prompts":
+        return ["--recipe", "online", "--resample_every", 1]
+    return ["--recipe", "stored", *(["--labels", "hard"] if layout in ("pairs", "chats") else [])]
+
+
+def load(folder):
+    if Path(folder, "adapter_config.json").exists():
+        return PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained("model"), folder)
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+
+
+def margins(model, prompts, is_chat):
+    encode = tiny.tokenizer().encode
+
+    def log_prob(prompt, response):
+        ids = encode(f"user {prompt} </s> assistant" if is_chat else prompt)
+        return tiny.plain_log_probs(model, ids, encode(response)).sum()
+
+    return torch.stack([log_prob(prompt, CHOSEN) - log_prob(prompt, REJECTED) for prompt in prompts])
+
+
+def test_the_runs_cover_every_two_settings_together():
+    for (first, ours), (second, theirs) in itertools.combinations(enumerate(FACTORS.values()), 2):
+        assert {(run[first], run[second]) for run in RUNS} == set(itertools.product(ours, theirs))
+
+
+@pytest.mark.parametrize(tuple(FACTORS), RUNS)
+def test_a_file_becomes_a_model_that_prefers_the_chosen_response(curri, layout, recipe, lora, evaluates, bf16):
+    prompts = write(layout)
+    judge = ["--judge", f"{__name__}:counts_a"] if layout == "prompts" else []
+    train = [*TRAIN, "--dataset_name", "data.jsonl", "--num_train_epochs", 3, "--bf16", bf16, "--save_steps", 4]
+    train += [*recipe_flags(recipe, layout), "--learning_rate", 0.02 if lora else 0.005]
+    train += [*judge, "--max_new_tokens", 8, "--temperature", 1.5] if judge else []
+    train += (
+        ["--use_peft", "--lora_target_modules", "q_proj", "v_proj", "down_proj", "--lora_dropout", 0] if lora else []
+    )
+    train += ["--test_size", 0.25, "--eval_strategy", "epoch"] if evaluates else []
+
+    curri(*train)
+    unbroken = margins(load("out"), prompts, layout == "chats")
+    shutil.move("out/checkpoint-4", "kept")
+    shutil.rmtree("out")
+    next_command = curri(*train, "--resume_from_checkpoint", "kept")["summary"][-1].partition("Next: curri ")[2]
+    trained = margins(load("out"), prompts, layout == "chats")
+    assert torch.equal(trained, unbroken)
+    gains = trained - margins(load("model"), prompts, layout == "chats")
+    assert (gains > 0).float().mean() >= (0.75 if judge else 1)
+
+    evaluate = shlex.split(next_command) if evaluates else ["evaluate", "out", "data.jsonl", *judge]
+    found = curri(*evaluate, "--max_new_tokens", 8, "--grid", 1, 1)
+    assert "reward" in found if judge else found["preference_accuracy"]["rate"] == 1
+    assert ("trained_on" in found) != evaluates
+    curri("export", "out", "merged")
+    torch.testing.assert_close(margins(load("merged"), prompts, layout == "chats"), trained, atol=1e-3, rtol=0)
+
+
+def test_with_no_setting_it_holds_prompts_out_and_says_what_it_did(curri):
+    write("lists", 140)
+    result = curri(*TRAIN, "--dataset_name", "data.jsonl", "--learning_rate", 0.003)
+    trained_on, moved, held_out, following = result["summary"]
+    settings = tiny.plan("out")["settings"]
+    assert (settings["curriculum"], settings["reference_policy"]["name"]) == (None, "fixed")
+    assert settings["groups"]["loss"]["name"] == "all_pairs"
+    assert trained_on == "Trained on 133 prompts with 399 scored responses, for 17 steps."
+    assert f"It moved {result['metrics']['curri/kl_to_start']:.2g} nats per token" in moved
+    assert held_out.startswith("On 7 held-out prompts, its preference accuracy is")
+    assert following.endswith("Next: curri evaluate out")
+    assert curri("evaluate", "out", "--max_new_tokens", 2)["preference_accuracy"]["count"] == 7 * 3
+    assert curri("plan", "data.jsonl", "--recipe", "recommended")["steps"] == 17
+
+
+@pytest.mark.parametrize(
+    ("prompts", "flags", "kept"), [(99, [], 99), (100, [], 95), (100, ["--test_size", 0], 100), (10_400, [], 9_900)]
+)
+def test_how_many_prompts_are_held_out(curri, prompts, flags, kept):
+    write("lists", prompts)
+    assert curri("plan", "data.jsonl", "--recipe", "recommended", *flags)["rows"] == kept
+
+
+@pytest.mark.parametrize(
+    ("flags", "methods"),
+    [
+        (["--prompt_scorer", "length"], {"groups", "curriculum"}),
+        (["--reference_policy", "interval"], {"groups", "interval"}),
+        (["--pairs", "top"], set()),
+        (["--no_groups"], set()),
+        (["--loss_type", "ipo"], set()),
+        (["--precompute_ref_log_probs"], set()),
+        (["--recipe", "stored", "--grid", 1, 2], {"labels", "curriculum"}),
+    ],
+)
+def test_a_flag_turns_its_method_on_and_groups_give_way(curri, flags, methods):
+    curri(*TRAIN, "--dataset_name", "ranked.csv", "--max_steps", 1, *flags)
+    settings = tiny.plan("out")["settings"]
+    found = {name for name in ("groups", "curriculum", "labels") if settings[name]}
+    assert found | {settings["reference_policy"]["name"]} - {"fixed"} == methods
+
+
+def test_a_large_group_is_trained_on_whole(curri):
+    responses = [f" {first} {second} " for first, second in itertools.product("abcd", repeat=2)]
+    Path("data.json").write_text(json.dumps([{"prompt": "t0", "responses": responses, "scores": [*range(16)]}]))
+    assert curri(*TRAIN, "--dataset_name", "data.json")["metrics"]["curri/group_size"] == 16
+
+
+def test_prompts_that_differ_in_case_or_spacing_are_held_out_together(curri):
+    spellings = (str, str.upper, lambda prompt: f" {prompt.replace(' ', '  ')} ")
+    rows = [
+        {"prompt": spell(prompt), "chosen": " a", "rejected": " b"}
+        for prompt in tiny.prompts(12)
+        for spell in spellings
+    ]
+    Path("data.json").write_text(json.dumps(rows))
+    curri(*TRAIN, "--dataset_name", "data.json", "--test_size", 0.25, "--max_steps", 1)
+    held = [row["prompt"].lower().split()[0] for row in tiny.lines(Path("out/_curri/held_out.jsonl"))]
+    assert (len(held), len(set(held))) == (9, 3)
+
+
+def test_a_run_that_moves_nothing_says_so_and_why(curri):
+    summary = curri(*TRAIN, "--dataset_name", "ranked.csv", "--use_peft")["summary"]
+    assert summary[1].startswith("The model did not change.")
+    assert "learning_rate=1e-06" in summary[1]
+    curri("export", "out", "merged")
+    card = Path("merged/README.md").read_text()
+    assert "**The model did not change.**" in card
+    assert "sound" not in card
+
+
+def constant(completions):
+    return [1.0] * len(completions)
+
+
+def test_a_constant_judge_is_named(curri):
+    judged = [*TRAIN, "--dataset_name", "data.jsonl", "--judge", f"{__name__}:constant", "--max_new_tokens", 2]
+    write("prompts", 64)
+    assert "gave all the responses to a prompt the same reward" in curri(*judged, status=2)
+    write("prompts", 8)
+    moved = curri(*judged, "--learning_rate", 0.01)["summary"][1]
+    assert moved.startswith("The model did not change. In every round, the judge 'constant' gave")
+
+
+def test_a_base_model_gets_a_plain_chat_template_and_keeps_it(curri):
+    Path("model/chat_template.jinja").unlink()
+    write("chats")
+    curri("plan", "data.jsonl", "--model", "model", "--prompt_scorer", "length")
+    curri(*TRAIN, "--dataset_name", "data.jsonl", "--learning_rate", 0.005, "--test_size", 0.25)
+    assert curri("evaluate", "out", "--max_new_tokens", 2)["preference_accuracy"]["rate"] == 1
+    curri("export", "out", "merged")
+    turns = [{"role": role, "content": text} for role, text in (("user", "a"), ("assistant", "b"), ("user", "c"))]
+    rendered = AutoTokenizer.from_pretrained("merged").apply_chat_template(
+        turns, add_generation_prompt=True, tokenize=False
+    )
+    assert rendered == "User: a\n\nAssistant: b</s>\n\nUser: c\n\nAssistant:"

@@ -1,0 +1,104 @@
+"""The files of a folder are read together only if they belong to one run."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from transformers import AutoModelForCausalLM
+
+from curri_plugins import CurriError, HealthCallback
+from curri_plugins.trainer.run import Run
+from tests import tiny
+
+TRAIN = ("train", "--model_name_or_path", "model", "--dataset_name", "ranked.csv", "--output_dir", "out")
+TRAIN += ("--learning_rate", 0.01, "--per_device_train_batch_size", 2, "--test_size", 0.25)
+EVALUATE = ("--max_new_tokens", 2)
+
+
+def weights(folder):
+    return tiny.weights(AutoModelForCausalLM.from_pretrained(folder))
+
+
+def contents(folder):
+    paths = (path for path in Path(folder).rglob("*") if path.is_file() and path.name != ".lock")
+    return {str(path.relative_to(folder)): hash(path.read_bytes()) for path in paths}
+
+
+@pytest.fixture
+def killed(curri, monkeypatch):
+    """Runs a command up to the end of its third step."""
+
+    def run(*argv):
+        with monkeypatch.context() as patch:
+            end_step = Run.end_step
+            patch.setattr(
+                Run, "end_step", lambda run: end_step(run) if run.setup.state.global_step < 3 else interrupt()
+            )
+            curri(*argv, status=130)
+
+    def interrupt():
+        raise KeyboardInterrupt
+
+    return run
+
+
+def test_everything_carries_the_id(curri):
+    curri(*TRAIN)
+    curri("evaluate", "out", *EVALUATE)
+    run = json.loads(Path("out/_curri/run.json").read_text())["id"]
+    paths = ["curri_model.json", "checkpoint-5/curri_model.json", "checkpoint-5/curri/state.json"]
+    for path in [*(Path("out", name) for name in paths), *Path("out/_curri/evaluations").iterdir()]:
+        assert json.loads(path.read_text())["run"] == run
+    assert {row["run"] for row in tiny.lines(Path("out/_curri/held_out.jsonl"))} == {run}
+
+
+def test_a_second_run_sets_the_first_aside_whole_and_leaves_the_users_files(curri):
+    curri(*TRAIN, "--use_peft")
+    curri("evaluate", "out", *EVALUATE)
+    first = contents("out")
+    Path("out/notes.txt").write_text("mine")
+    curri(*TRAIN)
+    assert contents("out/_earlier/1") == first
+    assert Path("out/notes.txt").exists()
+    assert curri("export", "out", "second")["merged"] is False
+    assert tiny.same(weights("second"), weights("out/checkpoint-5"))
+    assert curri("export", "out/_earlier/1", "first")["merged"] is True
+    assert "preference accuracy" in Path("first/README.md").read_text().partition("## Held-out")[2]
+    assert "preference accuracy" not in Path("second/README.md").read_text().partition("## Held-out")[2]
+
+
+def test_a_killed_run_resumes_from_its_own_checkpoint(curri, killed):
+    second = (*TRAIN, "--beta", 0.5, "--save_steps", 2)
+    curri(*second, "--output_dir", "unbroken")
+    curri(*TRAIN)
+    killed(*second)
+    curri(*second, "--resume_from_checkpoint", "true")
+    assert tiny.same(weights("out"), weights("unbroken"))
+
+
+def test_a_model_is_read_only_with_its_own_split(curri, killed):
+    curri(*TRAIN)
+    killed(*TRAIN, "--seed", 1)
+    assert "No model is saved in out" in curri("evaluate", "out", *EVALUATE, status=2)
+    assert "trained_on" not in curri("evaluate", "out/_earlier/1", *EVALUATE)
+    shutil.copytree("out/_earlier/1/checkpoint-5", "out/checkpoint-5")
+    assert "_earlier/1" in curri("evaluate", "out/checkpoint-5", *EVALUATE)["data"]
+
+
+def test_a_model_that_stock_trl_saved_over_ours_does_not_get_our_split(curri):
+    curri(*TRAIN)
+    stock = tiny.trainer("out")
+    stock.train()
+    stock.save_model()
+    assert "held nothing out" in curri("evaluate", "out", "--baseline", "model", *EVALUATE, status=2)
+
+
+@pytest.mark.parametrize("output_dir", ["model", "./model/", "link"])
+def test_the_starting_model_is_never_overwritten(curri, output_dir):
+    Path("link").symlink_to("model")
+    before = contents("model")
+    assert "holds the starting model" in curri(*TRAIN, "--output_dir", output_dir, status=2)
+    with pytest.raises(CurriError, match="holds the starting model"):
+        tiny.trainer(output_dir, HealthCallback(), policy=AutoModelForCausalLM.from_pretrained("model")).train()
+    assert contents("model") == before
