@@ -9,8 +9,8 @@ from datasets import Dataset
 from benchmarks.workload import Workload, timed
 from curri_plugins.curriculum import plan
 from curri_plugins.curriculum.grid import build_grid
-from curri_plugins.curriculum.schedule import build_schedule
 from curri_plugins.plugins import calls
+from curri_plugins.plugins.protocols import Traversal
 from curri_plugins.plugins.resolve import resolve
 from curri_plugins.scoring.context import Services
 from curri_plugins.scoring.scores import Scoring
@@ -30,8 +30,9 @@ def schedule(workload: Workload, rows: int) -> dict[str, Any]:
         grid = build_grid(complexity, gaps, (3, 3))
         cells = {cell: grid.cells[cell] for cell in calls.order(resolve("ordering", "sum_pd"), list(grid.cells), 0)}
         timeline = Timeline(3 * -(-len(dataset) // 64), len(dataset), 64, 8)
-        built = build_schedule(cells, timeline.step_sizes(range(timeline.max_steps)), smoothing=0.1)
-        plan.describe(grid, built, complexity, gaps)
+        traversal = Traversal(cells, complexity, gaps, 1, timeline.step_sizes(range(timeline.max_steps)), 0)
+        built = resolve("selector", "grid", smoothing=0.1).instance.plan(traversal)
+        plan.describe(grid, traversal, built, "score_gap")
         return np.concatenate([built.rows_at(step, 8) for step in timeline.span(0)]).tolist()
 
     work(dataset.select(range(1000)))

@@ -17,7 +17,13 @@ class Conventions:
     """Prompts that differ only in case or spacing are held out together."""
     label_wins: bool = True
     """Where a pair's scores contradict its label."""
+    fits_reward_inputs: bool = True
+    """A plain prompt reaches a reward model or its server in the form that the model was trained on."""
+    continues_initialised_adapter: bool = True
+    """An adapter such as PiSSA is trained further without changing the base weights a second time."""
     pairs: str = "auto"
+    pairs_of_stored_recipe: str | None = None
+    """It also holds where groups are asked for."""
     quoting: str = "auto"
 
     @classmethod
@@ -30,6 +36,9 @@ class Conventions:
             reads_context=False,
             joins_spellings=False,
             label_wins=False,
+            fits_reward_inputs=False,
+            continues_initialised_adapter=False,
             pairs="top",
+            pairs_of_stored_recipe="top",
             quoting="csv",
         )

@@ -1,9 +1,10 @@
 """A run's model as one that transformers loads alone."""
 
+import functools
 import math
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -24,7 +25,8 @@ from curri_plugins.weights import adapters
 
 _DTYPES = ("float32", "bfloat16", "float16")
 _ROUNDING = 1e-4  # Nats per token, in float32.
-_HALF_PRECISION_ROUNDING = 0.02
+_OTHER_KERNELS = 10
+"""The machine that trained a model in 16 bits may round so many times worse than this one, as a KL."""
 _MOST_LOST = 0.01
 """Of an adapter's effect, as a KL. That grows as a square, so it is a tenth of the update."""
 
@@ -67,7 +69,8 @@ def _write_model(source: Path, output: Path, run: RunFiles, asked: str | None) -
     """Returns the precision, and the KL from the trained model to what loads from `output`."""
     base = base_of_adapter(source)
     revision = run.settings.get("revision") if base and base == run.settings.get("model") else None
-    model = load_model("model", AutoModelForCausalLM, source, torch.float32, revision)
+    load = functools.partial(load_model, "model", AutoModelForCausalLM, source, base_revision=revision)
+    model = load(torch.float32)
     tokenizer = load_tokenizer("model", source)
     if getattr(model, "is_quantized", False):
         raise CurriError(f"{base or source} is stored quantised, and merging into it would lose what was learnt.")
@@ -75,7 +78,7 @@ def _write_model(source: Path, output: Path, run: RunFiles, asked: str | None) -
         raise CurriError("A prompt-learning adapter cannot be merged into a model's weights. Keep it as an adapter.")
     recorded = (identity.model_record(source) or {}).get("outputs")
     if recorded:
-        _check_is_trained_model(recorded, model, base or source)
+        _check_is_trained_model(recorded, model, load, tokenizer)
     probe = outputs.probe_tokens(Codec(tokenizer).tokenizer, Network(model).vocabulary_size)
     expected, effect = outputs.log_probs(model, probe), 0.0
     if adapters.is_peft(model):
@@ -103,13 +106,17 @@ def _write_model(source: Path, output: Path, run: RunFiles, asked: str | None) -
     return dtype, max(error, outputs.kl_from_recorded(recorded, exported)) if recorded else error
 
 
-def _check_is_trained_model(recorded: files.Record, model: Any, origin: object) -> None:
+def _check_is_trained_model(recorded: files.Record, model: Any, load: Callable[[Any], Any], tokenizer: Any) -> None:
     """A quantised model is merged into its unquantised weights, so there the two must differ."""
-    error = outputs.kl_from_recorded(recorded, model)
-    if not recorded["is_quantized"] and not error < (_ROUNDING if recorded["is_exact"] else _HALF_PRECISION_ROUNDING):
+    error, rounding = outputs.kl_from_recorded(recorded, model), _ROUNDING
+    if recorded["is_quantized"] or error < rounding:
+        return
+    if recorded["dtype"] != "float32" and (own := outputs.record(load(getattr(torch, recorded["dtype"])), tokenizer)):
+        rounding += _OTHER_KERNELS * outputs.kl_from_recorded(own, model)
+    if not error < rounding:
         raise CurriError(
             f"What loads differs by {error:.2g} nats per token from the outputs that the run recorded, so the weights "
-            f"of {origin} are not those that it had. Restore them."
+            f"of {model.name_or_path} are not those that it had. Restore them."
         )
 
 

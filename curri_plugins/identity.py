@@ -24,7 +24,7 @@ _WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")
 _ADAPTER_WEIGHTS = ("adapter_model.*",)
 _ALL_WEIGHTS = (*_WEIGHTS, *_ADAPTER_WEIGHTS)
 _BESIDE_WEIGHTS = (
-    *("config.json", "adapter_config.json", "generation_config.json", "*.index.json", "ref", MODEL_RECORD),
+    *("config.json", "adapter_config.json", "generation_config.json", "*.index.json", MODEL_RECORD),
     *("curri_*.safetensors", "tokenizer*.json", "*.model", "special_tokens_map.json", "added_tokens.json"),
     *("vocab.json", "vocab.txt", "merges.txt", "chat_template.*", "additional_chat_templates"),
     *("*processor_config.json", "training_args.bin", "trainer_state.json"),
@@ -79,20 +79,34 @@ def run_folder(model: Path) -> Path | None:
     return None if is_foreign else folder
 
 
+def weights_of(model: str | None) -> dict[str, str] | None:
+    """Their hashes, if `model` is a folder."""
+    return _hash_weights(Path(model)) or None if model else None
+
+
+def follow(model: str, weights: dict[str, str] | None) -> str | None:
+    """Where the model is that had these `weights_of`: still there, set aside by a later run, or gone."""
+    if weights is None or not (output_dir := output_dir_of(Path(model))).exists():
+        return model
+    name = "" if output_dir == Path(model) else Path(model).name
+    folders = [model, *(str(earlier / name) for earlier in output_dir.glob(f"{EARLIER}/*"))]
+    return next((folder for folder in folders if weights_of(folder) == weights), None)
+
+
 def check_is_not_overwritten(output_dir: Path, model: str | None, is_fresh: bool) -> None:
     """`model` names one that the run reads."""
     if model and Path(model).is_dir():
         folder, target = Path(model).resolve(), output_dir.resolve()
         if folder == target or (is_fresh and folder.parent == target and checkpoint_step(folder) is not None):
             raise CurriError(
-                f"output_dir holds the starting model, {model}, which the run would replace. Choose another output_dir."
+                f"output_dir holds {model}, a model that the run reads and would replace. Choose another output_dir."
             )
 
 
 def set_aside(output_dir: Path, resumed_from: Path | None) -> Path | None:
     """Move what another run has left in `output_dir` to a folder of its own, and return that.
 
-    The checkpoints of the run that `resumed_from` belongs to stay, as does any file that no trainer wrote.
+    The checkpoints of the run that `resumed_from` belongs to stay, as does any file by a name that no trainer uses.
     """
     folder = output_dir / files.RUN_FOLDER
     checkpoints = [path for path in output_dir.glob("checkpoint-*") if checkpoint_step(path) is not None]
@@ -100,6 +114,7 @@ def set_aside(output_dir: Path, resumed_from: Path | None) -> Path | None:
         checkpoints = [path for path in checkpoints if _claimed_run(path) != _claimed_run(resumed_from)]
     model = _found(output_dir, _ALL_WEIGHTS)
     model += _found(output_dir, _BESIDE_WEIGHTS) if model else []
+    model += [output_dir / "ref"] if (output_dir / "ref" / "adapter_config.json").exists() else []
     logs = [path for path in folder.iterdir() if not path.name.startswith(".")]
     if not (paths := [*checkpoints, *model, *logs]):
         return None

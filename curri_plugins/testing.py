@@ -28,9 +28,12 @@ from curri_plugins.plugins.protocols import (
     Ranking,
     ReadingContext,
     ReferenceContext,
+    RowResult,
     Sample,
     SamplingContext,
     ScoringContext,
+    SelectionContext,
+    Traversal,
 )
 from curri_plugins.plugins.resolve import Plugin, resolve
 from curri_plugins.seeds import stream
@@ -48,6 +51,7 @@ __all__ = [
     "check_prompt_scorer",
     "check_reader",
     "check_reference_policy",
+    "check_selector",
 ]
 
 _ROWS = [
@@ -79,6 +83,29 @@ def check_ordering(ordering: Any) -> None:
         for cells in [*grids, [(1, 1), (1, 3), (2, 2), (3, 1)], [(1, 2), (2, 1)]]:
             orders = [calls.order(plugin, cells, seed=0) for _ in range(3)]
             _require(orders[0] == orders[1] == orders[2], plugin, "gives another order each time. Draw from `seed`.")
+
+
+def check_selector(selector: Any) -> None:
+    """Rows that are there, as many as asked for, and the same ones when resumed from its state at any step.
+
+    The second of its two traversals has other rows. Results come with and without margins and rewards.
+    """
+    ids, scores = np.arange(24), stream("scores").random(24)
+    traversals = [
+        Traversal({(1, 1): ids[2:9], (1, 2): ids[12:]}, scores, scores, 1, np.full(30, 4), 0),
+        Traversal({(2, 1): ids[:3]}, scores, scores, 31, np.full(30, 4), 1),
+    ]
+
+    def select(plugin: Plugin, step: int) -> list[int]:
+        context = SelectionContext(step + 1, 4, traversals[step // 30], stream("selector", step))
+        rows, rng = calls.select(plugin, context).tolist(), stream("results", step)
+        if report := plugin.trait("report"):
+            full = (RowResult(row, rng.random(), rng.normal(), rng.integers(2, size=4).tolist()) for row in rows[1:])
+            report([RowResult(rows[0], rng.random(), None, []), *full])
+        return rows
+
+    with _checking("selector", selector) as build:
+        _check_resumes(build, select, 60)
 
 
 def check_reference_policy(policy: Any) -> None:

@@ -10,7 +10,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 from curri_plugins import (
     CurriculumCallback,
@@ -61,11 +61,21 @@ SCRIPTS = {
 COMMANDS = {
     "split": ["--dataset_name", "pairs.jsonl", "--test_size", "0.25", "--seed", "1", "--data_seed", "7"],
     "folder": ["--dataset_name", "folder"],
+    "judged": ["--dataset_name", "pairs.jsonl", "--judge", "./judge", "--max_new_tokens", "4"],
     "history": ["--dataset_name", "history.jsonl"],
 }
 DEFAULT_COMMANDS = {
     "bare": ["--dataset_name", "ranked.jsonl", "--per_device_train_batch_size", "18"],
     "recommended": ["--dataset_name", "ranked.jsonl", "--per_device_train_batch_size", "18", "--recipe", "recommended"],
+    "stored_groups": [
+        "--dataset_name",
+        "ranked.jsonl",
+        "--per_device_train_batch_size",
+        "18",
+        "--recipe",
+        "stored",
+        "--groups",
+    ],
 }
 """With no method and no length named, and enough prompts for some to be held out."""
 
@@ -85,6 +95,12 @@ def command(name):
     shutil.copytree(MODEL, "model", dirs_exist_ok=True)
     tiny.tokenizer().save_pretrained("model")
     tiny.pairs(8).to_json("pairs.jsonl")
+    if name == "judged":  # RewardTrainer's, with a chat template.
+        judge = AutoModelForSequenceClassification.from_pretrained(MODEL, num_labels=1)
+        judge.score.weight.data.fill_(0.1)
+        judge.save_pretrained("judge")
+        tiny.tokenizer().save_pretrained("judge")
+        Path("judge/README.md").write_text("reward-trainer")
     tiny.pairs(8, score_chosen=[0.0, 1.0] * 4).to_json("folder/train.jsonl")
     tiny.pairs(8, history=[[["c", "d"]]] * 8).to_json("history.jsonl")
     lists = (
@@ -122,7 +138,7 @@ def losses(folder):
 def record(fixture):
     unwanted = shutil.ignore_patterns("*.pt", "*.pth", "*.bin", "*.md", "*.jinja", "tokenizer*")
     for name in (*SCRIPTS, *COMMANDS, *DEFAULT_COMMANDS):
-        if (target := fixture / "runs" / name).exists():
+        if (target := fixture / "runs" / name).exists() or (name == "judged" and fixture.name != "v2"):
             continue
         with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
             script(name, "out").train() if name in SCRIPTS else main(command(name))

@@ -22,6 +22,8 @@ def curri_register(registry: Registry) -> None:
     for name in ("sum_pd", "sum_pc", "pd_first", "pc_first", "reverse", "random"):
         registry.add_ordering(name, f"curri_plugins.builtin.orderings:{name}")
 
+    registry.add_selector("grid", "curri_plugins.builtin.selectors:GridSelector")
+
     registry.add_reference_policy("kl_adaptive", "curri_plugins.builtin.references:KLAdaptive")
     registry.add_reference_policy("per_stage", "curri_plugins.builtin.references:PerStage")
     registry.add_reference_policy("interval", "curri_plugins.builtin.references:Interval")

@@ -81,6 +81,7 @@ def _scorers(parser: argparse.ArgumentParser) -> Flags:
 def _curriculum(parser: argparse.ArgumentParser) -> Flags:
     flags = _scorers(parser)
     flags.add("grid", "bins of prompt complexity and of distinguishability (default: 3 3)", int, nargs=2, metavar="N")
+    flags.add("selector", "chooses each step's rows (default: auto, which is grid)")
     flags.add("ordering", "the path through the grid (default: sum_pd)")
     flags.add("pacing", "proportional (default) or equal")
     flags.add("smoothing", "share of a stage in which the previous cell fades out (default: 0.1)", float)

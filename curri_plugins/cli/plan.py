@@ -13,12 +13,12 @@ from curri_plugins.auditing.audit import CLEANED
 from curri_plugins.auditing.cleaning import check_outputs
 from curri_plugins.curriculum import advice, plan
 from curri_plugins.curriculum.grid import Grid, Scores
-from curri_plugins.curriculum.schedule import build_schedule
 from curri_plugins.data.names import DIFFICULTY_COLUMNS
 from curri_plugins.errors import CurriError, check_choice, notify
 from curri_plugins.generation.loading import open_codec
 from curri_plugins.integrations import layouts
 from curri_plugins.plugins import calls
+from curri_plugins.plugins.protocols import Traversal
 from curri_plugins.plugins.resolve import resolve
 from curri_plugins.recipe import config as configuration
 from curri_plugins.recipe import defaults, estimates, inputs, launch, sizing
@@ -68,8 +68,11 @@ def run(options: argparse.Namespace) -> tuple[Any, str]:
     grid = settings.build_grid(complexity, distinguishability, pair_scorer, seed, None)
     cells = {cell: grid.cells[cell] for cell in calls.order(settings.ordering, list(grid.cells), seed)}
     sizes = timeline.step_sizes(range(timeline.max_steps))
-    schedule = build_schedule(cells, sizes, pacing=settings.pacing, smoothing=settings.smoothing, seed=seed)
-    result = plan.describe(grid, schedule, complexity, distinguishability, pair_scorer.name if pair_scorer else None)
+    traversal = Traversal(cells, complexity, distinguishability, 1, sizes, seed)
+    if not (make_schedule := settings.selector.trait("plan")):
+        raise CurriError(f"The {settings.selector} chooses its rows as the run goes, so there is no plan to show.")
+    schedule = make_schedule(traversal)
+    result = plan.describe(grid, traversal, schedule, pair_scorer.name if pair_scorer else None)
     result["examples"] = _examples(grid, dataset, complexity, distinguishability)
     result["warnings"] = advice.warnings_about(
         grid, timeline.step_rows, complexity, None if is_by_length else lengths.prompts

@@ -51,6 +51,8 @@ def _describe_held_out(dataset: Any, run: RunFiles) -> str:
     if rewards[0]:
         start = f", and was {rewards[1][0]:.3g} at the start" if rewards[0][0] == 0 else ""
         return f"{where}, the mean reward is {rewards[1][-1]:.3g}{start}."
+    if run.series("eval_rewards/margins")[1][-1:] == [0]:
+        return f"{where}, it ranks every pair just as the starting model does."
     interval = " ({:.0%} to {:.0%})".format(*wilson_interval(accuracies[-1], prompts)) if prompts else ""
     return f"{where}, its preference accuracy is {accuracies[-1]:.0%}{interval}, where chance is 50%."
 

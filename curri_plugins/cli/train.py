@@ -12,6 +12,7 @@ from curri_plugins.generation.chat_template import explaining_refusals
 from curri_plugins.recipe import builder, config, defaults, inputs
 from curri_plugins.recipe.launch import launch
 from curri_plugins.recipe.methods import build_callbacks, health_callbacks
+from curri_plugins.trainer import compat
 from curri_plugins.trainer.callbacks.held_out import HeldOutCallback
 from curri_plugins.trainer.state import checkpoint
 from curri_plugins.trainer.state.lock import RunLock
@@ -39,8 +40,10 @@ def run(options: argparse.Namespace) -> tuple[Any, str] | None:
     output = trainer.train(resume_from_checkpoint=resumed and str(resumed))
     trainer.save_model(args.output_dir)
     ranks.gather(None)  # One process writes the model, and whatever any of them does next may read it.
-    if trainer.eval_dataset is not None and (args.load_best_model_at_end or not _was_just_evaluated(trainer.state)):
-        trainer.evaluate()
+    is_evaluated = _was_just_evaluated(trainer.state) and not (args.load_best_model_at_end or args.dataloader_drop_last)
+    if trainer.eval_dataset is not None and not is_evaluated:
+        with compat.replaced(args, dataloader_drop_last=False):
+            trainer.evaluate()
     if args.push_to_hub:
         trainer.push_to_hub(dataset_name=script.dataset_name)
     ours = {name: value for log in trainer.state.log_history for name, value in log.items() if "curri/" in name}
@@ -76,7 +79,8 @@ def _inherit(recipe: config.Recipe, settings: dict[str, Any], resumed: Path) -> 
     defaults.inherit(recipe.options, resumed)
     flags = (flag.partition("=")[0].lstrip("-").replace("-", "_") for flag in recipe.options.others)
     if "num_train_epochs" not in (*settings, *flags):
-        recipe.args.num_train_epochs = checkpoint.trainer_state(resumed)["num_train_epochs"]
+        stored = checkpoint.trainer_state(resumed) | (checkpoint.load(resumed) or {})  # The trainer's is rounded up.
+        recipe.args.num_train_epochs = stored["num_train_epochs"]
 
 
 def _build_trainer(recipe: config.Recipe, is_fresh: bool) -> Any:
@@ -86,7 +90,8 @@ def _build_trainer(recipe: config.Recipe, is_fresh: bool) -> Any:
     defaults.give_way_to_data(options, training)
     callbacks = [*build_callbacks(options, args), *health_callbacks(options)]
     if is_held_out:
-        callbacks.append(HeldOutCallback(test.remove_columns(["chosen", "rejected"]) if "judge" in options else test))
+        rows = test.remove_columns(["chosen", "rejected"]) if "judge" in options else test
+        callbacks.append(HeldOutCallback(rows, getattr(options, "test_size", None)))
     if "judge" in options and test is not None:
         args.eval_on_start = is_fresh  # A reward means little without the starting model's.
     trainer = builder.build_trainer(recipe, training, test, callbacks)

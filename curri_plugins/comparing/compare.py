@@ -118,8 +118,8 @@ def _prepare(base: Arm, arms: Sequence[Arm], metric: Metric, search: Mapping[str
     training, folders = {}, {}
     for arm in arms:
         training[arm.name], recipe = held_out.training_rows(arm), arm.recipe()
-        # Refuses now what its first run would.
-        build_callbacks(recipe.options, recipe.args)
+        if not arm.is_stock:
+            build_callbacks(recipe.options, recipe.args)  # Refuses now what its first run would.
         identity = identify(arm, training[arm.name], metric, measured, vars(space))
         folders[arm.name] = folder / "runs" / f"{arm.name}-{identity[:8]}"
     named = {arm.name: arm for arm in arms}

@@ -20,6 +20,10 @@ class Grid:
     dropped: Rows = field(default_factory=lambda: np.zeros(0, np.int64))
     """The rows that are in no cell, the hardest first."""
 
+    def of_rows(self, rows: Rows) -> "Grid":
+        """With each row's number replaced by its entry in `rows`."""
+        return Grid(self.shape, {cell: rows[members] for cell, members in self.cells.items()}, rows[self.dropped])
+
     @property
     def empty_cells(self) -> list[Cell]:
         every = ((k + 1, m + 1) for k, m in np.ndindex(*self.shape))

@@ -4,30 +4,26 @@ from typing import Any
 
 import numpy as np
 
-from curri_plugins.curriculum.grid import Grid, Scores
-from curri_plugins.curriculum.schedule import Schedule
-from curri_plugins.plugins.protocols import Cell
+from curri_plugins.curriculum.grid import Grid
+from curri_plugins.curriculum.schedule import Schedule, Stage
+from curri_plugins.plugins.protocols import Cell, Traversal
 
 
-def describe(
-    grid: Grid,
-    schedule: Schedule,
-    prompt_complexity: Scores,
-    distinguishability: Scores,
-    pair_scorer: str | None = None,
-) -> dict[str, Any]:
-    """Steps count from 1 here, as in the trainer's logs."""
-    visits = np.bincount(schedule.slots, minlength=len(prompt_complexity))
+def describe(grid: Grid, traversal: Traversal, schedule: Schedule | None, pair_scorer: str | None) -> dict[str, Any]:
+    """Steps count from 1 here, as in the trainer's logs. With no schedule, there is one stage."""
+    complexity, distinguishability = traversal.prompt_complexity, traversal.distinguishability
+    visits = np.bincount(schedule.slots, minlength=len(complexity)) if schedule else None
+    planned = schedule.stages if schedule else [Stage.of_whole(traversal)]
     cells = [
         {
             "cell": list(cell),
             "stage": stage.number,
             "rows": len(rows := grid.cells[cell]),
-            "passes": float(visits[rows].mean()),
-            "prompt_complexity": [float(prompt_complexity[rows].min()), float(prompt_complexity[rows].max())],
+            "passes": None if visits is None else float(visits[rows].mean()),
+            "prompt_complexity": [float(complexity[rows].min()), float(complexity[rows].max())],
             "distinguishability": [float(distinguishability[rows].min()), float(distinguishability[rows].max())],
         }
-        for stage in schedule.stages
+        for stage in planned
         for cell in stage.cells
     ]
     stages = [
@@ -38,7 +34,7 @@ def describe(
             "steps": len(stage.steps),
             "first_step": stage.steps.start + 1,
         }
-        for stage in schedule.stages
+        for stage in planned
     ]
     dropped = {
         "rows": len(grid.dropped),
@@ -48,9 +44,9 @@ def describe(
     return {
         **({"dropped": dropped} if dropped["rows"] else {}),
         "grid": list(grid.shape),
-        "rows": len(visits),
-        "unseen_rows": int((visits == 0).sum()) - len(grid.dropped),
-        "steps": len(schedule.steps),
+        "rows": len(traversal.rows) + len(grid.dropped),
+        "unseen_rows": 0 if visits is None else int((visits[traversal.rows] == 0).sum()),
+        "steps": len(traversal.step_sizes),
         "stages": stages,
         "cells": cells,
         "empty_cells": [list(cell) for cell in grid.empty_cells],
@@ -63,7 +59,7 @@ def render(plan: dict[str, Any]) -> str:
     for cell in plan["cells"]:
         stage = plan["stages"][cell["stage"] - 1]
         steps = str(stage["steps"]) if cell["cell"] == stage["cells"][0] else "shared"
-        counts = (str(cell["rows"]), steps, f"{cell['passes']:.2f}")
+        counts = (str(cell["rows"]), steps, "" if cell["passes"] is None else f"{cell['passes']:.2f}")
         spans = (_span(*cell["prompt_complexity"]), _span(*cell["distinguishability"]))
         table.append((str(cell["stage"]), _label(cell["cell"]), *counts, *spans))
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]

@@ -7,11 +7,12 @@ are the *slots*. A pacing says which cell owns each slot; each cell then fills i
 import bisect
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 
 from curri_plugins.curriculum.grid import Rows
-from curri_plugins.plugins.protocols import Cell
+from curri_plugins.plugins.protocols import Cell, Traversal
 from curri_plugins.seeds import stream
 
 PACINGS = ("proportional", "equal")
@@ -25,6 +26,11 @@ class Stage:
     steps: range
     """Optimizer steps, from 0."""
     rows: Rows
+
+    @classmethod
+    def of_whole(cls, traversal: Traversal) -> Self:
+        first = traversal.first_step - 1
+        return cls(1, tuple(traversal.cells), range(first, first + len(traversal.step_sizes)), traversal.rows)
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import functools
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from curri_plugins.data import names
@@ -20,6 +20,7 @@ _ABOUT_A_PART = re.compile(
     "|complexity|difficulty|quality|label|kwargs|choice|metadata)$"
 )
 
+_FILE_OR_ADDRESS = re.compile(r"[!-~]+\.[a-z]\w{1,4}|\w+://\S+")
 _CONTEXT = (*names.SYSTEM, *names.HISTORY, *names.CONVERSATION, *names.TOOLS)
 
 
@@ -55,28 +56,48 @@ def in_context(prompt: Text, record: Row) -> Text:
     return [{"role": "system", "content": system}, *messages] if system and not _system_of(messages) else messages
 
 
-def with_context(record: Row) -> tuple[Row, list[str]]:
-    """`record` with its plain-text context before its question, and the columns that it came from."""
-    columns = names.columns(record, names.CONTEXT)
-    if not columns or names.is_blank(record.get(key := names.column(record, names.PROMPT))):
+def with_context(record: Row, taken: Collection[str] = ()) -> tuple[Row, list[str]]:
+    """`record` with its plain-text context before its question, and the columns that it came from.
+
+    `taken` are the columns that the user has given another part.
+    """
+    columns = [name for name in names.columns(record, names.CONTEXT) if names.squashed(name) not in taken]
+    if not columns or not (asked := _holders_of_question(record)):
         return record, []
-    if isinstance(record[key], Mapping):
-        return record, []
-    prompt = as_text(record[key], "prompt")
-    seen = plain_text(prompt)
+    seen = plain_text(next(iter(asked.values())))
     found = {name: [text for text in _passages(record[name]) if text not in seen] for name in columns}
     if not (passages := [text for some in found.values() for text in some]):
         return record, []
-    if isinstance(prompt, str):
-        prompt = "\n\n".join([*passages, prompt])
-    elif (first := next((turn for turn in prompt if turn["role"] == "user"), None)) is not None:
-        first["content"] = "\n\n".join([*passages, plain_text([first])])
-    return {**record, key: prompt}, [name for name, some in found.items() if some]
+    for key, text in asked.items():
+        if isinstance(text, str):
+            asked[key] = "\n\n".join([*passages, text])
+        elif first := _first_question(text):
+            first["content"] = "\n\n".join([*passages, plain_text([first])])
+    return {**record, **asked}, [name for name, some in found.items() if some]
+
+
+def _holders_of_question(record: Row) -> dict[str, Text]:
+    """The prompt, and each conversation that begins with the same question, as a chosen one may."""
+    key = names.column(record, names.PROMPT)
+    has_prompt = not names.is_blank(record.get(key)) and not isinstance(record[key], Mapping)
+    found = {key: as_text(record[key], "prompt")} if has_prompt else {}
+    question = _first_question(as_messages(found[key], "user")) if has_prompt else None
+    for name, value in record.items():
+        if name != key and isinstance(value, list) and is_messages(value) and name not in names.HISTORY:
+            first = _first_question(turns := as_messages(as_text(value, name), "user"))
+            if first and plain_text([first]) == plain_text([question := question or first]):
+                found[name] = turns
+    return found
+
+
+def _first_question(turns: Messages) -> dict[str, Any] | None:
+    return next((turn for turn in turns if turn["role"] == "user"), None)
 
 
 def _passages(value: Any) -> list[str]:
     texts = value if isinstance(value, list) else [value]
-    return [text.strip() for text in texts if text.strip()] if all(isinstance(text, str) for text in texts) else []
+    stripped = [text.strip() for text in texts] if all(isinstance(text, str) for text in texts) else []
+    return [text for text in stripped if text and not _FILE_OR_ADDRESS.fullmatch(text)]
 
 
 def tools_of(record: Row) -> Any:

@@ -14,16 +14,20 @@ class Unreadable(CurriError):
 
 def enclose_cells(rows: Callable[[bool], Rows], separator: str) -> bool:
     """`rows(has_quotes)` gives each of the two readings. Where both are valid and differ, the user must choose."""
-    if not _may_be_text(_filled(rows(False))):
+    is_tsv = separator == "\t"
+    if not _may_be_text(_filled(rows(False)), is_tsv):
         return True
+    # Spreadsheets quote a cell that holds a quote. Excel also quotes every one with a comma.
+    is_bare = ("," in cell and not cell.startswith('"') for _, cells in rows(False) for cell in cells)
+    reasons = '";' if is_tsv and any(is_bare) else '";,'
     doubt = None
     try:
         for (place, cells), (_, literal) in zip(_filled(rows(True)), _filled(rows(False)), strict=False):
             is_joined = any("\n" in cell or separator in cell for cell in cells)
-            if doubt is None and (is_joined or (separator == "\t" and any(map(_is_needlessly_quoted, literal)))):
+            if doubt is None and (is_joined or (is_tsv and any(_is_needlessly_quoted(c, reasons) for c in literal))):
                 doubt = place
     except Unreadable:
-        return separator != "\t"  # Elsewhere, an unclosed quote is more likely a slip.
+        return not is_tsv  # Elsewhere, an unclosed quote is more likely a slip.
     if doubt:
         raise CurriError(
             f"{doubt} has a quote that may enclose a cell or be part of its text, and the file can be read either way. "
@@ -32,22 +36,23 @@ def enclose_cells(rows: Callable[[bool], Rows], separator: str) -> bool:
     return True
 
 
-def _may_be_text(rows: Rows) -> bool:
+def _may_be_text(rows: Rows, is_tsv: bool) -> bool:
     """Whether some cell begins with a quote, under a header that has none, and each line is a whole row."""
     _, header = next(rows, ("", ()))
     if any(cell.startswith('"') for cell in header):
         return False
     has_quote = False
     for _, cells in rows:
-        if len(cells) != len(header):
+        opens_quote = any(cell.startswith('"') for cell in cells)
+        omits_last_cells = is_tsv and 1 < len(cells) < len(header) and cells[0] and not opens_quote
+        if len(cells) != len(header) and not omits_last_cells:
             return False
-        has_quote = has_quote or any(cell.startswith('"') for cell in cells)
+        has_quote = has_quote or opens_quote
     return has_quote
 
 
-def _is_needlessly_quoted(cell: str) -> bool:
-    """Spreadsheets quote a cell that holds a quote. Excel also quotes one with a comma or a semicolon."""
-    return cell.startswith('"') and len(cell) > 2 and not set(cell[1:-1]) & set('",;')
+def _is_needlessly_quoted(cell: str, reasons: str) -> bool:
+    return cell.startswith('"') and len(cell) > 2 and not set(cell[1:-1]) & set(reasons)
 
 
 def _filled(rows: Rows) -> Rows:

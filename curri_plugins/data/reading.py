@@ -57,6 +57,7 @@ class Reading:
     ) -> None:
         """With `of_prompts`, an item that is no row is a prompt."""
         self.options, columns = options, dict(options.columns or {})
+        self._taken = {names.squashed(path) for target, path in columns.items() if path and target != "context"}
         self._conventions = conventions = options.conventions
         quoting = conventions.quoting if options.quoting == "auto" else options.quoting
         located = read_source(source, options.split, columns, options.encoding, conventions.reads_history, quoting)
@@ -172,7 +173,7 @@ class Reading:
 
     def _completed(self, record: Row) -> Row:
         """With its context in its prompt, and its tool calls as chat templates take them."""
-        completed, context = prompt_parts.with_context(record)
+        completed, context = prompt_parts.with_context(record, self._taken)
         self._notes |= dict.fromkeys(f"the column {name!r} is part of the prompt" for name in context)
         if (parsed := with_parsed_arguments(completed)) is not completed:
             self._notes["the arguments of tool calls are parsed"] = None

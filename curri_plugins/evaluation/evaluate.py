@@ -12,7 +12,7 @@ from curri_plugins.cache import Cache
 from curri_plugins.data import prompt_index
 from curri_plugins.data.reading import ReadingOptions
 from curri_plugins.errors import CurriError, check_count
-from curri_plugins.evaluation import precision, preferences, safety
+from curri_plugins.evaluation import origins, precision, preferences, safety
 from curri_plugins.evaluation.contestant import Contestant
 from curri_plugins.evaluation.questions import HeldOut, read_held_out
 from curri_plugins.evaluation.statistics import length_controlled, outcome, rate, rates_by
@@ -131,6 +131,7 @@ def evaluate(
     loaded: list[Models] = []
 
     def load(given: Any, name: str = "starting model") -> Contestant:
+        origins.check_base_is_unchanged(given)
         models = load_models(name, given, tokenizer, dtype)
         if loaded and isinstance(given, str | os.PathLike):
             _drop_spare_rows(models, like=loaded[0])

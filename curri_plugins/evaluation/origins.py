@@ -33,9 +33,19 @@ def starting_model(model: Any) -> str | None:
         return str(folder / "ref")  # TRL saves the adapter that it began from beside the trained one.
     if settings.get("began_from_adapter") and not base_of_adapter(settings["model"] or ""):
         raise UnknownStart(f"{model} began from an adapter on {settings['model']}, whose name it was not told.")
-    return (
-        settings.get("model") or base_of_adapter(model) or _base_in_card(identity.output_dir_of(folder) / "README.md")
-    )
+    if not settings.get("model"):
+        return base_of_adapter(model) or _base_in_card(identity.output_dir_of(folder) / "README.md")
+    if (start := identity.follow(settings["model"], settings.get("model_weights"))) is None:
+        raise UnknownStart(f"{model} began from {settings['model']}, whose weights have since been replaced.")
+    return start
+
+
+def check_base_is_unchanged(model: Any) -> None:
+    """An adapter names its base by a path, where another model may have been saved since."""
+    if isinstance(model, str | os.PathLike) and (base := base_of_adapter(model)):
+        settings = run_settings(Path(model))
+        if settings.get("model") == base and identity.follow(base, settings.get("model_weights")) != base:
+            raise CurriError(f"{model} is an adapter on {base}, whose weights have since been replaced. Restore them.")
 
 
 def is_same_model(first: Any, second: Any) -> bool:

@@ -31,12 +31,11 @@ def record(model: Any, processing_class: Any) -> Record | None:
     if not (found := log_probs(model, tokens)).isfinite().any():
         return None
     likeliest = found.topk(min(_LIKELIEST, found.shape[1]))
-    is_exact = network.base.dtype == torch.float32 and not getattr(network.base, "is_quantized", False)
     return {
         "tokens": tokens,
         "likeliest": likeliest.indices.tolist(),
         "log_probs": likeliest.values.tolist(),
-        "is_exact": is_exact,
+        "dtype": str(network.base.dtype).removeprefix("torch."),
         "is_quantized": bool(getattr(network.base, "is_quantized", False)),
         "vocabulary_size": found.shape[1],
     }

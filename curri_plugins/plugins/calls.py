@@ -5,7 +5,11 @@ import json
 import math
 import numbers
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from curri_plugins import event_loop, markup
 from curri_plugins.errors import CurriError
@@ -20,6 +24,7 @@ from curri_plugins.plugins.protocols import (
     Sample,
     SamplingContext,
     ScoringContext,
+    SelectionContext,
     Source,
 )
 from curri_plugins.plugins.resolve import Plugin
@@ -71,6 +76,16 @@ def order(ordering: Plugin, cells: Sequence[Cell], seed: int) -> list[Cell]:
     except (TypeError, ValueError):
         pass
     raise CurriError(f"The {ordering} must return each of the cells {list(cells)} once, but returned {answer!r}.")
+
+
+def select(selector: Plugin, context: SelectionContext) -> NDArray[np.int64]:
+    answer, available = selector.instance(context), context.traversal.rows
+    with suppress(TypeError, ValueError):
+        rows = np.asarray(answer)
+        is_sized = rows.shape == (context.size,) and rows.dtype.kind in "iu"
+        if is_sized and (available[np.searchsorted(available, rows).clip(max=len(available) - 1)] == rows).all():
+            return rows.astype(np.int64)
+    raise CurriError(f"The {selector} must return {context.size} ids from context.traversal.rows, not {answer!r:.80}.")
 
 
 def decide(policy: Plugin, context: ReferenceContext) -> float:

@@ -6,6 +6,7 @@ must be JSON, and is kept in each checkpoint.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
@@ -14,6 +15,7 @@ from curri_plugins.text import Row, Text
 
 if TYPE_CHECKING:
     import numpy as np
+    from numpy.typing import NDArray
     from torch import Tensor
 
 Cell = tuple[int, int]
@@ -152,6 +154,68 @@ class Ordering(Protocol):
     """
 
     def __call__(self, cells: list[Cell], /) -> Sequence[Cell]: ...
+
+
+@dataclass(frozen=True)
+class Traversal:
+    """The rows to choose from, for a run or for one round of it. A row's id is its place in the dataset."""
+
+    cells: Mapping[Cell, NDArray[np.int64]]
+    """The ids in each non-empty cell of the grid, in the order of the ordering."""
+    prompt_complexity: NDArray[np.float64]
+    distinguishability: NDArray[np.float64]
+    """Both by id. They are 0 on an axis that is not scored."""
+    first_step: int
+    """From 1."""
+    step_sizes: NDArray[np.int64]
+    """How many rows each of its steps takes."""
+    seed: int
+
+    @functools.cached_property
+    def rows(self) -> NDArray[np.int64]:
+        """All the ids, ascending."""
+        import numpy as np
+
+        return np.sort(np.concatenate([*self.cells.values()]))
+
+
+@dataclass(frozen=True)
+class SelectionContext:
+    """One optimizer step, before it is taken."""
+
+    step: int
+    """From 1."""
+    size: int
+    """How many rows it takes, over all processes."""
+    traversal: Traversal
+    rng: np.random.Generator
+    """Seeded by the run and the step. Draw from nothing else."""
+
+
+@dataclass(frozen=True)
+class RowResult:
+    """What a step found of one of its rows, with the weights that it began with."""
+
+    row: int
+    loss: float
+    """In a `DPOTrainer` the preference loss, without an SFT term."""
+    margin: float | None
+    """In implicit reward, as a mean over its pairs. None where all are tied, or the trainer has no reference."""
+    rewards: Sequence[float]
+    """Its responses' scores, from the data or the judge. Empty if there are none."""
+
+
+class Selector(Protocol):
+    """Returns the ids of a step's rows: `context.size` of `context.traversal.rows`, of which one may come again.
+
+    Every process makes the same calls, and must choose the same. Optional attributes:
+
+    - `report(results)`: called after each step, with a `RowResult` for each of its rows, from all processes.
+    - `plan(traversal)`: the `Schedule` that it will follow, as `grid` has. That is printed, has stages, and lets the
+      data loader's workers read ahead.
+    """
+
+    def __call__(self, context: SelectionContext, /) -> Sequence[int] | NDArray[np.int64]: ...
 
 
 class EstimateKL(Protocol):

@@ -12,7 +12,7 @@ from curri_plugins.errors import CurriError, suggest, warn
 from curri_plugins.plugins import hookspecs
 
 KINDS = (
-    *("prompt_scorer", "pair_scorer", "ordering", "reference_policy"),
+    *("prompt_scorer", "pair_scorer", "ordering", "selector", "reference_policy"),
     *("pair_sampler", "pair_picker", "generator", "judge", "loss", "reader", "filter"),
 )
 OURS = "curri-plugins"
@@ -48,6 +48,9 @@ class Registry:
 
     def add_ordering(self, name: str, factory: Factory) -> None:
         self._add("ordering", name, factory)
+
+    def add_selector(self, name: str, factory: Factory) -> None:
+        self._add("selector", name, factory)
 
     def add_reference_policy(self, name: str, factory: Factory) -> None:
         self._add("reference_policy", name, factory)

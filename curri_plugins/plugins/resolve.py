@@ -17,7 +17,7 @@ from curri_plugins.plugins.registry import OURS, Entry, catalogue
 IMPORT_PATH = re.compile(r"[\w.]{2,}:[\w.]+")
 _ARGUMENTS = {
     **dict.fromkeys(("prompt_scorer", "pair_scorer"), ("rows", "context")),
-    **dict.fromkeys(("reference_policy", "pair_sampler"), ("context",)),
+    **dict.fromkeys(("selector", "reference_policy", "pair_sampler"), ("context",)),
     "ordering": ("cells",),
     "pair_picker": ("candidates", "context"),
     "generator": ("requests", "context"),

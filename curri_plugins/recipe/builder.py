@@ -1,6 +1,7 @@
 """From a recipe to its data and its trainer, as TRL's DPO script makes them."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -55,9 +56,12 @@ def build_trainer(recipe: Recipe, training: Any, evaluated: Any = None, callback
                 "The data is chats, and the model has no chat template. It gets a plain one, and is saved with it."
             )
             tokenizer.chat_template, policy["processing_class"] = PLAIN_TEMPLATE, tokenizer
-    trainer = trl.DPOTrainer(
-        **policy, args=args, train_dataset=training, eval_dataset=evaluated, callbacks=[*callbacks]
-    )
+    is_guarded = base and inputs.reading_options(recipe.options).conventions.continues_initialised_adapter
+    # TRL adds its reference adapter by this configuration, and PiSSA and its kin would change the base weights again.
+    with compat.replaced(policy["model"].active_peft_config, init_lora_weights=True) if is_guarded else nullcontext():
+        trainer = trl.DPOTrainer(
+            **policy, args=args, train_dataset=training, eval_dataset=evaluated, callbacks=[*callbacks]
+        )
     if "judge" not in recipe.options:
         _warn_of_truncation(trainer.train_dataset, args.max_length)
     if recipe.script.ignore_bias_buffers:

@@ -14,7 +14,7 @@ import trl
 from curri_plugins.errors import CurriError, check_choice
 from curri_plugins.recipe import defaults
 from curri_plugins.recipe.launch import launcher_for
-from curri_plugins.recipe.settings import SWITCHES, TRAINING
+from curri_plugins.recipe.settings import GROUPS, SWITCHES, TRAINING
 from curri_plugins.recipe.yaml_text import MOST_BYTES, load_yaml
 
 
@@ -56,7 +56,7 @@ def read_config(options: argparse.Namespace) -> dict[str, Any]:
     """That of `--config`, over that of `--recipe`."""
     recipe = load_config(shipped_recipe(options.recipe)) if "recipe" in options else {}
     config = load_config(options.config) if "config" in options else {}
-    if any((config | vars(options)).get(name) for name in ("listwise", "judge", "groups")):  # These make no pairs.
+    if any((config | vars(options)).get(name) for name in ("listwise", "judge", *GROUPS)):  # These make no pairs.
         recipe.pop("pairs", None)
     return recipe | config
 

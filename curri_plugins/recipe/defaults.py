@@ -53,17 +53,17 @@ def inherit(options: argparse.Namespace, resumed: Path) -> None:
     """What the user has not named is as in the checkpoint, whose release may have had other defaults."""
     state = checkpoint.load(resumed) or {}
     settings = state.get("settings") or {}
+    options.conventions = conventions = Conventions.of_format(state["first_format"]) if state else Conventions()
     groups, policy = settings.get("groups"), settings.get("reference_policy")
     found: Mapping[str, Any] = {
         "groups": bool(groups),
         "group_size": groups["size"] if groups and getattr(options, "groups", True) else None,
         "curriculum": True if settings.get("curriculum") else None,
         "reference_policy": policy and policy["name"],
-        "test_size": None if state.get("holds_out") else 0,
+        "test_size": state.get("test_size", 0),
+        "pairs": conventions.pairs_of_stored_recipe if getattr(options, "recipe", None) == "stored" else None,
     }
     vars(options).update({name: value for name, value in found.items() if name not in options and value is not None})
-    if state:
-        options.conventions = Conventions.of_format(state["first_format"])
 
 
 def _give_way(options: argparse.Namespace, conflicts: list[str]) -> None:

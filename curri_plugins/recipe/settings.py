@@ -12,6 +12,7 @@ CURRICULUM = (
     "prompt_scorer",
     "pair_scorer",
     "ordering",
+    "selector",
     "grid",
     "pacing",
     "smoothing",
@@ -45,6 +46,7 @@ def wants_groups(options: argparse.Namespace) -> bool:
         return False
     of_pairs = any(given(options, "picker", "listwise", "label_column").values())
     of_pairs |= getattr(options, "pairs", "list") != "list" or getattr(options, "labels", None) == "sampled"
+    of_pairs |= isinstance(sampler := getattr(options, "sampler", None), dict) and bool(sampler.get("weigh_loss"))
     return asks_for_groups(options) or (getattr(options, "groups", True) and not of_pairs)
 
 

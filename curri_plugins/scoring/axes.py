@@ -38,6 +38,7 @@ class CurriculumSettings:
     ties: str
     cache_dir: str | os.PathLike[str] | None
     drop_hardest: float
+    selector: Plugin
 
     @classmethod
     def of(
@@ -51,6 +52,7 @@ class CurriculumSettings:
         ties: str = TIES,
         cache_dir: str | os.PathLike[str] | None = None,
         drop_hardest: float = 0.0,
+        selector: Spec = "auto",
     ) -> Self:
         """From the arguments of `CurriculumCallback`."""
         if not isinstance(grid, list | tuple) or len(grid) != 2:
@@ -74,6 +76,7 @@ class CurriculumSettings:
             ties=ties,
             cache_dir=cache_dir,
             drop_hardest=float(drop_hardest),
+            selector=_resolve_selector(selector, pacing, float(smoothing)),
         )
 
     def describe(self) -> dict[str, Any]:
@@ -81,11 +84,12 @@ class CurriculumSettings:
             name: value.describe() if isinstance(value, Plugin) else value for name, value in vars(self).items()
         }
         del described["cache_dir"]
-        return described | {"drop_hardest": self.drop_hardest or None}  # As in checkpoints that do not have it.
+        selector = None if self.selector.name == "grid" else described["selector"]
+        return described | {"drop_hardest": self.drop_hardest or None, "selector": selector}
 
     @property
     def plugins(self) -> list[Plugin]:
-        return [plugin for plugin in (self.prompt_scorer, self.pair_scorer, self.ordering) if plugin]
+        return [plugin for plugin in (self.prompt_scorer, self.pair_scorer, self.ordering, self.selector) if plugin]
 
     def choose_prompt_scorer(self, columns: Collection[str]) -> Plugin | None:
         scorer = self.prompt_scorer
@@ -148,3 +152,11 @@ class CurriculumSettings:
         if shape[1] > 1 and self.ties == "spread" and has_ties:
             return build_grid_spreading_ties(complexity, distinguishability, shape, stream(seed, round))
         return build_grid(complexity, distinguishability, shape)
+
+
+def _resolve_selector(selector: Spec, pacing: str, smoothing: float) -> Plugin:
+    if selector in ("auto", "grid"):
+        return resolve("selector", "grid", pacing=pacing, smoothing=smoothing)
+    if (pacing, smoothing) != (PACING, SMOOTHING):
+        raise CurriError("pacing and smoothing are options of the selector 'grid'. Remove them, or the selector.")
+    return resolve("selector", selector)

@@ -2,9 +2,10 @@
 
 import functools
 import inspect
+import itertools
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -13,14 +14,13 @@ from transformers import Trainer
 from curri_plugins import files, identity, ranks
 from curri_plugins.errors import CurriError
 from curri_plugins.generation import dates, outputs
-from curri_plugins.rollouts.scale import RewardScale
-from curri_plugins.trainer import compat, evaluation
-from curri_plugins.trainer.batches.loader import check_sampling_strategy
-from curri_plugins.trainer.batches.stored import GroupedRows, group_rows
+from curri_plugins.trainer import assembly, compat
+from curri_plugins.trainer.adapters import Adapter, adapter_for
+from curri_plugins.trainer.assembly import Participant
 from curri_plugins.trainer.config import RunConfig
-from curri_plugins.trainer.objective.objective import Objective
-from curri_plugins.trainer.session import Participant, Session, collect_config
+from curri_plugins.trainer.pipeline import Pipeline
 from curri_plugins.trainer.state import checkpoint
+from curri_plugins.trainer.state.log import RunLog
 from curri_plugins.weights import initial_adapter, quantized
 from curri_plugins.weights.moving import MovingReference
 
@@ -70,14 +70,16 @@ class Attachment:
 
     def __init__(self, trainer: Any) -> None:
         self.trainer = trainer
-        self.session: Session | None = None
+        self.pipeline: Pipeline | None = None
+        """Of the latest `train()`."""
         self._resumed_from: Path | None = None
-        self._grouped: GroupedRows | None = None
         self._stored: files.Record | None = None
         """Our state in that checkpoint."""
         self._dates: dict[str, str] = {}
         self._held_out_metrics: dict[str, float] = {}
-        self._wrap({name: getattr(self, name) for name in _WRAPPED})
+        self._opened = ExitStack()
+        for name in _WRAPPED:
+            compat.wrap(trainer, name, getattr(self, name))
 
     @classmethod
     def of(cls, trainer: Any) -> "Attachment":
@@ -90,87 +92,83 @@ class Attachment:
         return [each for each in self.trainer.callback_handler.callbacks if isinstance(each, Participant)]
 
     @functools.cached_property
-    def objective(self) -> Objective:
-        """Made on first use, since at `on_init_end` the trainer is only half built."""
-        trainer = self.trainer
-        objective = Objective(trainer, lambda: self._moving.version if self._moving else 0)
-        has_own_loss = compat.overrides(trainer, compat.LOSS_METHOD) or compat.LOSS_METHOD in vars(trainer)
-        if compat.dpo_class(trainer) and not has_own_loss:
-            self._wrap({compat.LOSS_METHOD: objective.dpo_loss})
-        self._wrap({"training_step": objective.training_step, "compute_loss": objective.compute_loss})
-        return objective
+    def adapter(self) -> Adapter:
+        return adapter_for(self.trainer)
 
-    def prepare(self) -> None:
-        """Before each use of the trainer, since a callback may have been added, or used in another trainer."""
-        trainer = self.trainer
-        quantized.keep_trainable(trainer.model)
-        initial_adapter.remember(compat.unwrap(trainer.model))
-        self.objective.packs = any(callback.packs for callback in self.callbacks)
-        for callback in self.callbacks:
+    def prepare(self, *callbacks: Participant) -> None:
+        """All of them by default, since one may have been added, or used in another trainer."""
+        trainer, model = self.trainer, compat.unwrap(self.trainer.model)
+        quantized.keep_trainable(model)
+        for callback in callbacks or self.callbacks:
+            if callback.needs not in self.adapter.features:
+                raise CurriError(f"{type(callback).__name__} needs a DPOTrainer, not a {type(trainer).__name__}.")
             callback.attachment = self
-            callback.prepare(trainer.args, compat.unwrap(trainer.model), trainer.state.global_step == 0)
+            callback.prepare(trainer.args, model, trainer.state.global_step == 0)
 
-    def begin(self, loader: Any, optimizer: Any) -> None:
+    def begin(self, loader: Any) -> None:
         """At `on_train_begin`. Under `auto_find_batch_size`, one `train()` has several."""
-        if self.session:
-            self.session.release()
-        self.session = Session(self.trainer, self.callbacks, self.objective, loader, optimizer)
-        self.session.open(self._configure(), self._grouped, self._resumed_from, self._stored, self._dates)
+        if self.pipeline:
+            self._release()
+        self.prepare()
+        assembly.check_folder(self.adapter, config := self._configure(), is_fresh=self._resumed_from is None)
+        self._opened.callback((log := RunLog(self.trainer.args)).close)
+        run = assembly.build_run(self.adapter, self.callbacks, config, loader, log, self._stored, self._dates)
+        self._opened.callback(run.release)
+        run.start(self._resumed_from, self._stored)
+        self.pipeline = Pipeline(run)
+        self._opened.callback(self.pipeline.abandon_step)
+
+    def end(self) -> None:
+        """At `on_train_end`."""
+        if self.pipeline:
+            self.pipeline.run.close()
+        self._release()
 
     def train(self, stock: Method, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
-        self.session = None
+        self.pipeline, adapter = None, self.adapter
         try:
             self.prepare()
+            initial_adapter.remember(compat.unwrap(self.trainer.model))
             path = checkpoint.choose(resume_from_checkpoint, self.trainer.args) if resume_from_checkpoint else None
             self._resumed_from, self._stored = path, ranks.on_each(lambda: checkpoint.load(path))[ranks.index()]
             with self._on_first_day():
                 return stock(path and str(path), *args, **kwargs)
         except BaseException:
-            if self.session:
-                self.session.release(failed=True)
-            for callback in self.callbacks:
-                callback.release(failed=True)
+            with suppress(OSError):  # A full disk must not hide the first error.
+                self._release(failed=True)
             compat.close_progress_bars(self.trainer)
             raise
         finally:
-            self.objective.close()
+            adapter.close()
 
     def evaluate(self, stock: Method, *args: Any, **kwargs: Any) -> Any:
         self._configure()
         with self._moving.at("initial") if self._moving else nullcontext():
-            return stock(*args, **kwargs)
+            result = stock(*args, **kwargs)
+        if cache := self.adapter.reference_cache:
+            cache.share("eval")
+        return result
 
     predict = evaluate
 
     def get_train_dataloader(self, stock: Method) -> Any:
-        """The trainer counts its steps by this loader, so pairs are pooled into groups here."""
-        trainer, config = self.trainer, self._configure()
-        if config.curriculum or config.sampling:
-            check_sampling_strategy(trainer.args)
-        if config.groups is None or config.online:
-            self._grouped = None
-            return stock()
-        self._grouped = grouped = group_rows(trainer, trainer.train_dataset, config)
-        with compat.replaced(trainer, train_dataset=grouped.dataset):
-            return stock()
+        if (config := self._configure()).curriculum or config.sampling:
+            self.adapter.check_sampling_strategy()
+        return self.adapter.train_loader(stock, config)
 
     def get_eval_dataloader(self, stock: Method, eval_dataset: Any = None) -> Any:
-        trainer, config = self.trainer, self._configure()
-        if self.session is None and config.groups and not config.online and trainer.train_dataset is not None:
-            self.objective.scale = RewardScale(config.reward_scale)  # The one that training will have.
-            self.objective.scale.observe(group_rows(trainer, trainer.train_dataset, config).groups.scores())
-        loader, self._held_out_metrics = evaluation.open_loader(
-            trainer, stock, eval_dataset, config, self.objective.scale
-        )
+        loader, self._held_out_metrics = self.adapter.eval_loader(stock, eval_dataset, self._configure())
         return loader
 
-    def get_batch_samples(self, stock: Method, *args: Any, **kwargs: Any) -> Any:
-        batches, *rest = stock(*args, **kwargs)
-        return (self.session.replace_batches(batches) if self.session else batches), *rest
+    def get_batch_samples(self, stock: Method, epoch_iterator: Any, num_batches: int, *args: Any, **kwargs: Any) -> Any:
+        batches = [*itertools.islice(epoch_iterator, num_batches)]
+        if batches and self.pipeline and self.pipeline.run.is_open:
+            batches = self.pipeline.begin_step(batches)
+        return stock(iter(batches), num_batches, *args, **kwargs)
 
     def log(self, stock: Method, logs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
-        if self.session:
-            self.session.add_metrics(logs)
+        if self.pipeline and self.pipeline.run.is_open and logs.keys() & {"loss", "train_loss"}:
+            logs.update(self.pipeline.run.setup.log.take_metrics())
         prefixes = [name.removesuffix("_runtime") for name in logs if name.endswith("_runtime")]
         if prefixes and "train_loss" not in logs:
             logs.update({f"{prefixes[0]}_{name}": value for name, value in self._held_out_metrics.items()})
@@ -181,7 +179,7 @@ class Attachment:
         """The trainer calls it for each checkpoint too."""
         result, trainer = stock(output_dir, *args, **kwargs), self.trainer
         folder, model = Path(output_dir or trainer.args.output_dir), compat.unwrap(trainer.model)
-        if trainer.args.should_save and folder.is_dir() and self.session and (run := self.session.run):
+        if trainer.args.should_save and folder.is_dir() and (run := self.pipeline and self.pipeline.run):
             initial_adapter.save(model, folder)
             recorded = outputs.record(model, trainer.processing_class)
             identity.record_model(folder, run.setup.log.run_id, step=run.kept_step, outputs=recorded)
@@ -203,13 +201,14 @@ class Attachment:
     def _configure(self) -> RunConfig:
         for callback in self.callbacks:
             callback.attachment = self
-        config = collect_config(self.callbacks)
+        config = assembly.collect_config(self.callbacks)
         if self._stored:
             config.inherit(self._stored)
-        self.objective.groups, self.objective.packs = config.groups, any(each.packs for each in self.callbacks)
+        self.adapter.configure(config, lambda: self._moving.version if self._moving else 0)
         return config
 
-    def _wrap(self, wrappers: dict[str, Method]) -> None:
-        for name, wrapper in wrappers.items():
-            stock = getattr(self.trainer, name)
-            setattr(self.trainer, name, functools.wraps(stock)(functools.partial(wrapper, stock)))
+    def _release(self, failed: bool = False) -> None:
+        """Leave the model and the folder as we found them. It needs no other process, and is harmless twice."""
+        for callback in self.callbacks:
+            callback.release(failed)
+        self._opened.close()

@@ -1,9 +1,10 @@
 """What differs between releases of TRL, and all that we touch of a trainer that it does not document."""
 
 import copy
+import functools
 import inspect
 import signal
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
@@ -36,6 +37,12 @@ def replaced(trainer: Any, **attributes: Any) -> Iterator[None]:
     finally:
         for name, value in stock.items():
             setattr(trainer, name, value)
+
+
+def wrap(trainer: Any, method: str, wrapper: Callable[..., Any]) -> None:
+    """On this one instance. `wrapper` takes the method that was there first."""
+    stock = getattr(trainer, method)
+    setattr(trainer, method, functools.wraps(stock)(functools.partial(wrapper, stock)))
 
 
 def dpo_class(trainer: Any) -> Any:
@@ -102,7 +109,8 @@ def record_metrics(trainer: Any, metrics: Mapping[str, float], tokens: int) -> N
 
 
 def metrics_set_aside(trainer: Any) -> AbstractContextManager[None]:
-    return replaced(trainer, _metrics=copy.deepcopy(trainer._metrics), _total_train_tokens=trainer._total_train_tokens)
+    names = (name for name in ("_metrics", "_total_train_tokens") if hasattr(trainer, name))
+    return replaced(trainer, **{name: copy.deepcopy(getattr(trainer, name)) for name in names})
 
 
 def close_progress_bars(trainer: Any) -> None:

@@ -56,12 +56,17 @@ class RunConfig:
     health: HealthSettings | None = None
     """It changes no weight, so it is not among the settings that a resumed run must keep."""
     health_generator: Plugin | None = None
+    packs: bool = False
     held_out: Iterable[files.Record] | None = None
+    test_size: float | None = None
+    """As `curri train` was given it."""
     conventions: Conventions = field(default_factory=Conventions)
 
     def inherit(self, state: files.Record) -> None:
         """From the checkpoint that is resumed: what the user has left at its default."""
         self.conventions = Conventions.of_format(state["first_format"])
+        if self.online and (follow := self.online.judge.trait("follow_conventions")):
+            follow(self.conventions)
         stored = (state["settings"] or {}).get("curriculum")
         curriculum = self.curriculum
         if stored and curriculum and isinstance(curriculum.ties, Default) and stored["ties"] != curriculum.ties:

@@ -1,4 +1,4 @@
-"""The curriculum's part in a run: score the rows, and schedule a traversal."""
+"""The curriculum's part in a run: score the rows, and hand the grid to the selector."""
 
 from pathlib import Path
 
@@ -9,11 +9,10 @@ from safetensors.numpy import load_file, save_file
 from curri_plugins import files, ranks
 from curri_plugins.curriculum import plan
 from curri_plugins.curriculum.grid import Grid, Rows, Scores
-from curri_plugins.curriculum.schedule import Schedule, build_schedule
 from curri_plugins.errors import CurriError
 from curri_plugins.generation.randomness import global_generators_seeded
 from curri_plugins.plugins import calls
-from curri_plugins.plugins.protocols import Cell
+from curri_plugins.plugins.protocols import Cell, Traversal
 from curri_plugins.plugins.resolve import Plugin
 from curri_plugins.rollouts.pooling import SCORE_COLUMNS
 from curri_plugins.scoring.context import Services
@@ -21,6 +20,7 @@ from curri_plugins.scoring.probe import Training
 from curri_plugins.scoring.scores import Scoring, select_inputs
 from curri_plugins.seeds import derive_seed
 from curri_plugins.trainer.config import RunConfig
+from curri_plugins.trainer.selection import Selection
 from curri_plugins.trainer.setup import Setup
 from curri_plugins.weights import adapters
 
@@ -28,9 +28,9 @@ SCORES_FILE = "scores.safetensors"
 
 
 class Curriculum:
-    def __init__(self, config: RunConfig, setup: Setup) -> None:
+    def __init__(self, config: RunConfig, setup: Setup, selection: Selection) -> None:
         assert config.curriculum is not None
-        self._settings, self._setup = config.curriculum, setup
+        self._settings, self._setup, self._selection = config.curriculum, setup, selection
         services = Services(lambda: setup.models, lambda: setup.codec, setup.args.seed)
         args, tokenizer = setup.args, getattr(setup.processing_class, "tokenizer", setup.processing_class)
         shape = getattr(args, "beta", Training.beta), setup.timeline.step_rows, getattr(args, "max_length", None)
@@ -71,45 +71,48 @@ class Curriculum:
         self._score("pairs", self._pair_scorer, pairs)
         self._save()
 
-    def schedule_run(self, steps: range, rows: Rows | None = None) -> Schedule:
+    def traverse_run(self, steps: range, rows: Rows | None = None) -> None:
         """One traversal of the dataset, or of those `rows` of it."""
         dataset = self._setup.dataset
         self.score_pairs(dataset if rows is None else dataset.select(rows))  # First: a bad score is found in no time.
         self.score_prompts()
-        return self.schedule(steps, rows)
+        self.traverse(steps, rows)
 
-    def schedule(self, steps: range, rows: Rows | None = None, round: int | None = None) -> Schedule:
-        """Traverse the scored groups over `steps`. Online, `rows` gives each group's row in the dataset."""
-        settings, setup = self._settings, self._setup
-        complexity = self._scores["prompts"] if rows is None else self._scores["prompts"][rows]
-        grid = settings.build_grid(complexity, self._scores["pairs"], self._pair_scorer, setup.order_seed, round)
+    def traverse(self, steps: range, rows: Rows | None = None, round: int | None = None) -> None:
+        """Of the scored groups, over `steps`. Online, `rows` gives each group's row in the dataset, ascending."""
+        settings, setup, complexity = self._settings, self._setup, self._scores["prompts"]
+        ids, distinguishability = np.arange(len(complexity)) if rows is None else rows, np.full(len(complexity), np.nan)
+        distinguishability[ids] = self._scores["pairs"]
+        grid = settings.build_grid(complexity[ids], self._scores["pairs"], self._pair_scorer, setup.order_seed, round)
+        grid = grid.of_rows(ids)
         cells = {cell: grid.cells[cell] for cell in self._order(grid, round)}
-        schedule = build_schedule(
-            cells,
-            setup.timeline.step_sizes(steps),
-            pacing=settings.pacing,
-            smoothing=settings.smoothing,
-            seed=setup.order_seed if round is None else derive_seed(setup.order_seed, round),
-            first_step=steps.start,
+        seed = setup.order_seed if round is None else derive_seed(setup.order_seed, round)
+        traversal = Traversal(
+            cells, complexity, distinguishability, steps.start + 1, setup.timeline.step_sizes(steps), seed
         )
-        by = self._pair_scorer.name if self._pair_scorer else None
-        description = {"round": round, **plan.describe(grid, schedule, complexity, self._scores["pairs"], by)}
-        setup.log.traversal(description)
+        self._selection.begin(traversal)
+        self._announce(grid, traversal, round)
         if rows is None and setup.is_dpo:
             plain = setup.dataset.with_format(None)
             setup.log.examples({cell: plain[int(cells[cell][0])] for cell in cells})
-            setup.log.dropped((row, self._scores["pairs"][row], plain[row]) for row in grid.dropped.tolist())
+            setup.log.dropped((row, distinguishability[row], plain[row]) for row in grid.dropped.tolist())
+
+    def _announce(self, grid: Grid, traversal: Traversal, round: int | None) -> None:
+        settings, schedule = self._settings, self._selection.schedule
+        by = self._pair_scorer.name if self._pair_scorer else None
+        description = {"round": round, **plan.describe(grid, traversal, schedule, by)}
+        self._setup.log.traversal(description)
         title = "Curriculum" if round is None else f"Curriculum of round {round}"
+        how = f"in the order {settings.ordering.name}" if schedule else f"by the {settings.selector}"
         ranks.notify(
-            f"{title}: {len(complexity):,} rows, a {grid.shape[0]} x {grid.shape[1]} grid, {len(steps):,} steps, "
-            f"in the order {settings.ordering.name}.\n{plan.render(description)}"
+            f"{title}: {description['rows']:,} rows, a {grid.shape[0]} x {grid.shape[1]} grid, "
+            f"{description['steps']:,} steps, {how}.\n{plan.render(description)}"
         )
-        if len(schedule.stages) < len(cells):
+        if schedule and len(schedule.stages) < len(grid.cells):
             ranks.warn(
-                f"There are too few steps to give each of the {len(cells)} cells its own, so neighbouring cells were "
-                f"merged into {len(schedule.stages)} stages. Use a smaller grid or batch, or train for longer."
+                f"There are too few steps to give each of the {len(grid.cells)} cells its own, so neighbouring cells "
+                f"were merged into {len(schedule.stages)} stages. Use a smaller grid or batch, or train for longer."
             )
-        return schedule
 
     def _save(self) -> None:
         if self._setup.log.writes:

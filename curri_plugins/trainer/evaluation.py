@@ -43,14 +43,15 @@ def open_loader(
     dataset = trainer.eval_dataset[asked] if is_named else trainer.eval_dataset if asked is None else asked
     groups = _evaluated_groups(trainer, config)
     if config.online and is_prompts_only(dataset):
-        feed = Feed(loader := stock(asked), groups, labels_pairs=False)
+        feed = Feed(loader := stock(asked), groups)
         return loader, _sample_held_out(trainer, feed, dataset, config.online, groups, scale)
     if groups is None or dataset is None:
         return stock(asked), {}
     grouped = group_rows(trainer, dataset, config)
     with compat.replaced(trainer, eval_dataset={asked: grouped.dataset} if is_named else grouped.dataset):
         loader = stock(asked if is_named else None)
-    Feed(loader, groups, labels_pairs=False).serve(grouped.groups, trainer.args.seed, "evaluation")
+    feed = Feed(loader, groups)
+    feed.serve(feed.examples(grouped.groups, trainer.args.seed, "evaluation"))
     return loader, {}
 
 
@@ -100,5 +101,6 @@ def _sample_held_out(
         raise CurriError(f"The {settings.judge} scored no evaluation pair: it returned only None or NaN.")
     if unscored := len(judged) - len(scored):
         ranks.warn(f"{unscored:,} unscored evaluation pairs were left out; others fill their places.")
-    feed.serve(JudgedGroups([scored[index % len(scored)] for index in range(len(dataset))]), args.seed, "evaluation")
+    filled = JudgedGroups([scored[index % len(scored)] for index in range(len(dataset))])
+    feed.serve(feed.examples(filled, args.seed, "evaluation"))
     return round.judge_log.take_metrics() | {"curri/reward": summarise(judged)["reward"]}

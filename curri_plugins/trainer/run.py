@@ -1,47 +1,43 @@
-"""One call of `train()`. The callbacks hold settings and pass events on; this makes the parts act in one order."""
+"""The parts of one call of `train()`: starting them, saving them in a checkpoint, and restoring them."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
-import numpy as np
-
-from curri_plugins import files, ranks
-from curri_plugins.curriculum.schedule import Stage
+from curri_plugins import files, identity, ranks
 from curri_plugins.data import prompt_index
 from curri_plugins.generation import budget
 from curri_plugins.plugins import calls
 from curri_plugins.rollouts import supply
 from curri_plugins.rollouts.scale import AUTO
+from curri_plugins.trainer.adapters import Adapter
 from curri_plugins.trainer.batches.rounds import RoundSource
-from curri_plugins.trainer.batches.source import GroupSource, Preempted
+from curri_plugins.trainer.batches.source import GroupSource
 from curri_plugins.trainer.batches.steps import StepSource
-from curri_plugins.trainer.batches.stored import GroupedRows, StoredSource
+from curri_plugins.trainer.batches.stored import StoredSource
 from curri_plugins.trainer.config import RunConfig
 from curri_plugins.trainer.curriculum import SCORES_FILE, Curriculum
 from curri_plugins.trainer.monitor.monitor import Monitor
-from curri_plugins.trainer.objective.reference_cache import CACHE_FILE, ReferenceCache
+from curri_plugins.trainer.objective.reference_cache import CACHE_FILE
 from curri_plugins.trainer.reference.updates import REFERENCE_FILE, Updates
+from curri_plugins.trainer.selection import Selection
 from curri_plugins.trainer.setup import Setup
 from curri_plugins.trainer.state import checkpoint
 from curri_plugins.weights import adapters, renamed
 from curri_plugins.weights.moving import MovingReference
 
+_SAME_EVERYWHERE = {"selector", "reference_policy", "loss"}
+"""The kinds of plugin whose state is read as a checkpoint is written."""
+
 
 class Run:
     def __init__(
-        self,
-        config: RunConfig,
-        setup: Setup,
-        moving: MovingReference | None,
-        cache: ReferenceCache | None,
-        grouped: GroupedRows | None,
-        monitor: Monitor | None,
+        self, config: RunConfig, setup: Setup, adapter: Adapter, moving: MovingReference | None, monitor: Monitor | None
     ) -> None:
-        self.config, self.setup, self._moving, self._cache = config, setup, moving, cache
-        self.monitor = monitor
+        self.config, self.setup, self.adapter, self.monitor = config, setup, adapter, monitor
+        self._moving, self._cache = moving, adapter.reference_cache
+        self.is_open = False
         self.saved_step: int | None = None
         self._best_step: int | None = None
         if config.online:
@@ -49,17 +45,18 @@ class Run:
             has_one_round = isinstance(every, int) and timeline.max_steps <= every * timeline.epoch_steps
             reference_moves = moving is not None and config.anchor == "current" and not has_one_round
             supply.check_stays_fresh(config.online.generator, not has_one_round, reference_moves)
-        self._curriculum = Curriculum(config, setup) if config.curriculum else None
-        self._source: GroupSource
+        self.selection = selection = Selection(config.curriculum.selector if config.curriculum else None, setup)
+        self.curriculum = Curriculum(config, setup, selection) if config.curriculum else None
+        self.source: GroupSource
         if config.sampling:
             kind = StepSource if config.resample_every == "step" else RoundSource
-            self._source = kind(config, setup, self._curriculum, self._around_sampling)
+            self.source = kind(config, setup, selection, self.curriculum, self._around_sampling)
         else:
-            self._source = StoredSource(config, setup, self._curriculum, grouped)
-        self._updates = Updates(config.reference_policy, moving, setup) if config.reference_policy and moving else None
-        self._first_step = self._finished_step = setup.state.global_step
+            self.source = StoredSource(config, setup, selection, self.curriculum, adapter.grouped)
+        self.updates = Updates(config.reference_policy, moving, setup) if config.reference_policy and moving else None
+        self.first_step = self.finished_step = setup.state.global_step
         self._first_format = files.FORMAT_VERSION
-        self._began_from_adapter = adapters.reference_differs_from_base(setup.model) and not self._first_step
+        self._began_from_adapter = adapters.reference_differs_from_base(setup.model) and not self.first_step
         self._plugin_states = self._states_before_sampling = list[files.Record]()
         self._scale_before_sampling = asdict(setup.scale)
 
@@ -71,7 +68,8 @@ class Run:
     def start(self, resumed_from: Path | None, state: files.Record | None) -> None:
         """`state` is ours in the checkpoint that is resumed."""
         setup, step = self.setup, self.setup.state.global_step
-        self._note_plugin_states()  # If one cannot be stored, better to fail now than at the first checkpoint.
+        # If one cannot be stored, better to fail now than at the first checkpoint.
+        self._export_states(*self.config.plugins)
         stored = (state, resumed_from / checkpoint.FOLDER) if state and resumed_from else None
         if stored and stored[0]["settings"] is not None:
             self._check_is_same_run(stored[0])
@@ -92,55 +90,17 @@ class Run:
         if stored and self.monitor and stored[0].get("health"):
             self.monitor.restore(stored[0]["health"], stored[1])
         self._open_log()
-        source, max_steps = self._source, setup.timeline.max_steps
-        source.start(range(min(self._first_step, max_steps - 1), max_steps))
-        if self._updates:
-            self._updates.write_ahead()
-            self._updates.warn_if_idle(source.has_rounds or bool(source.schedule and source.schedule.stages[1:]))
+        source, max_steps = self.source, setup.timeline.max_steps
+        source.start(range(min(self.first_step, max_steps - 1), max_steps))
+        if self.updates:
+            self.updates.write_ahead()
+            self.updates.warn_if_idle(
+                source.has_rounds or bool((planned := self.selection.schedule) and planned.stages[1:])
+            )
         if self.monitor:
             self.monitor.start()
         self._note_plugin_states()
-        # The save after SIGTERM can come before we hear that a step has ended.
-        self.end_step()
-
-    def begin_epoch(self) -> bool:
-        """False if SIGTERM cut a round's sampling short."""
-        try:
-            self._source.begin_epoch(self.setup.state.global_step)
-        except Preempted:
-            self.setup.loader.set_sampler([])
-            return False
-        return True
-
-    def batches(self, loaded: list[Any]) -> list[Any]:
-        return self._source.batches(self.setup.state.global_step, loaded)
-
-    def end_step(self) -> None:
-        setup, source, step = self.setup, self._source, self.setup.state.global_step
-        if step == self._finished_step or step > setup.timeline.max_steps:
-            return
-        if source.schedule:
-            stage = source.schedule.stage_at(step - 1)
-        else:
-            stage = Stage(1, ((1, 1),), range(self._first_step, setup.timeline.max_steps), np.arange(0))
-        if self._curriculum:
-            setup.log.metrics["stage"] = stage.number
-            if step - 1 == stage.steps.start:
-                setup.log.event("stage", step, stage=stage.number, cells=stage.cells, steps=len(stage.steps))
-        alpha = 0.0
-        if self._updates:
-            ends_round = source.ends_round(step - 1)
-            alpha = self._updates.after_step(step, stage, lambda: source.dataset_rows(stage), ends_round)
-        if self.monitor:
-            self.monitor.after_step(step, alpha)
-        self._finished_step = step
-
-    def prepare_to_stop(self) -> None:
-        """For a checkpoint that the trainer's arguments may not have foreseen."""
-        if self.monitor:
-            self.monitor.check(self.setup.state.global_step)
-        if self._updates:
-            self._updates.write_ahead(will_save=True)
+        self.is_open = True
 
     def save(self) -> None:
         setup, step = self.setup, self.setup.state.global_step
@@ -148,34 +108,36 @@ class Run:
         # The trainer also asks for our state as a `train()` begins, which may follow one that ended in an error.
         if not (setup.log.writes and checkpoint.is_being_written(folder)):
             return
-        large: dict[str, Path | bytearray] = {**setup.log.journals, **self._source.large_files()}
-        if self._curriculum:
+        large: dict[str, Path | bytearray] = {**setup.log.journals, **self.source.large_files()}
+        if self.curriculum:
             large[SCORES_FILE] = setup.log.folder / SCORES_FILE
-        if self._updates:
-            large[REFERENCE_FILE] = self._updates.file()
+        if self.updates:
+            large[REFERENCE_FILE] = self.updates.file()
         if self.monitor:
             large |= self.monitor.large_files()
         if self._cache:
             large[CACHE_FILE] = self._cache.save(setup.log.folder / CACHE_FILE)
-        samples_again = self._source.will_sample_again(step)
+        samples_again = self.source.will_sample_again(step)
         plugin_states = self._states_before_sampling if samples_again else self._plugin_states
         state = {
             "run": setup.log.run_id,
-            "holds_out": self.config.held_out is not None,
+            "test_size": 0 if self.config.held_out is None else self.config.test_size,
+            "num_train_epochs": setup.args.num_train_epochs,
             "dates": setup.dates,
             "reward_scale": self._scale_before_sampling if samples_again else asdict(setup.scale),
             "settings": self._settings_that_must_hold() if self.config.reads_data else None,
             "survey": setup.survey.state_dict(),
             "first_format": self._first_format,
             "began_from_adapter": self._began_from_adapter,
-            "first_step": self._first_step,
-            "finished_step": self._finished_step,
-            "plugins": [states | self._export_states("reference_policy", "loss") for states in plugin_states],
+            "first_step": self.first_step,
+            "finished_step": self.finished_step,
+            "plugins": [states | self._export_states(*_SAME_EVERYWHERE) for states in plugin_states],
             "log": setup.log.state_dict(),
-            "updates": self._updates and self._updates.state_dict(),
-            "sampling_budget": setup.models.engine.budget if self.config.online or self._updates else None,
+            "selection": self.selection.state_dict(),
+            "updates": self.updates and self.updates.state_dict(),
+            "sampling_budget": setup.models.engine.budget if self.config.online or self.updates else None,
             "health": self.monitor and self.monitor.state_dict(),
-            **self._source.state_dict(),
+            **self.source.state_dict(),
         }
         checkpoint.save(folder, state, large, setup.state)
         self.saved_step = step
@@ -184,14 +146,15 @@ class Run:
         if self.setup.args.load_best_model_at_end and (best := self.setup.state.best_global_step):
             self.setup.log.event("best_model", best)
             self._best_step = best
-        self._source.close()
-        if self._updates:
-            self._updates.close()
+        self.source.close()
+        if self.updates:
+            self.updates.close()
         if self.monitor:
             self.monitor.close()
 
     def release(self) -> None:
-        self._source.release()
+        self.is_open = False
+        self.source.release()
 
     def _open_log(self) -> None:
         setup = self.setup
@@ -199,6 +162,7 @@ class Run:
             setup.log.metrics.setdefault("reference_updates", 0)
         about = {"max_steps": setup.timeline.max_steps, "seed": setup.args.seed}
         about["model"] = getattr(setup.model, "name_or_path", None) or None
+        about["model_weights"] = identity.weights_of(about["model"]) if setup.log.writes else None
         about["revision"] = (getattr(setup.args, "model_init_kwargs", None) or {}).get("revision")
         dtype = str(getattr(setup.model, "dtype", "")).removeprefix("torch.")
         about |= {name: getattr(setup.args, name, None) for name in ("learning_rate", "beta")}
@@ -220,18 +184,19 @@ class Run:
         checkpoint.check_same_settings(_without_budget(stored), _without_budget(current))
 
     def _restore(self, state: files.Record, folder: Path) -> None:
-        self._first_step, self._finished_step = state["first_step"], state["finished_step"]
+        self.first_step, self.finished_step = state["first_step"], state["finished_step"]
         states = state["plugins"][ranks.index() % len(state["plugins"])]
         for kind, plugin in self.config.plugins.items():
             if states.get(kind) is not None:
                 plugin.instance.load_state_dict(states[kind])
-        if self._curriculum:
-            self._curriculum.restore(folder, has_same_tokens=state["settings"]["data"] == self.setup.survey.tokens)
-        if self._updates:
-            self._updates.restore(state["updates"], folder)
+        self.selection.restore(state["selection"])
+        if self.curriculum:
+            self.curriculum.restore(folder, has_same_tokens=state["settings"]["data"] == self.setup.survey.tokens)
+        if self.updates:
+            self.updates.restore(state["updates"], folder)
         if state.get("sampling_budget"):  # Other batches would round otherwise.
             self.setup.models.engine.budget = budget.resumed(state["sampling_budget"])
-        self._source.restore(state, folder)
+        self.source.restore(state, folder)
 
     def _settings_that_must_hold(self) -> files.Record:
         setup, config = self.setup, self.config
@@ -245,7 +210,7 @@ class Run:
             "seed": [setup.args.seed, setup.order_seed],
         }
         # One traversal spans the whole run, so its length is part of the plan. Rounds may be added.
-        has_one_traversal = self._curriculum and not self._source.has_rounds
+        has_one_traversal = self.curriculum and not self.source.has_rounds
         return settings | ({"max_steps": setup.timeline.max_steps} if has_one_traversal else {})
 
     @contextmanager
@@ -253,15 +218,15 @@ class Run:
         self._states_before_sampling, self._scale_before_sampling = self._plugin_states, asdict(self.setup.scale)
         with self._moving.at(self.config.anchor) if self._moving else nullcontext():
             yield
-        if self._updates:
-            self._updates.make_deferred_move()
+        if self.updates:
+            self.updates.make_deferred_move()
         if self._cache and self.config.online:  # Or the values of responses that do not come again would pile up.
             self._cache.forget()
         self._note_plugin_states()
 
     def _note_plugin_states(self) -> None:
         """Each rank's, since each judges other prompts; and only between rounds, since half a round is begun again."""
-        self._plugin_states = ranks.gather(self._export_states(*self.config.plugins))
+        self._plugin_states = ranks.gather(self._export_states(*self.config.plugins.keys() - _SAME_EVERYWHERE))
 
     def _export_states(self, *kinds: str) -> files.Record:
         return {kind: calls.export_state(plugin) for kind, plugin in self.config.plugins.items() if kind in kinds}

@@ -1,6 +1,7 @@
 """What the parts of a run have in common."""
 
 import functools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -29,6 +30,8 @@ class Setup:
     processing_class: Any
     optimizer: Any
     loader: Any
+    collate: Callable[..., Any]
+    """The trainer's own."""
     dataset: Dataset
     """The rows that the trainer will really train on, with all their columns."""
     given_dataset: Dataset
@@ -68,6 +71,13 @@ class Setup:
     @functools.cached_property
     def models(self) -> Models:
         return build_models(self.model, self.reference, self.codec, self.args, self.optimizer)
+
+    def stored_scores(self, rows: Sequence[int]) -> list[Sequence[float]]:
+        """Of each one's chosen and rejected response, where it has both."""
+        if not set(SCORE_COLUMNS) <= set(self.dataset.column_names):
+            return [()] * len(rows)
+        found = self.dataset.with_format(None).select_columns(list(SCORE_COLUMNS))[rows]
+        return [() if None in both else both for both in zip(*found.values(), strict=True)]
 
     def hash_scores(self, label_column: str | None = None) -> str:
         """Of what is read of stored responses, beside the tokens of the pairs."""

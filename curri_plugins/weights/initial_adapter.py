@@ -36,8 +36,9 @@ def remember(model: Any) -> None:
 
 def save(model: Any, folder: Path) -> None:
     if model in _initial:
-        with files.replacing(folder / FILE) as scratch:
-            save_file(_initial[model], scratch, metadata={"version": str(files.FORMAT_VERSION)})
+        for each in filter(Path.is_dir, (folder, folder / adapters.REFERENCE)):
+            with files.replacing(each / FILE) as scratch:
+                save_file(_initial[model], scratch, metadata={"version": str(files.FORMAT_VERSION)})
 
 
 @torch.no_grad()

@@ -1,5 +1,6 @@
 """One plugin of each kind. Install it with `pip install ./integration_examples/example_plugin`."""
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
@@ -15,9 +16,11 @@ from curri_plugins import (
     ReadingContext,
     ReferenceContext,
     Registry,
+    RowResult,
     Sample,
     SamplingContext,
     ScoringContext,
+    SelectionContext,
     Source,
 )
 
@@ -32,6 +35,7 @@ def curri_register(registry: Registry) -> None:
     registry.add_prompt_scorer("surprise", Surprise)
     registry.add_pair_scorer("likelihood_gap", lambda: likelihood_gap)
     registry.add_ordering("snake", lambda: snake)
+    registry.add_selector("highest_loss", HighestLoss)
     registry.add_reference_policy("doubling", Doubling)
     registry.add_pair_sampler("bold", Bold)
     registry.add_pair_picker("most_wrong", MostWrong)
@@ -64,6 +68,27 @@ def likelihood_gap(rows: Sequence[Row], context: ScoringContext) -> list[float]:
 def snake(cells: list[tuple[int, int]]) -> list[tuple[int, int]]:
     """Up one column of the grid and down the next, so that each stage is a neighbour of the last."""
     return sorted(cells, key=lambda cell: (cell[0], cell[1] if cell[0] % 2 else -cell[1]))
+
+
+class HighestLoss:
+    """Every row once, and from then on those whose loss was highest. Its state is kept in each checkpoint."""
+
+    def __init__(self) -> None:
+        self.losses: dict[int, float] = {}
+
+    def __call__(self, context: SelectionContext) -> list[int]:
+        shuffled = context.rng.permutation(context.traversal.rows).tolist()
+        ranked = sorted(shuffled, key=lambda row: -self.losses.get(row, math.inf))
+        return [ranked[index % len(ranked)] for index in range(context.size)]
+
+    def report(self, results: Sequence[RowResult]) -> None:
+        self.losses.update((result.row, result.loss) for result in results)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"losses": list(self.losses.items())}  # JSON would turn the keys into text.
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.losses = dict(state["losses"])
 
 
 @dataclass

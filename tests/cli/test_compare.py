@@ -146,7 +146,12 @@ def test_a_better_arm_wins_and_a_degenerate_one_cannot(curri):
 
 
 @pytest.mark.parametrize(
-    ("settings", "is_ruled_out"), [({}, False), ({"max_kl": 0.01}, True), ({"max_kl": 0.01, "no_health": True}, False)]
+    ("settings", "is_ruled_out"),
+    [
+        ({}, False),
+        ({"max_kl": 0.01}, True),
+        ({"max_kl": 0.01, "no_health": True, "reference_policy": "kl_adaptive"}, False),
+    ],
 )
 def test_a_large_kl_rules_a_run_out_only_past_the_users_budget(settings, is_ruled_out):
     stock = compare(BASE | {"learning_rate": 0.003} | settings, trials=1, seeds=1)["arms"]["stock"]

@@ -166,6 +166,7 @@ def test_how_many_prompts_are_held_out(curri, prompts, flags, kept):
         (["--reference_policy", "interval"], {"groups", "interval"}),
         (["--pairs", "top"], set()),
         (["--no_groups"], set()),
+        (["--judge", "tests.tiny:likes_a", "--sampler", "{name: mix_r, weigh_loss: true}"], set()),
         (["--loss_type", "ipo"], set()),
         (["--precompute_ref_log_probs"], set()),
         (["--recipe", "stored", "--grid", 1, 2], {"labels", "curriculum"}),
@@ -205,6 +206,12 @@ def test_a_run_that_moves_nothing_says_so_and_why(curri):
     card = Path("merged/README.md").read_text()
     assert "**The model did not change.**" in card
     assert "sound" not in card
+
+
+def test_no_held_out_row_is_dropped_with_the_last_batch_and_a_tie_is_no_loss(curri):
+    flags = ("--test_size", 0.25, "--dataloader_drop_last", "--learning_rate", 0, "--no_health")
+    summary = curri(*TRAIN, "--dataset_name", "ranked.csv", *flags)["summary"]
+    assert summary[2] == "On 3 held-out prompts, it ranks every pair just as the starting model does."
 
 
 def constant(completions):

@@ -97,10 +97,24 @@ def test_an_adapter_that_changed_its_base_weights_is_exported_as_it_was_trained(
         torch.testing.assert_close(found, expected, atol=1e-3, rtol=0)
 
 
-def test_the_export_is_checked_against_what_the_run_recorded(curri):
-    curri(*TRAIN, *SMALL, *LORA)
+@pytest.mark.parametrize("init", ["pissa_niter_4", "olora"])
+def test_such_an_adapter_is_trained_further_from_where_it_was(curri, init):
+    expected = train_adapter(AutoModelForCausalLM.from_pretrained("model"), init_lora_weights=init)
+    curri(*TRAIN, "--model_name_or_path", "out", "--output_dir", "further", "--learning_rate", 1e-12)
+    curri("export", "further", "merged")
+    found = tiny.plain_logits(AutoModelForCausalLM.from_pretrained("merged"), IDS)
+    torch.testing.assert_close(found, expected, atol=1e-3, rtol=0)
+    assert curri("evaluate", "further", "ranked.csv", "--max_new_tokens", 2)["kl"]["per_token"] < 1e-6
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_the_export_is_checked_against_what_the_run_recorded(curri, dtype):
+    tiny.model(initializer_range=1.0).save_pretrained("model")  # Its large logits round badly.
+    curri(*TRAIN, *SMALL, *LORA, "--dtype", dtype)
+    curri("export", "out", "sound")
     tiny.model(seed=1).save_pretrained("model")
     assert "from the outputs that the run recorded" in curri("export", "out", "merged", status=2)
+    assert "have since been replaced" in curri("evaluate", "out", "ranked.csv", "--baseline", "sound", status=2)
 
 
 def test_a_base_whose_spare_rows_were_removed(curri):

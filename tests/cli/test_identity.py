@@ -5,10 +5,10 @@ import shutil
 from pathlib import Path
 
 import pytest
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 from curri_plugins import CurriError, HealthCallback
-from curri_plugins.trainer.run import Run
+from curri_plugins.trainer.pipeline import Pipeline
 from tests import tiny
 
 TRAIN = ("train", "--model_name_or_path", "model", "--dataset_name", "ranked.csv", "--output_dir", "out")
@@ -31,10 +31,8 @@ def killed(curri, monkeypatch):
 
     def run(*argv):
         with monkeypatch.context() as patch:
-            end_step = Run.end_step
-            patch.setattr(
-                Run, "end_step", lambda run: end_step(run) if run.setup.state.global_step < 3 else interrupt()
-            )
+            update = Pipeline._update
+            patch.setattr(Pipeline, "_update", lambda self: update(self) if self.run.finished_step < 2 else interrupt())
             curri(*argv, status=130)
 
     def interrupt():
@@ -98,7 +96,31 @@ def test_a_model_that_stock_trl_saved_over_ours_does_not_get_our_split(curri):
 def test_the_starting_model_is_never_overwritten(curri, output_dir):
     Path("link").symlink_to("model")
     before = contents("model")
-    assert "holds the starting model" in curri(*TRAIN, "--output_dir", output_dir, status=2)
-    with pytest.raises(CurriError, match="holds the starting model"):
+    assert "a model that the run reads" in curri(*TRAIN, "--output_dir", output_dir, status=2)
+    with pytest.raises(CurriError, match="a model that the run reads"):
         tiny.trainer(output_dir, HealthCallback(), policy=AutoModelForCausalLM.from_pretrained("model")).train()
     assert contents("model") == before
+
+
+def test_a_judge_is_not_moved_aside(curri):
+    tiny.model(auto=AutoModelForSequenceClassification, num_labels=1).save_pretrained("out")
+    tiny.tokenizer().save_pretrained("out")
+    assert "a model that the run reads" in curri(*TRAIN, "--judge", "./out", status=2)
+    assert Path("out/model.safetensors").exists()
+
+
+def test_the_baseline_is_followed_to_where_it_was_set_aside(curri):
+    curri(*TRAIN)
+    curri(*TRAIN, "--model_name_or_path", "out", "--output_dir", "second")
+    expected = curri("evaluate", "second", *EVALUATE)
+    curri(*TRAIN, "--seed", 1)
+    found = curri("evaluate", "second", *EVALUATE)
+    assert (found["baseline"], found["kl"]) == ("out/_earlier/1", expected["kl"])
+    shutil.rmtree("out/_earlier")
+    assert "have since been replaced" in curri("evaluate", "second", *EVALUATE, status=2)
+
+
+def test_a_resume_takes_the_epochs_and_the_split_that_it_does_not_name(curri):
+    curri(*TRAIN, "--num_train_epochs", 0.7, "--save_steps", 2, "--output_dir", "unbroken")
+    assert curri(*TRAIN[:-2], "--resume_from_checkpoint", "unbroken/checkpoint-2")["steps"] == 4
+    assert tiny.same(weights("out"), weights("unbroken"))

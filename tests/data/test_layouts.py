@@ -311,3 +311,41 @@ def test_plain_context_is_part_of_the_prompt(load, context):
     assert load([row], chat=True)[0]["prompt"] == [{"role": "user", "content": "Pears are fruit.\n\nWhat are pears?"}]
     assert load([row | {"question": "Pears are fruit. So?"}])[0]["prompt"] == "Pears are fruit. So?"
     assert load([row], columns=dict.fromkeys(context))[0]["prompt"] == "What are pears?"
+
+
+@pytest.mark.parametrize("prompt", [{"prompt": Q}, {"prompt": [user(Q)]}, {}])
+def test_context_reaches_a_question_that_the_responses_repeat(prompt):
+    row = {"chosen": [user(Q), assistant(GOOD)], "rejected": [user(Q), assistant(BAD)], "context": "A list."}
+    assert load_preferences([row | prompt])[0] == CHAT | {"prompt": [user(f"A list.\n\n{Q}")]}
+
+
+def test_a_column_with_another_part_and_a_files_name_are_no_context():
+    (row,) = load_preferences([PLAIN | {"context": "Be brief."}], columns={"system": "context"})
+    assert row["prompt"] == [SYSTEM, user(Q)]
+    with pytest.warns(CurriWarning, match="will not see the column 'document'"):
+        assert load_preferences([PLAIN | {"document": "report_17.pdf"}])[0] == PLAIN
+
+
+@pytest.mark.parametrize(
+    ("scores", "expected"),
+    [
+        ({"chosen_scores": [9], "rejected_scores": [2, 5]}, {"a": 9, "b": 2, "c": 5}),
+        ({"chosen_scores": [1], "rejected_scores": [2, 5]}, {"a": 5, "b": 1, "c": 2}),
+        ({"rejected_scores": [2, 5]}, {"a": 1, "b": 0, "c": 0}),
+    ],
+)
+def test_the_label_wins_over_the_scores_of_lists(scores, expected):
+    (row,) = load_preferences([{"prompt": "p", "chosen": ["a"], "rejected": ["b", "c"]} | scores], "list")
+    assert dict(zip(row["responses"], row["scores"], strict=True)) == expected
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"responses": [{"text": GOOD, "label": 1}, {"text": BAD, "label": 2}], "winner": "a"},
+        {"responses": [{"text": GOOD, "label": "A"}, {"text": BAD, "label": "B"}], "winner": "a"},
+        {"response_a": GOOD, "response_b": BAD, "score_a": 2, "score_b": 1, "rater_1": "Ann", "rater_2": "Bo"},
+    ],
+)
+def test_a_name_is_taken_for_neither_a_score_nor_a_vote(row):
+    assert triples(load_preferences([row | {"prompt": Q}])) == [(Q, GOOD, BAD)]

@@ -123,3 +123,17 @@ def test_a_spreadsheets_own_quotes_need_no_option(tmp_path, quoting):
         rows = [("prompt", "chosen", "rejected"), *(("p", text, "No.") for text in texts)]
         csv.writer(file, delimiter="\t", quoting=quoting).writerows(rows)
     assert load_preferences(path)["chosen"] == texts
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        ['p|a|b|"Wet paint|x', 'q|c|d|It is 5"'],
+        ['p|"Hello, world."|No, thanks.|n|x'],
+    ],
+    ids=["a short row", "other commas are bare"],
+)
+def test_quotes_that_no_spreadsheet_wrote_are_not_lost(tmp_path, lines):
+    (path := tmp_path / "data.tsv").write_text("\n".join(["prompt|chosen|rejected|note|by", *lines]).replace("|", "\t"))
+    with pytest.raises(CurriError, match="quoting='none'"):
+        load_preferences(path)

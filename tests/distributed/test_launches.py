@@ -19,10 +19,12 @@ JOBS = {
     "ddp": [
         *("offline", "online", "moved", "resumed", "from_one_process", "slow", "failing", "on_broken_vllm"),
         *("stepwise", "stepwise_resumed", "picked", "listwise", *COMMON),
+        *("replay_attached", "selected", "selected_groups"),
     ],
     "fsdp": [
         *("online", "online_lora", "lockstep", "moved", "resumed", "resumed_lora", "resumed_from_shards", "stepwise"),
         *("loaded_on_one_rank", "lora_loaded_on_one_rank", "blank_reference", "resumed_lora_from_shards", *COMMON),
+        "selected",
     ],
     "zero2": ["online", "moved", "resumed", "groups"],
     "zero3": [
@@ -234,3 +236,26 @@ def test_nodes_that_both_save_to_one_disk_log_once(ranks):
 def test_a_judge_is_loaded_whole_under_zero3(ranks):
     for found in ranks("zero3", "reward_model"):
         assert (found["found"], found["stage"]) == (pytest.approx(found["expected"]), 3)
+
+
+@pytest.mark.parametrize("backend", with_job("replay_attached"))
+def test_a_list_of_callbacks_gives_the_very_losses_of_attach(ranks, single, backend):
+    """With online sampling, groups, packing and reference updates."""
+    assert ranks(backend, "replay") == ranks(backend, "replay_attached")
+    assert single("replay") == single("replay_attached")
+    assert single("replay")["history"][-1]["curri/reference_updates"] > 0
+
+
+@pytest.mark.parametrize(
+    ("backend", "job"),
+    [
+        pytest.param(*each.values, job, marks=each.marks)
+        for job in ("selected", "selected_groups")
+        for each in with_job(job)
+    ],
+)
+def test_every_process_gets_every_rows_results(ranks, single, backend, job):
+    first, second = ranks(backend, job)
+    assert first["results"] == second["results"]
+    assert first["results"] == [pytest.approx(result, abs=2e-4) for result in single(job)["results"]]
+    assert_same_run(first, second, single(job))

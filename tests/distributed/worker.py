@@ -255,6 +255,20 @@ def replay(folder, **options):
     return run(folder, online=True, rows=8, groups={}, num_train_epochs=3, **options)
 
 
+def replay_attached(folder, **options):
+    return replay(folder, attached=True, **options)
+
+
+def selected(folder, **options):
+    selector = scenarios.ByLoss()
+    found = run(folder, rows=8, plugins={"selector": selector, "prompt_scorer": "length"}, **options)
+    return found | {"results": selector.results}
+
+
+def selected_groups(folder, **options):
+    return selected(folder, online="step", groups={}, **options)
+
+
 def resumed_replay(folder, **options):
     # On a CPU, transformers saves a whole model on the first node only.
     return resumed(folder, groups={}, num_train_epochs=3, lora="save_on_each_node" in options, **options)

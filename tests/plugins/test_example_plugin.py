@@ -13,7 +13,7 @@ from curri_plugins.plugins.registry import KINDS, catalogue
 from tests import scenarios, tiny
 
 EXAMPLES = Path(__file__).resolve().parents[2] / "integration_examples"
-_NAMES = "surprise likelihood_gap snake doubling bold most_wrong retrying variety best_of duel shouting"
+_NAMES = "surprise likelihood_gap snake highest_loss doubling bold most_wrong retrying variety best_of duel shouting"
 NAMES = dict(zip(KINDS, _NAMES.split(), strict=True))
 DUELS = [{"task": prompt, "left": " a b", "right": " c", "winner": "left"} for prompt in tiny.prompts(8)]
 

@@ -224,7 +224,7 @@ def test_a_trainer_that_repeats_its_prompts_is_refused(name, tmp_path):
         processing_class=tiny.tokenizer(),
         callbacks=[CurriculumCallback("length", grid=(2, 1))],
     )
-    with pytest.raises(CurriError, match="RepeatSampler"):
+    with pytest.raises(CurriError, match=f"does not know how a {name}Trainer makes its batches"):
         trainer.train()
     assert trainer.state.global_step == 0
 

@@ -53,7 +53,7 @@ def favouring(model, token, strength, first_step=3):
 
 
 SET_UPS = {
-    "bare": {},
+    "full": {},
     "attached": {"attaches": True},
     "lora": {"peft": tiny.lora},
     "pissa": {"peft": lambda: tiny.lora(init_lora_weights="pissa")},
@@ -86,7 +86,7 @@ def test_kl_is_to_the_starting_model_and_watching_changes_no_weight(tmp_path, na
     assert (start["step"], start["kl"], last["step"], len(set(start["prompts"]))) == (0, 0, 6, 5)
 
 
-@pytest.mark.parametrize("name", ["bare", "lora", "moving", "moving lora", "pissa"])
+@pytest.mark.parametrize("name", ["full", "lora", "moving", "moving lora", "pissa"])
 def test_a_resumed_run_goes_on_with_the_same_checks(tmp_path, name):
     def train(resume):
         callback = HealthCallback(2, max_kl=1e-4, **SMALL)
@@ -128,7 +128,7 @@ def test_a_collapse_is_named_once_with_its_samples(tmp_path, token, expected):
     assert set(checks(tmp_path)[-1]["samples"]) == {" ".join("a" * 24) if token == A else ""}
 
 
-@pytest.mark.parametrize("name", ["bare", "moving"])
+@pytest.mark.parametrize("name", ["full", "moving"])
 def test_stop_saves_a_checkpoint_that_resumes(tmp_path, name):
     (unbroken := build(tmp_path / "unbroken", name)).train()
     trainer = build(tmp_path, name, HealthCallback(2, max_kl=1e-4, stop=True, **SMALL))

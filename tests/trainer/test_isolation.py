@@ -34,12 +34,11 @@ def moving():
 
 
 @pytest.mark.parametrize("ours", [False, True])
-@pytest.mark.parametrize("attached", [False, True])
-def test_a_stopped_lora_run_leaves_no_stale_reference(tmp_path, attached, ours):
+def test_a_stopped_lora_run_leaves_no_stale_reference(tmp_path, ours):
     model = tiny.model()
     stopped = tiny.trainer(tmp_path, moving(), stop_at(3), policy=model, peft=tiny.lora())
     with pytest.raises(KeyboardInterrupt):
-        (attach(stopped) if attached else stopped).train()
+        stopped.train()
     trainer = tiny.trainer(tmp_path, *[moving()] * ours, policy=model, peft=tiny.lora(), max_steps=1)
     trainer.train()
     assert tiny.logged(trainer) == pytest.approx([math.log(2)], abs=1e-5)

@@ -12,7 +12,6 @@ from curri_plugins import (
     CurriWarning,
     OnlineSamplingCallback,
     ReferenceUpdateCallback,
-    attach,
     online_dataset,
 )
 from curri_plugins.rollouts.groups import Response, label
@@ -24,10 +23,9 @@ def online(sampler="mix_p", judge=tiny.likes_a, **options):
     return OnlineSamplingCallback(sampler, judge, **{"max_new_tokens": 6} | options)
 
 
-def build(folder, *callbacks, prompts=8, bare=False, **args):
+def build(folder, *callbacks, prompts=8, **args):
     data = online_dataset(tiny.prompts(prompts) if isinstance(prompts, int) else prompts)
-    trainer = tiny.trainer(folder, *callbacks, data=data, **args)
-    return trainer if bare else attach(trainer)
+    return tiny.trainer(folder, *callbacks, data=data, **args)
 
 
 def sequences(pair):
@@ -75,9 +73,7 @@ def test_each_round_trains_on_the_very_tokens_that_were_sampled(tmp_path, worker
 @pytest.mark.parametrize("peft", [False, True])
 def test_responses_come_from_their_sources(tmp_path, sampler, sources, peft):
     callback = online(sampler, top_k=1, labels="hard")
-    trainer = build(
-        tmp_path, callback, peft=tiny.lora() if peft else None, bare=peft, num_train_epochs=2, warmup_steps=1
-    )
+    trainer = build(tmp_path, callback, peft=tiny.lora() if peft else None, num_train_epochs=2, warmup_steps=1)
     checked = []
 
     def greedy(prompt, a, b):
@@ -322,11 +318,10 @@ def test_long_prompts_are_reported_and_nothing_overflows(tmp_path):
     assert set(watch.rows) == {0, 1, 2, 3, 5}
 
 
-@pytest.mark.parametrize("bare", [False, True])
-def test_evaluation_on_prompts_is_finite_and_leaves_training_alone(tmp_path, bare):
+def test_evaluation_on_prompts_is_finite_and_leaves_training_alone(tmp_path):
     def run(**args):
         callbacks = online(labels="sampled"), ReferenceUpdateCallback("interval", every=3)
-        trainer = build(tmp_path, *callbacks, bare=bare, peft=tiny.lora(), num_train_epochs=2, **args)
+        trainer = build(tmp_path, *callbacks, peft=tiny.lora(), num_train_epochs=2, **args)
         trainer.train()
         return trainer
 

@@ -45,12 +45,12 @@ def assert_resumes(folder, steps, **options):
 
 
 @pytest.mark.parametrize(
-    ("online", "lora", "bare"),
+    ("online", "lora", "plain"),
     [(False, False, True), (False, True, False), (True, False, False), (True, True, True), ("step", False, False)],
 )
-def test_resuming_is_exact(tmp_path, online, lora, bare):
+def test_resuming_is_exact(tmp_path, online, lora, plain):
     # In the first epoch, at its end with a move deferred, and in the second.
-    unbroken = assert_resumes(tmp_path, [2, 3, 5], online=online, lora=lora, bare=bare, rows=11)
+    unbroken = assert_resumes(tmp_path, [2, 3, 5], online=online, lora=lora, plain=plain, rows=11)
     assert tiny.logged(unbroken, "curri/reference_updates")[1] > 0
 
 
@@ -106,7 +106,7 @@ def test_every_registered_plugin_resumes(tmp_path, request, stand_in, kind, name
     options["reward_server"] = {"base_url": stand_in.url, "input_format": "text"}
     plugins = {"prompt_scorer": "length", "reference_policy": {"name": "interval", "every": 3}}
     plugins |= {"pair_sampler": {"name": "hybrid", "anchor": "initial"}, kind: {"name": name, **options.get(name, {})}}
-    sizes = {"rows": 4, "gradient_accumulation_steps": 1, "save_steps": 3, "bare": kind not in ("pair_picker", "loss")}
+    sizes = {"rows": 4, "gradient_accumulation_steps": 1, "save_steps": 3, "plain": kind not in ("pair_picker", "loss")}
     unbroken = assert_resumes(
         tmp_path, [3], plugins=plugins, online=kind in ("pair_sampler", "judge", "generator"), **sizes
     )
@@ -194,9 +194,8 @@ def test_the_reference_comes_back_and_an_unchanged_one_is_linked(tmp_path):
     assert [inodes.index(inode) + 1 for inode in inodes] == [1, 1, 3, 3, 3, 6]
 
 
-@pytest.mark.parametrize("bare", [False, True])
-def test_our_state_is_there_before_the_upload_and_survives_rotation(tmp_path, bare):
-    trainer, uploaded = scenarios.build(tmp_path, online=True, bare=bare, save_total_limit=1, max_steps=3, **SAVES), []
+def test_our_state_is_there_before_the_upload_and_survives_rotation(tmp_path):
+    trainer, uploaded = scenarios.build(tmp_path, online=True, save_total_limit=1, max_steps=3, **SAVES), []
     trainer.args.push_to_hub = True
     trainer._push_from_checkpoint = lambda folder: uploaded.append(
         {path.name for path in Path(folder, "curri").iterdir()}
@@ -218,7 +217,7 @@ def test_the_trainers_own_callback_restoring_leaves_ours_alone(tmp_path):
             "given": {"eval_dataset": tiny.pairs(4)},
         }
         trainer = scenarios.build(
-            tmp_path, lora=True, bare=True, restore_callback_states_from_checkpoint=True, **evaluation, **args
+            tmp_path, lora=True, plain=True, restore_callback_states_from_checkpoint=True, **evaluation, **args
         )
         trainer.add_callback(EarlyStoppingCallback(99))
         trainer.train(resume)
@@ -288,9 +287,8 @@ def test_other_data_or_settings_are_refused(saved_run, tmp_path, changes, messag
         resumable(saved_run, tmp_path, **changes).train(resume_from_checkpoint=True)
 
 
-@pytest.mark.parametrize("bare", [False, True])
-def test_a_newer_format_is_refused(saved_run, tmp_path, bare):
-    trainer = resumable(saved_run, tmp_path, bare=bare)
+def test_a_newer_format_is_refused(saved_run, tmp_path):
+    trainer = resumable(saved_run, tmp_path)
     make_newer(tmp_path / "checkpoint-3")
     with pytest.raises(CurriError, match="format version 99"):
         trainer.train(resume_from_checkpoint=True)
@@ -357,10 +355,12 @@ def own_signal_handler():
 
 
 @pytest.mark.usefixtures("own_signal_handler")
-@pytest.mark.parametrize(("online", "bare"), [("step", False), (True, True)])
-def test_sigterm_saves_our_state(tmp_path, online, bare):
+@pytest.mark.parametrize(("online", "plain"), [("step", False), (True, True)])
+def test_sigterm_saves_our_state(tmp_path, online, plain):
     def build(name, **args):
-        return scenarios.build(tmp_path / name, online=online, bare=bare, rows=8, plugins={"judge": Counting()}, **args)
+        return scenarios.build(
+            tmp_path / name, online=online, plain=plain, rows=8, plugins={"judge": Counting()}, **args
+        )
 
     (unbroken := build("unbroken")).train()
     # The trainer then saves before the optimizer step, before we hear of the step's end, or as a step begins.
@@ -400,15 +400,14 @@ def test_sigterm_in_the_middle_of_sampling(tmp_path, monkeypatch):
     assert tiny.same(tiny.weights(resumed.model), tiny.weights(unbroken.model))
 
 
-@pytest.mark.parametrize("bare", [False, True])
 @pytest.mark.parametrize("stop", [2, 3])
-def test_the_same_trainer_resumes_after_an_error(tmp_path, bare, stop):
+def test_the_same_trainer_resumes_after_an_error(tmp_path, stop):
     def fail_once(module, args):
         if module.training and trainer.state.global_step == stop:
             hook.remove()
             raise KeyboardInterrupt
 
-    options = {"online": True, "bare": bare, "rows": 8, "plugins": {"prompt_scorer": "length"}}
+    options = {"online": True, "rows": 8, "plugins": {"prompt_scorer": "length"}}
     (unbroken := scenarios.build(tmp_path / "unbroken", **options)).train()
     trainer = scenarios.build(tmp_path, save_strategy="epoch", **options)
     hook = trainer.model.register_forward_pre_hook(fail_once)

@@ -28,7 +28,7 @@ from curri_plugins import (
     load_preferences,
     online_dataset,
 )
-from curri_plugins.trainer.session import check_launch
+from curri_plugins.trainer.assembly import check_launch
 from curri_plugins.weights.quantized import keep_trainable
 from tests import scenarios, tiny
 from tests.tiny import Watch
@@ -101,16 +101,15 @@ def test_auto_find_batch_size_plans_again(tmp_path):
 
 def test_torch_compile(tmp_path):
     compiled = {"torch_compile": True, "torch_compile_backend": "eager", "pad_to_multiple_of": 16}
-    runs = [scenarios.build(tmp_path, online=True, bare=True, rows=4, **args) for args in ({}, compiled)]
+    runs = [scenarios.build(tmp_path, online=True, plain=True, rows=4, **args) for args in ({}, compiled)]
     for trainer in runs:
         trainer.train()
     assert tiny.logged(runs[1]) == pytest.approx(tiny.logged(runs[0]), abs=1e-4)
     assert tiny.logged(runs[1], "curri/reference_updates")[-1] > 0
 
 
-@pytest.mark.parametrize("bare", [False, True])
-def test_a_second_train_traverses_the_grid_again(tmp_path, bare):
-    trainer = scenarios.build(tmp_path, lora=True, bare=bare, plugins={"prompt_scorer": "length"})
+def test_a_second_train_traverses_the_grid_again(tmp_path):
+    trainer = scenarios.build(tmp_path, lora=True, plugins={"prompt_scorer": "length"})
     watch = Watch(trainer)
     trainer.train()
     first, watch.batches = watch.batches, []
@@ -138,7 +137,7 @@ def test_tool_calls_and_several_turns(tmp_path):
 
 
 def test_metrics_reach_tensorboard(tmp_path):
-    scenarios.build(tmp_path, online=True, lora=True, bare=True, rows=4, report_to=["tensorboard"]).train()
+    scenarios.build(tmp_path, online=True, lora=True, plain=True, rows=4, report_to=["tensorboard"]).train()
     scalars = EventAccumulator(str(next(tmp_path.rglob("events.out.*")))).Reload()
     names = ("stage", "kl", "kl_to_start", "reference_updates", "reward", "mixed_share", "truncated_share")
     assert {f"train/curri/{name}" for name in names} <= set(scalars.Tags()["scalars"])
@@ -221,18 +220,14 @@ def test_other_trainers_get_one_axis_or_a_refusal(tmp_path):
             other_trainer(name, tmp_path, callback).train()
 
 
-@pytest.mark.parametrize("bare", [False, True])
-def test_a_users_collator_sees_only_its_usual_columns(tmp_path, bare):
+def test_a_users_collator_sees_only_its_usual_columns(tmp_path):
     columns = set()
 
     def collate(rows):
         columns.update(*rows)
         return DataCollatorForPreference(tiny.PAD)(rows)
 
-    runs = [
-        scenarios.build(tmp_path, online=True, bare=bare, rows=8, given=given)
-        for given in ({"data_collator": collate}, None)
-    ]
+    runs = [scenarios.build(tmp_path, online=True, rows=8, given=given) for given in ({"data_collator": collate}, None)]
     for trainer in runs:
         trainer.train()
     assert columns == {"prompt_ids", "chosen_ids", "rejected_ids"}

@@ -104,7 +104,12 @@ def test_a_subclass_that_doubles_the_loss_doubles_the_soft_one(tmp_path, kind, p
 
 
 @pytest.mark.parametrize(
-    "kind", [OwnLoss, pasted("chosen_scores - rejected_scores", "chosen_scores - rejected_scores - 5")]
+    "kind",
+    [
+        OwnLoss,
+        pasted("chosen_scores - rejected_scores", "chosen_scores - rejected_scores - 5"),
+        pasted("return_outputs else loss", "return_outputs else (1 + loss) ** 2"),
+    ],
 )
 def test_a_subclass_with_another_loss_is_refused(tmp_path, kind):
     with pytest.raises(CurriError, match="labels='sampled'"):

@@ -12,6 +12,7 @@ from transformers import AutoModelForSequenceClassification
 from curri_plugins import ranks
 from curri_plugins.attention.positions import rope_switch, split_at
 from curri_plugins.builtin.judges.reward_inputs import CHOICE, FORMATS, Encoding, RewardInputs, is_from_reward_trainer
+from curri_plugins.conventions import Conventions
 from curri_plugins.errors import CurriError, check_choice, check_count, suggest, warn
 from curri_plugins.generation.loading import OffloadedModel
 from curri_plugins.text import Text
@@ -67,6 +68,9 @@ class RewardModel:
     def cache_key(self) -> Any:
         formats = [self._inputs.likely_format(prompt) for prompt in ("a", [{"role": "user", "content": "a"}])]
         return [self._fingerprint, self._codec.fingerprint(False), self._max_length, self._label, formats]
+
+    def follow_conventions(self, conventions: Conventions) -> None:
+        self._inputs.refuses_to_guess &= conventions.fits_reward_inputs
 
     def __enter__(self) -> Self:
         self._loaded.load()

@@ -11,6 +11,7 @@ from typing import Any, Self
 from curri_plugins import event_loop, markup, ranks
 from curri_plugins.builtin.judges.reward_inputs import RewardInputs, is_from_reward_trainer
 from curri_plugins.builtin.judges.verdicts import Keep, Verdict, Verdicts
+from curri_plugins.conventions import Conventions
 from curri_plugins.errors import CurriError, check_choice
 from curri_plugins.generation.codec import Codec
 from curri_plugins.generation.loading import open_codec
@@ -45,10 +46,13 @@ class RewardServer:
                 f"{self._path} gives 1 for any text: it takes a softmax over one class, and ignores use_activation. "
                 "Use a vLLM that knows that field."
             )
-        self._has_shown_input = False
+        self._has_shown_input, self._fits_inputs = False, True
 
     def cache_key(self) -> Any:
         return self._verdicts.identity and [self._verdicts.identity, self._format]
+
+    def follow_conventions(self, conventions: Conventions) -> None:
+        self._fits_inputs = conventions.fits_reward_inputs
 
     def __enter__(self) -> Self:
         return self
@@ -66,8 +70,10 @@ class RewardServer:
 
     def _question(self, prompt: Text, response: str) -> dict[str, Any]:
         kind = self._format
-        if kind == "auto":
-            kind = self._inputs.format_for(prompt) if isinstance(prompt, str) else "chat"
+        if kind == "auto" and isinstance(prompt, str):
+            kind = self._inputs.format_for(prompt) if self._fits_inputs else "text"
+        elif kind == "auto":
+            kind = "chat"
         if kind == "chat":
             answer = response.strip() if isinstance(prompt, str) else response
             return {"messages": [*as_messages(prompt, "user"), *as_messages(answer, "assistant")]}

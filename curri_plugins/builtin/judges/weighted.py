@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any, Self
 
+from curri_plugins.conventions import Conventions
 from curri_plugins.errors import CurriError, check_choice, check_number
 from curri_plugins.plugins import calls
 from curri_plugins.plugins.judge_argument import resolve_judge
@@ -36,6 +37,10 @@ class Weighted:
     def cache_key(self) -> Any:
         keys = [judge.cache_key() for judge in self.judges]
         return None if None in keys else [keys, self._weights, self._skips]
+
+    def follow_conventions(self, conventions: Conventions) -> None:
+        for follow in filter(None, (judge.trait("follow_conventions") for judge in self.judges)):
+            follow(conventions)
 
     def __enter__(self) -> Self:
         with ExitStack() as stack:

@@ -39,7 +39,7 @@ class Pairs:
                 context.drop("pairs without both responses")
                 continue
             if _are_several(chosen) or _are_several(rejected):
-                yield ranking(record, [*_scored(record, chosen, "chosen"), *_scored(record, rejected, "rejected")])
+                yield ranking(record, _ranked(record, chosen, rejected))
                 continue
             texts = split_prompt(record, as_text(chosen, "chosen"), as_text(rejected, "rejected"))
             yield Pair(*texts, score_of(record, "chosen"), score_of(record, "rejected"), record)
@@ -88,15 +88,26 @@ def _are_several(value: Any) -> bool:
     return isinstance(value, list) and all(isinstance(item, str | list) for item in value)
 
 
-def _scored(record: Row, value: Any, side: str) -> list[tuple[Text, float]]:
-    """Without scores of their own, the chosen responses get 1 and the rejected ones 0."""
-    texts = [as_text(text, side) for text in (value if _are_several(value) else [value])]
+def _ranked(record: Row, chosen: Any, rejected: Any) -> list[tuple[Text, float]]:
+    """The label wins: the chosen responses get the highest scores. Unless both sides have scores, those are 1 and 0."""
+    sides = {"chosen": chosen, "rejected": rejected}
+    texts = [[as_text(t, side) for t in (value if _are_several(value) else [value])] for side, value in sides.items()]
+    given = [_scores(record, side, len(some)) for side, some in zip(sides, texts, strict=True)]
+    if not all(given):
+        given = [[1.0] * len(texts[0]), [0.0] * len(texts[1])]
+    keys = [(side, -score) for side, some in enumerate(given) for score in some]
+    best_first = sorted(range(len(keys)), key=keys.__getitem__)
+    scores = dict(zip(best_first, sorted(given[0] + given[1], reverse=True), strict=True))
+    return [(text, scores[index]) for index, text in enumerate(texts[0] + texts[1])]
+
+
+def _scores(record: Row, side: str, count: int) -> list[float]:
     given = record.get(names.first_filled(record, (*_SCORES[side], f"{side}_scores", f"scores_{side}")))
-    listed = given if isinstance(given, list) else [float(side == "chosen") if given is None else given] * len(texts)
+    listed = given if isinstance(given, list) else [given] * count
     scores = [score for each in listed if (score := as_score(each, f"score_{side}")) is not None]
-    if len(scores) != len(texts):
-        raise CurriError(f"score_{side} must hold one number for each of the {len(texts)} {side} responses.")
-    return list(zip(texts, scores, strict=True))
+    if len(scores) not in (0, count):
+        raise CurriError(f"score_{side} must hold one number for each of the {count} {side} responses.")
+    return scores
 
 
 def _responses(record: Row) -> tuple[Any, Any]:

@@ -12,7 +12,7 @@ from curri_plugins.builtin.readers.pairs import split_prompt
 from curri_plugins.builtin.readers.scored import listed_responses, ranking, text_of
 from curri_plugins.data import literals, names
 from curri_plugins.data.messages import as_text, as_turns
-from curri_plugins.data.scores import as_score, score_of
+from curri_plugins.data.scores import as_score
 from curri_plugins.errors import CurriError
 from curri_plugins.plugins.protocols import Pair, Ranking, ReadingContext
 from curri_plugins.text import Row, Text
@@ -63,7 +63,7 @@ class Winner:
             return bool(has_verdict or _score_keys(record, layout) or self._voters_in(record))
         if not isinstance(record.get(names.first_filled(record, names.RESPONSES)), list):
             return False
-        is_scored = any(score_of(item) is not None for item in listed_responses(record))
+        is_scored = any(names.first_filled(item, (*names.SCORE, "rank")) for item in listed_responses(record))
         return not is_scored and names.column(record, names.WINNER) is not None
 
     def __call__(self, records: Iterable[Row], context: ReadingContext) -> Iterator[Pair | Ranking]:
@@ -92,9 +92,11 @@ class Winner:
         reader.finish()
 
     def _voters_in(self, record: Row) -> Sequence[str]:
-        """Those that were named or else, in a row with no winner, those that look like it."""
+        """Those that were named or else, in a row with no winner and no scores, those that look like it."""
         if not self._voters:
-            return () if names.column(record, names.WINNER) else _voter_columns(tuple(record))
+            layout = _layout(tuple(record))
+            is_decided = names.column(record, names.WINNER) or (layout and _score_keys(record, layout))
+            return () if is_decided else _voter_columns(tuple(record))
         if absent := [name for name in self._voters if not names.column(record, (name,))]:
             raise CurriError(f"voters names {absent[0]!r}, which is not among the columns {list(record)}.")
         return names.columns(record, self._voters)

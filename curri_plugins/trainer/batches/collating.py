@@ -2,9 +2,9 @@
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 from torch import Tensor
 
@@ -45,6 +45,13 @@ class Targets:
     is_paired: bool
     """Whether the batch is laid out as TRL's are: all the chosen sequences, then all the rejected ones."""
 
+    @classmethod
+    def of_hard_pairs(cls, batch: Mapping[str, Tensor]) -> Self:
+        """For a batch that TRL has laid out."""
+        count = len(batch["input_ids"]) // 2
+        pairs = [Target([n, n + count], [math.inf, 0.0], [(n, n + count)]) for n in range(count)]
+        return cls(pairs, *_lengths(batch), is_paired=True)
+
 
 @dataclass(frozen=True)
 class GroupCollator:
@@ -66,8 +73,7 @@ class GroupCollator:
             batch = {name: _first_half(value, len(rows)) for name, value in self.collate(rows).items()}
             starts = itertools.accumulate((len(group.responses) for group in groups), initial=0)
             targets = [self._of_group(group, start) for group, start in zip(groups, starts, strict=False)]
-        lengths = batch["attention_mask"].sum(1).tolist(), batch["completion_mask"][:, 1:].sum(1).tolist()
-        return {**batch, TARGETS: Targets(targets, *lengths, is_paired)}
+        return {**batch, TARGETS: Targets(targets, *_lengths(batch), is_paired)}
 
     def _of_group(self, group: Group, start: int) -> Target:
         rewards = dict(enumerate(group.rewards, start))
@@ -90,6 +96,10 @@ def _of_pair(pair: Group, chosen: int, rejected: int) -> Target:
     assert pair.label is not None
     lead = math.log(pair.label / (1 - pair.label)) if 0 < pair.label < 1 else math.copysign(math.inf, pair.label - 0.5)
     return Target([chosen, rejected], [lead, 0.0], [(chosen, rejected)], pair.weight)
+
+
+def _lengths(batch: Mapping[str, Tensor]) -> tuple[list[int], list[int]]:
+    return batch["attention_mask"].sum(1).tolist(), batch["completion_mask"][:, 1:].sum(1).tolist()
 
 
 def _first_half(value: Any, pairs: int) -> Any:

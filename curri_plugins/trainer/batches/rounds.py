@@ -11,7 +11,6 @@ from tqdm.auto import tqdm
 
 from curri_plugins import files, ranks
 from curri_plugins.curriculum.grid import Rows
-from curri_plugins.curriculum.schedule import Stage
 from curri_plugins.errors import CurriError
 from curri_plugins.plugins.resolve import Plugin
 from curri_plugins.rollouts.groups import SIDES, Group, JudgedGroups
@@ -25,6 +24,7 @@ from curri_plugins.trainer.batches.sampled import SampledSource
 from curri_plugins.trainer.batches.source import AroundSampling, Preempted
 from curri_plugins.trainer.config import RunConfig
 from curri_plugins.trainer.curriculum import Curriculum
+from curri_plugins.trainer.selection import Selection
 from curri_plugins.trainer.setup import Setup
 from curri_plugins.weights.fingerprint import checksum, fingerprint
 
@@ -36,15 +36,21 @@ class RoundSource(SampledSource):
     has_rounds = True
 
     def __init__(
-        self, config: RunConfig, setup: Setup, curriculum: Curriculum | None, around_sampling: AroundSampling
+        self,
+        config: RunConfig,
+        setup: Setup,
+        selection: Selection,
+        curriculum: Curriculum | None,
+        around_sampling: AroundSampling,
     ) -> None:
-        super().__init__(config, setup, curriculum, around_sampling)
+        super().__init__(config, setup, selection, curriculum, around_sampling)
         self._epochs = int(config.resample_every)
         self._judge_key = ranks.on_main(config.online.judge.cache_key) if config.online else None
         self._is_resumed = False
         self._number, self._steps = 0, range(0)
         self._groups: list[Group] = []
         """Those of the current round that can be trained on, with their replayed responses."""
+        self._rows = np.zeros(0, np.int64)
 
     def start(self, steps: range) -> None:
         super().start(steps)
@@ -60,11 +66,8 @@ class RoundSource(SampledSource):
                 if self.curriculum:
                     self.curriculum.forget_pairs()
                 self._schedule_round()
-        self._feed.serve(JudgedGroups(self._groups), self.setup.order_seed, self._number)
-        self._order_epoch(step, numbers_visits=True)
-
-    def dataset_rows(self, stage: Stage) -> Rows:
-        return np.array([self._groups[index].row for index in stage.rows])
+        self._examples = self._feed.examples(JudgedGroups(self._groups), self.setup.order_seed, self._number)
+        self._serve_epoch(step)
 
     def ends_round(self, step: int) -> bool:
         return step + 1 == self._steps.stop
@@ -92,6 +95,9 @@ class RoundSource(SampledSource):
         if self.setup.log.writes:
             files.link(folder / _ROUND_FILE, RoundFile(self._folder, number).path)
 
+    def _indices(self, step: int, rows: Rows) -> Rows:
+        return super()._indices(step, np.searchsorted(self._rows, rows))
+
     def _steps_from(self, step: int) -> range:
         """What is left, from `step` on, of the round that holds it."""
         timeline = self.setup.timeline
@@ -114,6 +120,7 @@ class RoundSource(SampledSource):
         self._number, self._steps = number, steps
         scored = (self._replay.joined(group) for group in groups if group.is_scored)
         self._groups = sorted(scored, key=lambda group: group.row)
+        self._rows = np.array([group.row for group in self._groups])
 
     def _collect(self, number: int, prompts: Prompts) -> list[Group]:
         setup, settings = self.setup, self._settings
@@ -168,9 +175,12 @@ class RoundSource(SampledSource):
         counts = {"ties": "ties", "identical": "of identical responses", "empty_responses": "empty responses"}
         counts["replayed"] = "responses from earlier rounds"
         others = "".join(f", {summary[name]:,} {what}" for name, what in counts.items() if summary.get(name))
+        mixing = f" {summary['mixed_share']:.0%} were drawn from a mix of the policy and the reference."
+        if not summary["mixed_share"]:
+            mixing = " Mix-P was on-policy in this round: the policy still equals the reference."
         ranks.notify(
-            f"Round {number}: {len(groups):,} {self._things}, mean reward {summary['reward']:.3f}, "
-            f"{summary['mixed_share']:.0%} from two differing models{others}."
+            f"Round {number}: {len(groups):,} {self._things}, mean reward {summary['reward']:.3f}{others}."
+            + (mixing if self._settings.sampler.trait("mixes") else "")
         )
         if unscored := summary["unscored"]:
             ranks.warn(f"Round {number}: {unscored:,} unscored {self._things} were left out; others fill their places.")
@@ -185,11 +195,9 @@ class RoundSource(SampledSource):
     def _schedule_round(self) -> None:
         if self.curriculum:
             self.curriculum.score_pairs(self._as_dataset(self.curriculum.pair_columns))
-            rows = np.array([group.row for group in self._groups])
-            self.schedule = self.curriculum.schedule(self._steps, rows, self._number)
+            self.curriculum.traverse(self._steps, self._rows, self._number)
         else:
-            seed = derive_seed(self.setup.order_seed, self._number)
-            self.schedule = self._shuffle(len(self._groups), self._steps, seed)
+            self.selection.shuffle(self._rows, self._steps, derive_seed(self.setup.order_seed, self._number))
 
     def _as_dataset(self, wanted: Sequence[str] | None) -> Dataset:
         """The round as pair scorers see it, in the `wanted` columns or in all. A group's pair is its extremes."""

@@ -4,10 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from curri_plugins import files, ranks
-from curri_plugins.curriculum.schedule import Schedule, build_schedule
 from curri_plugins.errors import HealthWarning
 from curri_plugins.health.checks import UNCHANGED
 from curri_plugins.rollouts import stored
@@ -20,6 +17,7 @@ from curri_plugins.trainer.batches.loader import Feed
 from curri_plugins.trainer.batches.source import AroundSampling, GroupSource
 from curri_plugins.trainer.config import RunConfig
 from curri_plugins.trainer.curriculum import Curriculum
+from curri_plugins.trainer.selection import Selection
 from curri_plugins.trainer.setup import Setup
 
 _REPLAY = "replay"
@@ -28,13 +26,20 @@ _LOGGED = ("reward", "mixed_share", "truncated_share", "effective_sample_size")
 
 
 class SampledSource(GroupSource):
+    _feed: Feed
+
     def __init__(
-        self, config: RunConfig, setup: Setup, curriculum: Curriculum | None, around_sampling: AroundSampling
+        self,
+        config: RunConfig,
+        setup: Setup,
+        selection: Selection,
+        curriculum: Curriculum | None,
+        around_sampling: AroundSampling,
     ) -> None:
-        super().__init__(setup, curriculum)
         assert config.sampling is not None
+        feed = Feed(setup.loader, config.groups, labels_pairs=config.sampling.changes_loss)
+        super().__init__(setup, selection, curriculum, feed)
         self._config, self._settings, self._around_sampling = config, config.sampling, around_sampling
-        self._feed = Feed(setup.loader, config.groups, labels_pairs=config.sampling.changes_loss)
         self._stored: stored.StoredGroups | None = None
         if config.online:
             self._prompts = config.online.find_prompts(setup.dataset, setup.models, setup.args.max_length)
@@ -99,10 +104,6 @@ class SampledSource(GroupSource):
         log.metrics.pop("effective_sample_size", None)
         log.metrics |= {name: summary[name] for name in _LOGGED if name in summary}
         return summary
-
-    def _shuffle(self, count: int, steps: range, seed: int) -> Schedule:
-        sizes = self.setup.timeline.step_sizes(steps)
-        return build_schedule({(1, 1): np.arange(count)}, sizes, seed=seed, first_step=steps.start)
 
     def _warn_if_cut_off(self, share: float) -> None:
         if share > _TOO_MANY_CUT_OFF and (online := self._config.online):

@@ -8,14 +8,14 @@ from typing import Any
 
 from curri_plugins import files, ranks
 from curri_plugins.curriculum.grid import Rows
-from curri_plugins.curriculum.schedule import Stage
 from curri_plugins.errors import CurriError
 from curri_plugins.rollouts.groups import Group, JudgedGroups
 from curri_plugins.rollouts.prompts import Prompt
 from curri_plugins.trainer.batches.sampled import SampledSource
-from curri_plugins.trainer.batches.source import AroundSampling
+from curri_plugins.trainer.batches.source import AroundSampling, Supplied
 from curri_plugins.trainer.config import RunConfig
 from curri_plugins.trainer.curriculum import Curriculum
+from curri_plugins.trainer.selection import Selection
 from curri_plugins.trainer.setup import Setup
 
 _ATTEMPTS = 3
@@ -26,9 +26,14 @@ class StepSource(SampledSource):
     """A step's new responses follow from its number, its prompts and the weights."""
 
     def __init__(
-        self, config: RunConfig, setup: Setup, curriculum: Curriculum | None, around_sampling: AroundSampling
+        self,
+        config: RunConfig,
+        setup: Setup,
+        selection: Selection,
+        curriculum: Curriculum | None,
+        around_sampling: AroundSampling,
     ) -> None:
-        super().__init__(config, setup, curriculum, around_sampling)
+        super().__init__(config, setup, selection, curriculum, around_sampling)
         self._path = self._folder / "steps.jsonl"
         self._totals = Counter[str]()
         self._sampled_step: int | None = None
@@ -40,27 +45,20 @@ class StepSource(SampledSource):
         if self._config.online:
             self._held.enter_context(self._config.online.judge.trait("in_steady_use", nullcontext)())
         if self.curriculum:
-            self.schedule = self.curriculum.schedule_run(steps, self._prompts.rows)
+            self.curriculum.traverse_run(steps, self._prompts.rows)
         else:
-            self.schedule = self._shuffle(len(self._prompts), steps, self.setup.order_seed)
+            self.selection.shuffle(self._prompts.rows, steps, self.setup.order_seed)
 
     def begin_epoch(self, step: int) -> None:
-        self._order_epoch(step, numbers_visits=False)
+        self._serve_epoch(step, can_read_ahead=False)
 
-    def batches(self, step: int, loaded: list[Any]) -> list[Any]:
-        assert self.schedule is not None
-        setup, indices = self.setup, self.schedule.rows_at(step, self.setup.timeline.multiple_of)
+    def supply(self, step: int, rows: Rows | None, loaded: list[Any]) -> Supplied:
+        assert rows is not None
         self._sampled_step = step
         with self._around_sampling():
-            groups = self._sample(step, [self._prompts[index] for index in indices])
-        examples = self._feed.examples(JudgedGroups(groups), setup.order_seed, step)
-        whole = setup.loader.total_batch_size
-        own = whole // ranks.count()
-        starts = range(ranks.index() * own, len(groups), whole)
-        return [self._feed.collate([examples[n] for n in range(len(groups))[start : start + own]]) for start in starts]
-
-    def dataset_rows(self, stage: Stage) -> Rows:
-        return self._prompts.rows[stage.rows]
+            groups = self._sample(step, [*map(self._prompts.load, rows.tolist())])
+        examples = self._feed.examples(JudgedGroups(groups), self.setup.order_seed, step)
+        return self._of_groups([examples[index] for index in range(len(groups))])
 
     def will_sample_again(self, step: int) -> bool:
         """After SIGTERM, a save can come between a step's sampling and its training."""
@@ -80,7 +78,10 @@ class StepSource(SampledSource):
     def close(self) -> None:
         super().close()
         if self._settings.sampler.trait("mixes") and self._totals["steps"] > 2 and not self._totals["mixed"]:
-            ranks.warn("No pair came from two differing models. If the reference moves at every step, move it less.")
+            ranks.warn(
+                "Mix-P was on-policy throughout: the policy equalled the reference. "
+                "If the reference moves at every step, move it less."
+            )
         if unscored := self._totals["unscored"]:
             ranks.warn(f"{unscored:,} unscored {self._things} were left out; others filled their places.")
 

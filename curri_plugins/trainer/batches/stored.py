@@ -13,6 +13,7 @@ from curri_plugins.trainer.batches.loader import Feed
 from curri_plugins.trainer.batches.source import GroupSource
 from curri_plugins.trainer.config import RunConfig
 from curri_plugins.trainer.curriculum import Curriculum
+from curri_plugins.trainer.selection import Selection
 from curri_plugins.trainer.setup import Setup
 
 
@@ -41,25 +42,30 @@ def group_rows(trainer: Any, dataset: Any, config: RunConfig) -> GroupedRows:
 
 class StoredSource(GroupSource):
     def __init__(
-        self, config: RunConfig, setup: Setup, curriculum: Curriculum | None, grouped: GroupedRows | None
+        self,
+        config: RunConfig,
+        setup: Setup,
+        selection: Selection,
+        curriculum: Curriculum | None,
+        grouped: GroupedRows | None,
     ) -> None:
-        super().__init__(setup, curriculum)
         self._groups = None if grouped is None else grouped.groups
         if labels := config.soft_labels:
             self._groups = stored.LabelledPairs(
                 setup.dataset, labels.column, setup.scale, config.conventions.label_wins
             )
-        self._feed = None if self._groups is None else Feed(setup.loader, config.groups, labels_pairs=True)
+        is_fed = self._groups is not None or curriculum is not None
+        super().__init__(setup, selection, curriculum, Feed(setup.loader, config.groups, True) if is_fed else None)
 
     def start(self, steps: range) -> None:
         if self._groups is not None:
             self.setup.scale.observe(self._groups.scores())
             self._fix_scale()
         if self.curriculum:
-            self.schedule = self.curriculum.schedule_run(steps)
+            self.curriculum.traverse_run(steps)
 
     def begin_epoch(self, step: int) -> None:
         if self._feed and self._groups is not None:
-            self._feed.serve(self._groups, self.setup.order_seed, step // self.setup.timeline.epoch_steps)
-        if self.schedule:
-            self._order_epoch(step, numbers_visits=self._feed is not None)
+            epoch = step // self.setup.timeline.epoch_steps
+            self._examples = self._feed.examples(self._groups, self.setup.order_seed, epoch)
+        self._serve_epoch(step)

@@ -6,14 +6,15 @@ from transformers import TrainerCallback
 from transformers.trainer_callback import ExportableState
 
 from curri_plugins.errors import CurriError
+from curri_plugins.trainer.adapters import is_known
+from curri_plugins.trainer.assembly import Participant
 from curri_plugins.trainer.attach import Attachment, find_trainer
 from curri_plugins.trainer.config import RunConfig
-from curri_plugins.trainer.session import Participant, Session
-from curri_plugins.weights import quantized
+from curri_plugins.trainer.pipeline import Pipeline
 
 
 class CurriCallback(Participant, TrainerCallback, ExportableState):
-    """The first of ours in the trainer's list passes the events to the session.
+    """The first of ours in the trainer's list passes the events to the pipeline.
 
     What it adds to `TrainerCallback` is not public.
     """
@@ -33,23 +34,19 @@ class CurriCallback(Participant, TrainerCallback, ExportableState):
             )
         config.labelled_by = type(self).__name__
 
-    def _check_is_dpo(self, args: Any) -> None:
-        if not any(kind.__name__.endswith("DPOConfig") for kind in type(args).__mro__):
-            raise CurriError(f"{type(self).__name__} needs a DPOTrainer, but the trainer has a {type(args).__name__}.")
-
     @property
     def _trainer(self) -> Any:
         return self.attachment and self.attachment.trainer
 
     @property
-    def _led(self) -> Session | None:
-        session = self.attachment and self.attachment.session
-        return session if session and session.callbacks[0] is self else None
+    def _led(self) -> Pipeline | None:
+        is_first = self.attachment and self.attachment.callbacks[:1] == [self]
+        return self.attachment.pipeline if self.attachment and is_first else None
 
     def on_init_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self.attachment = Attachment.of(find_trainer(self))
-        quantized.keep_trainable(kwargs["model"])  # Before TRL precomputes the reference.
-        self.prepare(args, kwargs["model"])
+        self.attachment = Attachment.of(trainer := find_trainer(self))
+        if is_known(trainer):  # Any other is refused when it is used.
+            self.attachment.prepare(self)
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self.attachment is None or self.attachment.trainer.state is not state:
@@ -58,11 +55,15 @@ class CurriCallback(Participant, TrainerCallback, ExportableState):
                 "curri_plugins.attach(trainer, callback), or pass it in callbacks=[...]."
             )
         if self.attachment.callbacks[0] is self:
-            self.attachment.begin(kwargs["train_dataloader"], kwargs["optimizer"])
+            self.attachment.begin(kwargs["train_dataloader"])
 
     def on_epoch_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self._led:
             self._led.begin_epoch(control)
+
+    def on_optimizer_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if self._led:
+            self._led.after_optimizer_step()
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self._led:
@@ -77,15 +78,15 @@ class CurriCallback(Participant, TrainerCallback, ExportableState):
             self._led.after_log(control)
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if self._led:
-            self._led.close()
+        if self.attachment and self._led:
+            self.attachment.end()
 
     def state(self) -> Any:
         """The trainer asks for this in the middle of every save, which is just when our files must be written."""
-        if self.attachment and (session := self.attachment.session) and session.is_open:
+        if self.attachment and (pipeline := self.attachment.pipeline) and pipeline.run.is_open:
             # The trainer rebuilds a callback once for each entry in its list here, which would lose the plugins.
             # It replaces a dict by what we return, so the list stays empty.
-            session.state.stateful_callbacks[type(self).__name__] = {}
+            self._trainer.state.stateful_callbacks[type(self).__name__] = {}
             if self._led:
-                session.save()
+                pipeline.run.save()
         return []

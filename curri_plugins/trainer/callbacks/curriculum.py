@@ -27,6 +27,8 @@ class CurriculumCallback(CurriCallback):
         cache_dir: Of the scores. By default `$CURRI_CACHE`, or `curri_plugins` in the Hugging Face cache.
     """
 
+    needs = "curriculum"
+
     def __init__(
         self,
         prompt_scorer: Spec = axes.PROMPT_SCORER,
@@ -39,10 +41,11 @@ class CurriculumCallback(CurriCallback):
         ties: str = axes.TIES,
         cache_dir: str | os.PathLike[str] | None = None,
         drop_hardest: float = 0.0,
+        selector: Spec = "auto",
     ) -> None:
         super().__init__()
         self._settings = CurriculumSettings.of(
-            prompt_scorer, pair_scorer, ordering, grid, pacing, smoothing, ties, cache_dir, drop_hardest
+            prompt_scorer, pair_scorer, ordering, grid, pacing, smoothing, ties, cache_dir, drop_hardest, selector
         )
 
     def configure(self, config: RunConfig) -> None:

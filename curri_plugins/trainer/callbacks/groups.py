@@ -58,7 +58,6 @@ class GroupCallback(CurriCallback):
         self.size, self._replay, self._replay_size, self._max_tokens = size, replay, replay_size, max_tokens
 
     def prepare(self, args: Any, model: Any, policy_is_untrained: bool = True) -> None:
-        self._check_is_dpo(args)
         check_takes_groups("GroupCallback", args, self._trainer)
 
     def configure(self, config: RunConfig) -> None:

@@ -22,6 +22,8 @@ class HealthCallback(CurriCallback):
         generator: `"local"` or `"vllm"`. By default vLLM if the run samples online with it.
     """
 
+    needs = "health"
+
     def __init__(
         self,
         every: float | None = None,
@@ -46,18 +48,13 @@ class HealthCallback(CurriCallback):
         self._settings = HealthSettings(every, max_kl, stop, num_prompts, max_new_tokens)
         self._generator = None if generator is None else resolve_follower(generator, "a health check")
 
-    def prepare(self, args: Any, model: Any, policy_is_untrained: bool = True) -> None:
-        super().prepare(args, model)
-        self._check_is_dpo(args)
-
     def configure(self, config: RunConfig) -> None:
         config.health, config.health_generator = self._settings, self._generator
 
     @property
     def monitor(self) -> Monitor:
         """That of the latest `train()`. Like `prepare`, it is not public."""
-        session = self.attachment and self.attachment.session
-        run = session.run if session else None
-        if run is None or run.monitor is None:
+        pipeline = self.attachment.pipeline if self.attachment else None
+        if pipeline is None or pipeline.run.monitor is None:
             raise AttributeError("No run has been watched yet.")
-        return run.monitor
+        return pipeline.run.monitor

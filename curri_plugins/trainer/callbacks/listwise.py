@@ -20,7 +20,6 @@ class ListwiseCallback(CurriCallback):
         self._settings = GroupSettings(loss, MOST_RESPONSES, is_listwise=True)
 
     def prepare(self, args: Any, model: Any, policy_is_untrained: bool = True) -> None:
-        self._check_is_dpo(args)
         check_takes_groups("ListwiseCallback", args, self._trainer)
 
     def configure(self, config: RunConfig) -> None:

@@ -3,6 +3,7 @@ from typing import Any
 from curri_plugins.errors import CurriError
 from curri_plugins.trainer import compat
 from curri_plugins.trainer.callbacks.base import CurriCallback
+from curri_plugins.trainer.config import RunConfig
 
 
 class PackingCallback(CurriCallback):
@@ -13,23 +14,15 @@ class PackingCallback(CurriCallback):
     the stock way: a model on which the two differ takes the stock path, with a warning.
     """
 
-    packs = True
-
     def __init__(self) -> None:
         super().__init__()
 
+    def configure(self, config: RunConfig) -> None:
+        config.packs = True
+
     def prepare(self, args: Any, model: Any, policy_is_untrained: bool = True) -> None:
-        self._check_is_dpo(args)
         if compat.uses_liger_loss(args):
             raise CurriError(
                 "In this release of TRL, use_liger_kernel=True also replaces the loss, which PackingCallback cannot "
                 "reach. Keep one, or upgrade TRL."
             )
-
-    def on_optimizer_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if self.attachment:
-            self.attachment.objective.cache.share("train")
-
-    def on_evaluate(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if self.attachment:
-            self.attachment.objective.cache.share("eval")

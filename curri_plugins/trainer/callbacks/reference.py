@@ -17,6 +17,8 @@ class ReferenceUpdateCallback(CurriCallback):
         **options: Of the policy, as in `ReferenceUpdateCallback(threshold=0.1)`.
     """
 
+    needs = "reference"
+
     def __init__(self, policy: Spec = "kl_adaptive", ref_model: Any = None, **options: Any) -> None:
         super().__init__(ref_model)
         self._policy = resolve("reference_policy", policy, **options)

@@ -36,7 +36,6 @@ class SamplingCallback(CurriCallback):
 
     def prepare(self, args: Any, model: Any, policy_is_untrained: bool = True) -> None:
         super().prepare(args, model)
-        self._check_is_dpo(args)
         finding.check_not_synced(type(self).__name__, args)
         finding.check_nothing_precomputed(type(self).__name__, args)
         if self._settings.labels == "soft":

@@ -24,7 +24,6 @@ class SoftLabelCallback(CurriCallback):
         self._settings = SoftLabelSettings(column, reward_scale or AUTO)
 
     def prepare(self, args: Any, model: Any, policy_is_untrained: bool = True) -> None:
-        self._check_is_dpo(args)
         terms.check_supported(args, "SoftLabelCallback", "remove the callback", plain=False)
 
     def configure(self, config: RunConfig) -> None:

@@ -52,3 +52,8 @@ def _from_logits(logits: Tensor, labels: Tensor, answered: Tensor) -> dict[str, 
         found["log_sum_sq_probs"] = (2 * logits).logsumexp(-1) - 2 * logits.logsumexp(-1)
     zeros = logits.new_zeros(answered.shape, dtype=torch.float32)
     return {name: zeros.masked_scatter(answered, values.float()) for name, values in found.items()}
+
+
+def token_outputs(outputs: Any) -> Tensor:
+    """What a loss reads of them."""
+    return outputs.logits if getattr(outputs, "log_probs", None) is None else outputs.log_probs

@@ -34,6 +34,7 @@ class PartLoss:
         scores = terms.divergence_scores(log_ratios, trainer.f_divergence_type, trainer.f_alpha_divergence_coef)
         self.implicit_rewards = trainer.beta * scores
         """(sequences,), of the whole batch."""
+        batch.implicit_rewards = self.implicit_rewards.detach()
         self._likelihoods = tokens.log_probs.sum(1)
         self._weights = log_probs.new_ones(len(self._targets.groups))
         if tokens.log_sum_sq_probs is not None:
@@ -42,11 +43,12 @@ class PartLoss:
     def preference(self, loss: Plugin, weighs: bool = True, reward_scale: float = 1.0) -> Tensor:
         """The mean of `loss` over the groups. A group's value counts in the part that holds its first response."""
         own, total = set(self._part.sequences), 0 * self._likelihoods.sum()  # It has a gradient, whatever `loss` does.
-        for target, weight in zip(self._targets.groups, self._weights, strict=True):
+        for number, (target, weight) in enumerate(zip(self._targets.groups, self._weights, strict=True)):
             if not own.isdisjoint(target.sequences):
                 implicit = self.implicit_rewards[list(target.sequences)]
                 rewards = [reward_scale * reward for reward in target.rewards] if target.has_scores else target.rewards
                 value = calls.group_loss(loss, implicit, implicit.new_tensor(rewards), target.has_scores)
+                self._part.batch.group_losses[number] = value.detach()
                 value = value * weight * (target.weight if weighs else 1)
                 total = total + (value if target.sequences[0] in own else value - value.detach())
         return total / len(self._targets.groups)

@@ -1,6 +1,7 @@
 """TRL's metrics, for a batch of groups. For pairs they are the same as its own."""
 
 import math
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -55,3 +56,11 @@ def _ratios(batch: Batch, measured: np.ndarray, beta: float) -> dict[str, tuple[
         "logps/rejected": per_group(log_probs[rejected]),
     }
     return ratios if targets.is_paired else ratios | {"curri/group_size": (len(lengths), len(targets.groups))}
+
+
+def of_each_group(batch: Batch) -> list[tuple[float, float | None]]:
+    """Its loss and its margin."""
+    assert batch.implicit_rewards is not None
+    implicit = batch.implicit_rewards.tolist()
+    margins = ([implicit[i] - implicit[j] for i, j in target.comparisons] for target in batch.targets.groups)
+    return [(batch.group_losses[number].item(), fmean(some) if some else None) for number, some in enumerate(margins)]

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -12,13 +12,14 @@ from torch import Tensor
 
 from curri_plugins import ranks
 from curri_plugins.errors import CurriError, warn
+from curri_plugins.generation.randomness import global_generators_seeded
 from curri_plugins.plugins.resolve import Plugin, resolve
 from curri_plugins.rollouts.scale import AUTO, RewardScale
 from curri_plugins.trainer import compat
 from curri_plugins.trainer.batches.collating import TARGETS, Targets
 from curri_plugins.trainer.config import GroupSettings
 from curri_plugins.trainer.objective import metrics, parts, subclasses
-from curri_plugins.trainer.objective.forward import run_policy
+from curri_plugins.trainer.objective.forward import run_policy, token_outputs
 from curri_plugins.trainer.objective.loss import PartLoss
 from curri_plugins.trainer.objective.packing import Packing
 from curri_plugins.trainer.objective.parts import Batch, Part
@@ -41,12 +42,16 @@ class Objective:
         self.groups: GroupSettings | None = None
         self.scale = RewardScale()
         self._pair_loss = resolve("loss", "all_pairs", reward_scale=1)
+        self._hard_pair_loss = resolve("loss", subclasses.hard_pair)
         self._part: Part | None = None
         """From `compute_loss` to `dpo_loss`, past whatever a subclass does between the two."""
         self._was_reached = False
+        self._loss_weights: Sequence[float] = trainer.loss_weights
         self._tokens_that_fit = math.inf
         self._accumulated: list[Any] = []
         """The batches of groups whose gradients the optimizer has yet to use."""
+        self.results: list[tuple[float, float | None]] | None = None
+        """While it is a list, it gets the loss and the margin of each row that is trained on."""
 
     def training_step(self, stock: Method, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         if not isinstance(targets := _targets(inputs), Targets) or targets.is_paired:
@@ -66,7 +71,7 @@ class Objective:
                 for current in repeated:
                     train(Batch.of(current, reports=False), False)
                 loss = train(batch := Batch.of(current := inputs, reports=False), syncs)
-                metrics.record(self._trainer, batch, self._loss_of(batch))  # Only now is it sure not to be repeated.
+                self._record(batch)  # Only now is it sure not to be repeated.
                 self._accumulated = [] if syncs else [*self._accumulated, inputs]
                 return loss
             except torch.OutOfMemoryError as error:
@@ -85,10 +90,10 @@ class Objective:
             raise subclasses.out_of_reach(type(self._trainer).__name__, "TRL's DPOTrainer")
         # `compute_metrics` may look at any logit, even one of the padding.
         with self._prepared(model, inputs, part, packs=not wants_outputs) as inputs:
+            theirs = functools.partial(stock, model, inputs, *args, **kwargs)
             if part is None:
-                return stock(model, inputs, *args, **kwargs)
-            with self._holding(part, model, inputs):
-                result = stock(model, inputs, *args, **kwargs)
+                return theirs() if self.results is None else self._measuring(theirs, model, inputs)
+            result = self._with_our_loss(theirs, part, model, inputs)
         # Terms other than ours, such as a subclass's, are then the mean over the parts.
         return result if part.batch.part_count == 1 else result / part.batch.part_count
 
@@ -104,6 +109,7 @@ class Objective:
 
     def _replaces_theirs(self, model: Any) -> bool:
         def ours(inputs: Any, targets: Targets) -> Tensor:
+            self._loss_weights = self._trainer.loss_weights
             return self._our_loss(Batch(inputs, targets, reports=False).whole(), model, inputs)
 
         return self._theirs.is_plain(model, ours)
@@ -115,17 +121,22 @@ class Objective:
         plugin = self._loss_of(batch)
         scale = self.scale.value if plugin.trait("reward_scale") == AUTO else 1.0
         batch.losses.append((preference := terms.preference(plugin, reward_scale=scale)).detach())
-        weighted = zip(trainer.loss_types, map(float, trainer.loss_weights), strict=True)
+        weighted = zip(trainer.loss_types, self._loss_weights, strict=True)
         loss = batch.part_count * sum(w * (terms.sft() if kind == "sft" else preference) for kind, w in weighted)
         if getattr(trainer, "aux_loss_enabled", False):
             batch.aux_losses.append(outputs.aux_loss.detach())
             loss = loss + trainer.router_aux_loss_coef * outputs.aux_loss
         if part.is_last and batch.reports:
-            metrics.record(trainer, batch, self._loss_of(batch))
+            self._record(batch)
         if return_outputs and compat.has_fused_head():  # Which has made no logits.
             with torch.no_grad():
                 outputs = model(**compat.model_arguments(inputs, fused=False))
         return (loss, outputs) if return_outputs else loss
+
+    def _record(self, batch: Batch) -> None:
+        metrics.record(self._trainer, batch, self._loss_of(batch))
+        if self.results is not None:
+            self.results += metrics.of_each_group(batch)
 
     def _loss_of(self, batch: Batch) -> Plugin:
         return self._pair_loss if batch.targets.is_paired or self.groups is None else self.groups.loss
@@ -151,37 +162,41 @@ class Objective:
                 stack.enter_context(packed(inputs))
             yield inputs
 
-    @contextmanager
-    def _holding(self, part: Part, model: Any, inputs: Any) -> Iterator[None]:
-        trainer, is_paired, weight = self._trainer, part.batch.targets.is_paired, None
-        self._part, self._was_reached = part, False
+    def _measuring(self, theirs: Callable[[], Any], model: Any, inputs: Any) -> Any:
+        """TRL's own loss. It has no value for each pair, so those are read off the same forward pass."""
+        assert self.results is not None
+        with _forward_outputs(model) as outputs:
+            result = theirs()
+        batch = Batch(inputs, Targets.of_hard_pairs(inputs))
+        with torch.no_grad(), global_generators_seeded(0):
+            terms = PartLoss(self._trainer, batch.whole(), inputs, outputs[-1], self._reference(inputs))
+            terms.preference(self._pair_loss)
+        self.results += metrics.of_each_group(batch)
+        return result
+
+    def _with_our_loss(self, theirs: Callable[[], Any], part: Part, model: Any, inputs: Any) -> Any:
+        """`theirs` is `compute_loss`, which comes back to `dpo_loss` unless a subclass has a loss of its own."""
+        trainer, is_paired = self._trainer, part.batch.targets.is_paired
+        may_be_their_own = is_paired and (self._theirs.is_extended or not self._replaces_theirs(model))
+        self._part, self._was_reached, self._loss_weights = part, False, trainer.loss_weights
         with ExitStack() as stack:
             stack.callback(setattr, self, "_part", None)
-            if is_paired and (self._theirs.is_extended or not self._replaces_theirs(model)):
-                weight = stack.enter_context(self._in_their_loss(part, model, inputs))
-            yield
-        if not (self._was_reached or (weight and weight.was_used)):
+            if may_be_their_own:
+                outputs = stack.enter_context(_forward_outputs(model))
+                weight = stack.enter_context(subclasses.without_sigmoid_term(trainer))
+            result = theirs()
+        if self._was_reached:
+            return result
+        if not (may_be_their_own and outputs):
             raise subclasses.out_of_reach(type(trainer).__name__, "labels='sampled'" if is_paired else "DPOTrainer")
-
-    @contextmanager
-    def _in_their_loss(self, part: Part, model: Any, inputs: Any) -> Iterator[subclasses.SigmoidWeight]:
-        trainer, outputs = self._trainer, list[Any]()
-
-        def our_terms() -> tuple[Tensor, Tensor]:
-            terms = PartLoss(trainer, part, inputs, outputs[-1], self._reference(inputs))
-            return terms.preference(resolve("loss", subclasses.hard_pair), weighs=False), terms.preference(
-                self._pair_loss
-            )
-
-        def keep(module: Any, args: Any, output: Any) -> None:
-            if torch.is_grad_enabled():
-                outputs.append(output)
-
-        weights = list(trainer.loss_weights)
-        index = trainer.loss_types.index("sigmoid")
-        weights[index] = weight = subclasses.SigmoidWeight(trainer, weights[index], our_terms)
-        with compat.replaced(trainer, loss_weights=weights), model.register_forward_hook(keep):
-            yield weight
+        terms = PartLoss(trainer, part, inputs, outputs[-1], self._reference(inputs))
+        hard, read = terms.preference(self._hard_pair_loss, weighs=False), token_outputs(outputs[-1])
+        ours = subclasses.factor_of_sigmoid_term(trainer, result, weight, hard, read) * terms.preference(
+            self._pair_loss
+        )
+        if self.results is not None:
+            self.results += metrics.of_each_group(part.batch)
+        return result + self._loss_weights[trainer.loss_types.index("sigmoid")] * ours
 
     def _measured_ahead(self, model: Any, batch: Batch) -> list[Part]:
         """The batch's parts. A group's loss needs all of its responses, so those in later parts get a first pass."""
@@ -221,6 +236,16 @@ class Objective:
             f"Out of memory at up to {tried:,} tokens a pass, so batches are now split at {tried // 2:,}. The "
             f"gradients stay the same. GroupCallback(max_tokens={tried // 2}) does that from the start."
         )
+
+
+@contextmanager
+def _forward_outputs(model: Any) -> Iterator[list[Any]]:
+    """Those of the passes that have gradients."""
+    outputs: list[Any] = []
+    with model.register_forward_hook(
+        lambda _, args, output: outputs.append(output) if torch.is_grad_enabled() else None
+    ):
+        yield outputs
 
 
 def _targets(inputs: Any) -> Targets | Part | None:

@@ -24,6 +24,10 @@ class Batch:
     """(sequences, `MEASURES`): the sums over each completion, filled in part by part, without gradients."""
     losses: list[Tensor] = field(default_factory=list)
     aux_losses: list[Tensor] = field(default_factory=list)
+    group_losses: dict[int, Tensor] = field(default_factory=dict)
+    """By the group's place in the batch."""
+    implicit_rewards: Tensor | None = None
+    """(sequences,), once the last part has been measured."""
 
     def __post_init__(self) -> None:
         self.measured = torch.zeros(len(self.targets.lengths), len(MEASURES))

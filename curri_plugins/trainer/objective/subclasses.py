@@ -1,34 +1,43 @@
 """Soft labels for a subclass that has its own version of TRL's loss, which we must not replace."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
 from curri_plugins.errors import CurriError
+from curri_plugins.trainer import compat
+
+_ROUNDING = 0.02
+"""TRL may round log-probabilities to 16 bits, where we do not."""
 
 
-class SigmoidWeight:
-    """Stands among the trainer's `loss_weights`. Multiplied by the hard-label term, it gives our term instead."""
+@contextmanager
+def without_sigmoid_term(trainer: Any) -> Iterator[Tensor]:
+    """Its entry in `loss_weights` is a tensor of 0 meanwhile, so the loss's gradient by that tensor is the term."""
+    weights = list(trainer.loss_weights)
+    weights[trainer.loss_types.index("sigmoid")] = weight = torch.zeros((), requires_grad=True)
+    with compat.replaced(trainer, loss_weights=weights):
+        yield weight
 
-    def __init__(self, trainer: Any, weight: float, our_terms: Callable[[], tuple[Tensor, Tensor]]) -> None:
-        """`our_terms()` gives the batch's loss with hard labels, and with its own."""
-        self._owner, self._weight, self._our_terms = type(trainer).__name__, weight, our_terms
-        self.was_used = False
 
-    def __mul__(self, theirs: Tensor) -> Tensor:
-        hard, ours = self._our_terms()
-        if not math.isclose(theirs.item(), hard.item(), rel_tol=0.02, abs_tol=0.002):
-            raise out_of_reach(self._owner, "labels='sampled'")
-        self.was_used = True
-        return self._weight * ours
+def factor_of_sigmoid_term(trainer: Any, loss: Tensor, weight: Tensor, expected: Tensor, outputs: Tensor) -> float:
+    """What `loss` multiplies the term by. Ours may take its place only if it is TRL's, which is `expected`.
 
-    __rmul__ = __mul__
-
-    def __float__(self) -> float:
-        return float(self._weight)
+    Its value gives the factor, and its gradient by the model's `outputs` must then agree.
+    """
+    (term,) = torch.autograd.grad(loss, weight, create_graph=True, allow_unused=True)
+    if term is not None and term.requires_grad and (factor := (term / expected).item()):
+        theirs, curvature = torch.autograd.grad(term, (outputs, weight), retain_graph=True, materialize_grads=True)
+        (ours,) = torch.autograd.grad(factor * expected, outputs, retain_graph=True)
+        difference = (theirs - ours)[ours != 0]  # TRL also sums the unlabelled positions, which hold 0.
+        if not curvature and difference.float().norm() <= _ROUNDING * ours.float().norm():
+            return 1.0 if math.isclose(factor, 1, rel_tol=_ROUNDING) else factor
+    raise out_of_reach(type(trainer).__name__, "labels='sampled'")
 
 
 def hard_pair(implicit_rewards: Tensor, rewards: Tensor) -> Tensor:

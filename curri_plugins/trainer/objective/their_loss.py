@@ -15,7 +15,7 @@ from torch import Tensor
 from curri_plugins import ranks
 from curri_plugins.generation.randomness import global_generators_seeded
 from curri_plugins.trainer import compat
-from curri_plugins.trainer.batches.collating import Target, Targets
+from curri_plugins.trainer.batches.collating import Targets
 
 Inputs = dict[str, Any]
 
@@ -69,8 +69,7 @@ class TheirLoss:
         trainer, inputs = self._trainer, _made_up_pairs(self._trainer.args.device)
         values = compat.reference_log_probs(trainer, inputs)
         inputs = _with_reference(inputs, values - values.new_tensor(_LEADS) / trainer.args.beta)
-        pairs = [Target([n, n + 2], [math.inf, 0.0], [(n, n + 2)]) for n in (0, 1)]
-        targets = Targets(pairs, _LENGTHS, [length - _PROMPT for length in _LENGTHS], is_paired=True)
+        targets = Targets.of_hard_pairs(inputs)
         theirs = getattr(compat.dpo_class(trainer), compat.LOSS_METHOD)
         with compat.replaced(trainer, precompute_ref_logps=True):
             return self._are_close(_seeded(theirs, trainer, model, inputs, False), _seeded(ours, inputs, targets))

@@ -13,15 +13,6 @@ from curri_plugins.trainer.compat import REFERENCE_COLUMNS, unwrap
 from curri_plugins.weights import adapters, sharding
 
 
-def find_model(trainer: Any, given: Sequence[Any]) -> Any:
-    """The trainer's reference model, or None. `given` are the callbacks' `ref_model` arguments."""
-    used = getattr(trainer, "ref_model", None)
-    model = None if used is None else unwrap(used)
-    if any(each is not None and unwrap(each) is not model for each in given):
-        raise CurriError("The ref_model that a callback was given is not the trainer's. Remove it from the callback.")
-    return model
-
-
 def unchanging(policy: Any, model: Any, args: Any) -> Network | None:
     """The reference, if there is one and TRL does not move it."""
     is_adapter = adapters.is_peft(policy) and not policy.active_peft_config.is_prompt_learning

@@ -1,14 +1,12 @@
 """The reference policy's part in a run: ask it after each step, and move the reference when it says so."""
 
 import functools
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from curri_plugins import files, ranks
-from curri_plugins.curriculum.grid import Rows
 from curri_plugins.curriculum.schedule import Stage, shuffled_passes
 from curri_plugins.errors import CurriError, HealthWarning, check_choice, check_count
 from curri_plugins.generation.kl import estimate_kl
@@ -41,14 +39,14 @@ class Updates:
         if why_idle and (warning := why_idle(self._setup.timeline.max_steps, has_stages)):
             ranks.warn(warning)
 
-    def after_step(self, step: int, stage: Stage, rows: Callable[[], Rows], ends_round: bool) -> float:
-        """Returns the weight of the move. `step` counts from 1. `rows()` gives the stage's rows in the dataset."""
+    def after_step(self, step: int, stage: Stage, ends_round: bool) -> float:
+        """Returns the weight of the move. `step` counts from 1."""
         setup = self._setup
 
         @functools.cache
         def estimate(batches: int, max_new_tokens: int, per: str, anchor: str) -> float:
             # Whole optimizer steps, so that the prompts do not depend on how a step is divided among processes.
-            drawn = shuffled_passes(rows(), batches * setup.timeline.step_rows, stream(setup.args.seed, "kl", step))
+            drawn = shuffled_passes(stage.rows, batches * setup.timeline.step_rows, stream(setup.args.seed, "kl", step))
             if setup.has_images:
                 with self._reference.at(anchor), global_generators_seeded(derive_seed(setup.args.seed, "kl", step)):
                     return kl_along_chosen(setup, np.sort(drawn), max_new_tokens, per)

@@ -66,7 +66,9 @@ def _upgraded(state: files.Record) -> files.Record:
     owners = [(settings.get("groups") or {}).get("loss"), *map(settings.get, ("labels", "online", "offline"))]
     scale = next((owner.get("reward_scale", 1.0) for owner in owners if owner), None)
     added = {"reward_scale": {"setting": scale, "prompts": 1, "variances": 1.0, "is_fixed": True}}
-    return {"first_format": 1, "run": None, "dates": {}} | state | added
+    return (
+        {"first_format": 1, "run": None, "dates": {}, "selection": {"selected": None, "unreported": []}} | state | added
+    )
 
 
 def check_same_settings(stored: files.Record, current: files.Record) -> None:

@@ -39,6 +39,9 @@ class Timeline:
         """The rows in each step, before any filling."""
         return np.minimum(self.step_rows, self.epoch_rows - np.array(steps) % self.epoch_steps * self.step_rows)
 
+    def filled_sizes(self, steps: range) -> Rows:
+        return -(-self.step_sizes(steps) // self.multiple_of) * self.multiple_of
+
     def span(self, step: int, epochs: int = 1) -> range:
         """The steps of the epoch, or of the run of so many epochs, that holds `step`. It may end past `max_steps`."""
         length = epochs * self.epoch_steps
