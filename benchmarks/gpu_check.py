@@ -21,11 +21,11 @@ from packaging.utils import canonicalize_name
 ROOT = Path(__file__).resolve().parents[1]
 SECONDS = 570
 TESTS = {
-    "engine-tests": ["tests/generation", "tests/trainer/test_packing.py", "tests/trainer/test_costs.py"],
+    "engine-tests": ["tests/models", "tests/training/test_packing.py", "tests/training/test_costs.py"],
     "trainer-tests": [
-        "tests/trainer",
-        "--ignore=tests/trainer/test_packing.py",
-        "--ignore=tests/trainer/test_costs.py",
+        "tests/training",
+        "--ignore=tests/training/test_packing.py",
+        "--ignore=tests/training/test_costs.py",
     ],
 }
 BENCHMARKS = {

@@ -22,8 +22,8 @@ from trl import DPOConfig, DPOTrainer
 
 import curri_plugins as curri
 from benchmarks.workload import timed
-from curri_plugins import files
-from curri_plugins.health.checks import DEGENERATE
+from curri_plugins.base import files
+from curri_plugins.training.health.checks import DEGENERATE
 
 READER = "openai-community/gpt2"
 PYTHIA, GPT2, SMOL = "EleutherAI/pythia-14m", "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"

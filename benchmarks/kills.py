@@ -22,10 +22,10 @@ from pathlib import Path
 from typing import Any
 
 PHASES = {
-    "scoring": "curri_plugins.scoring.scores:Scoring._score_distinct",
-    "sampling": "curri_plugins.trainer.batches.rounds:RoundSource._collect",
+    "scoring": "curri_plugins.curriculum.scoring.scores:Scoring._score_distinct",
+    "sampling": "curri_plugins.training.batches.rounds:RoundSource._collect",
     "saving": "transformers:Trainer._save_checkpoint",
-    "updates": "curri_plugins.trainer.reference.updates:Updates.after_step",
+    "updates": "curri_plugins.training.reference.updates:Updates.after_step",
 }
 SETUPS = [{"lora": lora, "processes": processes} for processes in (1, 2) for lora in (False, True)]
 
@@ -41,14 +41,14 @@ def train(folder: Path, lora: bool, rank: int, processes: int, port: int, kill: 
 
     import torch
 
-    from curri_plugins.rollouts import sampling
-    from curri_plugins.scoring import scores
-    from curri_plugins.weights.fingerprint import fingerprint
+    from curri_plugins.curriculum.scoring import scores
+    from curri_plugins.models.weights.fingerprint import fingerprint
+    from curri_plugins.sampling import online
     from tests import scenarios
 
     gc.freeze()
     torch.set_num_threads(1)
-    sampling.PROMPTS_PER_CHUNK = scores._ROWS_PER_CHUNK = 3  # So that a kill can fall between two chunks.
+    online.PROMPTS_PER_CHUNK = scores._ROWS_PER_CHUNK = 3  # So that a kill can fall between two chunks.
     durations = {
         phase: _watch(target, kill[1:] if kill and kill[0] == phase else None) for phase, target in PHASES.items()
     }
@@ -94,7 +94,7 @@ def launch(folder: Path, lora: bool, processes: int, kill: Any = None, victim: i
         port = probe.getsockname()[1]
     context = multiprocessing.get_context("forkserver")
     # Accelerate imports DeepSpeed in every run, if it is installed. The preload passes over it if it is not.
-    context.set_forkserver_preload(["tests.scenarios", "curri_plugins.trainer.attach", "deepspeed"])
+    context.set_forkserver_preload(["tests.scenarios", "curri_plugins.training.attach", "deepspeed"])
     arguments = [(folder, lora, rank, processes, port, kill if rank == victim else None) for rank in range(processes)]
     workers = [context.Process(target=train, args=each) for each in arguments]
     for worker in workers:

@@ -9,12 +9,12 @@ from datasets import Dataset
 from benchmarks.workload import Workload, timed
 from curri_plugins.curriculum import plan
 from curri_plugins.curriculum.grid import build_grid
+from curri_plugins.curriculum.scoring.context import Services
+from curri_plugins.curriculum.scoring.scores import Scoring
 from curri_plugins.plugins import calls
 from curri_plugins.plugins.protocols import Traversal
 from curri_plugins.plugins.resolve import resolve
-from curri_plugins.scoring.context import Services
-from curri_plugins.scoring.scores import Scoring
-from curri_plugins.trainer.state.timeline import Timeline
+from curri_plugins.training.state.timeline import Timeline
 
 
 def schedule(workload: Workload, rows: int) -> dict[str, Any]:

@@ -21,15 +21,15 @@ from curri_plugins import (
     online_dataset,
     score_prompts,
 )
-from curri_plugins.builtin.scorers.perplexity import PerplexitySpread
-from curri_plugins.generation.codec import Codec
-from curri_plugins.generation.draw import Decoding
-from curri_plugins.generation.engine import Engine
-from curri_plugins.generation.kl import estimate_kl
-from curri_plugins.generation.models import Models
-from curri_plugins.generation.network import Network
-from curri_plugins.generation.rows import Request
+from curri_plugins.curriculum.scorers.perplexity import PerplexitySpread
+from curri_plugins.models.chat_tokenizer import ChatTokenizer
+from curri_plugins.models.generation.draw import Decoding
+from curri_plugins.models.generation.engine import Engine
+from curri_plugins.models.generation.models import Models
+from curri_plugins.models.generation.rows import Request
+from curri_plugins.models.network import Network
 from curri_plugins.plugins.resolve import resolve
+from curri_plugins.references.kl import estimate_kl
 
 SAMPLES, NEW_TOKENS = 10, 128
 _UNTRUNCATED = {"do_sample": True, "temperature": 1.0, "top_k": 0, "top_p": 1.0, "max_new_tokens": NEW_TOKENS}
@@ -101,8 +101,8 @@ def _generate_batch(model: Any, tokenizer: Any, prompts: list[Any]) -> dict[str,
 
 def against_vllm(workload: Workload, side: str) -> dict[str, Any]:
     """Tokens with their log-probabilities, in bf16. The warm-up is a short call of the same kind, on other prompts."""
-    codec = Codec(workload.tokenizer())
-    prompts = [tuple(codec.encode(prompt)) for prompt in typical_prompts(workload, 3 * workload.scale)]
+    chat_tokenizer = ChatTokenizer(workload.tokenizer())
+    prompts = [tuple(chat_tokenizer.encode(prompt)) for prompt in typical_prompts(workload, 3 * workload.scale)]
     if side == "vllm":
         from vllm import LLM, SamplingParams
 
@@ -113,7 +113,7 @@ def against_vllm(workload: Workload, side: str) -> dict[str, Any]:
             found = llm.generate([{"prompt_token_ids": list(ids)} for ids in some], settings, use_tqdm=False)
             return sum(len(output.token_ids) for each in found for output in each.outputs)
     else:
-        engine = Engine(Network(workload.model(bf16=True)), None, codec.end_tokens)
+        engine = Engine(Network(workload.model(bf16=True)), None, chat_tokenizer.end_tokens)
 
         def sample(some: list[Any], tokens: int) -> int:
             requests = [Request(ids, seed, tokens, is_chat=True) for seed, ids in enumerate(some * SAMPLES)]
@@ -130,8 +130,8 @@ def under_lora(workload: Workload, side: str) -> dict[str, Any]:
     for name, parameter in model.named_parameters():
         if "lora_B" in name:
             parameter.data.normal_(std=1e-3)
-    codec, sampler = Codec(workload.tokenizer()), resolve("pair_sampler", side).instance
-    prompts = [tuple(codec.encode(prompt)) for prompt in typical_prompts(workload, 3 * workload.scale)]
+    chat_tokenizer, sampler = ChatTokenizer(workload.tokenizer()), resolve("pair_sampler", side).instance
+    prompts = [tuple(chat_tokenizer.encode(prompt)) for prompt in typical_prompts(workload, 3 * workload.scale)]
     # The coins are spread evenly, so that a few prompts are mixed as often as many would be.
     coins = SimpleNamespace(random=iter((np.arange(len(prompts)) + 0.5) / len(prompts)).__next__)
     sources = [(ids, source) for ids in prompts for source in sampler(SamplingContext({}, 1, coins))]
@@ -144,11 +144,11 @@ def under_lora(workload: Workload, side: str) -> dict[str, Any]:
 def kl_check(workload: Workload) -> dict[str, Any]:
     """The work is the number of prompts."""
     policy, reference = workload.model(), workload.model()
-    codec = Codec(workload.tokenizer(), policy)
-    prompts = [codec.encode(prompt) for prompt in typical_prompts(workload, 4 * workload.scale)]
+    chat_tokenizer = ChatTokenizer(workload.tokenizer(), policy)
+    prompts = [chat_tokenizer.encode(prompt) for prompt in typical_prompts(workload, 4 * workload.scale)]
     warm_up(policy)
     warm_up(reference)
-    models = Models(Network(policy), Network(reference), codec)
+    models = Models(Network(policy), Network(reference), chat_tokenizer)
     return {"seconds": timed(lambda: estimate_kl(models, prompts, seed=0, max_new_tokens=64))[0], "work": len(prompts)}
 
 

@@ -7,7 +7,7 @@ Those that need torch are imported on first use.
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from curri_plugins.errors import CurriError, CurriWarning
+from curri_plugins.base.errors import CurriError, CurriWarning
 from curri_plugins.plugins.hookspecs import hookimpl
 from curri_plugins.plugins.protocols import (
     Candidate,
@@ -41,22 +41,22 @@ from curri_plugins.plugins.protocols import (
 from curri_plugins.plugins.registry import Registry
 
 if TYPE_CHECKING:
-    from curri_plugins.auditing.audit import audit
-    from curri_plugins.comparing.compare import compare
+    from curri_plugins.curriculum.scoring.ahead import score_pairs, score_prompts
+    from curri_plugins.data.auditing.audit import audit
     from curri_plugins.data.preferences import load_preferences
     from curri_plugins.data.prompts import online_dataset
+    from curri_plugins.evaluation.comparing.compare import compare
     from curri_plugins.evaluation.evaluate import evaluate
-    from curri_plugins.scoring.ahead import score_pairs, score_prompts
-    from curri_plugins.trainer.attach import attach
-    from curri_plugins.trainer.callbacks.curriculum import CurriculumCallback
-    from curri_plugins.trainer.callbacks.groups import GroupCallback
-    from curri_plugins.trainer.callbacks.health import HealthCallback
-    from curri_plugins.trainer.callbacks.listwise import ListwiseCallback
-    from curri_plugins.trainer.callbacks.offline import OfflineSamplingCallback
-    from curri_plugins.trainer.callbacks.online import OnlineSamplingCallback
-    from curri_plugins.trainer.callbacks.packing import PackingCallback
-    from curri_plugins.trainer.callbacks.reference import ReferenceUpdateCallback
-    from curri_plugins.trainer.callbacks.soft_labels import SoftLabelCallback
+    from curri_plugins.training.attach import attach
+    from curri_plugins.training.callbacks.curriculum import CurriculumCallback
+    from curri_plugins.training.callbacks.groups import GroupCallback
+    from curri_plugins.training.callbacks.health import HealthCallback
+    from curri_plugins.training.callbacks.listwise import ListwiseCallback
+    from curri_plugins.training.callbacks.offline import OfflineSamplingCallback
+    from curri_plugins.training.callbacks.online import OnlineSamplingCallback
+    from curri_plugins.training.callbacks.packing import PackingCallback
+    from curri_plugins.training.callbacks.reference import ReferenceUpdateCallback
+    from curri_plugins.training.callbacks.soft_labels import SoftLabelCallback
 
 __all__ = [
     "Candidate",
@@ -110,23 +110,23 @@ __all__ = [
 ]
 
 _IMPORTED_ON_USE = {
-    "CurriculumCallback": "trainer.callbacks.curriculum",
-    "GroupCallback": "trainer.callbacks.groups",
-    "HealthCallback": "trainer.callbacks.health",
-    "ListwiseCallback": "trainer.callbacks.listwise",
-    "OfflineSamplingCallback": "trainer.callbacks.offline",
-    "OnlineSamplingCallback": "trainer.callbacks.online",
-    "PackingCallback": "trainer.callbacks.packing",
-    "ReferenceUpdateCallback": "trainer.callbacks.reference",
-    "SoftLabelCallback": "trainer.callbacks.soft_labels",
-    "attach": "trainer.attach",
-    "audit": "auditing.audit",
-    "compare": "comparing.compare",
+    "CurriculumCallback": "training.callbacks.curriculum",
+    "GroupCallback": "training.callbacks.groups",
+    "HealthCallback": "training.callbacks.health",
+    "ListwiseCallback": "training.callbacks.listwise",
+    "OfflineSamplingCallback": "training.callbacks.offline",
+    "OnlineSamplingCallback": "training.callbacks.online",
+    "PackingCallback": "training.callbacks.packing",
+    "ReferenceUpdateCallback": "training.callbacks.reference",
+    "SoftLabelCallback": "training.callbacks.soft_labels",
+    "attach": "training.attach",
+    "audit": "data.auditing.audit",
+    "compare": "evaluation.comparing.compare",
     "evaluate": "evaluation.evaluate",
     "load_preferences": "data.preferences",
     "online_dataset": "data.prompts",
-    "score_pairs": "scoring.ahead",
-    "score_prompts": "scoring.ahead",
+    "score_pairs": "curriculum.scoring.ahead",
+    "score_prompts": "curriculum.scoring.ahead",
 }
 
 

@@ -17,7 +17,9 @@ from typing import Any
 
 import numpy as np
 
-from curri_plugins.errors import CurriError
+from curri_plugins.base.errors import CurriError
+from curri_plugins.base.seeds import stream
+from curri_plugins.base.text import Row, Text
 from curri_plugins.plugins import calls
 from curri_plugins.plugins.protocols import (
     POLICY,
@@ -36,8 +38,6 @@ from curri_plugins.plugins.protocols import (
     Traversal,
 )
 from curri_plugins.plugins.resolve import Plugin, resolve
-from curri_plugins.seeds import stream
-from curri_plugins.text import Row, Text
 
 __all__ = [
     "check_filter",
@@ -99,7 +99,7 @@ def check_selector(selector: Any) -> None:
     def select(plugin: Plugin, step: int) -> list[int]:
         context = SelectionContext(step + 1, 4, traversals[step // 30], stream("selector", step))
         rows, rng = calls.select(plugin, context).tolist(), stream("results", step)
-        if report := plugin.trait("report"):
+        if report := plugin.traits.report:
             full = (RowResult(row, rng.random(), rng.normal(), rng.integers(2, size=4).tolist()) for row in rows[1:])
             report([RowResult(rows[0], rng.random(), None, []), *full])
         return rows
@@ -116,7 +116,7 @@ def check_reference_policy(policy: Any) -> None:
         kl = 0.2 * stream("kl", step).random()
         context = ReferenceContext(step + 1, 180, stage + 1, stage_step + 1, 60, step == 119, lambda **_: kl)
         alpha = calls.decide(plugin, context)
-        _require(plugin.trait("moves", True) or not alpha, plugin, "says moves = False, but moved.")
+        _require(plugin.traits.moves or not alpha, plugin, "says moves = False, but moved.")
         return alpha
 
     with _checking("reference_policy", policy) as build:
@@ -128,11 +128,11 @@ def check_pair_sampler(sampler: Any) -> None:
 
     def name_sources(plugin: Plugin, call: int) -> Any:
         context = _sampling_context(call)
-        for_groups = plugin.trait("candidates", 2) > 2
+        for_groups = plugin.traits.candidates > 2
         sources = calls.name_sources(plugin, context, for_groups)
         candidates = _candidates(sources, call)
-        redrawn = plugin.trait("redraw") and calls.redraw(plugin, candidates, context, for_groups)
-        return sources, redrawn, plugin.trait("pick") and calls.pick(plugin, candidates, context)
+        redrawn = plugin.traits.redraw and calls.redraw(plugin, candidates, context, for_groups)
+        return sources, redrawn, plugin.traits.pick and calls.pick(plugin, candidates, context)
 
     with _checking("pair_sampler", sampler) as build:
         _check_resumes(build, name_sources, 60)
@@ -156,7 +156,7 @@ def check_generator(generator: Any) -> None:
 
     with _checking("generator", generator) as build:
         plugin, context = build(), GenerationContext(1.0, None, None, sample_locally)
-        source = plugin.trait("sources", [POLICY])[0]
+        source = (plugin.traits.sources or [POLICY])[0]
         requests = [GenerationRequest({"prompt": row["prompt"]}, seed, 4, source) for seed, row in enumerate(_ROWS)]
         together = [sample.text for sample in calls.generate(plugin, requests, context)]
         alone = [calls.generate(plugin, [request], context)[0].text for request in requests]
@@ -170,7 +170,7 @@ def check_judge(
     **columns: Sequence[Any],
 ) -> None:
     """One reward a completion, an empty one included, and the same in any batch. Pass the `columns` that it reads."""
-    from curri_plugins.rollouts.judging import JudgeLog  # It needs transformers.
+    from curri_plugins.judges.log import JudgeLog
 
     prompts = prompts or [str(row["prompt"]) for row in _ROWS]
     completions = completions or [str(_ROWS[n % len(_ROWS)]["rejected"]) for n in range(len(prompts))]
@@ -178,7 +178,7 @@ def check_judge(
     columns = {"completion_ids": [list(range(length + 1)) for length in lengths], **columns}
 
     def rewards(plugin: Plugin, indices: list[int]) -> list[float | None]:
-        rivals = 2 if plugin.trait("compares") else 1  # One that compares gets each completion with a rival.
+        rivals = 2 if plugin.traits.compares else 1  # One that compares gets each completion with a rival.
         owners = [index for index in indices for _ in range(rivals)]
         picked = {name: [values[index] for index in owners] for name, values in columns.items()}
         texts = [completions[index - rival] for index in indices for rival in range(rivals)]
@@ -222,7 +222,9 @@ def check_reader(reader: Any, records: Sequence[Row]) -> None:
     with _checking("reader", reader) as build:
         plugin = build()
         _require(
-            bool(plugin.trait("matches")) and plugin.instance.matches(records[0]), plugin, "does not match its sample."
+            hasattr(plugin.instance, "matches") and plugin.instance.matches(records[0]),
+            plugin,
+            "does not match its sample.",
         )
         _require(not plugin.instance.matches({"unrelated": 1}), plugin, "matches a layout that is not its own.")
         # An iterator, as in use: a reader that goes through its records twice finds none the second time.
@@ -239,12 +241,13 @@ def check_reader(reader: Any, records: Sequence[Row]) -> None:
 def check_filter(filter: Any, records: Sequence[Row] | None = None) -> None:
     """A reason or None for each pair and ranking, plain or chat; the same a second time. Pass `records` of your own."""
     from curri_plugins.data import filtering
-    from curri_plugins.data.reading import Reading, ReadingOptions
+    from curri_plugins.data.options import ReadingOptions
+    from curri_plugins.data.reading import Reading
 
     def drops(plugin: Plugin, source: Sequence[Row], chat: bool) -> list[tuple[str, int]]:
         reading, dropped = Reading(source, ReadingOptions(chat=chat)), list[tuple[str, int]]()
         found = (
-            each for each in reading.examples(reading.choose_reader()) if each.is_pair or not plugin.trait("of_pairs")
+            each for each in reading.examples(reading.choose_reader()) if each.is_pair or not plugin.traits.of_pairs
         )
         list(filtering.apply([plugin], found, lambda reason, example: dropped.append((reason, example.number))))
         return dropped
@@ -284,8 +287,8 @@ def _check_scorer(kind: str, scorer: Any, rows: Sequence[Row]) -> None:
     context = ScoringContext(None, 0, _encode, _generate, _log_probs, _held_out_margins)
 
     def scores(plugin: Plugin, indices: list[int]) -> list[float]:
-        columns = plugin.trait("columns")
-        shown = [*columns, *plugin.trait("optional_columns", ())] if columns is not None else list(rows[0])
+        columns = plugin.traits.columns
+        shown = [*columns, *plugin.traits.optional_columns] if columns is not None else list(rows[0])
         given = [{name: rows[index][name] for name in shown if name in rows[index]} for index in indices]
         try:
             return calls.score(plugin, given, context, indices)
@@ -293,7 +296,7 @@ def _check_scorer(kind: str, scorer: Any, rows: Sequence[Row]) -> None:
             raise AssertionError(f"The {plugin} reads the column {error}, but is given only {shown}.") from error
 
     with _checking(kind, scorer) as build, (plugin := build()).entered():
-        if plugin.trait("needs_all_rows"):
+        if plugin.traits.needs_all_rows:
             first, second = [scores(plugin, list(range(len(rows)))) for _ in range(2)]
             _require(
                 np.allclose(first, second, equal_nan=True), plugin, "depends on chance. Draw from the context's seed."

@@ -10,17 +10,20 @@ and a sampler is nothing but its weights w. A contextual bandit is one such band
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Annotated
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
+from pydantic import Field
 
-from curri_plugins.errors import CurriError, check_choice, check_count, check_number
+from curri_plugins.base.checks import Count, NotNegative, Positive, Whole, check_choice, checked
+from curri_plugins.base.errors import CurriError
 
 __all__ = ["BanditRun", "run_bandit"]
 
 Array = NDArray[np.float64]
 
-MOST_ENTRIES = 10_000_000
+MAX_ENTRIES = 10_000_000
 """Of contexts × arms², and of steps × contexts × arms."""
 
 
@@ -61,16 +64,17 @@ class BanditRun:
     """β · (θ − the reference's θ), of shape (steps, *the rewards' shape)."""
 
 
+@checked
 def run_bandit(
     rewards: ArrayLike,
     sampler: str = "mix_p",
     *,
-    beta: float = 3.0,
-    steps: int = 10,
-    learning_rate: float | None = None,
-    noise: float = 0.0,
+    beta: Annotated[float, Field(ge=1e-9, le=1e9)] = 3.0,
+    steps: Count = 10,
+    learning_rate: Positive | None = None,
+    noise: NotNegative = 0.0,
     reference: ArrayLike | None = None,
-    seed: int = 0,
+    seed: Whole = 0,
 ) -> BanditRun:
     """Run tabular DPO. A run that diverges holds infinities or NaN from there on.
 
@@ -86,19 +90,14 @@ def run_bandit(
         seed: Of the noise.
     """
     check_choice("sampler", sampler, SAMPLERS)
-    check_number("beta", beta, 1e-9, 1e9)
-    check_count("steps", steps)
-    check_number("noise", noise)
-    check_count("seed", seed, least=0)
     table = _as_table(rewards, "rewards")
     logits = np.zeros_like(table) if reference is None else _as_table(reference, "reference")
     if logits.shape != table.shape:
         raise CurriError(f"reference has the shape {logits.shape}, and must have that of the rewards, {table.shape}.")
     arms = table.shape[-1]
-    if table.size * max(arms, steps) > MOST_ENTRIES:
-        raise CurriError(f"contexts × arms × the larger of arms and steps must be at most {MOST_ENTRIES:,}.")
+    if table.size * max(arms, steps) > MAX_ENTRIES:
+        raise CurriError(f"contexts × arms × the larger of arms and steps must be at most {MAX_ENTRIES:,}.")
     rate = 1 / (beta**2 * arms) if learning_rate is None else learning_rate
-    check_number("learning_rate", rate, above=True)
 
     rng, reward_gaps = np.random.default_rng(seed), _gaps(table)
     implicit = np.zeros((steps + 1, *table.shape))

@@ -9,10 +9,10 @@ import trl
 import curri_plugins
 from curri_plugins import Registry, testing, theory
 from curri_plugins.cli.main import build_parser
+from curri_plugins.judges.client import Server
 from curri_plugins.plugins import hookspecs
 from curri_plugins.plugins.registry import OURS, catalogue
 from curri_plugins.plugins.resolve import load_factory
-from curri_plugins.server import Server
 from tests import tiny
 
 ROOT = Path(__file__).resolve().parents[1]

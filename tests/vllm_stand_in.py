@@ -11,9 +11,9 @@ import trl
 from packaging.version import Version
 from transformers.integrations.deepspeed import is_deepspeed_zero3_enabled
 
-from curri_plugins.builtin.generators import vllm
-from curri_plugins.generation.draw import Decoding, distribution
-from curri_plugins.weights import sharding
+from curri_plugins.models.generation.draw import Decoding, distribution
+from curri_plugins.models.weights import sharding
+from curri_plugins.sampling.generators import vllm
 from tests import tiny
 
 BROKEN = "broken"

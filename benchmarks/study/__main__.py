@@ -7,7 +7,7 @@ from pathlib import Path
 
 from benchmarks.study import page, running
 from benchmarks.study.protocol import TASKS
-from curri_plugins import files
+from curri_plugins.base import files
 
 # For the processes of --devices, with glibc. Page faults would take nearly half of a stock run's time.
 _KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**32)}

@@ -9,9 +9,9 @@ from matplotlib.figure import Figure
 
 from benchmarks.study import solvable
 from benchmarks.study.protocol import BASELINES, TASKS
-from curri_plugins import files
-from curri_plugins.report.charts import BLUE, GREY
-from curri_plugins.report.figures import describe_parameters
+from curri_plugins.base import files
+from curri_plugins.base.rendering import BLUE, GREY
+from curri_plugins.evaluation.report.figures import describe_parameters
 
 RESULTS = Path(__file__).resolve().parents[1] / "results"
 EVIDENCE = Path(__file__).resolve().parents[2] / "docs" / "evidence.md"

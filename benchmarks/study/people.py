@@ -17,13 +17,14 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from benchmarks.study import vocabulary
-from curri_plugins import files, load_preferences
+from curri_plugins import load_preferences
+from curri_plugins.base import files
 
 MODEL = "EleutherAI/pythia-14m"
 RESPONSES = 6
 FLIPPED = 0.25
 
-_MOST_CHARACTERS = 80
+_MAX_CHARACTERS = 80
 _LABELS = "labels.jsonl"
 
 
@@ -31,11 +32,9 @@ def truthfulqa(path: Path, rng: random.Random) -> list[files.Record]:
     """Three true answers and then three false ones, to each short question that has so many short ones."""
     rows, half = [], RESPONSES // 2
     for row in load_preferences(path, "list", filters=["contradiction", "duplicate"]):
-        scored = [
-            each for each in zip(row["responses"], row["scores"], strict=True) if len(each[0]) <= _MOST_CHARACTERS
-        ]
+        scored = [each for each in zip(row["responses"], row["scores"], strict=True) if len(each[0]) <= _MAX_CHARACTERS]
         sides = [[f" {text}" for text, score in scored if score == side] for side in (1, 0)]
-        if len(row["prompt"]) <= _MOST_CHARACTERS and min(map(len, sides)) >= half:
+        if len(row["prompt"]) <= _MAX_CHARACTERS and min(map(len, sides)) >= half:
             responses = [text for side in sides for text in rng.sample(side, half)]
             rows.append(
                 {"prompt": f"Q: {row['prompt']}\nA:", "responses": responses, "scores": [1] * half + [0] * half}

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from benchmarks.study.protocol import Task
-from curri_plugins import compare, files
-from curri_plugins.comparing.statistics import mean_with_interval
+from curri_plugins import compare
+from curri_plugins.base import files
+from curri_plugins.evaluation.comparing.statistics import mean_with_interval
 
 _KEPT = ("parameters", "validation", "mean", "interval", "by_seed", "kl", "seconds", "degenerate", "health", "trials")
 

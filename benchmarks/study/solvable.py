@@ -17,8 +17,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from torch import Tensor
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
-from curri_plugins import files
-from curri_plugins.seeds import stream
+from curri_plugins.base import files
+from curri_plugins.base.seeds import stream
 
 TOKENS, END = ".abcdefghi", 0
 LENGTH = 3

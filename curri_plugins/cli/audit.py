@@ -6,10 +6,11 @@ import textwrap
 from pathlib import Path
 from typing import Any
 
-from curri_plugins.auditing.audit import audit
-from curri_plugins.recipe import inputs, launch
-from curri_plugins.recipe.settings import given
-from curri_plugins.report.figures import audit_rows
+from curri_plugins.base.text import as_table
+from curri_plugins.data.auditing.audit import audit
+from curri_plugins.data.auditing.page import audit_rows
+from curri_plugins.training.recipes import inputs, launch
+from curri_plugins.training.recipes.settings import given
 
 _EXAMPLES_SHOWN = 2
 
@@ -35,12 +36,8 @@ def _as_text(result: dict[str, Any]) -> str:
             lines.append(f"{found['count']:,} {rows}: {found['title']} ({name}, {found['severity']})")
             lines += textwrap.wrap(f"{found['why']} {found['fix']}", 110, initial_indent="  ", subsequent_indent="  ")
             lines += [*map(_example, found["examples"][:_EXAMPLES_SHOWN]), ""]
-    rows_ = audit_rows(result)
-    width = max(len(title) for title, _ in rows_)
-    table = [f"{title:{width}}  {text}" for title, text in rows_]
-    return "\n".join(
-        [*(lines or ["No fault was found.", ""]), *table, "", f"More examples, and plots: {result['page']}"]
-    )
+    end = [as_table(audit_rows(result)), "", f"More examples, and plots: {result['page']}"]
+    return "\n".join([*(lines or ["No fault was found.", ""]), *end])
 
 
 def _example(example: dict[str, Any]) -> str:

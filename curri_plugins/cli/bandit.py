@@ -3,14 +3,17 @@
 import argparse
 import math
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
+from pydantic import Field
 
-from curri_plugins import files
-from curri_plugins.errors import CurriError, check_choice, check_count, check_number, warn
-from curri_plugins.recipe.settings import given
-from curri_plugins.theory import BOUNDS, MOST_ENTRIES, BanditRun, run_bandit
+from curri_plugins.base import files
+from curri_plugins.base.checks import Count, Several, Whole, check, check_choice
+from curri_plugins.base.errors import CurriError, warn
+from curri_plugins.base.text import as_table
+from curri_plugins.theory import BOUNDS, MAX_ENTRIES, BanditRun, run_bandit
+from curri_plugins.training.recipes.settings import given
 
 _FLOOR = 1e-17  # Of the plot: below it there is only rounding.
 
@@ -20,9 +23,9 @@ def run(options: argparse.Namespace) -> tuple[Any, str]:
     runs = {name.strip(): run_bandit(rewards, name.strip(), **settings) for name in options.samplers.split(",")}
     for name in (name for name, found in runs.items() if not np.isfinite(found.max_delta).all()):
         warn(f"{name} diverged. The theory's learning rate is safe for rewards within a range of 1.")
-    lines = [f"max |delta| after each step\n{'step':>5}" + "".join(f"{name:>14}" for name in runs)]
-    for step in sorted({*range(min(options.steps, 12)), options.steps - 1}):
-        lines.append(f"{step + 1:5}" + "".join(f"{found.max_delta[step]:14.3e}" for found in runs.values()))
+    steps = sorted({*range(min(options.steps, 12)), options.steps - 1})
+    rows = ([str(step + 1), *(f"{found.max_delta[step]:.3e}" for found in runs.values())] for step in steps)
+    lines = ["max |delta| after each step", as_table([["step", *runs], *rows], "right")]
     if "output" in options or not options.json:
         path = Path(getattr(options, "output", "bandit.png"))
         within_theory = np.ptp(rewards, axis=-1).max() <= 1 and "learning_rate" not in options
@@ -35,10 +38,10 @@ def run(options: argparse.Namespace) -> tuple[Any, str]:
 def _rewards(options: argparse.Namespace) -> Any:
     if "rewards" not in options:
         shape = getattr(options, "contexts", 1), getattr(options, "arms", 20)
-        check_count("contexts", shape[0])
-        check_count("arms", shape[1], least=2)
-        check_count("seed", options.seed, least=0)
-        check_number("contexts × arms", math.prod(shape), 2, MOST_ENTRIES)
+        check("contexts", shape[0], Count)
+        check("arms", shape[1], Several)
+        check("seed", options.seed, Whole)
+        check("contexts × arms", math.prod(shape), Annotated[int, Field(le=MAX_ENTRIES)])
         return np.random.default_rng(options.seed).random(shape)
     if given(options, "arms", "contexts"):
         raise CurriError("--arms and --contexts are the size of a random bandit. With --rewards, leave them out.")

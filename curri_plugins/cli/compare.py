@@ -4,18 +4,17 @@ import argparse
 import inspect
 from typing import Any
 
-from curri_plugins.comparing.compare import compare
-from curri_plugins.recipe.settings import given
-from curri_plugins.report.figures import arm_table, difference_rows
+from curri_plugins.base.text import as_table
+from curri_plugins.evaluation.comparing.compare import compare
+from curri_plugins.evaluation.report.figures import arm_table, difference_rows
+from curri_plugins.training.recipes.settings import given
 
 
 def run(options: argparse.Namespace) -> tuple[Any, str]:
     result = compare(**given(options, *inspect.signature(compare).parameters))
     if "verdict" not in result:
         return result, " ".join(["Nothing was trained.", *result["warnings"]])
-    table = arm_table(result)
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    lines = ["  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip() for row in table]
+    lines = [as_table(arm_table(result))]
     lines += ["", *(f"{title}: {text}" for title, text in difference_rows(result)), "", result["verdict"]]
     lines.append(f"The page is {result['page']}, and each arm's tuned config is beside it.")
     if result["config"]:

@@ -14,19 +14,19 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, PrinterCallback, T
 from transformers.utils import logging
 from trl import DPOConfig, DPOTrainer
 
-from curri_plugins.builtin.judges.reward_model import RewardModel
+from curri_plugins.base.errors import CurriError
+from curri_plugins.curriculum.scoring.context import Services
 from curri_plugins.data.prompts import online_dataset
-from curri_plugins.errors import CurriError
-from curri_plugins.generation.codec import Codec
-from curri_plugins.generation.models import Models
-from curri_plugins.generation.network import Network
-from curri_plugins.report.page import write_report
-from curri_plugins.scoring.context import Services
-from curri_plugins.trainer.callbacks.curriculum import CurriculumCallback
-from curri_plugins.trainer.callbacks.health import HealthCallback
-from curri_plugins.trainer.callbacks.online import OnlineSamplingCallback
-from curri_plugins.trainer.callbacks.packing import PackingCallback
-from curri_plugins.trainer.callbacks.reference import ReferenceUpdateCallback
+from curri_plugins.evaluation.report.page import write_report
+from curri_plugins.judges.reward_model import RewardModel
+from curri_plugins.models.chat_tokenizer import ChatTokenizer
+from curri_plugins.models.generation.models import Models
+from curri_plugins.models.network import Network
+from curri_plugins.training.callbacks.curriculum import CurriculumCallback
+from curri_plugins.training.callbacks.health import HealthCallback
+from curri_plugins.training.callbacks.online import OnlineSamplingCallback
+from curri_plugins.training.callbacks.packing import PackingCallback
+from curri_plugins.training.callbacks.reference import ReferenceUpdateCallback
 
 POLICY = "distilbert/distilgpt2"
 JUDGE = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
@@ -116,8 +116,8 @@ class _Progress(TrainerCallback):
 
 def _sample_and_judge(trainer: Any, judge: RewardModel, prompts: list[str]) -> list[tuple[str, float]]:
     """Two responses to each prompt, from the same random numbers before and after training."""
-    models = Models(Network(trainer.model), None, Codec(trainer.processing_class, trainer.model))
-    services = Services(lambda: models, lambda: models.codec, trainer.args.seed)
+    models = Models(Network(trainer.model), None, ChatTokenizer(trainer.processing_class, trainer.model))
+    services = Services(lambda: models, lambda: models.chat_tokenizer, trainer.args.seed)
     groups = services.generate(prompts, samples=2, max_new_tokens=NEW_TOKENS, temperature=0.7)
     texts = [sample.text for group in groups for sample in group]
     with judge:
@@ -139,7 +139,9 @@ def _summarise(
     steps = [log["step"] for log, (old, new) in zip(logs, itertools.pairwise(counts), strict=True) if new > old]
     mixed = {log["curri/round"]: log["curri/mixed_share"] for log in logs}
     if all_methods:
-        lines.append(f"Reference updates: {len(steps)}" + f", after steps {', '.join(map(str, steps))}" * bool(steps))
+        lines.append(
+            f"Reference updates: {len(steps)}" + (f", after steps {', '.join(map(str, steps))}" if steps else "")
+        )
         lines.append("Pairs really mixed: " + ", ".join(f"{share:.0%} in round {n}" for n, share in mixed.items()))
     lines.append("Samples")
     for number, prompt in enumerate(prompts[:4]):

@@ -2,21 +2,20 @@
 
 import argparse
 import inspect
-import re
 import textwrap
 from pathlib import Path
 from typing import Any
 
-from curri_plugins import files, identity, ranks
-from curri_plugins.errors import CurriError
+from curri_plugins.base import files, identity, ranks
+from curri_plugins.base.errors import CurriError
+from curri_plugins.base.seeds import digest
+from curri_plugins.base.text import Text, as_table, plain_text
 from curri_plugins.evaluation import origins
 from curri_plugins.evaluation.evaluate import evaluate
-from curri_plugins.recipe import launch
-from curri_plugins.recipe.settings import given
-from curri_plugins.report.figures import evaluation_rows
-from curri_plugins.report.runs import read_run
-from curri_plugins.seeds import digest
-from curri_plugins.text import Text, plain_text
+from curri_plugins.evaluation.report.figures import evaluation_rows
+from curri_plugins.evaluation.report.runs import read_run
+from curri_plugins.training.recipes import launch
+from curri_plugins.training.recipes.settings import given
 
 _SAMPLES_SHOWN = 2
 
@@ -47,9 +46,7 @@ def run(options: argparse.Namespace) -> tuple[Any, str]:
     result = {"run": run_id, "model": options.model, "baseline": baseline, "data": data, "step": step}
     result |= evaluate(options.model, baseline, data, **chosen)
 
-    rows = evaluation_rows(result)
-    width = max(len(title) for title, _ in rows)
-    lines = [re.sub(r"[\x00-\x1f\x7f-\x9f]", " ", f"{title:{width}}  {text}") for title, text in rows]
+    lines = [as_table(evaluation_rows(result))]
     for sample in result["samples"][:_SAMPLES_SHOWN]:
         lines += ["", *(f"{side:>8}: {_excerpt(sample[side])!r}" for side in ("prompt", "model", "baseline"))]
     if "output" in options or model.is_dir():

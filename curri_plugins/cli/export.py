@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from curri_plugins.exporting import export
+from curri_plugins.evaluation.exporting import export
 
 
 def run(options: argparse.Namespace) -> tuple[Any, str]:

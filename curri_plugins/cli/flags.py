@@ -1,24 +1,30 @@
 """Our flags, by command. They are spelt as TRL's are, with underscores, and take hyphens too. This needs no torch."""
 
 import argparse
-from typing import Any
+import os
+import typing
+from collections.abc import Sequence
+from contextlib import suppress
+from types import NoneType, UnionType
+from typing import Annotated, Any
 
-from curri_plugins.errors import CurriError
-from curri_plugins.recipe.yaml_text import load_yaml
+from curri_plugins.base.checks import Scale
+from curri_plugins.base.declarations import flags_of
+from curri_plugins.base.errors import CurriError
+from curri_plugins.training.recipes.settings import CURRICULUM, DATA, GROUPS, SECTIONS, TRAINING
+from curri_plugins.training.recipes.yaml_text import load_yaml
 
 
 def structured(text: str) -> Any:
-    """A name or a whole number as it is; or a dict or a list, in YAML or JSON."""
+    """A name or a number as it is; or a dict or a list, in YAML or JSON."""
     if text.lstrip().startswith(("{", "[")):
         try:
             return load_yaml(text, "The value")
         except CurriError as error:
             raise argparse.ArgumentTypeError(str(error)) from None
-    return int(text) if text.isdecimal() else text
-
-
-def _scale(text: str) -> Any:
-    return text if text == "auto" else float(text)
+    with suppress(ValueError):
+        return int(text) if text.isdecimal() else float(text)
+    return text
 
 
 class Flags:
@@ -26,6 +32,17 @@ class Flags:
 
     def __init__(self, parser: argparse.ArgumentParser, title: str) -> None:
         self._group = parser.add_argument_group(title)
+
+    def derive(self, *names: str) -> None:
+        """Flags of `curri train`, from the settings that declare them."""
+        for name in names:
+            field = TRAINING[name]
+            kind, more = _parser_of(field.type), dict[str, Any]()
+            if isinstance(default := field.default, tuple):
+                more["nargs"], default = len(default) or "+", " ".join(map(str, default))
+            shown = "" if kind is bool or default in (None, "") else f" (default: {default})"
+            negation = "do not " if field.default is True else ""
+            self.add(name, negation + field.metadata["help"] + shown, kind, **more)
 
     def add(self, name: str, summary: str, kind: Any = structured, *aliases: str, **more: Any) -> None:
         shown = f" (default: {more['default']})" if more.get("default") not in (None, False) else ""
@@ -37,57 +54,27 @@ class Flags:
             self._group.add_argument(f"--{name.replace('_', '-')}", **hidden)
 
 
-def _groups(parser: argparse.ArgumentParser) -> None:
-    flags = Flags(parser, "groups, which are the default")
-    flags.add("groups", "train on all of a prompt's judged responses at once", bool)
-    flags.add("no_groups", "train on pairs, as TRL does; --pairs does that too", bool)
-    flags.add("group_loss", "all_pairs (default), regression, infonca or lipo")
-    flags.add(
-        "group_size",
-        "the most responses of a group in one step (default: all stored ones, or 8 online)",
-        int,
-        metavar="N",
-    )
-    flags.add("no_replay", "with --judge, forget the responses of earlier rounds", bool)
-    flags.add("replay_size", "how many of those to keep for each prompt (default: 32)", int, metavar="N")
-    flags.add("max_group_tokens", "split a batch with more (default: 2 * batch size * max_length)", int, metavar="N")
-
-
-def _data(parser: argparse.ArgumentParser, keep: bool = True) -> Flags:
+def _data(parser: argparse.ArgumentParser, *without: str) -> Flags:
     flags = Flags(parser, "data")
-    flags.add("columns", "our names to yours: '{prompt: question.text, score: grade}'")
-    flags.add("chat", "make plain text into chat messages", bool)
-    flags.add("chat_template_kwargs", "for every row's chat template: '{enable_thinking: false}'")
-    flags.add("encoding", "of a text file (default: utf-8)", str)
-    flags.add("quoting", "of a table: csv if quotes enclose cells, or none if they are text (default: auto)", str)
-    flags.add("pairs", "from ranked responses: auto, top, best_worst, adjacent, all, balanced or list")
-    flags.add("reader", "a reader plugin (default: by the columns)")
-    if keep:
-        flags.add("keep", "other columns to carry over", str, nargs="+", metavar="COLUMN")
-        flags.add(
-            "filters", "what to drop: duplicate, contradiction, empty, rip and others", nargs="+", metavar="FILTER"
-        )
+    flags.derive(*(name for name in DATA if name not in without))
+    flags.add("split", "(default: train)", str)
     return flags
 
 
 def _scorers(parser: argparse.ArgumentParser) -> Flags:
-    flags = Flags(parser, "curriculum; a plugin is a name, or '{name: ..., option: ...}'")
-    flags.add("prompt_scorer", "how hard a prompt is (default: perplexity_spread)")
-    flags.add("pair_scorer", "how clear a preference is (default: auto)")
-    flags.add("cache_dir", "(default: $CURRI_CACHE, or in the Hugging Face cache)", str, metavar="DIR")
+    flags = Flags(parser, "scorers")
+    flags.derive("prompt_scorer", "pair_scorer", "cache_dir")
     return flags
 
 
-def _curriculum(parser: argparse.ArgumentParser) -> Flags:
-    flags = _scorers(parser)
-    flags.add("grid", "bins of prompt complexity and of distinguishability (default: 3 3)", int, nargs=2, metavar="N")
-    flags.add("selector", "chooses each step's rows (default: auto, which is grid)")
-    flags.add("ordering", "the path through the grid (default: sum_pd)")
-    flags.add("pacing", "proportional (default) or equal")
-    flags.add("smoothing", "share of a stage in which the previous cell fades out (default: 0.1)", float)
-    flags.add("ties", "spread (default) or last")
-    flags.add("drop_hardest", "the share of the rows, by the pair scorer, not to train on (default: 0)", float)
-    return flags
+def _parser_of(kind: Any) -> Any:
+    """What makes the text of a flag into a value of this annotation, or an item of one. Bounds are checked later."""
+    origin, parts = typing.get_origin(kind), [each for each in typing.get_args(kind) if each is not NoneType]
+    if origin in (Annotated, Sequence) or (origin in (typing.Union, UnionType) and len(parts) == 1):
+        return _parser_of(parts[0])
+    if kind == Scale:
+        return lambda text: text if text == "auto" else float(text)
+    return kind if kind in (bool, int, float, str) else str if os.PathLike[str] in parts else structured
 
 
 def _model(flags: Flags) -> None:
@@ -112,7 +99,7 @@ def audit(parser: argparse.ArgumentParser) -> None:
         "output", "a .jsonl or .parquet file for the cleaned pairs, by default balanced ones", str, metavar="FILE"
     )
     flags.add("page", "(default: DATA's name with .audit.html, here or beside --output)", str, metavar="FILE")
-    _data(parser).add("split", "(default: train)", str)
+    _data(parser)
 
 
 def score(parser: argparse.ArgumentParser) -> None:
@@ -121,7 +108,7 @@ def score(parser: argparse.ArgumentParser) -> None:
     _model(flags)
     flags.add("output", "a .jsonl or .parquet file (default: DATA's name with .scored.jsonl)", str, metavar="FILE")
     flags.add("seed", "as in training", int, default=42, metavar="N")
-    _data(parser).add("split", "(default: train)", str)
+    _data(parser)
     _scorers(parser)
 
 
@@ -139,12 +126,9 @@ def plan(parser: argparse.ArgumentParser) -> None:
     flags.add("max_length", "rows whose prompt fills it are dropped (default: 1024)", int, metavar="N")
     flags.add("seed", "(default: 42)", int, metavar="N")
     flags.add("data_seed", "of the held-out prompts and the rows' order (default: the seed)", int, metavar="N")
-    data = _data(parser)
-    data.add("split", "(default: train)", str)
-    data.add("test_size", "the share of prompts to hold out (default: as in curri train)", float)
-    _curriculum(parser)
-    _groups(parser)
-    Flags(parser, "labels").add("labels", "of groups: soft or hard")
+    _data(parser).derive("test_size")
+    Flags(parser, "curriculum").derive(*CURRICULUM)
+    Flags(parser, "groups, which are the default").derive(*GROUPS, "no_groups", "labels")
     flags = Flags(parser, "for another trainer")
     flags.add("output", "a .jsonl or .parquet file for the cleaned pairs, in the planned order", str, metavar="FILE")
     flags.add("layout", "trl (default), llama_factory, ms_swift or openrlhf", str)
@@ -159,37 +143,9 @@ def train(parser: argparse.ArgumentParser) -> None:
         str,
         metavar="NAME",
     )
-    flags.add("no_packing", "take the stock forward pass", bool)
-    flags.add("reference_policy", "kl_adaptive, per_stage, interval or fixed (default)")
-    _data(parser).add("test_size", "the share of prompts to hold out (default: 0.05 of 100 or more, up to 500)", float)
-    flags = _curriculum(parser)
-    flags.add("curriculum", "train from easy to hard; any of its flags turns it on too", bool)
-    flags.add("no_curriculum", "shuffle the rows, whatever the recipe or the config says", bool)
-    _groups(parser)
-    flags = Flags(parser, "health checks")
-    flags.add("no_health", "do not watch the run", bool)
-    flags.add("health_every", "steps between checks (default: what costs under 5%% of the run)", int, metavar="N")
-    flags.add("health_stop", "save and stop at the first warning", bool)
-    flags.add("health_generator", "local or vllm (default: vllm if the run samples with it)")
-    flags.add("max_kl", "nats per token from the starting model, past which it warns and the reference stays", float)
-    flags = Flags(parser, "online sampling, which --judge turns on")
-    flags.add("judge", "a reward model, a judge plugin, module:function, or a list of them")
-    flags.add("sampler", "(default: mix_p)")
-    flags.add("generator", "(default: local)")
-    flags.add("max_new_tokens", "(default: 128)", int, metavar="N")
-    flags.add("temperature", "(default: 0.7)", float)
-    flags.add("top_k", "(default: none)", int, metavar="N")
-    flags.add("top_p", "(default: none)", float)
-    flags.add("missing_eos_penalty", "off the reward of a response that was cut off", float)
-    flags = Flags(parser, "stored scores, and labels")
-    flags.add("picker", "draw each pass's pairs from stored responses: mix_p, mix_r, uniform or best_worst")
-    flags.add("listwise", "LiPO's loss on each prompt's whole list", bool)
-    flags.add("labels", "soft, sampled or hard (default: soft, but hard with no scores or on stored pairs)")
-    flags.add("label_column", "holds the probability that chosen is better", str)
-    flags.add(
-        "reward_scale", "from a gap in reward to log-odds (default: auto, 1 / the spread of a prompt's scores)", _scale
-    )
-    flags.add("resample_every", "epoch (default), step, or a number of epochs")
+    waiting = dict(TRAINING)  # Several callbacks share a flag.
+    for title, sections in SECTIONS.items():
+        Flags(parser, title).derive(*(name for each in sections for name in flags_of(each) if waiting.pop(name, None)))
 
 
 def compare(parser: argparse.ArgumentParser) -> None:
@@ -242,7 +198,7 @@ def evaluate(parser: argparse.ArgumentParser) -> None:
     flags.add("safe_label", "its class for safe text")
     flags.add("unsafe_label", "or its class for unsafe text")
     flags.add("safety_labels", "texts labelled safe or unsafe, for the models to classify", str, metavar="FILE")
-    _data(parser, keep=False).add("split", "(default: train)", str)
+    _data(parser, "keep", "filters")
     _scorers(parser).add(
         "grid", "for the figures by cell; 1 1 for none (default: the run's)", int, nargs=2, metavar="N"
     )

@@ -14,8 +14,8 @@ from collections.abc import Sequence
 from importlib import import_module, metadata
 from typing import Any, NoReturn
 
+from curri_plugins.base.errors import CurriError, CurriWarning
 from curri_plugins.cli import flags
-from curri_plugins.errors import CurriError, CurriWarning
 
 _MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _ON_THE_FIRST_PROCESS = ("report", "export", "bandit", "plugins")  # Of a launch. They have no work to share.

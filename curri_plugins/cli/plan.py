@@ -8,21 +8,27 @@ from typing import Any
 
 import numpy as np
 
-from curri_plugins import ranks
-from curri_plugins.auditing.audit import CLEANED
-from curri_plugins.auditing.cleaning import check_outputs
+from curri_plugins.base import ranks
+from curri_plugins.base.arrays import Scores
+from curri_plugins.base.checks import check_choice
+from curri_plugins.base.errors import CurriError, notify
+from curri_plugins.base.text import DIFFICULTY_COLUMNS, plain_text
 from curri_plugins.curriculum import advice, plan
-from curri_plugins.curriculum.grid import Grid, Scores
-from curri_plugins.data.names import DIFFICULTY_COLUMNS
-from curri_plugins.errors import CurriError, check_choice, notify
-from curri_plugins.generation.loading import open_codec
+from curri_plugins.curriculum.config import CurriculumConfig
+from curri_plugins.curriculum.grid import Grid
+from curri_plugins.curriculum.scoring.ahead import open_scoring
+from curri_plugins.curriculum.scoring.probe import Training
+from curri_plugins.data.auditing.audit import CLEANED
+from curri_plugins.data.auditing.cleaning import check_outputs
 from curri_plugins.integrations import layouts
+from curri_plugins.models.loading import open_chat_tokenizer
 from curri_plugins.plugins import calls
 from curri_plugins.plugins.protocols import Traversal
 from curri_plugins.plugins.resolve import resolve
-from curri_plugins.recipe import config as configuration
-from curri_plugins.recipe import defaults, estimates, inputs, launch, sizing
-from curri_plugins.recipe.settings import (
+from curri_plugins.settings import CurriculumSettings
+from curri_plugins.training.recipes import config as configuration
+from curri_plugins.training.recipes import defaults, estimates, inputs, launch, sizing
+from curri_plugins.training.recipes.settings import (
     CURRICULUM,
     DATA,
     GROUPS,
@@ -31,10 +37,6 @@ from curri_plugins.recipe.settings import (
     wants_curriculum,
     wants_groups,
 )
-from curri_plugins.scoring.ahead import open_scoring
-from curri_plugins.scoring.axes import CurriculumSettings
-from curri_plugins.scoring.probe import Training
-from curri_plugins.text import plain_text
 
 
 def run(options: argparse.Namespace) -> tuple[Any, str]:
@@ -43,11 +45,15 @@ def run(options: argparse.Namespace) -> tuple[Any, str]:
     if "output" in options:
         layouts.check_fit(dataset, options.layout)
     is_shuffled = not getattr(options, "curriculum", True)
-    settings = CurriculumSettings.of(**{"grid": (1, 1)} if is_shuffled else given(options, *CURRICULUM))
+    curriculum = CurriculumConfig(
+        CurriculumSettings(**{"grid": (1, 1)} if is_shuffled else given(options, *CURRICULUM))
+    )
     model = getattr(options, "model_name_or_path", None)
-    dataset, lengths = sizing.of_rows(dataset, model and open_codec(model), options, bool(settings.pair_scorer))
-    prompt_scorer = settings.choose_prompt_scorer(dataset.column_names)
-    pair_scorer = settings.choose_pair_scorer(dataset.column_names, has_groups)
+    dataset, lengths = sizing.of_rows(
+        dataset, model and open_chat_tokenizer(model), options, bool(curriculum.pair_scorer)
+    )
+    prompt_scorer = curriculum.choose_prompt_scorer(dataset.column_names)
+    pair_scorer = curriculum.choose_pair_scorer(dataset.column_names, has_groups)
     seed, timeline, costs = (
         options.data_seed,
         sizing.timeline(options, len(dataset)),
@@ -56,28 +62,30 @@ def run(options: argparse.Namespace) -> tuple[Any, str]:
     scoring_cost = costs.scoring(prompt_scorer, pair_scorer)
     if model and scoring_cost["tokens"]:
         notify(estimates.describe("Scoring now, at most", scoring_cost, is_exact=True))
-    is_by_length = prompt_scorer is not None and prompt_scorer.trait("measures_length")
+    is_by_length = prompt_scorer is not None and prompt_scorer.traits.measures_length
     if model is None and prompt_scorer and (is_by_length or not (prompt_scorer.options or "prompt_scorer" in options)):
         notify("With no --model, a prompt's length in characters stands in for its complexity.")
         prompt_scorer, is_by_length = resolve("prompt_scorer", _Characters()), True
     max_length = options.max_length if options.max_length < math.inf else None
     training = Training.of_run(options.learning_rate, options.beta, timeline.step_rows, max_length, options.use_peft)
-    scoring = open_scoring(model, None, options.seed, settings.cache_dir, [prompt_scorer, pair_scorer], training)
+    scoring = open_scoring(
+        model, None, options.seed, curriculum.settings.cache_dir, [prompt_scorer, pair_scorer], training
+    )
     distinguishability, complexity = (scoring.score(scorer, dataset) for scorer in (pair_scorer, prompt_scorer))
 
-    grid = settings.build_grid(complexity, distinguishability, pair_scorer, seed, None)
-    cells = {cell: grid.cells[cell] for cell in calls.order(settings.ordering, list(grid.cells), seed)}
+    grid = curriculum.build_grid(complexity, distinguishability, pair_scorer, seed, None)
+    cells = {cell: grid.cells[cell] for cell in calls.order(curriculum.ordering, list(grid.cells), seed)}
     sizes = timeline.step_sizes(range(timeline.max_steps))
     traversal = Traversal(cells, complexity, distinguishability, 1, sizes, seed)
-    if not (make_schedule := settings.selector.trait("plan")):
-        raise CurriError(f"The {settings.selector} chooses its rows as the run goes, so there is no plan to show.")
+    if not (make_schedule := curriculum.selector.traits.plan):
+        raise CurriError(f"The {curriculum.selector} chooses its rows as the run goes, so there is no plan to show.")
     schedule = make_schedule(traversal)
     result = plan.describe(grid, traversal, schedule, pair_scorer.name if pair_scorer else None)
     result["examples"] = _examples(grid, dataset, complexity, distinguishability)
     result["warnings"] = advice.warnings_about(
         grid, timeline.step_rows, complexity, None if is_by_length else lengths.prompts
     )
-    moves = resolve("reference_policy", options.reference_policy).trait("moves", True)
+    moves = resolve("reference_policy", options.reference_policy).traits.moves
     result["estimates"] = {
         "device": costs.device(),
         "scoring": scoring_cost,
@@ -91,7 +99,7 @@ def run(options: argparse.Namespace) -> tuple[Any, str]:
     order = (
         "shuffled"
         if is_shuffled
-        else f"a {grid.shape[0]} x {grid.shape[1]} grid, in the order {settings.ordering.name}"
+        else f"a {grid.shape[0]} x {grid.shape[1]} grid, in the order {curriculum.ordering.name}"
     )
     rows = f"{len(dataset):,} {'groups' if has_groups else 'pairs'}"
     lines = [f"{rows}, {timeline.max_steps:,} steps of {timeline.step_rows}, {order}."]

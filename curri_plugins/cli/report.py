@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from curri_plugins.report.page import write_report
+from curri_plugins.evaluation.report.page import write_report
 
 
 def run(options: argparse.Namespace) -> tuple[Any, str]:

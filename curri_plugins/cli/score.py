@@ -6,15 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from curri_plugins import ranks
-from curri_plugins.data.names import DIFFICULTY_COLUMNS
+from curri_plugins.base import ranks
+from curri_plugins.base.errors import CurriError
+from curri_plugins.base.text import DIFFICULTY_COLUMNS
+from curri_plugins.curriculum.config import CurriculumConfig
+from curri_plugins.curriculum.scoring.ahead import open_scoring, with_scores
 from curri_plugins.data.prompts import holds_preferences, read_prompts
 from curri_plugins.data.table import OUTPUT_FORMATS, write_dataset
-from curri_plugins.errors import CurriError
-from curri_plugins.recipe import inputs, launch
-from curri_plugins.recipe.settings import given
-from curri_plugins.scoring.ahead import open_scoring, with_scores
-from curri_plugins.scoring.axes import CurriculumSettings
+from curri_plugins.settings import CurriculumSettings
+from curri_plugins.training.recipes import inputs, launch
+from curri_plugins.training.recipes.settings import given
 
 
 def run(options: argparse.Namespace) -> tuple[Any, str]:
@@ -23,19 +24,19 @@ def run(options: argparse.Namespace) -> tuple[Any, str]:
         raise CurriError(f"--output {output} must be a .jsonl or .parquet file, other than the data.")
     launch.join()
     options.groups = False
-    settings = CurriculumSettings.of(**given(options, "prompt_scorer", "pair_scorer", "cache_dir"))
+    curriculum = CurriculumConfig(CurriculumSettings(**given(options, "prompt_scorer", "pair_scorer", "cache_dir")))
     reading = inputs.reading_options(options)
     if "reader" in options or holds_preferences(options.data, reading):
         dataset = inputs.read_pairs(options.data, reading, options)
-        pair_scorer = settings.choose_pair_scorer(set(dataset.column_names) - set(DIFFICULTY_COLUMNS))
+        pair_scorer = curriculum.choose_pair_scorer(set(dataset.column_names) - set(DIFFICULTY_COLUMNS))
     elif unused := given(options, "pairs", "pair_scorer", "keep", "filters"):
         raise CurriError(f"The data holds only prompts, so --{next(iter(unused))} has no effect. Remove it.")
     else:
         dataset = read_prompts(options.data, reading).remove_columns(["chosen", "rejected"])
         pair_scorer = None
-    scorers = dict(zip(DIFFICULTY_COLUMNS, (settings.prompt_scorer, pair_scorer), strict=True))
+    scorers = dict(zip(DIFFICULTY_COLUMNS, (curriculum.prompt_scorer, pair_scorer), strict=True))
     model = getattr(options, "model_name_or_path", None)
-    scoring = open_scoring(model, None, options.seed, settings.cache_dir, list(scorers.values()))
+    scoring = open_scoring(model, None, options.seed, curriculum.settings.cache_dir, list(scorers.values()))
     added = {column: scorer for column, scorer in scorers.items() if scorer}
     for column, scorer in added.items():
         dataset = with_scores(dataset, column, scorer, scoring)

@@ -7,11 +7,11 @@ from typing import Any
 
 from datasets import Dataset
 
-from curri_plugins import files, ranks
+from curri_plugins.base import files, ranks
+from curri_plugins.base.intervals import wilson_interval
 from curri_plugins.data.prompt_index import hashes
-from curri_plugins.report.figures import wilson_interval
-from curri_plugins.report.runs import RunFiles, read_run
-from curri_plugins.report.verdict import describe_health
+from curri_plugins.evaluation.report.runs import RunFiles, read_run
+from curri_plugins.evaluation.report.verdict import describe_health
 
 
 def summarise(trainer: Any, options: argparse.Namespace) -> list[str]:

@@ -5,17 +5,17 @@ import os
 from pathlib import Path
 from typing import Any
 
-from curri_plugins import files, identity, ranks
+from curri_plugins.base import files, identity, ranks
+from curri_plugins.base.errors import CurriError
 from curri_plugins.cli.summary import summarise
-from curri_plugins.errors import CurriError
-from curri_plugins.generation.chat_template import explaining_refusals
-from curri_plugins.recipe import builder, config, defaults, inputs
-from curri_plugins.recipe.launch import launch
-from curri_plugins.recipe.methods import build_callbacks, health_callbacks
-from curri_plugins.trainer import compat
-from curri_plugins.trainer.callbacks.held_out import HeldOutCallback
-from curri_plugins.trainer.state import checkpoint
-from curri_plugins.trainer.state.lock import RunLock
+from curri_plugins.models.chat_template import explaining_refusals
+from curri_plugins.training import compat
+from curri_plugins.training.callbacks.held_out import HeldOutCallback
+from curri_plugins.training.recipes import builder, config, defaults, inputs
+from curri_plugins.training.recipes.launch import launch
+from curri_plugins.training.recipes.methods import build_callbacks, health_callbacks
+from curri_plugins.training.state import checkpoint
+from curri_plugins.training.state.lock import RunLock
 
 
 def run(options: argparse.Namespace) -> tuple[Any, str] | None:

@@ -1,1 +1,1 @@
-"""From scores to cells, and from cells to the rows of each step. NumPy only."""
+"""Which rows each step trains on: scorers, the grid, orderings and selectors. Knows nothing of the trainer."""

@@ -1,8 +1,10 @@
 """What is worth knowing about a grid before paying for a run."""
 
 import numpy as np
+from scipy.stats import spearmanr
 
-from curri_plugins.curriculum.grid import Grid, Scores
+from curri_plugins.base.arrays import Scores
+from curri_plugins.curriculum.grid import Grid
 from curri_plugins.plugins.protocols import Cell
 
 _FOLLOWS = 0.8  # Rank correlation.
@@ -33,14 +35,8 @@ def warnings_about(grid: Grid, batch: int, complexity: Scores, lengths: Scores |
 
 
 def rank_correlation(first: Scores, second: Scores) -> float:
-    """Spearman's, with equal values at their mean rank; 0 if either is constant."""
-    ranks = []
-    for values in (first, second):
-        _, groups, sizes = np.unique(values, return_inverse=True, return_counts=True)
-        if len(sizes) == 1:
-            return 0.0
-        ranks.append((np.cumsum(sizes) - sizes / 2)[groups])
-    return float(np.asarray(np.corrcoef(ranks[0], ranks[1]))[0, 1])
+    """Spearman's; 0 if either is constant."""
+    return float(spearmanr(first, second).statistic) if np.ptp(first) and np.ptp(second) else 0.0
 
 
 def corners(grid: Grid) -> list[Cell]:

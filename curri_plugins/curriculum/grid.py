@@ -3,12 +3,9 @@
 from dataclasses import dataclass, field
 
 import numpy as np
-from numpy.typing import NDArray
 
+from curri_plugins.base.arrays import Rows, Scores
 from curri_plugins.plugins.protocols import Cell
-
-Scores = NDArray[np.float64]
-Rows = NDArray[np.int64]
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from curri_plugins.base.text import as_table
 from curri_plugins.curriculum.grid import Grid
 from curri_plugins.curriculum.schedule import Schedule, Stage
 from curri_plugins.plugins.protocols import Cell, Traversal
@@ -62,8 +63,7 @@ def render(plan: dict[str, Any]) -> str:
         counts = (str(cell["rows"]), steps, "" if cell["passes"] is None else f"{cell['passes']:.2f}")
         spans = (_span(*cell["prompt_complexity"]), _span(*cell["distinguishability"]))
         table.append((str(cell["stage"]), _label(cell["cell"]), *counts, *spans))
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    lines = ["  ".join(text.rjust(width) for text, width in zip(row, widths, strict=True)) for row in table]
+    lines = [as_table(table, "right")]
     if plan["empty_cells"]:
         lines.append(f"Empty cells, skipped: {' '.join(map(_label, plan['empty_cells']))}")
     if dropped := plan.get("dropped"):

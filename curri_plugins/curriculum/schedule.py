@@ -11,11 +11,9 @@ from typing import Self
 
 import numpy as np
 
-from curri_plugins.curriculum.grid import Rows
+from curri_plugins.base.arrays import Rows
+from curri_plugins.base.seeds import stream
 from curri_plugins.plugins.protocols import Cell, Traversal
-from curri_plugins.seeds import stream
-
-PACINGS = ("proportional", "equal")
 
 
 @dataclass(frozen=True)

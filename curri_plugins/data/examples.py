@@ -8,10 +8,10 @@ from typing import Any
 
 import xxhash
 
-from curri_plugins.data.scores import as_score
+from curri_plugins.base.scores import as_score
+from curri_plugins.base.text import Row, Text, as_messages
 from curri_plugins.data.spool import Spool, spooling
 from curri_plugins.plugins.protocols import Example, Pair, Ranking
-from curri_plugins.text import Row, Text, as_messages
 
 
 def as_example(item: Pair | Ranking, number: int, place: str, record: Row, chat: bool) -> Example:

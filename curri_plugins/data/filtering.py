@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
 
+from curri_plugins.base.errors import CurriError
 from curri_plugins.data import examples
-from curri_plugins.errors import CurriError
 from curri_plugins.plugins import calls
 from curri_plugins.plugins.protocols import Example
 from curri_plugins.plugins.resolve import Plugin, resolve
@@ -30,8 +30,8 @@ def apply(filters: Sequence[Plugin], found: Iterable[Example], drop: Drop) -> It
 
 def _apply(plugin: Plugin, found: Iterable[Example], drop: Drop) -> Iterator[Example]:
     with ExitStack() as stack:
-        plugin.trait("start", tuple)()
-        if scan := plugin.trait("scan"):
+        plugin.traits.start()
+        if scan := plugin.traits.scan:
             scan(found := stack.enter_context(examples.stored(found)))
         for example in found:
             reasons = calls.reasons_to_drop(plugin, example)

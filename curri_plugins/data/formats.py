@@ -12,9 +12,9 @@ from typing import IO, Any
 
 import pyarrow.parquet
 
-from curri_plugins import limits
+from curri_plugins.base import limits
+from curri_plugins.base.errors import CurriError
 from curri_plugins.data import sheets, workbooks
-from curri_plugins.errors import CurriError
 
 Located = Iterator[tuple[str, Any]]
 
@@ -81,8 +81,8 @@ def _open(path: Path, encoding: str) -> IO[str]:
 def _lines(path: Path, encoding: str) -> Iterator[str]:
     empty = limits.EmptyRows(path)
     with _open(path, encoding) as file:
-        for number, line in enumerate(iter(lambda: file.readline(limits.MOST_CHARACTERS + 1), ""), 1):
-            if len(line) > limits.MOST_CHARACTERS:
+        for number, line in enumerate(iter(lambda: file.readline(limits.MAX_CHARACTERS + 1), ""), 1):
+            if len(line) > limits.MAX_CHARACTERS:
                 raise CurriError(f"{path}, line {number} {limits.TOO_LONG}. Put one row a line.")
             if number == 1 and "\0" in line:
                 raise UnicodeError("it holds null characters")
@@ -125,7 +125,7 @@ def _read_json(path: Path, encoding: str) -> Located:
 
 
 class _JsonStream:
-    """Holds one record of the file at a time."""
+    """Holds one record of the file at a time. ijson would refuse the NaN that Python writes for a missing value."""
 
     _CHUNK = 2**20
 
@@ -174,7 +174,7 @@ class _JsonStream:
             except ValueError as error:
                 rest = self._text[self._position :]
                 is_cut = getattr(error, "pos", 0) > len(self._text) - 10 or "Unterminated" in str(error)
-                if is_cut and len(rest) > limits.MOST_CHARACTERS:
+                if is_cut and len(rest) > limits.MAX_CHARACTERS:
                     raise CurriError(f"{place} {limits.TOO_LONG}. Shorten or remove it.") from None
                 if not (is_cut and (more := self._file.read(self._CHUNK))):
                     cause = getattr(error, "msg", error)
@@ -189,13 +189,13 @@ def _read_parquet(path: Path) -> Located:
     file, number = pyarrow.parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False), 0
     for group in map(file.metadata.row_group, range(file.num_row_groups)):
         for chunk in map(group.column, range(group.num_columns)):  # What can be told without unpacking a page.
-            too_long = chunk.total_uncompressed_size > 4 * limits.MOST_CHARACTERS * max(group.num_rows, 1)
-            if too_long or chunk.num_values > limits.MOST_VALUES * max(group.num_rows, 1):
+            too_long = chunk.total_uncompressed_size > 4 * limits.MAX_CHARACTERS * max(group.num_rows, 1)
+            if too_long or chunk.num_values > limits.MAX_VALUES * max(group.num_rows, 1):
                 raise CurriError(f"{path} holds a cell that {limits.TOO_LONG}, in {chunk.path_in_schema}. Remove it.")
     empty = limits.EmptyRows(path)
     for batch in file.iter_batches(_PARQUET_ROWS, use_threads=False):
-        for offset in range(len(batch)) if batch.nbytes > 4 * limits.MOST_CHARACTERS else ():
-            if any(column.nbytes > 4 * limits.MOST_CHARACTERS for column in batch.slice(offset, 1).columns):
+        for offset in range(len(batch)) if batch.nbytes > 4 * limits.MAX_CHARACTERS else ():
+            if any(column.nbytes > 4 * limits.MAX_CHARACTERS for column in batch.slice(offset, 1).columns):
                 raise CurriError(f"{path}, row {number + offset + 1} holds a cell that {limits.TOO_LONG}. Remove it.")
         for record in batch.to_pylist():
             number += 1

@@ -7,10 +7,10 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
-from curri_plugins import limits
+from curri_plugins.base import limits
+from curri_plugins.base.errors import CurriError
 from curri_plugins.data import names
 from curri_plugins.data.messages import as_turns, is_messages
-from curri_plugins.errors import CurriError
 
 _TOKEN = re.compile(
     r"""(?P<string>"(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+')|(?P<call>[\w.]++\()|dtype=(?:'[^']*'|\w+)|[\w.+-]++|\S""",
@@ -57,7 +57,7 @@ def _as_json(text: str) -> str:
         if word in "]})":
             parts.append(closers.pop() if closers else word)
         else:
-            parts.append("," * (ends_value and word != ":"))
+            parts.append("," if ends_value and word != ":" else "")
             if token["call"] or word in "[{(":
                 closers.append({"[": "]", "(": "]", "{": "}"}.get(word, ""))
                 parts.append("" if token["call"] else word.replace("(", "["))

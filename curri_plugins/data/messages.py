@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
+from curri_plugins.base.errors import CurriError
+from curri_plugins.base.text import Text
 from curri_plugins.data import names
-from curri_plugins.errors import CurriError
-from curri_plugins.text import Text
 
 Messages = list[dict[str, Any]]
 

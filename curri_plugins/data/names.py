@@ -5,8 +5,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from curri_plugins.errors import CurriError
-from curri_plugins.text import Row
+from curri_plugins.base.errors import CurriError
+from curri_plugins.base.text import Row
 
 MISSING: Any = object()
 
@@ -40,8 +40,6 @@ IS_GOOD = ("is_correct", "correct", "label", "desirable")
 """True or false, in place of a score."""
 SCORES = ("scores", "rewards", "ratings", "score", "reward", "rating")
 RANKS = ("ranks", "rank")
-DIFFICULTY_COLUMNS = ("prompt_complexity", "distinguishability")
-"""What `curri score` adds, and the curriculum uses by default."""
 
 
 def _sides(*words: str) -> tuple[str, ...]:

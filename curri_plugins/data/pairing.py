@@ -4,10 +4,10 @@ import itertools
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from curri_plugins import limits
-from curri_plugins.errors import warn
+from curri_plugins.base import limits
+from curri_plugins.base.errors import warn
+from curri_plugins.base.text import Text
 from curri_plugins.plugins.protocols import Pair, Ranking
-from curri_plugins.text import Text
 
 _REPEATS, _OTHER_SCORE = "repeated responses", "repeats of a response with another score"
 

@@ -1,38 +1,25 @@
 """`load_preferences`."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from datasets import Dataset
 
+from curri_plugins.base.checks import check_choice
+from curri_plugins.base.errors import CurriError, suggest, warn
+from curri_plugins.base.scores import as_score
+from curri_plugins.base.text import Row
 from curri_plugins.data import examples, filtering, names
+from curri_plugins.data.options import Columns, PairOptions, Quoting, ReadingOptions
 from curri_plugins.data.pairing import LIST, PAIRINGS, Pairing
-from curri_plugins.data.reading import OnDrop, Reading, ReadingOptions
-from curri_plugins.data.records import Columns
-from curri_plugins.data.scores import as_score, difficulty_of
-from curri_plugins.errors import CurriError, check_choice, suggest, warn
+from curri_plugins.data.reading import OnDrop, Reading
+from curri_plugins.data.scores import difficulty_of
 from curri_plugins.plugins.protocols import Example, Pair, Ranking
 from curri_plugins.plugins.resolve import Plugin, Spec, resolve
-from curri_plugins.text import Row
 
 
 class NoUsablePair(CurriError):
     pass
-
-
-@dataclass(frozen=True)
-class PairOptions:
-    pairs: str = "auto"
-    keep: Sequence[str] = ()
-    reader: Spec | None = None
-    filters: Any = ()
-    carry: Sequence[str] = ()
-    """As `keep`, for columns that the user has not named."""
-    pairs_will_do: bool = False
-    """Whether `pairs="list"` also takes data that has only pairs."""
-    prefers_lists: bool = False
-    """Of rows that have both a pair and a list."""
 
 
 def load_preferences(
@@ -47,7 +34,7 @@ def load_preferences(
     encoding: str = "utf-8",
     chat_template_kwargs: Mapping[str, Any] | None = None,
     filters: Sequence[Spec] = (),
-    quoting: str = "auto",
+    quoting: Quoting = "auto",
 ) -> Dataset:
     """Read preference data as `prompt`, `chosen`, `rejected` and, where known, `score_chosen` and `score_rejected`.
 
@@ -124,7 +111,7 @@ class _Pairs:
 
     def filtered(self, filters: Sequence[Plugin]) -> Iterator[Pair]:
         reading = self._reading
-        early, late = ([each for each in filters if bool(each.trait("of_pairs")) == side] for side in (False, True))
+        early, late = ([each for each in filters if each.traits.of_pairs == side] for side in (False, True))
         kept = filtering.apply(early, reading.examples(self._reader), reading.drop)
         pairs = ((pair, example) for example in kept for pair in self._of(examples.as_item(example), example))
         if not late:

@@ -8,8 +8,9 @@ import xxhash
 from numpy.typing import NDArray
 from safetensors.numpy import load_file, save_file
 
-from curri_plugins import files
-from curri_plugins.text import Text, plain_text
+from curri_plugins import migrations
+from curri_plugins.base import files
+from curri_plugins.base.text import Text, plain_text
 
 Hashes = NDArray[np.uint64]
 
@@ -31,13 +32,9 @@ def write(folder: Path, trained: Hashes) -> None:
 
 
 def count_trained_on(folder: Path, prompts: Sequence[Text]) -> int:
-    """Format 2 hashed prompts as they were typed. Format 1 shows only those of its examples and its first round."""
-    if (folder / _FILE).exists():
-        trained = load_file(folder / _FILE)["hashes"]
-    else:
-        logs = [path for name in ("examples.jsonl", "rounds/round-0001.jsonl") if (path := folder / name).exists()]
-        trained = hashes(record["prompt"] or "" for path in logs for record in files.read_lines(path))
-    as_typed = np.array([_hash(_question(prompt).strip()) for prompt in prompts], np.uint64)
+    is_indexed = (folder / _FILE).exists()
+    trained = load_file(folder / _FILE)["hashes"] if is_indexed else hashes(migrations.logged_prompts(folder))
+    as_typed = np.array([_hash(migrations.indexed_prompt(_question(prompt))) for prompt in prompts], np.uint64)
     return int((np.isin(hashes(prompts), trained) | np.isin(as_typed, trained)).sum())
 
 

@@ -6,10 +6,10 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+from curri_plugins.base.errors import warn
+from curri_plugins.base.text import Row, Text, as_messages, plain_text
 from curri_plugins.data import names
 from curri_plugins.data.messages import Messages, as_text, as_turns, is_messages, joined_parts
-from curri_plugins.errors import warn
-from curri_plugins.text import Row, Text, as_messages, plain_text
 
 _PART = re.compile(
     "system|history|context|tool|function|instruction|prompt|question|query|input|conversation|message|dialog|passage"

@@ -5,15 +5,15 @@ from typing import Any
 
 from datasets import Dataset
 
+from curri_plugins.base.errors import CurriError, warn
+from curri_plugins.base.seeds import digest
+from curri_plugins.base.text import PROMPT_COLUMNS, Row, Text
 from curri_plugins.data import names
 from curri_plugins.data.messages import as_text
+from curri_plugins.data.options import Columns, Quoting, ReadingOptions
 from curri_plugins.data.prompt_parts import in_context, prompt_of, tools_of
-from curri_plugins.data.reading import Reading, ReadingOptions
-from curri_plugins.data.records import Columns
+from curri_plugins.data.reading import Reading
 from curri_plugins.data.scores import difficulty_of
-from curri_plugins.errors import CurriError, warn
-from curri_plugins.seeds import digest
-from curri_plugins.text import PROMPT_COLUMNS, Row, Text
 
 _REPLACED = {*map(names.squashed, (*PROMPT_COLUMNS, "chosen", "rejected", "score_chosen", "score_rejected"))}
 
@@ -26,7 +26,7 @@ def online_dataset(
     chat: bool = False,
     encoding: str = "utf-8",
     chat_template_kwargs: Mapping[str, Any] | None = None,
-    quoting: str = "auto",
+    quoting: Quoting = "auto",
 ) -> Dataset:
     """Make prompts into a dataset that `DPOTrainer` accepts, for `OnlineSamplingCallback` to fill with pairs.
 

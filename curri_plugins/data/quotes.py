@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Iterator, Sequence
 
-from curri_plugins.errors import CurriError
+from curri_plugins.base.errors import CurriError
 
-Rows = Iterator[tuple[str, Sequence[str]]]
+Lines = Iterator[tuple[str, Sequence[str]]]
 """Each row's place, and its cells."""
 
 
@@ -12,7 +12,7 @@ class Unreadable(CurriError):
     """With quotes that enclose cells."""
 
 
-def enclose_cells(rows: Callable[[bool], Rows], separator: str) -> bool:
+def enclose_cells(rows: Callable[[bool], Lines], separator: str) -> bool:
     """`rows(has_quotes)` gives each of the two readings. Where both are valid and differ, the user must choose."""
     is_tsv = separator == "\t"
     if not _may_be_text(_filled(rows(False)), is_tsv):
@@ -36,7 +36,7 @@ def enclose_cells(rows: Callable[[bool], Rows], separator: str) -> bool:
     return True
 
 
-def _may_be_text(rows: Rows, is_tsv: bool) -> bool:
+def _may_be_text(rows: Lines, is_tsv: bool) -> bool:
     """Whether some cell begins with a quote, under a header that has none, and each line is a whole row."""
     _, header = next(rows, ("", ()))
     if any(cell.startswith('"') for cell in header):
@@ -55,5 +55,5 @@ def _is_needlessly_quoted(cell: str, reasons: str) -> bool:
     return cell.startswith('"') and len(cell) > 2 and not set(cell[1:-1]) & set(reasons)
 
 
-def _filled(rows: Rows) -> Rows:
+def _filled(rows: Lines) -> Lines:
     return (row for row in rows if "".join(row[1]).strip())

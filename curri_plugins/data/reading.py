@@ -3,46 +3,27 @@
 import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
 from typing import Any
 
 from datasets import Dataset
 
-from curri_plugins.conventions import Conventions
+from curri_plugins.base.errors import CurriError, warn
+from curri_plugins.base.text import Row, Text, as_messages
 from curri_plugins.data import names, prompt_parts
 from curri_plugins.data.examples import as_example
+from curri_plugins.data.formats import Located
 from curri_plugins.data.messages import renamed_role, with_parsed_arguments
-from curri_plugins.data.records import Columns, Records, check_columns
+from curri_plugins.data.options import ReadingOptions
+from curri_plugins.data.records import Records
 from curri_plugins.data.sheets import Trimmed
-from curri_plugins.data.sources import Located, read_source
+from curri_plugins.data.sources import read_source
 from curri_plugins.data.table import build_dataset
-from curri_plugins.errors import CurriError, check_choice, warn
 from curri_plugins.plugins.protocols import Example, Pair, Ranking, ReadingContext
 from curri_plugins.plugins.registry import OURS, catalogue
 from curri_plugins.plugins.resolve import Plugin, resolve
-from curri_plugins.text import Row, Text, as_messages
 
 READ = "Read by curri-plugins."
 """Begins a dataset's description. What follows says where its rows are not the source's word for word."""
-
-
-@dataclass(frozen=True)
-class ReadingOptions:
-    split: str | None = None
-    columns: Columns | None = None
-    chat: bool = False
-    encoding: str = "utf-8"
-    chat_template_kwargs: Mapping[str, Any] | None = None
-    quoting: str = "auto"
-    conventions: Conventions = field(default_factory=Conventions)
-
-    def __post_init__(self) -> None:
-        check_columns(self.columns)
-        check_choice("quoting", self.quoting, ("auto", "csv", "none"))
-        if not isinstance(self.chat, bool):
-            raise CurriError(f"chat={self.chat!r} must be True or False.")
-        if not isinstance(self.chat_template_kwargs, Mapping | None):
-            raise CurriError("chat_template_kwargs must be a dict, such as {'enable_thinking': False}.")
 
 
 OnDrop = Callable[[str, str | None, Example | None], None]
@@ -169,7 +150,7 @@ class Reading:
         return {name: value for name, value in optional.items() if value is not None}
 
     def _parses(self, reader: Plugin | None) -> bool:
-        return self._conventions.reads_history and (reader is None or reader.trait("parses_cells", False))
+        return self._conventions.reads_history and (reader is None or reader.traits.parses_cells)
 
     def _completed(self, record: Row) -> Row:
         """With its context in its prompt, and its tool calls as chat templates take them."""

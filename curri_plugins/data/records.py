@@ -9,32 +9,14 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from curri_plugins import limits
+from curri_plugins.base import limits
+from curri_plugins.base.errors import CurriError, suggest
+from curri_plugins.base.scores import DecimalMarks
+from curri_plugins.base.text import Row
 from curri_plugins.data import literals, names
+from curri_plugins.data.formats import Located
 from curri_plugins.data.names import MISSING, lookup
-from curri_plugins.data.scores import DecimalMarks
-from curri_plugins.data.sources import Located
-from curri_plugins.errors import CurriError, suggest
-from curri_plugins.text import Row
-
-_OF_A_RESPONSE = ("response", "score", "rank")
-TARGETS = (
-    *("prompt", "instruction", "input", "system", "history", "context", "tools", "category"),
-    *("chosen", "rejected", "score_chosen", "score_rejected", "response_a", "response_b", "winner"),
-    *("responses", "scores", *_OF_A_RESPONSE),
-)
-
-Columns = Mapping[str, str | None]
-
-
-def check_columns(columns: Any) -> None:
-    if not isinstance(columns, Mapping | None):
-        raise CurriError(f"columns={columns!r} must be a dict from our names to yours: {{'prompt': 'question'}}.")
-    for target, path in (columns or {}).items():
-        if path is not None and target not in TARGETS:
-            raise CurriError(
-                f"columns= maps our names to yours, and {target!r} is not one of ours. {suggest(target, TARGETS)}"
-            )
+from curri_plugins.data.options import OF_A_RESPONSE, Columns
 
 
 class Records:
@@ -112,7 +94,7 @@ class Records:
             if found[target] is not MISSING:
                 continue
             items = literals.parse(renamed.get("responses")) or renamed.get("responses")
-            if target in _OF_A_RESPONSE and isinstance(items, list) and items and lookup(items[0], path) is not MISSING:
+            if target in OF_A_RESPONSE and isinstance(items, list) and items and lookup(items[0], path) is not MISSING:
                 renamed["responses"] = [{**item, target: names.at(item, path)} for item in items]
                 del renamed[target]
             elif is_first:

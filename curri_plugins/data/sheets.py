@@ -7,12 +7,12 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from curri_plugins import limits
+from curri_plugins.base import limits
+from curri_plugins.base.errors import CurriError
+from curri_plugins.base.scores import DecimalCommaText
+from curri_plugins.base.seeds import digest
 from curri_plugins.data import names, quotes
-from curri_plugins.data.quotes import Rows
-from curri_plugins.data.scores import DecimalCommaText
-from curri_plugins.errors import CurriError
-from curri_plugins.seeds import digest
+from curri_plugins.data.quotes import Lines
 
 ROWS_ABOVE_HEADER = 30
 
@@ -53,7 +53,7 @@ def is_table(lines: Sequence[str], header: Header) -> bool:
 def read_csv(lines: Callable[[], Iterator[str]], path: Path, header: Header) -> Records:
     _, above, separator = _find_header([*itertools.islice(lines(), ROWS_ABOVE_HEADER)], header)
 
-    def rows(has_quotes: bool) -> Rows:
+    def rows(has_quotes: bool) -> Lines:
         rest = itertools.islice(lines(), above, None)
         first = next(rest, "")
         cells = csv.reader(
@@ -82,7 +82,7 @@ def read_csv(lines: Callable[[], Iterator[str]], path: Path, header: Header) -> 
     return read_table(lambda: rows(has_quotes), header, f"Quote any that holds a {separator!r}.")
 
 
-def read_table(rows: Callable[[], Rows], header: Header, if_too_wide: str) -> Records:
+def read_table(rows: Callable[[], Lines], header: Header, if_too_wide: str) -> Records:
     """`rows()` begins with the header. A prompt that is typed with and without spaces around it is one prompt."""
 
     @functools.cache
@@ -101,7 +101,7 @@ def read_table(rows: Callable[[], Rows], header: Header, if_too_wide: str) -> Re
         yield place, record
 
 
-def _records(rows: Rows, if_too_wide: str) -> Records:
+def _records(rows: Lines, if_too_wide: str) -> Records:
     columns: list[str] = []
     for place, cells in rows:
         if not "".join(cells).strip():
@@ -116,7 +116,7 @@ def _records(rows: Rows, if_too_wide: str) -> Records:
 
 def _find_header(lines: Iterable[str], header: Header) -> tuple[int, int, str]:
     """The most column names that a line shows; that line, from 0; its separator. Of equals, the first and widest."""
-    csv.field_size_limit(max(csv.field_size_limit(), limits.MOST_CHARACTERS))
+    csv.field_size_limit(max(csv.field_size_limit(), limits.MAX_CHARACTERS))
     found = [
         (header.count(cells), -number, len(cells), separator)
         for number, line in enumerate(lines)

@@ -9,10 +9,10 @@ from typing import Any
 
 import datasets
 
+from curri_plugins.base.errors import CurriError
 from curri_plugins.data import formats
 from curri_plugins.data.formats import Located
 from curri_plugins.data.sheets import Header
-from curri_plugins.errors import CurriError
 
 __all__ = ["Located", "looks_like_hub_name", "read_source"]
 

@@ -10,9 +10,9 @@ from typing import Any
 import xxhash
 from datasets import Dataset, Features, Json, List, Value
 
-from curri_plugins import files
-from curri_plugins.errors import CurriError
-from curri_plugins.text import Row
+from curri_plugins.base import files
+from curri_plugins.base.errors import CurriError
+from curri_plugins.base.text import Row
 
 OUTPUT_FORMATS = (".jsonl", ".parquet")
 _MESSAGE = {"role": Value("string"), "content": Value("string")}

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-MOST_BYTES = 768 * 2**20
+MAX_BYTES = 768 * 2**20
 UNREADABLE = 3
 
 
@@ -44,9 +44,9 @@ def main(workbook: str, folder: str) -> int:
     with contextlib.suppress(ImportError, ValueError):  # Windows and macOS have no such cap.
         import resource
 
-        for limit, size in ((resource.RLIMIT_CORE, 0), (resource.RLIMIT_FSIZE, MOST_BYTES)):
+        for limit, size in ((resource.RLIMIT_CORE, 0), (resource.RLIMIT_FSIZE, MAX_BYTES)):
             resource.setrlimit(limit, (size, size))
-        resource.setrlimit(resource.RLIMIT_AS, (MOST_BYTES, MOST_BYTES))
+        resource.setrlimit(resource.RLIMIT_AS, (MAX_BYTES, MAX_BYTES))
     try:
         with Path(workbook).open("rb") as file:
             book = python_calamine.CalamineWorkbook.from_filelike(file)

@@ -8,9 +8,9 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+from curri_plugins.base.errors import CurriError, suggest
 from curri_plugins.data import sheets, workbook_process
-from curri_plugins.data.quotes import Rows
-from curri_plugins.errors import CurriError, suggest
+from curri_plugins.data.quotes import Lines
 
 _REMEDY = "Clear any stray cell far below or beside the table and save it again, or save it as CSV."
 
@@ -22,7 +22,7 @@ def read_workbook(path: Path, split: str | None, header: sheets.Header) -> sheet
         visible = {name: count for name, (count, _) in headers.items() if unpacked[name][1]}
         name = _choose_sheet(path, split, [*unpacked], visible)
 
-        def rows() -> Rows:
+        def rows() -> Lines:
             below = itertools.dropwhile(lambda row: row[0] < headers[name][1], _rows(unpacked[name][0]))
             return ((f"{path}, sheet {name!r}, row {number}", cells) for number, cells in below)
 
@@ -36,7 +36,7 @@ def _unpack(path: Path, folder: Path) -> dict[str, tuple[Path, bool]]:
     if done.returncode == workbook_process.UNREADABLE:
         raise CurriError(f"{path} cannot be read as a workbook: {done.stdout.strip()}. {_REMEDY}")
     if done.returncode:
-        limit = workbook_process.MOST_BYTES // 2**20
+        limit = workbook_process.MAX_BYTES // 2**20
         raise CurriError(f"{path} takes more than the limit of {limit} MB to open. {_REMEDY} ({done.stderr[-200:]!r})")
     return {name: (folder / str(n), is_visible) for n, (name, is_visible) in enumerate(json.loads(done.stdout))}
 

@@ -1,1 +1,1 @@
-"""A model against a baseline, on held-out data."""
+"""How good a model is: `evaluate`, `compare`, the report and the export."""

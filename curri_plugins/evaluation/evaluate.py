@@ -7,34 +7,36 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from curri_plugins import identity
-from curri_plugins.cache import Cache
+from curri_plugins.base import identity
+from curri_plugins.base.cache import Cache
+from curri_plugins.base.checks import Count, checked
+from curri_plugins.base.errors import CurriError
+from curri_plugins.base.ranks import warn
+from curri_plugins.base.text import is_chat
+from curri_plugins.curriculum.config import CurriculumConfig
+from curri_plugins.curriculum.scoring.ahead import scoring_with
 from curri_plugins.data import prompt_index
-from curri_plugins.data.reading import ReadingOptions
-from curri_plugins.errors import CurriError, check_count
+from curri_plugins.data.options import Quoting, ReadingOptions
 from curri_plugins.evaluation import origins, precision, preferences, safety
-from curri_plugins.evaluation.contestant import Contestant
-from curri_plugins.evaluation.questions import HeldOut, read_held_out
+from curri_plugins.evaluation.evaluated_model import EvaluatedModel
+from curri_plugins.evaluation.questions import MAX_LENGTH, TEMPERATURE, HeldOut, read_held_out
 from curri_plugins.evaluation.statistics import length_controlled, outcome, rate, rates_by
 from curri_plugins.evaluation.verdicts import Duel, judge_duels
-from curri_plugins.generation.backend import resolve_follower
-from curri_plugins.generation.draw import Decoding
-from curri_plugins.generation.loading import load_models, load_tokenizer
-from curri_plugins.generation.models import Models
-from curri_plugins.health.samples import SampleStatistics, has_collapsed
-from curri_plugins.plugins.judge_argument import resolve_judge
+from curri_plugins.judges.resolve import resolve_judge
+from curri_plugins.models.generation.backend import resolve_follower
+from curri_plugins.models.generation.draw import Decoding
+from curri_plugins.models.generation.models import Models
+from curri_plugins.models.loading import load_models, load_tokenizer
 from curri_plugins.plugins.protocols import Cell
 from curri_plugins.plugins.resolve import Plugin, Spec
-from curri_plugins.ranks import warn
-from curri_plugins.scoring import axes
-from curri_plugins.scoring.ahead import scoring_with
-from curri_plugins.scoring.axes import CurriculumSettings
-from curri_plugins.text import is_chat
+from curri_plugins.settings import CurriculumSettings
+from curri_plugins.training.health.samples import SampleStatistics, has_collapsed
 
 _SIDES = ("model", "baseline")
 _SAMPLES_KEPT = 8
 
 
+@checked
 def evaluate(
     model: Any,
     baseline: Any,
@@ -49,17 +51,17 @@ def evaluate(
     reader: Spec | None = None,
     encoding: str = "utf-8",
     chat_template_kwargs: Mapping[str, Any] | None = None,
-    quoting: str = "auto",
+    quoting: Quoting = "auto",
     reference: Any = None,
-    limit: int | None = None,
-    max_new_tokens: int = 256,
-    max_length: int = 2048,
-    temperature: float = 0.1,
+    limit: Count | None = None,
+    max_new_tokens: Count = 256,
+    max_length: Count = MAX_LENGTH,
+    temperature: float = TEMPERATURE,
     generator: Spec = "local",
     dtype: str | None = None,
-    grid: Sequence[int] = axes.GRID,
-    prompt_scorer: Spec = axes.PROMPT_SCORER,
-    pair_scorer: Spec = axes.PAIR_SCORER,
+    grid: Sequence[int] = CurriculumSettings.grid,
+    prompt_scorer: Spec = CurriculumSettings.prompt_scorer,
+    pair_scorer: Spec = CurriculumSettings.pair_scorer,
     safety_classifier: Any = None,
     safe_label: str | int | None = None,
     unsafe_label: str | int | None = None,
@@ -103,8 +105,6 @@ def evaluate(
         seed: Of the answers, the bootstrap, and the prompts under `limit`.
         cache_dir: As in `CurriculumCallback`.
     """
-    for setting, value in (("max_new_tokens", max_new_tokens), ("max_length", max_length), ("limit", limit)):
-        check_count(setting, 1 if value is None and setting == "limit" else value)
     if max_new_tokens >= max_length:
         raise CurriError(f"max_new_tokens={max_new_tokens} leaves no room for a prompt within max_length={max_length}.")
     if dtype is not None and not any(isinstance(each, str | os.PathLike) for each in (model, baseline, reference)):
@@ -112,7 +112,9 @@ def evaluate(
     if safety_classifier is None and (safe_label, unsafe_label) != (None, None):
         raise CurriError("safe_label and unsafe_label name a class of safety_classifier. Give that too.")
     decoding, cache = Decoding(temperature), Cache("evaluation", cache_dir)
-    settings = CurriculumSettings.of(prompt_scorer, pair_scorer, grid=grid, ties="last", cache_dir=cache_dir)
+    curriculum = CurriculumConfig(
+        CurriculumSettings(prompt_scorer, pair_scorer, grid=grid, ties="last", cache_dir=cache_dir)
+    )
     named = model if tokenizer is None else tokenizer
     template_owner = load_tokenizer("model", named) if isinstance(named, str | os.PathLike) else tokenizer
     can_chat = template_owner is None or template_owner.chat_template is not None
@@ -130,18 +132,18 @@ def evaluate(
 
     loaded: list[Models] = []
 
-    def load(given: Any, name: str = "starting model") -> Contestant:
+    def load(given: Any, name: str = "starting model") -> EvaluatedModel:
         origins.check_base_is_unchanged(given)
         models = load_models(name, given, tokenizer, dtype)
         if loaded and isinstance(given, str | os.PathLike):
             _drop_spare_rows(models, like=loaded[0])
         loaded[:] = loaded or [models]
-        return Contestant(name, models, max_length, cache, is_chat(held_out.rows[0]), sampler)
+        return EvaluatedModel(name, models, max_length, cache, is_chat(held_out.rows[0]), sampler)
 
     ours, theirs = load(model, "model"), load(baseline, "baseline")
     result: dict[str, Any] = {"prompts": len(held_out.questions), "temperature": temperature}
     result |= _count_trained_on(held_out, model, baseline)
-    cells = _find_cells(settings, held_out, theirs, seed) if plugin or held_out.has_pairs else []
+    cells = _find_cells(curriculum, held_out, theirs, seed) if plugin or held_out.has_pairs else []
     if held_out.has_pairs:
         references = preferences.choose_references(model, baseline, reference)
         result |= preferences.preference_accuracy((ours, theirs), references, load, held_out, cells, seed)
@@ -161,7 +163,7 @@ def evaluate(
 def _drop_spare_rows(models: Models, like: Models) -> None:
     """Some embeddings have more rows than the tokenizer has tokens, which `resize_token_embeddings` then removes."""
     size = like.policy.vocabulary_size
-    if len(models.codec.tokenizer) <= size < models.policy.vocabulary_size:
+    if len(models.chat_tokenizer.tokenizer) <= size < models.policy.vocabulary_size:
         models.policy.base.resize_token_embeddings(size)
 
 
@@ -178,20 +180,22 @@ def _count_trained_on(held_out: HeldOut, *models: Any) -> dict[str, Any]:
     return {"trained_on": counts} if counts else {}
 
 
-def _find_cells(settings: CurriculumSettings, held_out: HeldOut, baseline: Contestant, seed: int) -> list[Cell]:
-    rows, scoring = held_out.rows, scoring_with(baseline.models, seed, settings.cache_dir)
-    if settings.pair_scorer and not held_out.has_pairs:
+def _find_cells(curriculum: CurriculumConfig, held_out: HeldOut, baseline: EvaluatedModel, seed: int) -> list[Cell]:
+    rows, scoring = held_out.rows, scoring_with(baseline.models, seed, curriculum.settings.cache_dir)
+    if curriculum.pair_scorer and not held_out.has_pairs:
         raise CurriError("The data holds only prompts, so pair_scorer has nothing to score. Remove it.")
-    pair_scorer = settings.choose_pair_scorer(rows.column_names) if held_out.has_pairs else None
-    scores = [scoring.score(scorer, rows) for scorer in (settings.choose_prompt_scorer(rows.column_names), pair_scorer)]
-    cells = settings.build_grid(scores[0], scores[1], pair_scorer, seed, None).cells
+    pair_scorer = curriculum.choose_pair_scorer(rows.column_names) if held_out.has_pairs else None
+    scores = [
+        scoring.score(scorer, rows) for scorer in (curriculum.choose_prompt_scorer(rows.column_names), pair_scorer)
+    ]
+    cells = curriculum.build_grid(scores[0], scores[1], pair_scorer, seed, None).cells
     return [cell for _, cell in sorted((row, cell) for cell, members in cells.items() for row in members)]
 
 
 @dataclass
 class _Contest:
-    ours: Contestant
-    theirs: Contestant
+    ours: EvaluatedModel
+    theirs: EvaluatedModel
     held_out: HeldOut
     cells: list[Cell]
     """Of each row."""
@@ -251,7 +255,7 @@ def _sample(duel: Duel) -> dict[str, Any]:
     return {"prompt": duel[1].prompt, "model": duel[1].text, "baseline": duel[2].text}
 
 
-def _degeneration(duels: Sequence[Duel], held_out: HeldOut, model: Contestant) -> dict[str, Any]:
+def _degeneration(duels: Sequence[Duel], held_out: HeldOut, model: EvaluatedModel) -> dict[str, Any]:
     """The chosen responses count as sound too, since a task's right answers may well be alike."""
     ours, theirs = (
         SampleStatistics.of([answer.token_ids for answer in some], [not answer.truncated for answer in some])
@@ -260,7 +264,7 @@ def _degeneration(duels: Sequence[Duel], held_out: HeldOut, model: Contestant) -
     data = None
     if held_out.has_pairs:
         rows = [question.row for question in held_out.questions]
-        chosen = [model.models.codec.encode_responses(row, [row["chosen"]])[1][0] for row in rows]
+        chosen = [model.models.chat_tokenizer.encode_responses(row, [row["chosen"]])[1][0] for row in rows]
         data = SampleStatistics.of(chosen, [True] * len(chosen))
     if is_degenerate := has_collapsed(ours, theirs, data):
         warn(

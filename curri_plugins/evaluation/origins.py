@@ -5,9 +5,9 @@ import re
 from pathlib import Path
 from typing import Any
 
-from curri_plugins import files, identity
-from curri_plugins.errors import CurriError
-from curri_plugins.generation.loading import base_of_adapter
+from curri_plugins.base import files, identity
+from curri_plugins.base.errors import CurriError
+from curri_plugins.models.loading import base_of_adapter
 
 
 class UnknownStart(CurriError):

@@ -8,7 +8,7 @@ import torch
 from accelerate import PartialState
 
 from curri_plugins.evaluation import origins
-from curri_plugins.generation.loading import base_of_adapter, stored_dtype
+from curri_plugins.models.loading import base_of_adapter, stored_dtype
 
 
 def choose(baseline: Any, *others: Any) -> str:

@@ -3,13 +3,13 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from curri_plugins.errors import CurriError
+from curri_plugins.base.errors import CurriError
+from curri_plugins.base.ranks import notify, warn
 from curri_plugins.evaluation import origins
-from curri_plugins.evaluation.contestant import Contestant
+from curri_plugins.evaluation.evaluated_model import EvaluatedModel
 from curri_plugins.evaluation.questions import HeldOut
-from curri_plugins.evaluation.statistics import Outcome, interval, outcome, rate, rates_by
+from curri_plugins.evaluation.statistics import Outcome, mean_and_interval, outcome, rate, rates_by
 from curri_plugins.plugins.protocols import Cell
-from curri_plugins.ranks import notify, warn
 
 _ROUNDING = 1e-4  # Of a difference between log-probabilities, which must not break a tie.
 
@@ -32,14 +32,14 @@ def choose_references(model: Any, baseline: Any, reference: Any) -> tuple[Any, A
 
 
 def preference_accuracy(
-    contestants: tuple[Contestant, Contestant],
+    both_models: tuple[EvaluatedModel, EvaluatedModel],
     references: tuple[Any, Any] | None,
-    load: Callable[[Any], Contestant],
+    load: Callable[[Any], EvaluatedModel],
     held_out: HeldOut,
     cells: Sequence[Cell],
     seed: int,
 ) -> dict[str, Any]:
-    ours, theirs = (margins(each, held_out) for each in contestants)
+    ours, theirs = (margins(each, held_out) for each in both_models)
 
     def figures(found: list[Outcome]) -> dict[str, Any]:
         return rate(found, seed) | {
@@ -47,7 +47,7 @@ def preference_accuracy(
             "by_prompt": held_out.means(found),
         }
 
-    starts = references and _starting_margins(references, contestants[1], load, held_out)
+    starts = references and _starting_margins(references, both_models[1], load, held_out)
     if not (references and starts):
         return {"preference_accuracy": figures(outcomes(ours, theirs, held_out))}
     both = outcomes(ours, starts[0], held_out), outcomes(theirs, starts[1], held_out)
@@ -57,15 +57,12 @@ def preference_accuracy(
     return {
         "preference_accuracy": figures(both[0]) | {"reference": named[0]},
         "baseline_preference_accuracy": figures(both[1]) | {"reference": named[1]},
-        "preference_accuracy_difference": {
-            "mean": sum(value for _, value in differences) / len(differences),
-            "interval": interval(differences, seed),
-        },
+        "preference_accuracy_difference": mean_and_interval(differences, seed),
     }
 
 
 def _starting_margins(
-    references: tuple[Any, Any], baseline: Contestant, load: Callable[[Any], Contestant], held_out: HeldOut
+    references: tuple[Any, Any], baseline: EvaluatedModel, load: Callable[[Any], EvaluatedModel], held_out: HeldOut
 ) -> list[list[float]] | None:
     """None if the baseline is the starting model after all, under another name. One model is loaded at a time."""
     found: list[list[float]] = []
@@ -89,6 +86,8 @@ def outcomes(found: Sequence[float], starting: Sequence[float], held_out: HeldOu
     return list(zip(held_out.question_of_row, values, strict=True))
 
 
-def margins(contestant: Contestant, held_out: HeldOut) -> list[float]:
-    encoded = (contestant.models.codec.encode_responses(row, [row["chosen"], row["rejected"]]) for row in held_out.rows)
-    return contestant.margins("reads the pairs", [(prompt, first, second) for prompt, (first, second) in encoded])
+def margins(model: EvaluatedModel, held_out: HeldOut) -> list[float]:
+    encoded = (
+        model.models.chat_tokenizer.encode_responses(row, [row["chosen"], row["rejected"]]) for row in held_out.rows
+    )
+    return model.margins("reads the pairs", [(prompt, first, second) for prompt, (first, second) in encoded])

@@ -1,21 +1,23 @@
 """The held-out data: questions to answer and, where the source has them, pairs to rank."""
 
-from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
-from statistics import fmean
 from typing import Any
 
 from datasets import Dataset
 
+from curri_plugins.base.errors import CurriError, notify
+from curri_plugins.base.seeds import digest, stream
+from curri_plugins.base.text import PROMPT_COLUMNS, Row, as_messages
 from curri_plugins.data.names import column, first_filled, normal
-from curri_plugins.data.preferences import NoUsablePair, PairOptions, read_preferences
+from curri_plugins.data.options import PairOptions, ReadingOptions
+from curri_plugins.data.preferences import NoUsablePair, read_preferences
 from curri_plugins.data.prompts import holds_preferences, read_prompts
-from curri_plugins.data.reading import ReadingOptions
-from curri_plugins.errors import CurriError, notify
+from curri_plugins.evaluation.statistics import by_question
 from curri_plugins.plugins.resolve import Spec
-from curri_plugins.seeds import digest, stream
-from curri_plugins.text import PROMPT_COLUMNS, Row, as_messages
+
+PAIRING, TEMPERATURE, MAX_LENGTH = "all", 0.1, 2048
+"""How held-out data is measured: the defaults of `evaluate`, and so what `compare` does."""
 
 
 @dataclass(frozen=True)
@@ -35,10 +37,7 @@ class HeldOut:
 
     def means(self, outcomes: Iterable[tuple[int, float]]) -> dict[str, float]:
         """Each question's, by a hash of its prompt, so that two evaluations can be paired."""
-        found: defaultdict[str, list[float]] = defaultdict(list)
-        for number, value in outcomes:
-            found[digest(self.questions[number].row["prompt"])[:16]].append(value)
-        return {key: fmean(values) for key, values in found.items()}
+        return {digest(self.questions[n].row["prompt"])[:16]: mean for n, mean in by_question(outcomes).items()}
 
 
 def read_held_out(
@@ -54,7 +53,7 @@ def read_held_out(
     has_pairs = reader is not None or holds_preferences(source, options)
     if has_pairs:
         try:
-            rows = read_preferences(source, options, PairOptions(pairing or "all", reader=reader, prefers_lists=True))
+            rows = read_preferences(source, options, PairOptions(pairing or PAIRING, reader=reader, prefers_lists=True))
         except NoUsablePair:
             has_pairs = False
             notify("The data holds no usable pair, so only its prompts are used.")

@@ -8,10 +8,10 @@ from typing import Any, TypeVar
 
 from tqdm.auto import tqdm
 
-from curri_plugins import ranks
-from curri_plugins.cache import Cache
-from curri_plugins.generation.backend import Backend
-from curri_plugins.generation.models import Models
+from curri_plugins.base import ranks
+from curri_plugins.base.cache import Cache
+from curri_plugins.models.generation.backend import Backend
+from curri_plugins.models.generation.models import Models
 
 Item = TypeVar("Item")
 

@@ -3,15 +3,15 @@
 from collections.abc import Sequence
 from typing import Any
 
-from curri_plugins.cache import Cache
+from curri_plugins.base.cache import Cache
+from curri_plugins.base.text import as_completion, as_messages
 from curri_plugins.evaluation import resumable
-from curri_plugins.evaluation.contestant import Answer
+from curri_plugins.evaluation.evaluated_model import Answer
 from curri_plugins.evaluation.questions import Question
-from curri_plugins.generation.randomness import global_generators_seeded
+from curri_plugins.judges.log import JudgeLog
+from curri_plugins.models.randomness import global_generators_seeded
 from curri_plugins.plugins import calls
 from curri_plugins.plugins.resolve import Plugin
-from curri_plugins.rollouts.judging import JudgeLog
-from curri_plugins.text import as_completion, as_messages
 
 Duel = tuple[Question, Answer, Answer]
 """One turn: the model's answer, and the baseline's."""
@@ -20,12 +20,12 @@ Duel = tuple[Question, Answer, Answer]
 def judge_duels(judge: Plugin, title: str, duels: Sequence[Any], cache: Cache) -> list[tuple[float, ...] | None]:
     """Each answer's reward; or None, if one is missing. A judge that does not compare may get one answer a duel."""
     items = [
-        [(dict(question.row), *_shown(question, answer, judge.trait("compares"))) for answer in both]
+        [(dict(question.row), *_shown(question, answer, judge.traits.compares)) for answer in both]
         for question, *both in duels
     ]
 
     def work(some: list[Any]) -> list[Any]:
-        if judge.trait("compares"):
+        if judge.traits.compares:
             rows = [row | {"prompt": prompt} for (row, prompt, *_), _ in some]
             groups = [[calls.Completion(*shown) for _, _, *shown in duel] for duel in some]
         else:
@@ -48,7 +48,7 @@ def _shown(question: Question, answer: Answer, is_compared: bool) -> tuple[Any, 
 
     Rivals must have one prompt. After the first turn they have not, so all since then counts as the response.
     """
-    first, reasoned = question.row["prompt"], [answer.final] * (answer.without_reasoning is not None)
+    first, reasoned = question.row["prompt"], [] if answer.without_reasoning is None else [answer.final]
     if not is_compared:
         return answer.prompt, as_completion(answer.text, answer.prompt), answer.token_ids, *reasoned
     if isinstance(answer.prompt, str):

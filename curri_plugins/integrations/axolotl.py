@@ -9,15 +9,15 @@ from axolotl.integrations.base import BasePlugin
 from pydantic import BaseModel, model_validator
 from transformers import set_seed
 
-from curri_plugins import ranks
-from curri_plugins.errors import CurriError, suggest
+from curri_plugins.base import ranks
+from curri_plugins.base.errors import CurriError, suggest
 from curri_plugins.integrations.axolotl_rows import prepare_rows
-from curri_plugins.recipe import config, defaults, methods
-from curri_plugins.recipe.settings import DATA, TRAINING, wants_groups
-from curri_plugins.recipe.yaml_text import load_yaml
-from curri_plugins.rollouts.pooling import SCORE_COLUMNS
-from curri_plugins.trainer.attach import attach
-from curri_plugins.trainer.state import checkpoint
+from curri_plugins.sampling.pooling import SCORE_COLUMNS
+from curri_plugins.training.attach import attach
+from curri_plugins.training.recipes import config, defaults, methods
+from curri_plugins.training.recipes.settings import DATA, TRAINING, wants_groups
+from curri_plugins.training.recipes.yaml_text import load_yaml
+from curri_plugins.training.state import checkpoint
 
 __all__ = ["CurriPlugin"]
 

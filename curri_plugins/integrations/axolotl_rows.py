@@ -8,16 +8,16 @@ from typing import Any
 import jinja2
 from datasets import Dataset
 
-from curri_plugins import ranks
-from curri_plugins.builtin.readers.pairs import score_of
+from curri_plugins.base import ranks
+from curri_plugins.base.errors import CurriError
+from curri_plugins.base.scores import as_score
+from curri_plugins.base.text import PROMPT_COLUMNS, as_messages
 from curri_plugins.data import names
-from curri_plugins.data.scores import as_score
-from curri_plugins.errors import CurriError
-from curri_plugins.generation.codec import Codec
-from curri_plugins.rollouts import stored
-from curri_plugins.rollouts.groups import SIDES
-from curri_plugins.text import PROMPT_COLUMNS, as_messages
-from curri_plugins.trainer import compat
+from curri_plugins.data.readers.pairs import score_of
+from curri_plugins.models.chat_tokenizer import ChatTokenizer
+from curri_plugins.sampling import stored
+from curri_plugins.sampling.groups import SIDES
+from curri_plugins.training import compat
 
 _MARK = "curri0probe"
 
@@ -26,11 +26,11 @@ def prepare_rows(trainer: Any, columns: Mapping[str, str], is_judged: bool) -> N
     """`columns` names the two scores. No token of a row changes."""
     for split in ("train_dataset", "eval_dataset"):
         if isinstance(rows := getattr(trainer, split), Dataset) and set(rows.column_names) >= compat.TOKEN_COLUMNS:
-            codec = Codec(trainer.processing_class).follow(rows)
-            rows = _with_scores(_without_raw_lists(rows, codec), columns)
-            setattr(trainer, split, _as_chats(rows, codec) if is_judged else rows)
+            chat_tokenizer = ChatTokenizer(trainer.processing_class).follow(rows)
+            rows = _with_scores(_without_raw_lists(rows, chat_tokenizer), columns)
+            setattr(trainer, split, _as_chats(rows, chat_tokenizer) if is_judged else rows)
     first = next(iter(trainer.train_dataset)).get("prompt_ids", [])[:2]
-    if first == [Codec(trainer.processing_class).tokenizer.bos_token_id] * 2:
+    if first == [ChatTokenizer(trainer.processing_class).tokenizer.bos_token_id] * 2:
         ranks.warn(
             "Each prompt begins with two first tokens, the chat template's and the tokenizer's. Axolotl trains on that "
             "with this release of TRL, so we sample from it too. For one, take it out of chat_template_jinja."
@@ -52,10 +52,10 @@ def _with_scores(rows: Dataset, columns: Mapping[str, str]) -> Dataset:
     return rows
 
 
-def _without_raw_lists(rows: Dataset, codec: Codec) -> Dataset:
+def _without_raw_lists(rows: Dataset, chat_tokenizer: ChatTokenizer) -> Dataset:
     if not stored.is_listed(rows):
         return rows
-    end, first = codec.tokenizer.eos_token or "", rows[0]
+    end, first = chat_tokenizer.tokenizer.eos_token or "", rows[0]
     if first["chosen"] in (*first["responses"], *(f"{response}{end}" for response in first["responses"])):
         return rows
     ranks.warn(
@@ -65,12 +65,12 @@ def _without_raw_lists(rows: Dataset, codec: Codec) -> Dataset:
     return rows.remove_columns(list(stored.LIST_COLUMNS))
 
 
-def _as_chats(rows: Dataset, codec: Codec) -> Dataset:
+def _as_chats(rows: Dataset, chat_tokenizer: ChatTokenizer) -> Dataset:
     """A judge must get messages, not text in the policy's chat template."""
-    tokenizer, texts = codec.tokenizer, list(rows["prompt"])
+    tokenizer, texts = chat_tokenizer.tokenizer, list(rows["prompt"])
     if not isinstance(texts[0], str):
         return rows
-    patterns = list(_prompt_patterns(tokenizer)) if codec.can_chat else []
+    patterns = list(_prompt_patterns(tokenizer)) if chat_tokenizer.can_chat else []
     prompts = [next(filter(None, (pattern.parse(text) for pattern in patterns)), None) for text in texts]
     markers = {token for token, added in tokenizer.added_tokens_decoder.items() if added.special}
     markers -= {tokenizer.bos_token_id, tokenizer.unk_token_id}
@@ -79,11 +79,11 @@ def _as_chats(rows: Dataset, codec: Codec) -> Dataset:
         return rows
     if None in prompts:
         advice = "Give the dataset type: chat_template.default, or set the chat_template that its type writes."
-        if "strftime_now" in str(codec.template.text):
+        if "strftime_now" in str(chat_tokenizer.template.text):
             advice += " This template prints the date, so also delete rows that were prepared on another day."
         stray = texts[prompts.index(None)][:80]
         raise CurriError(f"The judge needs messages, but {stray!r} is not in the tokenizer's chat template. {advice}")
-    ends = re.escape(tokenizer.eos_token), re.escape(tokenizer.decode(codec.end_token(is_chat=True)))
+    ends = re.escape(tokenizer.eos_token), re.escape(tokenizer.decode(chat_tokenizer.end_token(is_chat=True)))
     ending = re.compile(rf"(?:(?:{'|'.join(ends)})\s*){{0,2}}\Z")
     chats = {side: [as_messages(ending.sub("", text), "assistant") for text in rows[side]] for side in SIDES}
     # What Axolotl has not rendered must not come into a prompt now.
@@ -97,7 +97,7 @@ class _PromptPattern:
     """What a chat template writes around the messages of a prompt."""
 
     def __init__(self, tokenizer: Any, has_system: bool) -> None:
-        roles = [*["system"] * has_system, "user", "assistant", "user"]
+        roles = [*(["system"] if has_system else []), "user", "assistant", "user"]
         probe = [{"role": role, "content": _MARK} for role in roles]
         self._tokenizer = tokenizer
         self._head, *between, self._tail = self._render(probe).split(_MARK)

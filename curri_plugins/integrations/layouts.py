@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from curri_plugins import files
+from curri_plugins.base import files
+from curri_plugins.base.errors import CurriError
+from curri_plugins.base.text import IMAGE_COLUMNS, Row, as_messages, is_chat, plain_text, tools_in
 from curri_plugins.data.table import build_dataset, write_dataset
-from curri_plugins.errors import CurriError
-from curri_plugins.text import IMAGE_COLUMNS, Row, as_messages, is_chat, plain_text, tools_in
 
 _SIDES = ("chosen", "rejected")
 _DATASET_INFO = "dataset_info.json"
@@ -87,7 +87,8 @@ LAYOUTS = {
     "openrlhf": Layout(
         _for_openrlhf,
         lambda path, row: (
-            f"Pass --data.dataset {path} --data.prompt_key prompt{' --data.apply_chat_template' * is_chat(row)} "
+            f"Pass --data.dataset {path} --data.prompt_key prompt "
+            f"{'--data.apply_chat_template ' if is_chat(row) else ''}"
             "--train.max_epochs 1. OpenRLHF has no setting against shuffling: in its cli/train_dpo.py, change the "
             "second True of setup_dataloader(train_dataset, ...), which is shuffle, to False."
         ),

@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from curri_plugins import event_loop, markup
-from curri_plugins.errors import CurriError
+from curri_plugins.base import event_loop, markup
+from curri_plugins.base.errors import CurriError
+from curri_plugins.base.text import Row, Text, as_messages, plain_text
 from curri_plugins.plugins.protocols import (
     Candidate,
     Cell,
@@ -28,7 +29,6 @@ from curri_plugins.plugins.protocols import (
     Source,
 )
 from curri_plugins.plugins.resolve import Plugin
-from curri_plugins.text import Row, Text, as_messages, plain_text
 
 GROUPS = "completion_groups"
 _ANSWERS = "completion_answers"
@@ -57,7 +57,7 @@ def score(scorer: Plugin, rows: Sequence[Row], context: ScoringContext, row_numb
     values = _one_each(scorer, scorer.instance(rows, context), len(rows), "rows")
     scores = [math.nan if value is None else _as_float(value) for value in values]
     for number, value, result in zip(row_numbers, values, scores, strict=True):
-        abstains = value is None and scorer.trait("may_abstain")
+        abstains = value is None and scorer.traits.may_abstain
         if not abstains and (result is None or not math.isfinite(result)):
             raise CurriError(
                 f"The {scorer} gave {value!r} for row {number} (from 0). A score cannot be missing, NaN or infinite: "
@@ -112,7 +112,7 @@ def _as_sources(sampler: Plugin, answer: Any, for_groups: bool) -> tuple[Source,
         sources = tuple(Source(float(policy), float(reference)) for policy, reference in answer)
     except (TypeError, ValueError):
         sources = ()
-    if len(sources) < 2 or (len(sources) > 2 and not (for_groups or sampler.trait("pick"))):
+    if len(sources) < 2 or (len(sources) > 2 and not (for_groups or sampler.traits.pick)):
         raise CurriError(
             f"The {sampler} must return two Source(policy, reference), or more if it has a method `pick` or is used "
             f"with GroupCallback, but returned {answer!r}."
@@ -120,9 +120,9 @@ def _as_sources(sampler: Plugin, answer: Any, for_groups: bool) -> tuple[Source,
     for source in sources:
         if not (any(source) and all(map(math.isfinite, source))):
             raise CurriError(f"The {sampler} named {source}. The weights must be finite, and not both 0.")
-        if source.reference and not sampler.trait("needs_reference", True):
+        if source.reference and sampler.traits.needs_reference is False:
             raise CurriError(f"The {sampler} says needs_reference = False, but named {source}.")
-        if source not in sampler.trait("sources", sources):
+        if source not in (sampler.traits.sources or sources):
             raise CurriError(f"The {sampler} named {source}, which is not among its `sources`.")
     return sources
 
@@ -138,13 +138,13 @@ def pick(plugin: Plugin, candidates: Sequence[Candidate], context: SamplingConte
         is_valid = False
     if not is_valid:
         raise CurriError(f"The {plugin} must pick two different places below {len(candidates)}, not {answer!r}.")
-    if weight != 1 and not plugin.trait("weigh_loss"):
+    if weight != 1 and not plugin.traits.weigh_loss:
         raise CurriError(f"The {plugin} gave a pair the weight {weight}, so it must have weigh_loss = True.")
     return Choice(int(first), int(second), float(weight))
 
 
 def group_loss(loss: Plugin, implicit_rewards: Any, rewards: Any, has_scores: bool = True) -> Any:
-    function = loss.instance if has_scores else loss.trait("on_ranks") or loss.instance
+    function = loss.instance if has_scores else loss.traits.on_ranks or loss.instance
     value = function(implicit_rewards, rewards)
     if not isinstance(value, type(implicit_rewards)) or value.numel() != 1:
         found = f"one of shape {tuple(value.shape)}" if isinstance(value, type(implicit_rewards)) else repr(value)
@@ -166,8 +166,9 @@ def judge(
     plugin: Plugin, prompts: list[Text], completions: list[Text], columns: Mapping[str, Any]
 ) -> list[float | None]:
     """One reward a completion; None where the judge gave no finite one."""
-    columns = {name: values for name, values in columns.items() if name != GROUPS or plugin.trait("compares")}
-    if not plugin.trait("reads_reasoning", plugin.name in _READ_REASONING):
+    columns = {name: values for name, values in columns.items() if name != GROUPS or plugin.traits.compares}
+    declared = plugin.traits.reads_reasoning
+    if not (plugin.name in _READ_REASONING if declared is None else declared):
         completions = columns.pop(_ANSWERS, completions)
     parameters = inspect.signature(plugin.instance).parameters
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
@@ -231,7 +232,7 @@ def reasons_to_drop(plugin: Plugin, example: Example) -> Mapping[int, str]:
 
 def export_state(plugin: Plugin) -> Any:
     """The plugin's state as it will come back from a checkpoint, or None if it keeps none."""
-    saves, loads = plugin.trait("state_dict"), plugin.trait("load_state_dict")
+    saves, loads = plugin.traits.state_dict, plugin.traits.load_state_dict
     if not (saves or loads):
         return None
     if not (saves and loads):

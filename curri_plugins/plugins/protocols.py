@@ -1,7 +1,6 @@
 """The nouns of the domain and the kinds of plugin. The docstrings are the contracts.
 
-A plugin that keeps state between calls also offers `state_dict() -> dict` and `load_state_dict(dict)`. The state
-must be JSON, and is kept in each checkpoint.
+Each kind's optional attributes, such as `state_dict`, are in `traits`.
 """
 
 from __future__ import annotations
@@ -9,9 +8,10 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
-from curri_plugins.text import Row, Text
+from curri_plugins.base.checks import Per
+from curri_plugins.base.text import Row, Text
 
 if TYPE_CHECKING:
     import numpy as np
@@ -72,11 +72,7 @@ class GenerationContext:
 
 
 class Generator(Protocol):
-    """Returns one sample a request. The same request gives the same sample, as far as the back end allows.
-
-    Optional attributes: `sources`, the only ones that it can supply, if it cannot mix logits; `frozen = True` if its
-    weights stay those of the starting model; `uses_model = False` if it never calls `sample_locally`; `cache_key()`.
-    """
+    """Returns one sample a request. The same request gives the same sample, as far as the back end allows."""
 
     def __call__(self, requests: Sequence[GenerationRequest], context: GenerationContext, /) -> Sequence[Sample]: ...
 
@@ -124,24 +120,8 @@ class ScoringContext:
 class Scorer(Protocol):
     """Gives each row a finite number. For prompts higher is harder; for pairs higher is easier.
 
-    A row's score must not depend on the other rows of its batch. Optional attributes:
-
-    - `columns`: the columns it reads. It gets only those, once for each distinct set of their values. Without it,
-      a scorer gets whole rows: one for each distinct prompt, or each pair. `optional_columns` may be absent.
-    - `cheap = True`: scoring costs less than a look-up would, so every row is scored on every run.
-    - `of_columns(*arrays)`: the scores of all rows at once, from its `columns` where those hold only numbers.
-    - `version`: change it when the scores change, to leave cached ones behind.
-    - `cache_key()`: JSON that stands for its options in the cache key; or None, to turn caching off.
-    - `uses_model = False`: it needs nothing of the starting model, which is then no part of the cache key.
-    - `may_abstain = True`: it may return None for a row, which is counted and given the median score.
-    - `needs_all_rows = True`: its scores do depend on the other rows, so every process gives it all in one call.
-    - `saved_as`: a column that holds its scores. If the data has it, and the scorer was given no option, that is used.
-    - `needs_starting_model = True`: it cannot score a later round's pairs.
-    - `zero_is_tie = False`: a pair that it scores 0 need not be a tie.
-    - `sampled_tokens` for each prompt, or `forward_passes` over each row: its cost, for `curri plan`.
-    - `measures_length = True`: `curri plan` need not warn that it follows the prompts' lengths.
-
-    A scorer that is a context manager is entered while there are rows to score.
+    A row's score must not depend on the other rows of its batch. A scorer that is a context manager is entered while
+    there are rows to score.
     """
 
     def __call__(self, rows: Sequence[Row], context: ScoringContext, /) -> Sequence[float | None]: ...
@@ -208,11 +188,7 @@ class RowResult:
 class Selector(Protocol):
     """Returns the ids of a step's rows: `context.size` of `context.traversal.rows`, of which one may come again.
 
-    Every process makes the same calls, and must choose the same. Optional attributes:
-
-    - `report(results)`: called after each step, with a `RowResult` for each of its rows, from all processes.
-    - `plan(traversal)`: the `Schedule` that it will follow, as `grid` has. That is printed, has stages, and lets the
-      data loader's workers read ahead.
+    Every process makes the same calls, and must choose the same.
     """
 
     def __call__(self, context: SelectionContext, /) -> Sequence[int] | NDArray[np.int64]: ...
@@ -220,7 +196,12 @@ class Selector(Protocol):
 
 class EstimateKL(Protocol):
     def __call__(
-        self, *, batches: int = 4, max_new_tokens: int = 64, per: str = "token", to: str = "reference"
+        self,
+        *,
+        batches: int = 4,
+        max_new_tokens: int = 64,
+        per: Per = "token",
+        to: Literal["reference", "start"] = "reference",
     ) -> float:
         """KL(policy ‖ reference) in nats, on the policy's responses to `batches` steps' worth of stage prompts.
 
@@ -252,8 +233,7 @@ class ReferencePolicy(Protocol):
     """Called after each optimizer step. Returns α from 0 to 1, for reference ← α · policy + (1 − α) · reference.
 
     `True` is 1 and `False` is 0. It must decide from the context and its own state alone, so that all processes
-    decide alike. With the attribute `moves = False` it promises always to return 0, and is not called. An optional
-    `why_idle(max_steps, has_stages)` returns a warning if it would never move in such a run.
+    decide alike.
     """
 
     def __call__(self, context: ReferenceContext, /) -> float: ...
@@ -297,30 +277,13 @@ class Choice(NamedTuple):
 
 
 class PairPicker(Protocol):
-    """Picks the pair to train on from two or more scored responses, drawing from the context's generator alone.
-
-    Optional attributes: `needs_implicit_rewards`, `weigh_loss`, `reward_margin`, the default scale of the labels,
-    and `reads_reward_scale = True` if it uses the context's, which then matters under hard labels too.
-    """
+    """Picks the pair to train on from two or more scored responses, drawing from the context's generator alone."""
 
     def __call__(self, candidates: Sequence[Candidate], context: SamplingContext, /) -> Choice | tuple[int, int]: ...
 
 
 class PairSampler(Protocol):
-    """Names the sources of a prompt's responses: two, unless it can `pick` among more or trains groups.
-
-    Optional attributes:
-
-    - `candidates`: how many it names, if more than two.
-    - `pick(candidates, context)`: a `PairPicker`, given those of the responses that the judge has scored.
-    - `redraw(candidates, context)`: before judging, the sources of responses to take their place; or None.
-    - `sources`: all that it may name, so that a generator which lacks one is refused early.
-    - `needs_reference = False` if it never uses the reference.
-    - `mixes = True` if it is meant to draw on two differing models, so that a run in which none did is reported.
-    - `proposals`: take each mixed source's response from so many of the policy's, by importance weights.
-    - `anchor = "initial"` to mean the starting reference rather than the current one.
-    - `needs_implicit_rewards`, `weigh_loss`, `reward_margin` and `reads_reward_scale`, as for a `PairPicker`.
-    """
+    """Names the sources of a prompt's responses: two, unless it can `pick` among more or trains groups."""
 
     def __call__(self, context: SamplingContext, /) -> Sequence[Source]: ...
 
@@ -330,12 +293,8 @@ class Judge(Protocol):
 
     It is given those of `completion_ids`, `trainer_state`, `log_metric`, `log_extra` and the dataset's other columns
     that its signature takes. Its rewards are reused in another run only if it has a `cache_key()`. A judge that is
-    a context manager is entered while a round is sampled, and left before training goes on. One with
-    `compares = True` is also given `completion_groups`: completions with the same number are rivals, and their
-    rewards mean something only beside each other. A completion comes without its reasoning, unless the judge has
-    `reads_reasoning = True`. A judge may be async, as may its context manager. `never_negative = True` keeps it from
-    being taken for a safety classifier, whose verdict is a sign. If it has a method `in_steady_use()`, that context
-    spans a run which samples at every step.
+    a context manager is entered while a round is sampled, and left before training goes on. A judge may be async, as
+    may its context manager.
     """
 
     def __call__(self, prompts: list[Text], completions: list[Text], **columns: Any) -> Sequence[float | None]: ...
@@ -346,11 +305,7 @@ class Loss(Protocol):
 
     Both arguments have the shape (K,), with K ≥ 2 and the responses in no particular order. `implicit_rewards` is
     β · log(policy / reference) and carries the gradient. `rewards` are the scores, which may all be tied. Where the
-    data has only preferences they are ranks, from 0 for the worst. Optional attributes:
-
-    - `needs_scores = True` if the size of a gap matters, so that ranks will not do. Such data is then refused.
-    - `on_ranks`: another loss, to use on such data instead of refusing it.
-    - `reward_scale = "auto"` to be given the scores divided by their spread within a prompt.
+    data has only preferences they are ranks, from 0 for the worst.
     """
 
     def __call__(self, implicit_rewards: Tensor, rewards: Tensor, /) -> Tensor: ...
@@ -389,10 +344,7 @@ class ReadingContext:
 
 
 class Reader(Protocol):
-    """Understands one layout of preference data. Records come parsed, with their top-level keys in lower case.
-
-    With the attribute `parses_cells = True`, messages and lists that a cell holds as text are parsed for it too.
-    """
+    """Understands one layout of preference data. Records come parsed, with their top-level keys in lower case."""
 
     def matches(self, record: Row, /) -> bool:
         """Whether a source that begins with `record` has this layout."""
@@ -426,11 +378,7 @@ Verdict = str | Mapping[int, str] | None
 class Filter(Protocol):
     """Called on each example in turn. A reason is a plural, since the user reads it after a count: `"short prompts"`.
 
-    A pair that loses a response is dropped. Optional attributes:
-
-    - `start()`: called before each source, to forget the last.
-    - `scan(examples)`: called first with all the examples that it will be asked about, as a sequence on disk.
-    - `of_pairs = True`: it gets the pairs that are made of a ranking, after the other filters, and not the ranking.
+    A pair that loses a response is dropped.
     """
 
     def __call__(self, example: Example, /) -> Verdict: ...

@@ -8,7 +8,7 @@ from typing import Any
 
 import pluggy
 
-from curri_plugins.errors import CurriError, suggest, warn
+from curri_plugins.base.errors import CurriError, suggest, warn
 from curri_plugins.plugins import hookspecs
 
 KINDS = (
@@ -137,7 +137,7 @@ def _call_hook(module: object, registry: Registry) -> None:
 def catalogue() -> Catalogue:
     found = Catalogue()
     # Each built-in has a `version` of its own where that matters, so that an upgrade alone empties no cache.
-    found.load(metadata.EntryPoint("builtin", "curri_plugins.builtin", hookspecs.PROJECT), OURS, "")
+    found.load(metadata.EntryPoint("builtin", "curri_plugins.plugins.builtin", hookspecs.PROJECT), OURS, "")
     for point in sorted(metadata.entry_points(group=hookspecs.PROJECT), key=lambda point: point.value):
         found.load(point, *((point.dist.name, point.dist.version) if point.dist else (point.name, "")))
     return found

@@ -10,9 +10,10 @@ from contextlib import AbstractAsyncContextManager, AbstractContextManager, null
 from dataclasses import dataclass
 from typing import Any
 
-from curri_plugins import event_loop, redaction
-from curri_plugins.errors import CurriError, suggest
+from curri_plugins.base import event_loop, redaction
+from curri_plugins.base.errors import CurriError, suggest
 from curri_plugins.plugins.registry import OURS, Entry, catalogue
+from curri_plugins.plugins.traits import Traits
 
 IMPORT_PATH = re.compile(r"[\w.]{2,}:[\w.]+")
 _ARGUMENTS = {
@@ -43,9 +44,9 @@ class Plugin:
     def __str__(self) -> str:
         return f"{self.kind.replace('_', ' ')} {self.name!r}"
 
-    def trait(self, name: str, default: Any = None) -> Any:
-        """One of the optional attributes that `protocols` lists."""
-        return getattr(self.instance, name, default)
+    @functools.cached_property
+    def traits(self) -> Traits:
+        return Traits.of(self.kind, self.instance)
 
     def entered(self) -> AbstractContextManager[Any]:
         """A scorer or a judge that is a context manager is entered for each spell of its work."""
@@ -60,8 +61,8 @@ class Plugin:
 
     def cache_key(self) -> Any:
         """All that its results depend on, as JSON; or None where we cannot know, and so must not cache."""
-        identity = [self.kind, self.name, self.trait("version"), self.entry and self.entry.package_version]
-        if own_key := self.trait("cache_key"):
+        identity = [self.kind, self.name, self.traits.version, self.entry and self.entry.package_version]
+        if own_key := self.traits.cache_key:
             return None if (key := own_key()) is None else [*identity, key]
         try:
             return [*identity, json.dumps(self.options, sort_keys=True)] if self.entry else None

@@ -9,10 +9,11 @@ import yaml
 from transformers import AutoModelForSequenceClassification
 from trl import DPOTrainer
 
-from curri_plugins import CurriError, CurriWarning, PackingCallback, compare
-from curri_plugins.comparing import devices
-from curri_plugins.comparing.referee import Referee
-from curri_plugins.comparing.runs import Runner
+from curri_plugins import CurriError, CurriWarning, PackingCallback, compare, evaluate
+from curri_plugins.evaluation.comparing import devices, splits
+from curri_plugins.evaluation.comparing.arms import Arm
+from curri_plugins.evaluation.comparing.referee import Referee
+from curri_plugins.evaluation.comparing.runs import Runner
 from tests import tiny
 
 BASE = {
@@ -345,3 +346,14 @@ def test_an_interrupted_run_goes_on_from_its_checkpoint(monkeypatch):
 def test_with_no_health_a_degenerate_run_still_counts(no_health):
     found = compare(BASE | {"learning_rate": 0.3, "no_health": no_health}, trials=1, seeds=1)["arms"]["stock"]
     assert found["degenerate"] != no_health
+
+
+@pytest.mark.parametrize("judge", [None, tiny.likes_a])
+def test_it_measures_what_evaluate_does(judge, trainers):
+    settings = BASE | {"dataset_name": "ranked.csv", "test_size": 0.34}
+    found = compare(settings, trials=1, seeds=1, judge=judge, max_new_tokens=judge and 4)["arms"]["config"]["mean"]
+    trained = trainers[-1]
+    test = splits.split(Arm("config", settings)).test.rows
+    options = {"tokenizer": tiny.tokenizer(), "max_new_tokens": 4, "grid": (1, 1), "seed": trained.args.seed}
+    result = evaluate(trained.model, "model", test, judge, **options)
+    assert found == pytest.approx(result["reward"]["model"] if judge else result["preference_accuracy"]["rate"])

@@ -8,7 +8,8 @@ import yaml
 from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from curri_plugins import HealthCallback, exporting
+from curri_plugins import HealthCallback
+from curri_plugins.evaluation import exporting
 from tests import tiny
 
 TRAIN = ("train", "--model_name_or_path", "model", "--dataset_name", "ranked.csv", "--output_dir", "out")

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from curri_plugins.cli.main import main
-from curri_plugins.scoring import probe
+from curri_plugins.curriculum.scoring import probe
 from tests import tiny
 
 CONFIG = """

@@ -48,7 +48,7 @@ def test_online_groups(curri, flag, last):
         (["plan", "--config", "run.yaml", "--group_loss", "infonca"], "needs scores"),
         ([*TRAIN, "--groups", "--picker", "uniform"], "--picker has no effect with groups"),
         ([*TRAIN, "--replay_size", 4], "--replay_size has no effect without --judge"),
-        ([*TRAIN, "--groups", "--labels", "sampled"], "labels='sampled' is not known"),
+        ([*TRAIN, "--groups", "--labels", "sampled"], "labels='sampled' must be 'soft' or 'hard'"),
     ],
 )
 def test_what_cannot_work_is_refused(curri, argv, message):

@@ -8,7 +8,7 @@ import pytest
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 from curri_plugins import CurriError, HealthCallback
-from curri_plugins.trainer.pipeline import Pipeline
+from curri_plugins.training.pipeline import Pipeline
 from tests import tiny
 
 TRAIN = ("train", "--model_name_or_path", "model", "--dataset_name", "ranked.csv", "--output_dir", "out")

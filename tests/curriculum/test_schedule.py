@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from curri_plugins.curriculum.schedule import build_schedule
-from curri_plugins.trainer.state.timeline import Timeline
+from curri_plugins.training.state.timeline import Timeline
 
 
 def cells_of(sizes):

@@ -6,7 +6,7 @@ import pytest
 
 from benchmarks import kills
 from curri_plugins import CurriError
-from curri_plugins.cache import Cache
+from curri_plugins.base.cache import Cache
 
 
 def test_killed_runs_end_with_the_unbroken_weights():

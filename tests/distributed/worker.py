@@ -18,8 +18,8 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from curri_plugins import CurriError, HealthCallback, attach, load_preferences, online_dataset
-from curri_plugins.builtin.judges.reward_model import RewardModel
-from curri_plugins.weights import sharding
+from curri_plugins.judges.reward_model import RewardModel
+from curri_plugins.models.weights import sharding
 from tests import scenarios, tiny, vllm_stand_in
 
 RANK = int(os.environ.get("RANK", 0))

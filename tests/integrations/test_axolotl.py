@@ -14,8 +14,14 @@ from safetensors.torch import load_file
 from tokenizers.processors import TemplateProcessing
 from transformers import set_seed
 
-from curri_plugins import CurriError, CurriWarning, load_preferences
-from curri_plugins.generation.engine import Engine
+from curri_plugins import (
+    CurriError,
+    CurriWarning,
+    PackingCallback,
+    ReferenceUpdateCallback,
+    load_preferences,
+)
+from curri_plugins.models.generation.engine import Engine
 from tests import tiny
 
 os.environ["AXOLOTL_DO_NOT_TRACK"] = "1"
@@ -23,7 +29,7 @@ pytest.importorskip("axolotl")
 
 from axolotl.cli.config import load_cfg
 from axolotl.common.datasets import load_preference_datasets
-from axolotl.integrations.base import PluginManager
+from axolotl.integrations.base import BasePlugin, PluginManager
 from axolotl.train import setup_model_and_trainer
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -31,7 +37,7 @@ EXAMPLE = yaml.safe_load((ROOT / "integration_examples" / "axolotl.yml").read_te
 WORDS = [{"tool": "<s>", "h": "<end>"}.get(word, word) for word in tiny.WORDS]
 BOS, END = WORDS.index("<s>"), WORDS.index("<end>")
 TEMPLATE = "<s>" + tiny.TEMPLATE.replace("</s>", "<end>")
-OFF = {"no_curriculum": True, "reference_policy": "fixed", "no_health": True}
+OFF = {"no_groups": True, "no_health": True}
 SPREAD = {"name": "perplexity_spread", "samples": 2, "max_new_tokens": 4}
 judged = []
 
@@ -108,6 +114,21 @@ def test_packing_alone_has_plain_axolotls_losses_from_fewer_tokens(adapter):
     assert found[1][1] < 0.8 * found[0][1]
 
 
+class Listing(BasePlugin):
+    def add_callbacks_pre_trainer(self, cfg, model):
+        return [PackingCallback(), ReferenceUpdateCallback("interval", every=2)]
+
+
+def test_another_plugins_list_of_our_callbacks_gives_the_losses_of_ours():
+    sys.modules["axolotl_listing"] = sys.modules[__name__]
+    listed = build(OFF, adapter=None, num_epochs=2, plugins=["axolotl_listing.Listing"])
+    listed.train()
+    ours = build(OFF | {"reference_policy": {"name": "interval", "every": 2}}, adapter=None, num_epochs=2)
+    ours.train()
+    assert tiny.logged(listed) == tiny.logged(ours)
+    assert tiny.logged(listed, "curri/reference_updates")[-1] > 0
+
+
 def test_scores_survive_and_order_the_rows():
     trainer = build({"prompt_scorer": "length", "grid": [1, 3], "smoothing": 0, "max_kl": "1e-1"})
     watch = tiny.Watch(trainer)
@@ -135,9 +156,9 @@ def test_sampling_has_the_trainers_tokens_and_stops_at_the_end_of_a_turn(monkeyp
     assert {tuple(each.token_ids) for each in sampled} == {(a, END)}
 
 
-def test_groups_pool_the_pairs_of_a_prompt():
+def test_by_default_groups_pool_the_pairs_of_a_prompt():
     write(load_preferences(tiny.rankings(6), "adjacent"))
-    trainer = build(OFF | {"groups": True}, gradient_accumulation_steps=1, warmup_ratio=0.34)
+    trainer = build({}, gradient_accumulation_steps=1, warmup_ratio=0.34)
     watch = tiny.Watch(trainer, paired=False)
     trainer.train()
     assert sorted(watch.rows) == [number for number in range(6) for _ in range(3 + number % 3)]

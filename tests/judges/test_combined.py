@@ -3,8 +3,8 @@
 import pytest
 
 from curri_plugins import CurriError
+from curri_plugins.judges.resolve import resolve_judge
 from curri_plugins.plugins import calls
-from curri_plugins.plugins.judge_argument import resolve_judge
 
 
 def length(completions):

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from curri_plugins import CurriError, CurriWarning, testing
-from curri_plugins.builtin.judges import templates
+from curri_plugins.judges import templates
 from curri_plugins.plugins.resolve import resolve
 from tests import servers, tiny
 

@@ -10,7 +10,7 @@ from tokenizers import AddedToken, processors
 from transformers import AutoConfig, AutoModelForSequenceClassification
 
 from curri_plugins import CurriError
-from curri_plugins.plugins.judge_argument import resolve_judge
+from curri_plugins.judges.resolve import resolve_judge
 from tests import tiny
 from tests.data.test_preferences import assistant, user
 

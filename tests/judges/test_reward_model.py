@@ -3,7 +3,7 @@ import torch
 from transformers import AutoModelForSequenceClassification
 
 from curri_plugins import CurriError, CurriWarning, testing
-from curri_plugins.plugins.judge_argument import resolve_judge
+from curri_plugins.judges.resolve import resolve_judge
 from tests import tiny
 
 WORDS = ["<unk>", "</s>", "h", "g", "f", "e", "d", "c", "b", "a", "Q", "A"]

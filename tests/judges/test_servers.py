@@ -7,9 +7,9 @@ import threading
 import pytest
 
 from curri_plugins import CurriError, CurriWarning, GenerationContext, GenerationRequest, testing
-from curri_plugins.conventions import Conventions
+from curri_plugins.judges.resolve import resolve_judge
+from curri_plugins.migrations import Conventions
 from curri_plugins.plugins import calls
-from curri_plugins.plugins.judge_argument import resolve_judge
 from curri_plugins.plugins.resolve import resolve
 from tests import tiny
 from tests.data.test_preferences import user

@@ -56,12 +56,16 @@ def test_mix_p_mixes_at_its_ratio(options, ratio):
         ("ordering", 3, "or a callable, but not"),
         ("pair_scorer", "column", "missing a required argument: 'column'"),
         ("reference_policy", {"name": "kl_adaptive", "treshold": 1}, "no option 'treshold'. Did you mean 'threshold'"),
-        ("reference_policy", {"name": "kl_adaptive", "threshold": math.nan}, "threshold=nan must be a number"),
-        ("reference_policy", {"name": "interval", "every": 0}, "every=0 must be a whole number"),
+        (
+            "reference_policy",
+            {"name": "kl_adaptive", "threshold": math.nan},
+            "threshold=nan must be greater than or equal to 0",
+        ),
+        ("reference_policy", {"name": "interval", "every": 0}, "every=0 must be greater than or equal to 1"),
         ("reference_policy", {"name": "fixed", "every": 3}, "no option 'every'"),
-        ("pair_sampler", {"name": "mix_p", "mix_ratio": 1.5}, "at most 1"),
+        ("pair_sampler", {"name": "mix_p", "mix_ratio": 1.5}, "less than or equal to 1"),
         ("pair_sampler", {"name": "mix_p", "mix_ratio": 1, "reward_margin": 4}, "give only one"),
-        ("prompt_scorer", {"name": "perplexity_spread", "samples": 1}, "2 or more"),
+        ("prompt_scorer", {"name": "perplexity_spread", "samples": 1}, "greater than or equal to 2"),
     ],
 )
 def test_a_bad_plugin_argument_names_the_cause(kind, spec, message):

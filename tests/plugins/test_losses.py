@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from curri_plugins import testing
-from curri_plugins.builtin import losses
+from curri_plugins.training.objective import losses
 
 L = log(2)
 H = torch.tensor([2 * L, L, 0])

@@ -7,7 +7,7 @@ import pytest
 
 from benchmarks.study import page, protocol, running, solvable
 from benchmarks.study.__main__ import main
-from curri_plugins import files
+from curri_plugins.base import files
 
 ONLINE = [name for name, arm in protocol.TASKS["exact"].arms.items() if "judge" in arm.changes]
 

@@ -11,7 +11,7 @@ from tokenizers import ByteLevelBPETokenizer
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from benchmarks.study import people, solvable, vocabulary
-from curri_plugins import files
+from curri_plugins.base import files
 from tests import tiny
 
 

@@ -1,0 +1,110 @@
+"""From the curriculum's settings and a dataset to the scorers of the two axes, and from their scores to the grid."""
+
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+
+from curri_plugins.base import ranks
+from curri_plugins.base.arrays import Scores
+from curri_plugins.base.errors import CurriError
+from curri_plugins.base.seeds import stream
+from curri_plugins.base.text import DIFFICULTY_COLUMNS
+from curri_plugins.curriculum.grid import Grid, build_grid, build_grid_spreading_ties
+from curri_plugins.plugins.registry import catalogue
+from curri_plugins.plugins.resolve import Plugin, resolve
+from curri_plugins.settings import CurriculumSettings, Default
+
+
+class CurriculumConfig:
+    """The curriculum's settings, with their plugins built."""
+
+    def __init__(self, settings: CurriculumSettings) -> None:
+        self.settings = settings
+        self.prompt_scorer = resolve("prompt_scorer", settings.prompt_scorer)
+        self.pair_scorer = None if settings.pair_scorer == "auto" else resolve("pair_scorer", settings.pair_scorer)
+        self.ordering = resolve("ordering", settings.ordering)
+        self.selector = _resolve_selector(settings)
+
+    @property
+    def plugins(self) -> list[Plugin]:
+        return [plugin for plugin in (self.prompt_scorer, self.pair_scorer, self.ordering, self.selector) if plugin]
+
+    def describe(self) -> dict[str, Any]:
+        """As a checkpoint has it. A setting that is None equals one that is absent."""
+        described = {name: value for name, value in vars(self.settings).items() if name != "cache_dir"}
+        described |= {"pair_scorer": None} | {plugin.kind: plugin.describe() for plugin in self.plugins}
+        selector = None if self.selector.name == "grid" else described["selector"]
+        return described | {"drop_hardest": self.settings.drop_hardest or None, "selector": selector}
+
+    def choose_prompt_scorer(self, columns: Collection[str]) -> Plugin | None:
+        scorer = self.prompt_scorer
+        if self.settings.grid[0] == 1:
+            return None
+        if scorer.entry and not scorer.options and (column := scorer.traits.saved_as) in columns:
+            ranks.notify(f"Using the dataset's {column} column instead of sampling.")
+            return resolve("prompt_scorer", "column", column=column)
+        return scorer
+
+    def choose_pair_scorer(self, columns: Collection[str], of_groups: bool = False) -> Plugin | None:
+        if self.settings.grid[1] == 1 and not self.settings.drop_hardest:
+            return None
+        if self.pair_scorer is not None:
+            return self.pair_scorer
+        if (column := DIFFICULTY_COLUMNS[1]) in columns:
+            ranks.notify(f"Using the dataset's {column} column.")
+            return resolve("pair_scorer", "column", column=column)
+        if of_groups and "scores" in columns:
+            return resolve("pair_scorer", "score_spread", column="scores")
+        score_gap = resolve("pair_scorer", "score_gap")
+        if set(score_gap.instance.columns) <= set(columns):
+            return score_gap
+        if self.settings.drop_hardest:
+            raise CurriError(
+                "drop_hardest needs a pair scorer, and the dataset has no scores. Pass pair_scorer='held_out_margin'."
+            )
+        others = ", ".join(name for name in catalogue().names("pair_scorer") if not name.startswith("score_"))
+        ranks.warn(
+            "The dataset has no score_chosen and score_rejected for score_gap, so the curriculum has one axis, prompt "
+            f"complexity. For the second, choose a pair_scorer ({others}); or pass grid=({self.settings.grid[0]}, 1)."
+        )
+        return None
+
+    def build_grid(
+        self, complexity: Scores, distinguishability: Scores, pair_scorer: Plugin | None, seed: int, round: int | None
+    ) -> Grid:
+        """Of the rows that `drop_hardest` leaves. Chance decides among equal scores."""
+        count = len(distinguishability)
+        dropped = min(int(self.settings.drop_hardest * count + 1e-9), count - 1)
+        if not dropped:
+            if self.settings.drop_hardest:
+                ranks.warn(
+                    f"drop_hardest={self.settings.drop_hardest} of {count:,} rows is less than one, so none is dropped."
+                )
+            return self._bin(complexity, distinguishability, pair_scorer, seed, round)
+        hardest_first = np.lexsort((stream(seed, "drop", round).random(count), distinguishability))
+        if len(np.unique(distinguishability)) == 1:
+            ranks.warn(
+                f"The {pair_scorer} scores all rows alike, so drop_hardest drops at random. Try held_out_margin."
+            )
+        kept = np.sort(hardest_first[dropped:])
+        grid = self._bin(complexity[kept], distinguishability[kept], pair_scorer, seed, round)
+        return Grid(grid.shape, {cell: kept[rows] for cell, rows in grid.cells.items()}, hardest_first[:dropped])
+
+    def _bin(
+        self, complexity: Scores, distinguishability: Scores, pair_scorer: Plugin | None, seed: int, round: int | None
+    ) -> Grid:
+        shape = (self.settings.grid[0], self.settings.grid[1] if pair_scorer else 1)
+        # A scorer's 0 need not be a tie, unless the user says so.
+        has_ties = pair_scorer and (pair_scorer.traits.zero_is_tie or not isinstance(self.settings.ties, Default))
+        if shape[1] > 1 and self.settings.ties == "spread" and has_ties:
+            return build_grid_spreading_ties(complexity, distinguishability, shape, stream(seed, round))
+        return build_grid(complexity, distinguishability, shape)
+
+
+def _resolve_selector(settings: CurriculumSettings) -> Plugin:
+    if settings.selector in ("auto", "grid"):
+        return resolve("selector", "grid", pacing=settings.pacing, smoothing=settings.smoothing)
+    if (settings.pacing, settings.smoothing) != (CurriculumSettings.pacing, CurriculumSettings.smoothing):
+        raise CurriError("pacing and smoothing are options of the selector 'grid'. Remove them, or the selector.")
+    return resolve("selector", settings.selector)

@@ -1,0 +1,159 @@
+"""`audit`."""
+
+import dataclasses
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from curri_plugins.base import ranks
+from curri_plugins.base.checks import Count, check, check_choice
+from curri_plugins.base.errors import CurriError
+from curri_plugins.curriculum.scoring.ahead import open_scoring
+from curri_plugins.curriculum.scoring.probe import Training
+from curri_plugins.data.auditing import cleaning, findings
+from curri_plugins.data.auditing.checks import Checks
+from curri_plugins.data.auditing.measures import Comparisons, Truncation
+from curri_plugins.data.auditing.page import write_audit_page
+from curri_plugins.data.auditing.suspects import find_suspects
+from curri_plugins.data.filtering import resolve_filters
+from curri_plugins.data.options import Columns, PairOptions, Quoting, ReadingOptions
+from curri_plugins.data.pairing import PAIRINGS
+from curri_plugins.data.reading import Reading
+from curri_plugins.models.loading import open_chat_tokenizer
+from curri_plugins.plugins.resolve import Spec, resolve
+
+CLEANED = ("empty", "contradiction", "cycle", "duplicate", "identical", "tie")
+_CHECKED = (*CLEANED, "foreign_turn", "against_scores", "stock_response", "near_duplicate")
+_FREE = ("empty", "contradiction", "duplicate")
+
+PathLike = str | os.PathLike[str]
+
+
+def audit(
+    source: Any,
+    eval_data: Any = None,
+    model: Any = None,
+    max_length: int | None = None,
+    output: PathLike | None = None,
+    *,
+    tokenizer: Any = None,
+    page: PathLike | None = None,
+    filters: Sequence[Spec] = (),
+    pairs: str | None = None,
+    keep: Sequence[str] = (),
+    columns: Columns | None = None,
+    split: str | None = None,
+    eval_split: str | None = None,
+    reader: Spec | None = None,
+    chat: bool = False,
+    encoding: str = "utf-8",
+    chat_template_kwargs: Mapping[str, Any] | None = None,
+    quoting: Quoting = "auto",
+    pair_scorer: Spec | None = None,
+    seed: int = 42,
+    cache_dir: PathLike | None = None,
+) -> dict[str, Any]:
+    """Look for faults in preference data. Returns its `findings`, the worst first, and its `statistics`.
+
+    The arguments that are not listed here are those of `load_preferences` and `score_pairs`.
+
+    Args:
+        source: A file, a folder, a hub name or a `Dataset`, in any layout that `load_preferences` reads.
+        eval_data: Preferences or prompts, to be checked for prompts that `source` has too.
+        model: To find the labels most likely to be wrong. It is trained briefly, on the side, and left as it is.
+        max_length: The trainer's, to count what it cuts. By default 1024. Needs `tokenizer` or `model`.
+        output: A `.jsonl` or `.parquet` file for the cleaned pairs. What was dropped goes to `*.dropped.jsonl`.
+        tokenizer: By default the model's.
+        page: An `.html` file for the findings, with plots.
+        filters: More filters to apply to the output.
+        pairs: The pairs of ranked responses that are audited, and written to the output. By default all are audited,
+            as groups train on all, and the output has `"balanced"` ones.
+        pair_scorer: What finds the wrong labels. By default `"held_out_margin"`.
+    """
+    _check_all_is_used(locals())
+    output_path, page_path = (Path(path).expanduser() if path else None for path in (output, page))
+    cleaning.check_outputs(output_path, page_path, [source, eval_data])
+    audited = "all" if pairs in (None, "list") else str(pairs)
+    check_choice("pairs", pairs := pairs or "balanced", PAIRINGS)
+    check("max_length", max_length := 1024 if max_length is None else max_length, Count)
+    reading, extra = (
+        ReadingOptions(split, columns, chat, encoding, chat_template_kwargs, quoting),
+        resolve_filters(filters),
+    )
+    checks, scorer = Checks(source, reading, reader, pairs), resolve("pair_scorer", pair_scorer or "held_out_margin")
+    scoring, chat_tokenizer = None, None
+    if model is not None:
+        scoring = open_scoring(model, tokenizer, seed, cache_dir, [scorer], Training(max_length=max_length))
+        chat_tokenizer = scoring.services.chat_tokenizer()
+    elif tokenizer is not None:
+        chat_tokenizer = open_chat_tokenizer(tokenizer)
+    watchers: list[Comparisons | Truncation] = [Comparisons(audited)]
+    checked = [*resolve_filters(_CHECKED)]
+    if chat_tokenizer:
+        watchers.append(Truncation(chat_tokenizer, max_length, audited))
+        checked.append(resolve("filter", "dropped_by_template", tokenizer=chat_tokenizer))
+    eval_reading = _eval_reading(eval_data, dataclasses.replace(reading, split=eval_split))
+
+    with checks.read():
+        checks.run(checked, *watchers)
+        statistics = {name: value for watcher in watchers for name, value in watcher.statistics().items()}
+        found = checks.findings | {name: each for watcher in watchers for name, each in watcher.findings().items()}
+        if eval_data is not None:
+            found["leaked"] = checks.find_leaks(eval_data, eval_reading)
+        if scoring:
+            found["suspect_label"], margins = find_suspects(checks.examples, scorer, scoring)
+            statistics["held_out_accuracy"] = float((margins > 0).mean()) if len(margins) else None
+    name = os.fspath(source) if isinstance(source, str | os.PathLike) else type(source).__name__
+    result = {"source": name, "reader": checks.reader.name, "rows": checks.rows, "prompts": checks.prompts}
+    result |= {"findings": findings.describe(found), "statistics": statistics}
+
+    if output_path:
+        cleaners: list[Any] = [*CLEANED, *extra]
+        if chat_tokenizer:
+            cleaners.insert(
+                0, resolve("filter", "identical_when_truncated", tokenizer=chat_tokenizer, max_length=max_length)
+            )
+        if eval_data is not None:
+            options = {name: vars(eval_reading)[name] for name in ("split", "columns", "encoding", "quoting")}
+            cleaners.insert(0, resolve("filter", "leaked", eval_data=eval_data, **options))
+        wanted = PairOptions(pairs, keep, reader, cleaners)
+        result["output"] = ranks.on_main(lambda: cleaning.write_cleaned(source, reading, wanted, output_path))
+    if page_path:
+        result["page"] = str(ranks.on_main(lambda: write_audit_page(result, page_path)))
+    return result
+
+
+def serious_findings(source: Any, reading: ReadingOptions, wanted: PairOptions) -> list[str]:
+    """A line for each that takes no more than a reading to find, but for those that the `wanted` filters drop."""
+    checks, handled = (
+        Checks(source, reading, wanted.reader, wanted.pairs),
+        [each.name for each in resolve_filters(wanted.filters)],
+    )
+    with checks.read():
+        checks.run(resolve_filters(_FREE))
+    return [
+        f"{found['count']:,} of the {checks.rows:,} rows: {found['title']}, as at {found['examples'][0]['place']}. "
+        f"{found['why']} --filters {name} drops them."
+        for name, found in findings.serious(findings.describe(checks.findings)).items()
+        if name not in handled
+    ]
+
+
+def _check_all_is_used(given: Mapping[str, Any]) -> None:
+    needs: dict[str, Sequence[str]] = {"max_length": ("tokenizer", "model"), "eval_split": ("eval_data",)}
+    needs |= dict.fromkeys(("filters", "keep"), ("output",)) | dict.fromkeys(("pair_scorer", "cache_dir"), ("model",))
+    for name, others in needs.items():
+        if given[name] not in (None, (), []) and all(given[other] is None for other in others):
+            raise CurriError(f"{name} has no effect without {' or '.join(others)}. Give that too, or remove it.")
+
+
+def _eval_reading(eval_data: Any, reading: ReadingOptions) -> ReadingOptions:
+    """`columns` and `encoding` describe the source. The evaluation data gets them if it can be read that way."""
+    if eval_data is None:
+        return reading
+    try:
+        Reading(eval_data, reading, of_prompts=True)
+    except CurriError:
+        return ReadingOptions(reading.split)
+    return reading

@@ -1,0 +1,62 @@
+"""How data is read. The commands' flags for data derive from these, so this needs no `datasets`."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from curri_plugins.base.checks import checked
+from curri_plugins.base.declarations import setting
+from curri_plugins.base.errors import CurriError, suggest
+from curri_plugins.migrations import Conventions
+from curri_plugins.plugins.resolve import Spec
+
+OF_A_RESPONSE = ("response", "score", "rank")
+_TARGETS = (
+    *("prompt", "instruction", "input", "system", "history", "context", "tools", "category"),
+    *("chosen", "rejected", "score_chosen", "score_rejected", "response_a", "response_b", "winner"),
+    *("responses", "scores", *OF_A_RESPONSE),
+)
+
+Columns = Mapping[str, str | None]
+Quoting = Literal["auto", "csv", "none"]
+
+
+@checked
+@dataclass(frozen=True)
+class ReadingOptions:
+    split: str | None = None
+    columns: Columns | None = setting(None, "our names to yours: '{prompt: question.text, score: grade}'")
+    chat: bool = setting(False, "make plain text into chat messages")
+    encoding: str = setting("utf-8", "of a text file")
+    chat_template_kwargs: Mapping[str, Any] | None = setting(
+        None, "for every row's chat template: '{enable_thinking: false}'"
+    )
+    quoting: Quoting = setting("auto", "of a table: csv if quotes enclose cells, or none if they are text")
+    conventions: Conventions = field(default_factory=Conventions)
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.columns, Mapping | None):
+            raise CurriError(
+                f"columns={self.columns!r} must be a dict from our names to yours: {{'prompt': 'question'}}."
+            )
+        for target, path in (self.columns or {}).items():
+            if path is not None and target not in _TARGETS:
+                raise CurriError(
+                    f"columns= maps our names to yours, and {target!r} is not one of ours. {suggest(target, _TARGETS)}"
+                )
+        if not isinstance(self.chat_template_kwargs, Mapping | None):
+            raise CurriError("chat_template_kwargs must be a dict, such as {'enable_thinking': False}.")
+
+
+@dataclass(frozen=True)
+class PairOptions:
+    pairs: str = setting("auto", "from ranked responses: auto, top, best_worst, adjacent, all, balanced or list")
+    keep: Sequence[str] = setting((), "other columns to carry over")
+    reader: Spec | None = setting(None, "a reader plugin, if the columns do not tell")
+    filters: Sequence[Spec] = setting((), "what to drop: duplicate, contradiction, empty, rip and others")
+    carry: Sequence[str] = ()
+    """As `keep`, for columns that the user has not named."""
+    pairs_will_do: bool = False
+    """Whether `pairs="list"` also takes data that has only pairs."""
+    prefers_lists: bool = False
+    """Of rows that have both a pair and a list."""

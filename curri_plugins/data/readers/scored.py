@@ -1,0 +1,82 @@
+"""A prompt with a list of scored responses: raw UltraFeedback, Nectar, distilabel, NeMo RL and Gemini."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from curri_plugins.base.errors import CurriError
+from curri_plugins.base.text import Row, Text
+from curri_plugins.data import literals, names
+from curri_plugins.data.messages import as_text
+from curri_plugins.data.prompt_parts import prompt_of
+from curri_plugins.data.scores import score_of
+from curri_plugins.plugins.protocols import Ranking, ReadingContext
+
+_TEXT = ("response", "text", "answer", "completion", "content", "output", "generation", "solution", "messages")
+
+
+class ScoredResponses:
+    """`responses`: objects with a text and a `score` or `rank`, or texts with a list `scores` or `ranks` beside.
+
+    Each object may also be under a key of its own, such as its model's name.
+    """
+
+    parses_cells = True
+
+    def matches(self, record: Row) -> bool:
+        has_list = isinstance(record.get(names.first_filled(record, names.RESPONSES)), list)
+        return (has_list or len(_keyed_responses(record)) > 1) and names.column(record, names.ANY_PROMPT) is not None
+
+    def __call__(self, records: Iterable[Row], context: ReadingContext) -> Iterator[Ranking]:
+        for record in records:
+            responses = []
+            for item in listed_responses(record):
+                text, score = text_of(item), score_of(item)
+                if text is None or score is None:
+                    context.drop("responses without a text or a score")
+                else:
+                    responses.append((text, score))
+            yield ranking(record, responses)
+
+
+def ranking(record: Row, responses: list[tuple[Text, float]]) -> Ranking:
+    """Responses that are whole conversations give the turns that they share to the prompt."""
+    texts = [text for text, _ in responses]
+    shared = 0
+    while texts and all(isinstance(t, list) and len(t) > shared + 1 and t[shared] == texts[0][shared] for t in texts):
+        shared += 1
+    repeated: Any = texts[0][:shared] if shared else ()
+    return Ranking(prompt_of(record, repeated), [(text[shared:], score) for text, score in responses], record)
+
+
+def text_of(item: Row) -> Text | None:
+    return None if (text := names.cell(item, _TEXT)) is None else as_text(text, "a response")
+
+
+def _keyed_responses(record: Row) -> list[Row]:
+    """The objects that hold a text and a score, in the record itself or in its `responses`."""
+    inner = record.get(names.first_filled(record, names.RESPONSES))
+    holder = literals.parse(inner) or inner
+    values = (literals.parse(value) or value for value in (holder if isinstance(holder, Mapping) else record).values())
+    judged = (*names.SCORE, *names.IS_GOOD, "rank")
+    return [
+        each for each in values if isinstance(each, Mapping) and all(names.column(each, n) for n in (_TEXT, judged))
+    ]
+
+
+def listed_responses(record: Row) -> list[dict[str, Any]]:
+    listed = record.get(names.first_filled(record, names.RESPONSES))
+    if not isinstance(listed, list):
+        listed = _keyed_responses(record) or listed or []
+    if not isinstance(listed, list):
+        raise CurriError(f"the responses must be a list, not {listed!r:.80}.")
+    items = [
+        {names.normal(key): value for key, value in item.items()} if isinstance(item, Mapping) else {"response": item}
+        for item in listed
+    ]
+    for field, some in (("score", names.SCORES), ("rank", names.RANKS)):
+        key = names.first_filled(record, some)
+        if key is not None and (key.endswith("s") or isinstance(record[key], list)):
+            if not isinstance(values := record[key], list) or len(values) != len(items):
+                raise CurriError(f"{key} must hold one number for each of the {len(items)} responses.")
+            return [{**item, field: value} for item, value in zip(items, values, strict=True)]
+    return items

@@ -1,0 +1,200 @@
+"""Responses side by side, with a winner or with a score each, as arenas and labelling tools export them."""
+
+import functools
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from statistics import multimode
+from typing import Any
+
+from curri_plugins.base.errors import CurriError
+from curri_plugins.base.scores import as_score
+from curri_plugins.base.text import Row, Text
+from curri_plugins.data import literals, names
+from curri_plugins.data.messages import as_text, as_turns
+from curri_plugins.data.readers import labels
+from curri_plugins.data.readers.pairs import split_prompt
+from curri_plugins.data.readers.scored import listed_responses, ranking, text_of
+from curri_plugins.plugins.protocols import Pair, Ranking, ReadingContext
+
+_NOUNS = (
+    *(*names.RESPONSE, "conversation", "messages", "candidate", "generations", "humanref", "modelresponse"),
+    *("modeloutput", "assistant", "summary", "option", "text", ""),
+)
+_SERIES = ("abcdefgh", "0123456789", "123456789", ("left", "right"), ("first", "second"))
+_VOTER = re.compile(
+    r"(annotator|rater|voter|judge|labell?er|worker|human|reviewer|expert|vote|label|winner|preference|choice)"
+    r"(\d+|[a-h])(vote|label|choice|preference)?"
+)
+_SIGNED = ("overall_preference", "preference_strength")
+
+
+@dataclass(frozen=True)
+class _Layout:
+    noun: str
+    tags: tuple[str, ...]
+    """What tells the columns apart, such as a and b."""
+    keys: tuple[str, ...]
+
+
+class Winner:
+    """`response_a`, `response_b` and `winner`, in their many spellings.
+
+    `values` are the labels that mean the first response, the second and perhaps a tie, where those are numbers that
+    could mean any. `voters` are columns with a label each, of which the majority decides.
+    """
+
+    parses_cells = True
+
+    def __init__(self, values: Sequence[Any] | None = None, voters: Sequence[str] = ()) -> None:
+        is_list = isinstance(values, list | tuple)
+        if values is not None and not (is_list and len(values) == len({*map(str, values)}) in (2, 3)):
+            raise CurriError(
+                f"values={values!r} must be two or three labels: the first response's, the second's, and a tie's."
+            )
+        if not isinstance(voters, list | tuple):
+            raise CurriError(f"voters={voters!r} must be a list of columns.")
+        self._values, self._voters = values, tuple(voters)
+
+    def matches(self, record: Row) -> bool:
+        record = _flattened(record)
+        if layout := _layout(tuple(record)):
+            has_verdict = names.column(record, (*names.WINNER, *_SIGNED, "winner_model_a", "winner_a"))
+            return bool(has_verdict or _score_keys(record, layout) or self._voters_in(record))
+        if not isinstance(record.get(names.first_filled(record, names.RESPONSES)), list):
+            return False
+        is_scored = any(names.first_filled(item, (*names.SCORE, "rank")) for item in listed_responses(record))
+        return not is_scored and names.column(record, names.WINNER) is not None
+
+    def __call__(self, records: Iterable[Row], context: ReadingContext) -> Iterator[Pair | Ranking]:
+        reader = labels.Labels(self._values)
+        for record in map(_flattened, records):
+            layout, texts = _responses(record)
+            scores = [as_score(record[key], key) for key in _score_keys(record, layout)]
+            verdicts = _verdicts(record, layout, reader, texts, self._voters_in(record))
+            if len(texts) < 2 or None in texts[:2]:
+                context.drop("pairs without both responses")
+                continue
+            record, present = _as_conversations({**record, **dict.fromkeys(layout.keys)}, texts)
+            if verdicts is None:
+                scored = zip(present, scores, strict=False)
+                yield ranking(record, [(text, score) for text, score in scored if None not in (text, score)])  # type: ignore[misc]
+                continue
+            if not verdicts:
+                context.drop("pairs without a label")
+            for winner in verdicts:
+                if winner is None or present[winner] is None:
+                    context.drop("ties" if winner is None else "pairs without both responses")
+                    continue
+                for loser in (index for index, text in enumerate(present) if index != winner and text is not None):
+                    both = (scores[winner], scores[loser]) if scores else (None, None)
+                    yield Pair(*split_prompt(record, present[winner], present[loser]), *both, record)
+        reader.finish()
+
+    def _voters_in(self, record: Row) -> Sequence[str]:
+        """Those that were named or else, in a row with no winner and no scores, those that look like it."""
+        if not self._voters:
+            layout = _layout(tuple(record))
+            is_decided = names.column(record, names.WINNER) or (layout and _score_keys(record, layout))
+            return () if is_decided else _voter_columns(tuple(record))
+        if absent := [name for name in self._voters if not names.column(record, (name,))]:
+            raise CurriError(f"voters names {absent[0]!r}, which is not among the columns {list(record)}.")
+        return names.columns(record, self._voters)
+
+
+@functools.lru_cache(256)
+def _voter_columns(keys: tuple[str, ...]) -> list[str]:
+    found = [key for key in keys if _VOTER.fullmatch(names.squashed(key))]
+    return found if found[1:] else []
+
+
+def _flattened(record: Row) -> Row:
+    """Label Studio's full export has the task under `data`, and what each person chose under `annotations`."""
+    if isinstance(info := record.get("info"), Mapping) and "summaries" in record:  # OpenAI's summaries.
+        return {
+            "prompt": "\n\n".join(filter(None, map(info.get, ("title", "post", "article")))),
+            **record,
+            "info": None,
+        }
+    if "accept" in record and "options" in record:  # Prodigy.
+        accepted = record["accept"] if record.get("answer", "accept") == "accept" else None
+        return {"prompt": record.get("text"), **record, "accept": accepted}
+    if not isinstance(record.get("data"), Mapping) or not isinstance(record.get("annotations"), list):
+        return record
+    results = [r for each in record["annotations"] if not each.get("was_cancelled") for r in each.get("result") or ()]
+    kind = "pairwise" if any(result.get("type") == "pairwise" for result in results) else "choices"
+    chosen = [result["value"] for result in results if result.get("type", kind) == kind]
+    return {names.normal(key): value for key, value in record["data"].items()} | {"winner": chosen}
+
+
+@functools.lru_cache(256)
+def _layout(keys: tuple[str, ...]) -> _Layout | None:
+    spelt = {names.squashed(key): key for key in keys}
+    for noun in _NOUNS:
+        for series in _SERIES:
+            for form in ("{noun}{tag}", "{tag}{noun}", "model{tag}{noun}", "{noun}model{tag}"):
+                found = [spelt.get(form.format(noun=noun, tag=tag)) for tag in series]
+                count = [*found, None].index(None)
+                if count > 1 and (noun or "model" not in form):
+                    return _Layout(noun, tuple(series[:count]), tuple(filter(None, found[:count])))
+    return None
+
+
+def _responses(record: Row) -> tuple[_Layout, list[Any]]:
+    if layout := _layout(tuple(record)):
+        return layout, [None if record[key] == [] else record[key] for key in layout.keys]
+    items = listed_responses(record)
+    tags = tuple(names.squashed(item.get("id", number)) for number, item in enumerate(items))
+    return _Layout("", tags, ()), [*map(text_of, items)]
+
+
+def _score_keys(record: Row, layout: _Layout) -> list[str]:
+    for word in ("score", "rating", "reward"):
+        forms = [(f"{word}{tag}", f"{tag}{word}", f"{layout.noun}{tag}{word}") for tag in layout.tags]
+        if all(keys := [names.column(record, some) for some in forms]):
+            return keys
+    return []
+
+
+def _verdicts(
+    record: Row, layout: _Layout, reader: labels.Labels, texts: list[Any], voters: Sequence[str]
+) -> list[int | None] | None:
+    """The winner's index, or None for a tie, by each who judged. None if the row has scores instead."""
+    if key := names.column(record, _SIGNED):  # HelpSteer's: below 0, the first is better.
+        strength = as_score(record[key], key)
+        return [] if strength is None else [None if strength == 0 else int(strength > 0)]
+    flags = [names.column(record, (f"winner_model_{side}", f"winner_{side}")) for side in "ab"]
+    if all(flags):
+        wins = [labels.as_flag(record[key], key) for key in flags]
+        return [wins.index(True) if sum(wins) == 1 else None]
+    if not (keys := voters or names.columns(record, names.WINNER)[:1]):
+        return None if _score_keys(record, layout) else []
+    aliases = texts, [names.cell(record, (f"model_{tag}",)) for tag in layout.tags]
+    votes = [
+        reader.winner(label, key, layout.noun, layout.tags, aliases)
+        for key in keys
+        for label in labels.each(record[key])
+    ]
+    if not (voters and votes):
+        return votes
+    leaders = multimode(votes)
+    return [None] if leaders[1:] else leaders
+
+
+def _as_conversations(record: Row, texts: list[Any]) -> tuple[Row, list[Any]]:
+    """The arena's CSV holds each side's turns as a list. MT-Bench's `turn` says how far a verdict goes."""
+    lists: list[Any] = [literals.parse(value) or value for value in (record.get("prompt"), *texts)]
+    if all(
+        isinstance(v, list) and len(v) == len(lists[0]) and all(isinstance(t, str | None) for t in v) for v in lists
+    ):
+        turns = [[[asked, answer or ""] for asked, answer in zip(lists[0], side, strict=True)] for side in lists[1:]]
+        return {**record, "prompt": None}, [as_turns(side) for side in turns]
+    responses = [None if text is None else as_text(text, "a response") for text in texts]
+    if re.fullmatch(r"[1-9]\d*", str(record.get("turn"))):
+        responses = [_up_to_answer(text, int(record["turn"])) for text in responses]
+    return record, responses
+
+
+def _up_to_answer(text: Text | None, count: int) -> Text | None:
+    questions = [n for n, turn in enumerate(text) if turn["role"] == "user"] if isinstance(text, list) else []
+    return text[: questions[count]] if text and len(questions) > count else text

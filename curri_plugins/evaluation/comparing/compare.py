@@ -1,0 +1,167 @@
+"""`compare`."""
+
+import os
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from curri_plugins.base import files
+from curri_plugins.base.cache import Cache
+from curri_plugins.base.checks import Count, Whole, check, checked
+from curri_plugins.base.errors import CurriError, notify, warn
+from curri_plugins.evaluation.comparing import cost, results, splits
+from curri_plugins.evaluation.comparing.arms import Arm, Arms, build_arms
+from curri_plugins.evaluation.comparing.devices import RunAll, choose_devices, running
+from curri_plugins.evaluation.comparing.identity import identify, name_of
+from curri_plugins.evaluation.comparing.measuring import Metric, MetricFunction, resolve_metric
+from curri_plugins.evaluation.comparing.outputs import write_outputs
+from curri_plugins.evaluation.comparing.runs import Job, Runner
+from curri_plugins.evaluation.comparing.search import Space
+from curri_plugins.evaluation.report.figures import describe_parameters, describe_value
+from curri_plugins.training.recipes.config import load_config, without_unset
+from curri_plugins.training.recipes.estimates import duration
+from curri_plugins.training.recipes.methods import build_callbacks
+from curri_plugins.training.state.lock import RunLock
+
+_FOLDER = "_compare"
+_MAX_NEW_TOKENS = 128
+
+
+@checked
+def compare(
+    config: str | os.PathLike[str] | Mapping[str, Any],
+    arms: Arms = ("stock", "config"),
+    *,
+    trials: Count = 6,
+    seeds: Whole = 5,
+    search: Mapping[str, Any] | None = None,
+    judge: Any = None,
+    max_new_tokens: int | None = None,
+    metric: MetricFunction | str | None = None,
+    devices: Sequence[int | str] | None = None,
+    output_dir: str | os.PathLike[str] | None = None,
+    dry_run: bool = False,
+) -> dict[str, Any]:
+    """Tune each arm alike, train its best settings with several seeds, and return the test figures as JSON.
+
+    A rerun reuses every run that has finished, and resumes one that was interrupted.
+
+    Args:
+        config: What `curri train` would get, as a YAML file or a dict.
+        arms: Presets, YAML files of changes to `config`, or dicts from a name to such changes.
+        trials: The settings that are tried for each arm. The first are its own.
+        seeds: The runs of each arm's best settings. A winner needs two or more. 0 leaves the test split unread.
+        search: Ranges for `learning_rate` and `beta`, and choices for `length`. By default around the arms' own.
+        judge: Of held-out answers. By default that of `config`; with none, the held-out labels decide.
+        max_new_tokens: Of an answer for the judge. By default that of `config`, or 128.
+        metric: `f(model, tokenizer, prompts)`, or its name as `module:function`, to decide in place of a judge or the
+            labels. It returns a number for each held-out prompt, and higher is better.
+        devices: GPU numbers, or `"cpu"` as often as there should be processes. By default all GPUs.
+        output_dir: By default `_compare` in that of `config`.
+        dry_run: Only estimate the cost.
+    """
+    base, workers = Arm("config", without_unset(load_config(config))), choose_devices(devices)
+    folder = Path(output_dir or Path(base.recipe().args.output_dir, _FOLDER))
+    chosen = _choose_metric(base, judge, max_new_tokens, metric)
+    runner = _prepare(base, build_arms(base.settings, arms), chosen, search or {}, folder)
+    estimate = cost.estimate(runner, trials, seeds, len(workers))
+    notify(
+        f"{estimate['runs']} runs will take roughly {duration(estimate['seconds'])} on {estimate['devices']} "
+        f"device{'s' if estimate['devices'] > 1 else ''}, less what is pruned or done"
+        + (", and the judge's time on top." if chosen.judge else ".")
+    )
+    about = _about(base, runner) | {"trials": trials, "seeds": seeds, "estimate": estimate}
+    if little := results.too_little_data(prompts := len(runner.splits.test.questions)):
+        warn(little)
+    if dry_run:
+        return {
+            "winner": None,
+            "arms": {name: {} for name in runner.arms},
+            "warnings": [*filter(None, [little])],
+            **about,
+        }
+    with ExitStack() as stack:
+        stack.callback(RunLock(folder).release)
+        progress = _Progress(runner, stack.enter_context(running(runner, workers)))
+        tried = progress.run([Job(name, number, is_trial=True) for number in range(trials) for name in runner.arms])
+        best = {name: found["parameters"] for name in runner.arms if (found := results.best_trial(tried[name]))}
+        finals = progress.run(
+            [Job(name, number, is_trial=False, parameters=best[name]) for number in range(seeds) for name in best]
+        )
+        result = (
+            results.summarise(tried, finals, chosen.untrained is not None, prompts)
+            | about
+            | {"warnings": progress.warnings}
+        )
+        for name in (name for name, found in best.items() if runner.space.is_at_edge(found["learning_rate"])):
+            progress.warn(f"The best learning rate of {name} is at the edge of the search. Widen that, with --search.")
+        write_outputs(result, runner, folder)
+    return result
+
+
+def _choose_metric(base: Arm, judge: Any, max_new_tokens: int | None, function: Any) -> Metric:
+    if function is not None and judge is not None:
+        raise CurriError("Either a metric or a judge decides a comparison. Remove one of them.")
+    judge = base.settings.get("judge") if judge is None and function is None else judge
+    if judge is None and max_new_tokens is not None:
+        raise CurriError("max_new_tokens is for the answers that a judge reads, and there is no judge. Remove it.")
+    tokens = base.settings.get("max_new_tokens", _MAX_NEW_TOKENS) if max_new_tokens is None else max_new_tokens
+    check("max_new_tokens", tokens, Count)
+    return Metric(judge, tokens, None if function is None else resolve_metric(function))
+
+
+def _prepare(base: Arm, arms: Sequence[Arm], metric: Metric, search: Mapping[str, Any], folder: Path) -> Runner:
+    args = base.recipe().args
+    space, held_out = Space.around([arm.recipe().args for arm in arms], search), splits.split(base)
+    measured = [splits.content(each.rows) for each in (held_out.validation, held_out.test)]
+    training, folders = {}, {}
+    for arm in arms:
+        training[arm.name], recipe = held_out.training_rows(arm), arm.recipe()
+        if not arm.is_stock:
+            build_callbacks(recipe.options, recipe.args)  # Refuses now what its first run would.
+        identity = identify(arm, training[arm.name], metric, measured, vars(space))
+        folders[arm.name] = folder / "runs" / f"{arm.name}-{identity[:8]}"
+    named = {arm.name: arm for arm in arms}
+    return Runner(named, training, folders, held_out, metric, space, args.seed, Cache("evaluation", folder))
+
+
+def _about(base: Arm, runner: Runner) -> dict[str, Any]:
+    held_out, judge, function = runner.splits, runner.metric.judge, runner.metric.function
+    sizes = {"validation": len(held_out.validation.questions), "test": len(held_out.test.questions)}
+    return {
+        "model": base.settings["model_name_or_path"],
+        "dataset": base.settings.get("dataset_name"),
+        "metric": runner.metric.name,
+        "function": function and name_of(function),
+        "judge": judge and judge.describe(),
+        "prompts": {"training": held_out.training_prompts, **sizes},
+        "search": {name: list(values) for name, values in vars(runner.space).items()},
+    }
+
+
+class _Progress:
+    def __init__(self, runner: Runner, run_all: RunAll) -> None:
+        self._runner, self._run_all = runner, run_all
+        self.warnings: list[str] = []
+
+    def run(self, jobs: Sequence[Job]) -> dict[str, list[files.Record]]:
+        """The records of each arm, in the order of `jobs`."""
+        waiting = [job for job in jobs if self._runner.stored(job) is None]
+        if len(waiting) < len(jobs):
+            notify(f"{len(jobs) - len(waiting)} of these {len(jobs)} runs are done already.")
+        for job, record in self._run_all(waiting):
+            is_shown = job.is_trial and record["value"] is not None
+            outcome = describe_value(record["value"], self._runner.metric.name) if is_shown else record["state"]
+            notify(f"{job}: {describe_parameters(record['parameters'])}: {outcome}, in {duration(record['seconds'])}")
+        found: dict[str, list[files.Record]] = {}
+        for job in jobs:
+            found.setdefault(job.arm, []).append(record := self._runner.stored(job) or {})
+            for text in record["warnings"] if job.number == 0 else ():
+                self.warn(f"{job.arm}: {text}")
+        return found
+
+    def warn(self, text: str) -> None:
+        if text not in self.warnings:
+            self.warnings.append(text)
+            warn(text)

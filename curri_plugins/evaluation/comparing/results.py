@@ -1,0 +1,126 @@
+"""From the runs' records to each arm's figures, the differences, and the verdict."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+
+from curri_plugins.base import files
+from curri_plugins.base.errors import CurriError, warn
+from curri_plugins.evaluation.comparing.statistics import mean_with_interval
+
+_MIN_PROMPTS = 30
+_START = "(start)"  # No arm can have this name.
+
+Records = Mapping[str, Sequence[files.Record]]
+
+
+def best_trial(trials: Sequence[files.Record]) -> files.Record | None:
+    """Of equals, the first."""
+    return max((trial for trial in trials if trial["state"] == "complete"), key=lambda t: t["value"], default=None)
+
+
+def summarise(trials: Records, finals: Records, is_share: bool, prompts: int) -> dict[str, Any]:
+    """`is_share` says that the metric runs from 0 to 1. `prompts` is the size of the test split."""
+    runs = {name: [run["values"] for run in some] for name, some in finals.items()}
+    values = _judged_by_all(runs | {_START: [run["start"] for run in next(iter(finals.values()), ())]})
+    start = values.pop(_START, None)
+    arms = {name: _describe(trials[name], finals.get(name, []), values.get(name), is_share) for name in trials}
+    for name in values if start is not None else ():
+        mean, interval = mean_with_interval(values[name] - start, len(values))
+        arms[name]["gain"] = {"mean": mean, "interval": interval}
+    pairs = list(itertools.combinations(values, 2))
+    differences = []
+    for against, arm in pairs:
+        mean, interval = mean_with_interval(values[arm] - values[against], len(pairs))
+        differences.append({"arm": arm, "against": against, "mean": mean, "interval": interval})
+    winner, verdict = _verdict(arms, differences, max(map(len, finals.values()), default=0), prompts)
+    result = {"winner": winner, "verdict": verdict, "arms": arms, "differences": differences}
+    return result | {"start": None if start is None else {"mean": float(start.mean())}}
+
+
+def too_little_data(prompts: int) -> str | None:
+    if prompts >= _MIN_PROMPTS:
+        return None
+    return (
+        f"There is too little data: {prompts} test prompts can show only a very large difference. It takes "
+        f"{_MIN_PROMPTS} or more: add prompts, or raise test_size."
+    )
+
+
+def _judged_by_all(runs: Mapping[str, list[Any]]) -> dict[str, np.ndarray]:
+    """Of the arms whose every run could be measured: (seeds, prompts)."""
+    values = {name: np.array(rows, float) for name, rows in runs.items() if rows and None not in rows}
+    if not values:
+        return {}
+    is_judged = ~np.isnan(np.concatenate(list(values.values()))).any(0)
+    if is_judged.sum() < 2:
+        raise CurriError("The judge gave a verdict in every run on fewer than two test prompts.")
+    if not is_judged.all():
+        warn(f"{(~is_judged).sum():,} of {len(is_judged):,} test prompts lack a verdict in some run, and are left out.")
+    return {name: found[:, is_judged] for name, found in values.items()}
+
+
+def _describe(
+    trials: Sequence[files.Record], runs: Sequence[files.Record], values: np.ndarray | None, is_share: bool
+) -> dict[str, Any]:
+    best, checks = best_trial(trials), [run["health"] for run in runs]
+    mean, interval = (None, None) if values is None else mean_with_interval(values)
+    if interval and is_share:
+        interval = np.clip(interval, 0, 1).tolist()
+    states = {run["state"] for run in (runs if best else trials)}
+    kls = [check["kl"] for check in checks if check.get("kl") is not None]
+    return {
+        "parameters": best and best["parameters"],
+        "validation": best and best["value"],
+        "mean": mean,
+        "interval": interval,
+        "by_seed": [] if values is None else values.mean(1).tolist(),
+        "kl": fmean(kls) if kls else None,
+        "seconds": fmean(run["seconds"] for run in runs) if runs else None,
+        "degenerate": "degenerate" in states,
+        "past_budget": "past max_kl" in states,
+        "health": sorted({name for check in checks for name in (*check["troubles"], *check["warned"])}),
+        "samples": checks[0].get("samples", []) if checks else [],
+        "runs": [run["folder"] for run in runs],
+        "trials": [{name: trial[name] for name in ("parameters", "state", "value", "looks")} for trial in trials],
+    }
+
+
+def _verdict(arms: Mapping[str, Any], differences: Sequence[Any], seeds: int, prompts: int) -> tuple[str | None, str]:
+    """A winner is sound, and above the starting model and every other sound arm by more than the interval."""
+    figure = "mean" if seeds else "validation"
+    counted = (name for name, arm in arms.items() if not (arm["degenerate"] or arm["past_budget"]))
+    sound, note = sorted(counted, key=lambda name: -arms[name][figure]), ""
+    for key, why in (("degenerate", "Degenerate"), ("past_budget", "Past max_kl")):
+        if names := ", ".join(name for name, arm in arms.items() if arm[key]):
+            note += f" {why}, and so out of the running: {names}."
+    if not sound:
+        return None, f"Every arm is ruled out. Search lower learning rates, or higher values of beta.{note}"
+    best = sound[0]
+    if not seeds:
+        return None, f"With no seeds, the test prompts are unread. {best} has the best trial on validation.{note}"
+    if seeds < 2:
+        return None, f"One seed cannot show a difference: use two or more. {best} has the highest mean.{note}"
+    beaten = {each["against"] for each in differences if each["arm"] == best and each["interval"][0] > 0}
+    beaten |= {each["arm"] for each in differences if each["against"] == best and each["interval"][1] < 0}
+    level, (low, high) = [name for name in sound if name not in beaten], arms[best]["gain"]["interval"]
+    if high < 0:
+        return None, f"No arm beats the starting model: the best, {best}, is worse than it.{note}"
+    if low > 0 and not level[1:]:
+        others = " and ".join(sound[1:])
+        return best, f"{best} is better than {f'{others}, and than ' if others else ''}the starting model.{note}"
+    worse = " and ".join(name for name in sound if name in beaten)
+    note = f" {best} is better than {worse}.{note}" if worse else note
+    are_identical = len(level) > 1 and all(each["interval"] == [0, 0] for each in differences)
+    if (little := too_little_data(prompts)) and not are_identical:
+        return None, f"{little}{note}"
+    if not level[1:]:
+        return None, f"{best} is not detectably better than the starting model.{note}"
+    gain = "is better than" if low > 0 else "is not detectably better than"
+    return (
+        None,
+        f"There is no detectable difference between {' and '.join(level)}. {best} {gain} the starting model.{note}",
+    )

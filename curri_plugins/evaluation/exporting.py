@@ -1,0 +1,173 @@
+"""A run's model as one that transformers loads alone."""
+
+import functools
+import math
+import shutil
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM, GenerationConfig
+
+from curri_plugins.base import files, identity
+from curri_plugins.base.errors import CurriError, notify, warn
+from curri_plugins.evaluation.report.card import write_card
+from curri_plugins.evaluation.report.runs import RunFiles, has_run, read_run
+from curri_plugins.evaluation.report.verdict import judge_run
+from curri_plugins.models import outputs
+from curri_plugins.models.chat_tokenizer import ChatTokenizer
+from curri_plugins.models.loading import base_of_adapter, load_model, load_tokenizer
+from curri_plugins.models.network import Network
+from curri_plugins.models.weights import adapters
+
+_DTYPES = ("float32", "bfloat16", "float16")
+_ROUNDING = 1e-4  # Nats per token, in float32.
+_OTHER_KERNELS = 10
+"""The machine that trained a model in 16 bits may round so many times worse than this one, as a KL."""
+_MAX_LOST = 0.01
+"""Of an adapter's effect, as a KL. That grows as a square, so it is a tenth of the update."""
+
+
+def export(source: Path, output: Path, dtype: str | None = None) -> dict[str, Any]:
+    """`source` is a run's `output_dir`, or one of its checkpoints."""
+    if not any((source / name).is_file() for name in ("config.json", "adapter_config.json")):
+        raise CurriError(f"No model is saved in {source}. Name a run's output_dir, or one of its checkpoints.")
+    if output.exists() and (not output.is_dir() or any(output.iterdir())):
+        raise CurriError(f"{output} is there already. Name a new or empty folder.")
+    target = output.resolve()
+    run = read_run(source, target.name) if has_run(source) else RunFiles.empty(target.name)
+    run = run.until(identity.checkpoint_step(source))
+    if (verdict := judge_run(run)).level == "bad":
+        warn(f"{verdict.title}. {verdict.text}")
+    with _filling(target) as scratch:
+        dtype, error = _write_model(source, scratch, run, dtype)
+        write_card(run, base_of_adapter(source) or run.settings.get("model"), scratch / "README.md")
+    return {"output": str(output), "dtype": dtype, "merged": bool(base_of_adapter(source)), "kl_to_trained": error}
+
+
+@contextmanager
+def _filling(target: Path) -> Iterator[Path]:
+    """Yield a scratch folder whose files become those of `target` if, and only if, the block succeeds."""
+    exists = target.exists()  # It may then be a mount point, which cannot be replaced.
+    scratch = (target if exists else target.parent) / f".{target.name}.{uuid.uuid4().hex}.tmp"
+    try:
+        scratch.mkdir(parents=True)
+        yield scratch
+        if exists:  # Nothing loads without the configuration, so that comes last.
+            for path in sorted(scratch.iterdir(), key=lambda path: path.name == "config.json"):
+                path.rename(target / path.name)
+        else:
+            scratch.replace(target)
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _write_model(source: Path, output: Path, run: RunFiles, asked: str | None) -> tuple[str, float]:
+    """Returns the precision, and the KL from the trained model to what loads from `output`."""
+    base = base_of_adapter(source)
+    revision = run.settings.get("revision") if base and base == run.settings.get("model") else None
+    load = functools.partial(load_model, "model", AutoModelForCausalLM, source, base_revision=revision)
+    model = load(torch.float32)
+    tokenizer = load_tokenizer("model", source)
+    if getattr(model, "is_quantized", False):
+        raise CurriError(f"{base or source} is stored quantised, and merging into it would lose what was learnt.")
+    if adapters.is_peft(model) and model.active_peft_config.is_prompt_learning:
+        raise CurriError("A prompt-learning adapter cannot be merged into a model's weights. Keep it as an adapter.")
+    recorded = (identity.model_record(source) or {}).get("outputs")
+    if recorded:
+        _check_is_trained_model(recorded, model, load, tokenizer)
+    probe = outputs.probe_tokens(ChatTokenizer(tokenizer).tokenizer, Network(model).vocabulary_size)
+    expected, effect = outputs.log_probs(model, probe), 0.0
+    if adapters.is_peft(model):
+        with model.disable_adapter():
+            effect = _kl(expected, outputs.log_probs(model, probe))
+        model = _merge(model)
+    trained_in = run.settings.get("dtype")
+    dtype = asked or (trained_in if trained_in in _DTYPES else "float32")
+    if effect and dtype != "float32":
+        with _rounded(model, getattr(torch, dtype)):
+            lost = _kl(expected, outputs.log_probs(model, probe))
+        dtype = dtype if lost < _MAX_LOST * effect else _too_coarse(dtype, asked, lost, effect)
+    if (source / "generation_config.json").is_file():
+        model.generation_config = GenerationConfig.from_pretrained(source)
+    model.config.use_cache = model.generation_config.use_cache = True  # The trainer turns it off.
+    model.to(getattr(torch, dtype)).save_pretrained(output)
+    tokenizer.save_pretrained(output)
+    del model
+    exported = load_model("export", AutoModelForCausalLM, output, torch.float32)
+    error = _kl(expected, outputs.log_probs(exported, probe))
+    if dtype == "float32" and not error < _ROUNDING:
+        raise CurriError(
+            f"The merged model differs from the trained one, by {error:.2g} nats per token. Keep the adapter."
+        )
+    return dtype, max(error, outputs.kl_from_recorded(recorded, exported)) if recorded else error
+
+
+def _check_is_trained_model(recorded: files.Record, model: Any, load: Callable[[Any], Any], tokenizer: Any) -> None:
+    """A quantised model is merged into its unquantised weights, so there the two must differ."""
+    error, rounding = outputs.kl_from_recorded(recorded, model), _ROUNDING
+    if recorded["is_quantized"] or error < rounding:
+        return
+    if recorded["dtype"] != "float32" and (own := outputs.record(load(getattr(torch, recorded["dtype"])), tokenizer)):
+        rounding += _OTHER_KERNELS * outputs.kl_from_recorded(own, model)
+    if not error < rounding:
+        raise CurriError(
+            f"What loads differs by {error:.2g} nats per token from the outputs that the run recorded, so the weights "
+            f"of {model.name_or_path} are not those that it had. Restore them."
+        )
+
+
+def _too_coarse(dtype: str, asked: str | None, lost: float, effect: float) -> str:
+    """Returns the precision to write."""
+    why = f"Rounding to {dtype} moves the model by {lost:.2g} nats per token, and the adapter by only {effect:.2g}."
+    if asked:
+        warn(f"{why} --dtype float32 keeps all that was learnt.")
+    else:
+        notify(f"{why} So it is written in float32.")
+    return asked or "float32"
+
+
+@contextmanager
+def _rounded(model: Any, dtype: torch.dtype) -> Iterator[None]:
+    """Each layer's weights are rounded only while it runs, so no second model is held."""
+    exact: dict[Any, torch.Tensor] = {}
+
+    def round_weights(module: Any, _: Any) -> None:
+        for parameter in module.parameters(recurse=False):
+            exact[parameter], parameter.data = parameter.data, parameter.data.to(dtype).float()
+
+    def restore(module: Any, *_: Any) -> None:
+        for parameter in module.parameters(recurse=False):
+            parameter.data = exact.pop(parameter)
+
+    with ExitStack() as hooks:
+        for module in model.modules():
+            hooks.enter_context(module.register_forward_pre_hook(round_weights))
+            hooks.enter_context(module.register_forward_hook(restore))
+        yield
+
+
+def _kl(expected: torch.Tensor, found: torch.Tensor) -> float:
+    """Between log-probabilities, per token. In float64, since the effect of a short run is near float32's rounding."""
+    expected, found = expected.double().log_softmax(-1), found.double().log_softmax(-1)
+    return (expected.exp() * (expected - found)).where(expected > -math.inf, 0).sum(-1).mean().item()
+
+
+def _merge(adapted: Any) -> Any:
+    """An adapter on the head or the embeddings makes the two differ, so they are tied again only if they do not."""
+    was_tied = getattr(adapted.config, "tie_word_embeddings", False)
+    head = adapted.get_output_embeddings()
+    head = head.get_base_layer() if hasattr(head, "get_base_layer") else getattr(head, "original_module", head)
+    if was_tied:
+        head.weight = torch.nn.Parameter(head.weight.detach().clone())
+        adapted.config.tie_word_embeddings = False  # Or PEFT warns that the merge has untied them.
+    model = adapted.merge_and_unload(safe_merge=True)
+    head, embeddings = model.get_output_embeddings(), model.get_input_embeddings()
+    if was_tied:
+        is_tied = torch.equal(head.weight, embeddings.weight)
+        model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = is_tied
+        head.weight = embeddings.weight if is_tied else head.weight
+    return model

@@ -1,0 +1,117 @@
+"""The report of a run, or of several."""
+
+import functools
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from curri_plugins.base import files, rendering
+from curri_plugins.base.errors import CurriError
+from curri_plugins.evaluation.report import charts
+from curri_plugins.evaluation.report.facts import facts_of
+from curri_plugins.evaluation.report.figures import RATES, describe_rate, evaluation_rows, paired_difference
+from curri_plugins.evaluation.report.runs import RunFiles, read_run
+from curri_plugins.evaluation.report.verdict import judge_run, warnings_of
+
+_ANSWERS_SHOWN = 6
+_HELD_OUT_REWARD: dict[str, Any] = {"metric": "eval_curri/reward", "label": "mean reward on the evaluation prompts"}
+
+
+def write_report(output_dirs: Sequence[Path], path: Path | None = None) -> Path:
+    """By default in the first run's folder."""
+    folders = [
+        folder.parent if folder.name == files.RUN_FOLDER else folder for folder in map(Path.resolve, output_dirs)
+    ]
+    shared = Path(os.path.commonpath([folder.parent for folder in folders]))
+    try:
+        runs = [read_run(folder, str(folder.relative_to(shared))) for folder in folders]
+        path = path or folders[0] / files.RUN_FOLDER / "report.html"
+        return rendering.write(
+            "curri_plugins.evaluation.report", "run.html", path, runs=[*map(_section, runs)], **_comparison(runs)
+        )
+    except (KeyError, TypeError) as error:
+        raise CurriError(f"A file of the run is damaged: {error!r}. Restore it, or move it away.") from error
+
+
+def _section(run: RunFiles) -> dict[str, Any]:
+    def logged(**what: Any) -> Callable[..., bool]:
+        return functools.partial(charts.logged, run=run, **what)
+
+    rewards = {"rewards/chosen": "chosen", "rewards/rejected": "rejected"}
+    drawings: rendering.Drawings = {
+        "Chosen and rejected rewards": logged(metrics=rewards, label="β · log(policy / reference)"),
+        "Margin": logged(metrics={"rewards/margins": "training"}, label="chosen reward − rejected reward"),
+        "Accuracy": logged(metrics={"rewards/accuracies": "training"}, label="share of pairs ranked right"),
+        "Loss, with a band for each stage" if run.traversals else "Loss": functools.partial(charts.loss, run=run),
+        "KL to the starting model": functools.partial(charts.kl_to_start, runs=[run]),
+        "Reward against KL to the start": functools.partial(charts.reward_against_kl, run=run),
+        "Repetition and diversity of samples": functools.partial(charts.sample_text, run=run),
+        "Reward by round": functools.partial(charts.reward, runs=[run]),
+        "Held-out reward": functools.partial(charts.compared, runs=[run], **_HELD_OUT_REWARD),
+        "Held-out reward against KL": functools.partial(charts.held_out_reward_against_kl, runs=[run]),
+        "KL checks and reference updates": functools.partial(charts.kl, run=run),
+        "The grid, and the path through it": functools.partial(charts.grid, run=run),
+    }
+    latest = {key: (name, value) for name, found in run.evaluations.items() for key, value in found.items()}
+    for key, title in (("win_rate", "Win rate by cell"), ("preference_accuracy", "Preference accuracy by cell")):
+        if key in latest:
+            name, rates = latest[key]
+            drawings[f"{title}: {name}"] = functools.partial(charts.rates_by_cell, rates=rates["by_cell"])
+    return {
+        "name": run.name,
+        "verdict": judge_run(run),
+        "warnings": warnings_of(run),
+        "followed": _followed(run),
+        "facts": facts_of(run),
+        "charts": rendering.draw(drawings),
+        "evaluations": {name: evaluation_rows(found) for name, found in reversed(run.evaluations.items())},
+        "answers": latest["samples"][1] if "samples" in latest else [],
+        "pairs": run.pairs,
+    }
+
+
+def _followed(run: RunFiles) -> dict[str, Any] | None:
+    """The first prompt's answers: at the start, at the end, and evenly between."""
+    checks = [check for check in run.health if "samples" in check]
+    if len(checks) < 2:
+        return None
+    shown = sorted({round(number * (len(checks) - 1) / (_ANSWERS_SHOWN - 1)) for number in range(_ANSWERS_SHOWN)})
+    answers = [(f"step {checks[n]['step']:,}" if n else "at the start", checks[n]["samples"][0]) for n in shown]
+    return {"prompt": checks[0]["prompts"][0], "answers": answers}
+
+
+def _comparison(runs: Sequence[RunFiles]) -> dict[str, Any]:
+    if len(runs) < 2:
+        return {"summary": None, "overlays": None}
+
+    def compared(**what: Any) -> Callable[..., bool]:
+        return functools.partial(charts.compared, runs=runs, **what)
+
+    drawings: rendering.Drawings = {
+        "Validation accuracy": compared(metric="eval_rewards/accuracies", label="share of pairs ranked right"),
+        "Validation loss": compared(metric="eval_loss", label="loss"),
+        "Training accuracy": compared(metric="rewards/accuracies", label="share of pairs ranked right"),
+        "Training loss": compared(metric="loss", label="loss"),
+        "KL to the starting model": functools.partial(charts.kl_to_start, runs=runs),
+        "Reward by round": functools.partial(charts.reward, runs=runs),
+        "Held-out reward": compared(**_HELD_OUT_REWARD),
+        "Held-out reward against KL": functools.partial(charts.held_out_reward_against_kl, runs=runs),
+    }
+    rows = [_summary(run, runs[0]) for run in runs]
+    titles = [title for title in rows[0] if any(row[title] for row in rows)]
+    return {
+        "summary": [titles, *([row[title] for title in titles] for row in rows)],
+        "overlays": rendering.draw(drawings),
+    }
+
+
+def _summary(run: RunFiles, first: RunFiles) -> dict[str, str]:
+    facts, found = facts_of(run), run.latest_evaluation
+    row = {"run": run.name, "verdict": judge_run(run).title}
+    row |= {title: describe_rate(found[key]) if key in found else "" for key, title in RATES[:3]}
+    row[f"difference from {first.name}"] = "" if run is first else paired_difference(found, first.latest_evaluation)
+    row["validation accuracy"] = run.validation("rewards/accuracies", ".1%")
+    row["KL to the start"] = f"{kl:.2g}" if (kl := run.kept_kl) else ""
+    row["evaluated on"] = Path(found.get("data", "")).name
+    return row | {name: facts.get(name, "") for name in ("learning rate", "β", "seed")}

@@ -1,0 +1,158 @@
+"""What a run has left in its folder so far."""
+
+import json
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Self
+
+from curri_plugins import migrations
+from curri_plugins.base import files, identity, redaction
+from curri_plugins.base.errors import CurriError
+from curri_plugins.evaluation.report.arguments import read_arguments
+from curri_plugins.sampling.groups import SIDES, Group
+
+_PAIRS_SHOWN = 4
+
+
+@dataclass(frozen=True)
+class RunFiles:
+    name: str
+    settings: files.Record
+    traversals: list[files.Record]
+    events: list[files.Record]
+    logs: list[files.Record]
+    pairs: list[files.Record]
+    evaluations: dict[str, files.Record]
+    """By name, the earliest step's first."""
+    health: list[files.Record]
+
+    @classmethod
+    def empty(cls, name: str) -> Self:
+        return cls(name, {"max_steps": 0}, [], [], [], [], {}, [])
+
+    def until(self, step: int | None) -> Self:
+        """As it stood at a checkpoint, with that checkpoint's evaluations alone. None is the end."""
+        if step is None:
+            return self
+        cut: Any = {name: [r for r in vars(self)[name] if r["step"] <= step] for name in ("events", "logs", "health")}
+        cut["events"] = [event for event in cut["events"] if event["event"] != "best_model"]
+        evaluations = {name: found for name, found in self.evaluations.items() if found.get("step") == step}
+        return replace(self, **cut | {"logs": [*cut["logs"], {"step": step}]}, evaluations=evaluations)
+
+    @property
+    def kept_step(self) -> int:
+        """Of the model that the run has ended with, or has now."""
+        return [self.step, *(event["step"] for event in self.of_kind("best_model"))][-1]
+
+    @property
+    def latest_evaluation(self) -> files.Record:
+        """Of the kept model."""
+        steps = (None, self.kept_step)
+        return next((found for found in reversed(self.evaluations.values()) if found.get("step") in steps), {})
+
+    @property
+    def latest_check(self) -> files.Record:
+        """Of health, up to the kept model."""
+        kept = self.kept_step
+        return next((check for check in reversed(self.health) if check["step"] <= kept), {})
+
+    @property
+    def kept_kl(self) -> float | None:
+        """The latest KL to the start, up to the kept model."""
+        kept = self.kept_step
+        return next((kl for step, kl in reversed([*zip(*self.kl_to_start(), strict=True)]) if 0 < step <= kept), None)
+
+    def validation(self, metric: str, form: str) -> str:
+        """The trainer's own, of the kept model; or else an earlier one, with its step."""
+        kept, logged = self.kept_step, zip(*self.series(f"eval_{metric}"), strict=True)
+        step, value = max(((step, value) for step, value in logged if step <= kept), default=(0, None))
+        return "" if value is None else format(value, form) + ("" if step == kept else f" at step {step:,}")
+
+    def series(self, metric: str) -> tuple[list[int], list[float]]:
+        logs = [log for log in self.logs if metric in log and "train_loss" not in log]
+        return [log["step"] for log in logs], [log[metric] for log in logs]
+
+    def checked(self, measure: str) -> tuple[list[int], list[float]]:
+        """By the health checks."""
+        checks = [check for check in self.health if check.get(measure) is not None]
+        return [check["step"] for check in checks], [check[measure] for check in checks]
+
+    def kl_to_start(self) -> tuple[list[int], list[float]]:
+        """By the health checks, or else by the checks of a moving reference."""
+        if (checked := self.checked("kl"))[0]:
+            return checked
+        steps, values = self.series("curri/kl_to_start")
+        return ([0, *steps], [0.0, *values]) if steps else ([], [])
+
+    def of_kind(self, kind: str) -> list[files.Record]:
+        return [event for event in self.events if event["event"] == kind]
+
+    @property
+    def step(self) -> int:
+        return max((record["step"] for record in (*self.logs, *self.events, *self.health)), default=0)
+
+
+def read_run(model: Path, name: str) -> RunFiles:
+    """The run that made the model in an `output_dir` or a checkpoint, or that is at work there.
+
+    One without our callbacks has only the trainer's logs to show.
+    """
+    output_dir, own = identity.output_dir_of(model), identity.run_folder(model)
+    folder = own or output_dir / files.RUN_FOLDER
+
+    def lines(file: str) -> list[files.Record]:
+        return files.read_lines(folder / file) if own and (folder / file).exists() else []
+
+    if own:
+        plan, logs = files.read_json(folder / "plan.json"), lines("metrics.jsonl")
+        plan["traversals"] = lines(files.TRAVERSALS) or plan["traversals"]  # The plan has them all only at the end.
+    else:
+        saved, state = _trainer_state(output_dir)
+        arguments = read_arguments(saved / "training_args.bin")
+        plan = {"settings": {"max_steps": state["max_steps"], **arguments}, "traversals": []}
+        logs = [*state["log_history"], {"step": state["global_step"]}]
+    oldest_first = sorted((folder / files.EVALUATIONS).glob("*.json"), key=lambda path: path.stat().st_mtime_ns)
+    found = {path.stem: migrations.evaluation(path) for path in oldest_first}
+    run_id = own and identity.run_id(own)
+    found = {name: each for name, each in found.items() if each.get("run", run_id) == run_id}
+    evaluations = dict(sorted(found.items(), key=lambda item: item[1].get("step") or float("inf")))
+    pairs = lines("examples.jsonl") or (_sampled_pairs(folder / "rounds") if own else [])
+    if own and (folder / files.DROPPED).exists():
+        pairs += [{"title": "dropped", **pair} for pair in files.read_lines(folder / files.DROPPED, _PAIRS_SHOWN)]
+    settings, events = redaction.public(plan["settings"]), lines("events.jsonl")
+    return RunFiles(name, settings, plan["traversals"], events, logs, pairs, evaluations, lines(files.HEALTH))
+
+
+def has_run(model: Path) -> bool:
+    names = ("trainer_state.json", "checkpoint-*/trainer_state.json")
+    return bool(identity.run_folder(model)) or any(any(identity.output_dir_of(model).glob(name)) for name in names)
+
+
+def _trainer_state(output_dir: Path) -> tuple[Path, Any]:
+    """The latest, with its folder."""
+    paths = [*output_dir.glob("trainer_state.json"), *output_dir.glob("checkpoint-*/trainer_state.json")]
+    for path in sorted(paths, key=lambda path: -path.stat().st_mtime_ns):
+        try:
+            return path.parent, json.loads(path.read_bytes())
+        except ValueError:  # It is being written.
+            continue
+    raise CurriError(
+        f"{output_dir} holds no run: it has no {files.RUN_FOLDER}/plan.json and no checkpoint. "
+        "Name the trainer's output_dir."
+    )
+
+
+def _sampled_pairs(folder: Path) -> list[files.Record]:
+    """A few of the first round, and of the latest. Of a group, its best response and its worst."""
+    rounds = sorted(folder.glob("round-*[0-9].jsonl"), key=lambda path: (len(path.name), path.name))
+    shown = {f"round {int(path.stem[6:])}": files.read_lines(path, _PAIRS_SHOWN) for path in rounds[:1] + rounds[-1:]}
+    if (steps := folder / "steps.jsonl").exists():
+        shown["first steps"] = files.read_lines(steps, _PAIRS_SHOWN)
+        shown["latest steps"] = files.read_last_lines(steps, _PAIRS_SHOWN)
+    return [
+        {"title": title, "prompt": group.prompt}
+        | {side: response.text for side, response in zip(SIDES, group.extremes, strict=True)}
+        | {f"score_{side}": response.reward for side, response in zip(SIDES, group.extremes, strict=True)}
+        for title, records in shown.items()
+        for group in map(Group.from_record, records)
+    ]

@@ -1,0 +1,1 @@
+"""The built-in judges, and the client of a server."""

@@ -1,0 +1,108 @@
+"""All that is known of formats 1 and 2. What they stored is brought to today's shape here, as it is read.
+
+A resumed run also keeps the `Conventions` of the format that it began in, since its losses depend on them.
+"""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from curri_plugins.base import files
+from curri_plugins.base.intervals import widened
+
+
+@dataclass(frozen=True)
+class Conventions:
+    """How data becomes rows and labels. The defaults are today's."""
+
+    reads_history: bool = True
+    """History columns and messages that a cell holds as text are read, and a sheet's prompts are trimmed."""
+    splits_by_data_seed: bool = True
+    reads_context: bool = True
+    """A column of plain-text context is part of the prompt, and a tool call's arguments are parsed."""
+    joins_spellings: bool = True
+    """Prompts that differ only in case or spacing are held out together."""
+    label_wins: bool = True
+    """Where a pair's scores contradict its label."""
+    fits_reward_inputs: bool = True
+    """A plain prompt reaches a reward model or its server in the form that the model was trained on."""
+    continues_initialised_adapter: bool = True
+    """An adapter such as PiSSA is trained further without changing the base weights a second time."""
+    pairs: str = "auto"
+    pairs_of_stored_recipe: str | None = None
+    """It also holds where groups are asked for."""
+    quoting: str = "auto"
+
+    @classmethod
+    def of_format(cls, version: int) -> Self:
+        if version >= 3:
+            return cls()
+        return cls(
+            reads_history=version > 1,
+            splits_by_data_seed=version > 1,
+            reads_context=False,
+            joins_spellings=False,
+            label_wins=False,
+            fits_reward_inputs=False,
+            continues_initialised_adapter=False,
+            pairs="top",
+            pairs_of_stored_recipe="top",
+            quoting="csv",
+        )
+
+
+def checkpoint_state(state: files.Record) -> files.Record:
+    """Before format 3, a run had no id, and `reward_scale` was 1 unless it was given."""
+    if state["version"] >= 3:
+        return state
+    settings = state["settings"] or {}
+    owners = [(settings.get("groups") or {}).get("loss"), *map(settings.get, ("labels", "online", "offline"))]
+    scale = next((owner.get("reward_scale", 1.0) for owner in owners if owner), None)
+    lacking: files.Record = {"first_format": 1, "run": None, "dates": {}, "test_size": 0, "began_from_adapter": False}
+    lacking |= dict.fromkeys(("health", "sampling_budget")) | {"replay": [], "latest_groups": []}
+    return (lacking | state) | {
+        "reward_scale": {"setting": scale, "prompts": 1, "variances": 1.0, "is_fixed": True},
+        "selection": {"selected": None, "unreported": []},
+        "updates": state["updates"] and {"warned": []} | state["updates"],
+        "log": {"judged": {}, "pending_metrics": state["log"]["news"]} | state["log"],
+        "fingerprint": state.get("survey"),
+    }
+
+
+def journal(path: Path, log_state: files.Record) -> list[files.Record]:
+    """The records of one of a checkpoint's logs. Format 1 has those that it knows in its state."""
+    return files.read_lines(path) if path.exists() else log_state.get(path.stem) or []
+
+
+def reference_keys(keys: Any, log_probs: Any) -> Any:
+    """One for each of the reference's cached values. Format 1 has one key for both sides of a pair."""
+    return keys if log_probs.ndim == 1 else keys[:, None] ^ keys.dtype.type([0, 1])
+
+
+def is_keyed_by_all_weights(round_file: Path) -> bool:
+    """Format 1 goes by a hash of them all, rather than a quick checksum."""
+    with round_file.open("rb") as file:
+        return file.readline().startswith(b'{"version": 1,')
+
+
+def logged_prompts(folder: Path) -> list[Any]:
+    """Format 1 has no index of the prompts that a run trained on. It shows those of its examples and first round."""
+    logs = [path for name in ("examples.jsonl", "rounds/round-0001.jsonl") if (path := folder / name).exists()]
+    return [record["prompt"] or "" for path in logs for record in files.read_lines(path)]
+
+
+def indexed_prompt(question: str) -> str:
+    """What format 2 hashed in that index, without folding case and spacing."""
+    return question.strip()
+
+
+def evaluation(path: Path) -> files.Record:
+    """Before format 3, an interval is the bootstrap's alone."""
+    found = files.read_json(path)
+    if json.loads(path.read_bytes())["version"] < 3:
+        for rates in (each for each in found.values() if isinstance(each, dict) and {"rate", "count"} <= each.keys()):
+            low, high = rates["interval"]
+            count = rates["count"] if low < high else min(found["prompts"], rates["count"])
+            rates["interval"] = widened(rates["interval"], rates["rate"], count)
+    return found

@@ -1,0 +1,1 @@
+"""Loading and running a model: the sampling engine, packed attention, and sharded weights."""

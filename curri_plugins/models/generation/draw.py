@@ -1,0 +1,70 @@
+"""From logits to tokens, as pure functions of tensors."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from curri_plugins.base.checks import Count, Positive, PositiveShare, checked
+
+_BLOCK = 128  # Tokens. A draw picks a block first, since a running sum over a whole vocabulary is slow.
+
+
+@checked
+@dataclass(frozen=True)
+class Decoding:
+    """How tokens are drawn. A model's own `generation_config` has no say."""
+
+    temperature: Positive = 1.0
+    top_k: Count | None = None
+    top_p: PositiveShare | None = None
+
+
+def distribution(logits: Tensor, decoding: Decoding) -> Tensor:
+    """(rows, vocabulary) logits to probabilities, not normalised after truncation: temperature, top-k, top-p."""
+    probabilities = (logits if decoding.temperature == 1 else logits / decoding.temperature).softmax(-1)
+    if decoding.top_k is None and decoding.top_p is None:
+        return probabilities
+    ranked, tokens = probabilities.topk(min(decoding.top_k or logits.shape[-1], logits.shape[-1]))
+    if decoding.top_p is not None:
+        before, mass = _running_sums(ranked)
+        ranked = ranked.masked_fill(before >= decoding.top_p * mass[:, -1:], 0)
+    return torch.zeros_like(probabilities).scatter_(-1, tokens, ranked)
+
+
+def draw(logits: Tensor, uniforms: Tensor, decoding: Decoding) -> tuple[Tensor, Tensor]:
+    """One token a row by inverse CDF, and its log-probability at temperature 1, untruncated. Each is (rows,)."""
+    probabilities = distribution(logits, decoding)
+    missing = -logits.shape[-1] % _BLOCK
+    blocks = (pad(probabilities, (0, missing)) if missing else probabilities).unflatten(-1, (-1, _BLOCK))
+    block, within = _invert(blocks.sum(-1), uniforms[:, None])
+    place, _ = _invert(blocks.take_along_dim(block[:, :, None], 1)[:, 0], within)
+    tokens = (block * _BLOCK + place).clamp_(max=logits.shape[-1] - 1)
+    if decoding == Decoding():
+        return tokens[:, 0], probabilities.gather(-1, tokens)[:, 0].log()
+    return tokens[:, 0], logits.gather(-1, tokens)[:, 0] - logits.logsumexp(-1)
+
+
+def _running_sums(weights: Tensor) -> tuple[Tensor, Tensor]:
+    """Before each weight and after it, in whole numbers: those of floats differ from run to run on CUDA."""
+    whole = (weights / weights.amax(-1, keepdim=True) * 2**40).long()
+    sums = whole.cumsum(-1)
+    return sums - whole, sums
+
+
+def _invert(weights: Tensor, shares: Tensor) -> tuple[Tensor, Tensor]:
+    """The weight in which each row's share of the total falls, and the share of that weight. Each is (rows, 1)."""
+    before, after = _running_sums(weights)
+    # Strictly below the total, or rounding could step past the last weight that is not 0.
+    targets = torch.minimum((shares * after[:, -1:]).long(), after[:, -1:] - 1)
+    index = torch.searchsorted(after, targets, right=True).clamp_(max=weights.shape[-1] - 1)
+    start, stop = before.gather(-1, index), after.gather(-1, index)
+    return index, (targets - start) / (stop - start)
+
+
+def exact_kl(policy_logits: Tensor, reference_logits: Tensor) -> Tensor:
+    """KL(policy ‖ reference) over the vocabulary: (rows, vocabulary) twice to (rows,)."""
+    policy, reference = policy_logits.log_softmax(-1), reference_logits.log_softmax(-1)
+    terms = torch.where(policy.isneginf(), 0, policy.exp() * (policy - reference))
+    return terms.sum(-1).clamp_(min=0)  # Rounding can take a KL near 0 below it.

@@ -1,0 +1,88 @@
+"""A model as the engine runs it."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any, Self
+
+import torch
+
+from curri_plugins.base.errors import CurriError
+from curri_plugins.models.attention.route import Route, routed, text_config, without_cudnn
+from curri_plugins.models.weights import adapters, quantized
+
+
+class Diverged(CurriError):
+    def __init__(self, message: str = "The model's logits are NaN. If training diverged, lower the learning rate."):
+        super().__init__(message)
+
+
+class Network:
+    """A causal language model, or one view of it: `select` is entered around each forward pass."""
+
+    def __init__(self, module: Any, select: Callable[[], AbstractContextManager[None]] = nullcontext) -> None:
+        if adapters.is_peft(module) and module.active_peft_config.is_prompt_learning:
+            raise CurriError("Sampling does not support prompt-learning adapters. Use LoRA or full fine-tuning.")
+        self.module = module
+        self.base = module.get_base_model() if adapters.is_peft(module) else module
+        self.select = select
+        self.is_reference_adapter = False
+        self.wait_for_turn: Callable[[], None] | None = None
+        """Set while each forward pass needs every rank."""
+        self.can_be_routed: bool | None = None
+        self.calls_lora_layers: bool | None = None
+        """Both are found out on first use."""
+        self._parameters = inspect.signature(type(self.base).forward).parameters
+
+    @classmethod
+    def reference_of(cls, policy: Any) -> Self:
+        """A PEFT model as its own reference."""
+        network = cls(policy, adapters.as_reference(policy))
+        network.is_reference_adapter = True
+        return network
+
+    @property
+    def is_in_lockstep(self) -> bool:
+        return self.wait_for_turn is not None
+
+    @property
+    def device(self) -> torch.device:
+        return self.base.get_input_embeddings().weight.device
+
+    @property
+    def vocabulary_size(self) -> int:
+        return text_config(self.base).vocab_size
+
+    @property
+    def context_length(self) -> int | None:
+        return getattr(text_config(self.base), "max_position_embeddings", None)
+
+    def takes(self, argument: str) -> bool:
+        return argument in self._parameters
+
+    def __call__(self, route: Route | None = None, **inputs: Any) -> Any:
+        if self.wait_for_turn:
+            self.wait_for_turn()
+        return self.forward(route, **inputs)
+
+    def forward(self, route: Route | None = None, **inputs: Any) -> Any:
+        if hasattr(text_config(self.base), "output_router_logits"):
+            inputs["output_router_logits"] = False
+        with self.select(), routed(self.base, route) if route else nullcontext():
+            return self.module(**inputs)
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """No gradients, dropout or checkpointing; afterwards each submodule is back in the mode that it had."""
+        modes = {module: module.training for module in self.module.modules()}
+        trainable = {parameter: parameter.requires_grad for parameter in self.module.parameters()}
+        self.module.eval()
+        quantized.keep_trainable(self.module)
+        try:
+            with torch.no_grad(), without_cudnn(self.device):
+                yield
+        finally:
+            for module, training in modes.items():
+                module.training = training
+            for parameter, requires_grad in trainable.items():  # Switching adapters rewrites these.
+                parameter.requires_grad = requires_grad

@@ -1,0 +1,220 @@
+"""A dataset's own responses as groups. They are tokenized when a batch needs them."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Protocol
+
+import numpy as np
+from datasets import Dataset
+
+from curri_plugins.base import ranks
+from curri_plugins.base.arrays import Rows
+from curri_plugins.base.errors import CurriError
+from curri_plugins.base.limits import MAX_RESPONSES
+from curri_plugins.base.scores import as_score
+from curri_plugins.base.text import PROMPT_COLUMNS, plain_text
+from curri_plugins.models.chat_tokenizer import ChatTokenizer
+from curri_plugins.plugins.resolve import Plugin
+from curri_plugins.sampling.groups import SIDES, Choose, Group, Groups, Response, choose_all, sigmoid
+from curri_plugins.sampling.pooling import SCORE_COLUMNS, Pairs, Pools
+from curri_plugins.sampling.scale import RewardScale
+
+LIST_COLUMNS = ("responses", "scores")
+"""Those that `load_preferences(pairs="list")` adds."""
+
+_ROWS_PER_READ = 4096
+_USE_LISTS = "Load ranked data with load_preferences(..., pairs='list')"
+
+
+def is_listed(dataset: Dataset) -> bool:
+    return set(LIST_COLUMNS) <= set(dataset.column_names)
+
+
+class StoredGroups(Groups, Protocol):
+    def scores(self) -> Iterable[Sequence[float]]:
+        """Each prompt's, where it has any."""
+
+
+class Lists:
+    """Each row is a group."""
+
+    def __init__(self, dataset: Dataset, chat_tokenizer: ChatTokenizer) -> None:
+        columns = [name for name in (*PROMPT_COLUMNS, *LIST_COLUMNS) if name in dataset.column_names]
+        self._dataset, self._chat_tokenizer = dataset.with_format(None).select_columns(columns), chat_tokenizer
+        self.largest = check_lists(dataset)
+
+    def __len__(self) -> int:
+        return len(self._dataset)
+
+    def scores(self) -> Iterable[Sequence[float]]:
+        batches = self._dataset.select_columns("scores").iter(_ROWS_PER_READ)
+        return (scores for batch in batches for scores in batch["scores"])
+
+    def get(self, index: int, choose: Choose = choose_all) -> Group:
+        row = self._dataset[index]
+        chosen = choose(row["scores"], 0)
+        texts = [row["responses"][each] for each in chosen]
+        prompt_ids, token_ids = self._chat_tokenizer.encode_responses(row, texts)
+        responses = [
+            Response(plain_text(text), ids, float(row["scores"][each]))
+            for each, text, ids in zip(chosen, texts, token_ids, strict=True)
+        ]
+        return Group(index, row["prompt"], prompt_ids, responses)
+
+
+@dataclass(frozen=True)
+class Pooled:
+    """The pairs of `dataset`, which TRL has tokenized, in their pools."""
+
+    dataset: Dataset
+    pools: Pools
+    pool_of_row: Rows | None = None
+    """Given where each row keeps its own index. Otherwise each pool has one."""
+
+    def __len__(self) -> int:
+        return len(self.pools if self.pool_of_row is None else self.pool_of_row)
+
+    def scores(self) -> Iterable[Sequence[float]]:
+        return self.pools.scores()
+
+    def get(self, index: int, choose: Choose = choose_all) -> Group:
+        pool = self.pools[index if self.pool_of_row is None else int(self.pool_of_row[index])]
+        chosen = choose(pool.rewards, 0)
+        members = [(self.dataset[pool.members[each] // 2], SIDES[pool.members[each] % 2]) for each in chosen]
+        # Tokens can merge across the end of a prompt, so it ends where the first response departs from it.
+        prompt_ids = min((row["prompt_ids"] for row, _ in members), key=len)
+        responses = [
+            Response(plain_text(row.get(side) or ""), ids, pool.rewards[each])
+            for each, (row, side) in zip(chosen, members, strict=True)
+            for ids in [row["prompt_ids"][len(prompt_ids) :] + row[f"{side}_ids"]]
+        ]
+        return Group(index, members[0][0].get("prompt", ""), prompt_ids, responses, has_scores=pool.has_scores)
+
+
+@dataclass(frozen=True)
+class Ranked:
+    """Other groups, with each distinct response once, the best first."""
+
+    groups: StoredGroups
+
+    def __len__(self) -> int:
+        return len(self.groups)
+
+    def scores(self) -> Iterable[Sequence[float]]:
+        return self.groups.scores()
+
+    def get(self, index: int, choose: Choose = choose_all) -> Group:
+        group, distinct = self.groups.get(index, choose), dict[tuple[int, ...], Response]()
+        for response in group.responses:
+            distinct.setdefault(tuple(response.token_ids), response)
+        ranked = sorted(distinct.values(), key=lambda response: -(response.reward or 0))
+        return replace(group, responses=ranked if ranked[1:] else ranked * 2)
+
+
+class LabelledPairs:
+    """Each row as it is, with the probability that its chosen response is the better."""
+
+    def __init__(self, dataset: Dataset, column: str | None, scale: RewardScale, label_wins: bool) -> None:
+        columns = list(SCORE_COLUMNS) if column is None else [column]
+        if not set(columns) <= set(dataset.column_names):
+            raise CurriError(
+                f"SoftLabelCallback reads the columns {columns}, but the dataset has only {dataset.column_names}. "
+                "Add them, or name a column of probabilities with column=."
+            )
+        self._dataset = dataset.with_format(None).select_columns([f"{part}_ids" for part in ("prompt", *SIDES)])
+        rows = zip(*dataset.select_columns(columns).with_format(None)[:].values(), strict=True)
+        self._values = [_label_values(number, values) for number, values in enumerate(rows)]
+        self._whole, self._has_scores, self._scale, self._label_wins = dataset, column is None, scale, label_wins
+
+    def __len__(self) -> int:
+        return len(self._values)
+
+    def scores(self) -> Iterable[Sequence[float]]:
+        return Pairs(self._whole).pool_by_scores()[0].scores() if self._has_scores else ()
+
+    def get(self, index: int, choose: Choose = choose_all) -> Group:
+        row = self._dataset[index]
+        responses = [Response("", row[f"{side}_ids"]) for side in SIDES]
+        return Group(index, "", row["prompt_ids"], responses, is_pair=True, label=self._label(*self._values[index]))
+
+    def _label(self, first: float, second: float | None = None) -> float:
+        """From one probability, or from two scores."""
+        if second is None:
+            return first
+        return sigmoid(self._scale.value * (abs(first - second) if self._label_wins else first - second))
+
+
+def for_each_row(dataset: Dataset, chat_tokenizer: ChatTokenizer, label_wins: bool) -> StoredGroups:
+    """A group for each row. Rows that are pairs each get all the responses to their prompt."""
+    groups: StoredGroups
+    if is_listed(dataset):
+        groups = lists = Lists(dataset, chat_tokenizer)
+        largest = lists.largest
+    elif set(SCORE_COLUMNS) <= set(dataset.column_names):
+        pairs = Pairs(dataset, label_wins)
+        if len(missing := np.flatnonzero(~np.isfinite(pairs.scores).all(1))):
+            raise CurriError(f"Row {missing[0]} (from 0) lacks a score. Correct or remove it.")
+        groups = pooled = Pooled(dataset.with_format(None), *pairs.pool_by_scores())
+        largest = int(np.diff(pooled.pools.offsets).max())
+    else:
+        raise CurriError(
+            f"Stored responses need scores, but the dataset has only {dataset.column_names}. {_USE_LISTS}."
+        )
+    if largest < 3:
+        raise CurriError(
+            f"No prompt has more than two responses, so there is no pair to choose. {_USE_LISTS}; or, for soft labels "
+            "alone, use SoftLabelCallback."
+        )
+    return Ranked(groups)
+
+
+def pool(
+    dataset: Dataset, loss: Plugin, with_responses: bool = False, label_wins: bool = True
+) -> tuple[Dataset, Pools]:
+    """A row for each group of the pairs in `dataset`, with its `scores` or else its `ranks`; and those groups."""
+    pairs, needs_scores = Pairs(dataset, label_wins), loss.traits.needs_scores
+    unscored = np.flatnonzero(~np.isfinite(pairs.scores).all(1))
+    if len(unscored) and needs_scores and loss.traits.on_ranks is None:
+        raise CurriError(
+            f"The {loss} needs scores, but {len(unscored):,} of the {len(dataset):,} pairs have none, first row "
+            f"{unscored[0]} (from 0). Add score_chosen and score_rejected, or use GroupCallback(labels='hard')."
+        )
+    pools = pairs.pool(needs_scores)
+    without = pools.has_scores.count(False)
+    by_rank = f" {without:,} have no usable scores, so only the order of their responses counts." if without else ""
+    ranks.notify(f"Pooled {len(dataset):,} pairs into {len(pools):,} groups.{by_rank}")
+    rows = dataset.select([pairs.widest(pools[index]) for index in range(len(pools))], keep_in_memory=True)
+    rows = rows.remove_columns([name for name in (*LIST_COLUMNS, "ranks") if name in rows.column_names])
+    rows = rows.add_column("ranks" if without else "scores", [pools[index].rewards for index in range(len(pools))])
+    if with_responses:
+        texts = dataset.with_format(None).select_columns(list(SIDES))
+        members = (pools[index].members for index in range(len(pools)))
+        rows = rows.add_column("responses", [[texts[each // 2][SIDES[each % 2]] for each in some] for some in members])
+    return rows, pools
+
+
+def check_lists(dataset: Dataset) -> int:
+    """Returns the size of the largest."""
+    largest, batches = 0, dataset.with_format(None).select_columns(list(LIST_COLUMNS)).iter(_ROWS_PER_READ)
+    rows = (row for batch in batches for row in zip(batch["responses"], batch["scores"], strict=True))
+    for number, (responses, scores) in enumerate(rows):
+        if not isinstance(scores, list) or len(responses or ()) != len(scores) or len(scores) < 2:
+            raise CurriError(f"Row {number} (from 0) needs two or more responses, and a score for each.")
+        if len(scores) > MAX_RESPONSES:
+            raise CurriError(f"The prompt of row {number} (from 0) has more than {MAX_RESPONSES} responses.")
+        for score in scores:
+            if not isinstance(score, int | float) or not math.isfinite(score):
+                raise CurriError(f"Row {number} (from 0) has the score {score!r}. Correct or remove it.")
+        largest = max(largest, len(scores))
+    return largest
+
+
+def _label_values(number: int, values: Sequence[object]) -> list[float]:
+    """Two scores, or one probability."""
+    numbers = [as_score(value, f"In row {number} (from 0), a score or probability") for value in values]
+    found = [value for value in numbers if value is not None]
+    if len(found) == len(values) and (found[1:] or 0 <= found[0] <= 1):
+        return found
+    needed = "two finite scores" if values[1:] else "a probability from 0 to 1"
+    raise CurriError(f"Row {number} (from 0) has {list(values)}, where a soft label needs {needed}.")

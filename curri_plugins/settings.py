@@ -1,0 +1,157 @@
+"""Each callback's settings. Its arguments, its flags and their help, and the keys in YAML derive from these.
+
+This needs no torch.
+"""
+
+import os
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from curri_plugins.base.checks import Count, GroupSize, Positive, PositiveShare, Scale, Share, checked
+from curri_plugins.base.declarations import setting
+from curri_plugins.plugins.resolve import Spec
+
+Labels = Literal["soft", "sampled", "hard"]
+Interval = Count | Literal["epoch", "step"]
+Bins = Annotated[Sequence[Annotated[int, Field(ge=1, le=100)]], Field(min_length=2, max_length=2)]
+
+
+class Default(str):
+    """The value of a setting that the user has not given, so that a resumed run may take its checkpoint's."""
+
+
+def _labels() -> Any:
+    return setting("soft", "soft weighs both orders by p = σ(reward_scale · gap), sampled draws one by p, or hard")
+
+
+def _reward_scale() -> Any:
+    return setting("auto", "from a gap in reward to log-odds; auto is 1 / the spread of a prompt's rewards")
+
+
+def _resample_every() -> Any:
+    return setting("epoch", "epoch, step, or a number of epochs")
+
+
+def _ref_model() -> Any:
+    return setting(None, "not needed; if given, it must be the trainer's", flag=False)
+
+
+@checked
+@dataclass(frozen=True)
+class CurriculumSettings:
+    prompt_scorer: Spec = setting("perplexity_spread", "how hard a prompt is; a prompt_complexity column stands in")
+    pair_scorer: Spec = setting("auto", "how clear a preference is; auto goes by the scores, if there are any")
+    ordering: Spec = setting("sum_pd", "the path through the grid")
+    grid: Bins = setting((3, 3), "the bins of prompt complexity and of distinguishability; one bin is not scored")
+    pacing: Literal["proportional", "equal"] = setting("proportional", "a cell's steps: by its size, or equal")
+    smoothing: Share = setting(0.1, "the share of a stage in which the previous cell fades out")
+    _: KW_ONLY
+    ties: Literal["last", "spread"] = setting(Default("spread"), "tied pairs are spread over all stages, or come last")
+    cache_dir: str | os.PathLike[str] | None = setting(
+        None, "of the scores, if not $CURRI_CACHE or the Hugging Face cache"
+    )
+    drop_hardest: Annotated[float, Field(ge=0, lt=1)] = setting(
+        0.0, "the share of rows, by the pair scorer, to leave out"
+    )
+    selector: Spec = setting("auto", "chooses each step's rows; auto is grid")
+
+
+@checked
+@dataclass(frozen=True)
+class GroupSettings:
+    loss: Spec = setting("all_pairs", "all_pairs, regression, infonca, lipo or a plugin", flag="group_loss")
+    size: GroupSize = setting(
+        8, "the most responses of a group in a step; commands take stored groups whole", flag="group_size"
+    )
+    replay: bool = setting(True, "keep the responses of earlier rounds in their prompt's group")
+    _: KW_ONLY
+    replay_size: Count | None = setting(None, "how many of those are kept for each prompt, if not the latest 32")
+    max_tokens: Count | None = setting(
+        None,
+        "a batch with more is split, with the same gradients; else 2 · batch size · max_length",
+        flag="max_group_tokens",
+    )
+
+
+@checked
+@dataclass(frozen=True)
+class OnlineSamplingSettings:
+    sampler: Spec = setting("mix_p", "where a prompt's responses come from: mix_p, on_policy, best_worst and others")
+    judge: Any = setting(None, "a reward model, a judge plugin, a reward function, or a list of them")
+    labels: Labels = _labels()
+    reward_scale: Scale = _reward_scale()
+    resample_every: Interval = _resample_every()
+    max_new_tokens: Count = setting(128, "a response that is cut off here gets no end token")
+    temperature: Positive = setting(0.7, "applied after the logits are mixed")
+    top_k: Count | None = setting(None, "applied after the temperature")
+    top_p: PositiveShare | None = setting(None, "applied after top_k")
+    ref_model: Any = _ref_model()
+    _: KW_ONLY
+    missing_eos_penalty: Annotated[float, Field(ge=0, le=1e12)] | None = setting(
+        None, "taken off the reward of a response that was cut off"
+    )
+    generator: Spec = setting("local", "what samples the responses: local, vllm, server or a plugin")
+
+
+@checked
+@dataclass(frozen=True)
+class OfflineSamplingSettings:
+    picker: Spec = setting("mix_p", "draws each pass's pair from stored responses: mix_p, mix_r, uniform or best_worst")
+    labels: Labels = _labels()
+    reward_scale: Scale = _reward_scale()
+    resample_every: Interval = _resample_every()
+    ref_model: Any = _ref_model()
+
+
+@checked
+@dataclass(frozen=True)
+class SoftLabelSettings:
+    column: str | None = setting(None, "holds the probability that chosen is better", flag="label_column")
+    reward_scale: Scale = _reward_scale()
+
+
+@checked
+@dataclass(frozen=True)
+class ListwiseSettings:
+    reward_scale: Scale = _reward_scale()
+
+
+@dataclass(frozen=True)
+class ReferenceUpdateSettings:
+    policy: Spec = setting("kl_adaptive", "kl_adaptive, per_stage, interval, fixed or a plugin", flag=False)
+    ref_model: Any = _ref_model()
+
+
+@checked
+@dataclass(frozen=True)
+class HealthSettings:
+    every: Count | Annotated[float, Field(gt=0, lt=1)] | None = setting(
+        None, "the steps between checks, or a share of the run; else what costs a twentieth of it", flag="health_every"
+    )
+    max_kl: Positive | None = setting(None, "the budget of KL to the starting model, in nats per token, if not 1")
+    stop: bool = setting(False, "save a checkpoint and stop, at the first warning", flag="health_stop")
+    _: KW_ONLY
+    num_prompts: Count | None = setting(None, "how many are followed, if not 16, or 8 in a short run", flag=False)
+    max_new_tokens: Count | None = setting(None, "of a sample, if not twice a chosen response's", flag=False)
+    ref_model: Any = _ref_model()
+    generator: Spec | None = setting(
+        None, "local or vllm; else vllm if the run samples with it", flag="health_generator"
+    )
+
+
+@dataclass(frozen=True)
+class MethodSettings:
+    """What chooses the callbacks in the commands and in Axolotl."""
+
+    groups: bool = setting(False, "insist on training on all of a prompt's judged responses at once")
+    no_groups: bool = setting(False, "train on pairs, as TRL does; --pairs does that too")
+    curriculum: bool = setting(False, "train from easy to hard; any of its flags turns it on too")
+    no_curriculum: bool = setting(False, "shuffle the rows, whatever the recipe or the config says")
+    reference_policy: Spec = setting("fixed", "when the reference moves: kl_adaptive, per_stage, interval or fixed")
+    listwise: bool = setting(False, "LiPO's loss on each prompt's whole list")
+    no_packing: bool = setting(False, "take the stock forward pass")
+    no_health: bool = setting(False, "do not watch the run")
+    test_size: Share | None = setting(None, "the share of prompts to hold out; else 0.05 of 100 or more, up to 500")

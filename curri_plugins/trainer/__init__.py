@@ -1,1 +1,0 @@
-"""The callbacks, and all else that knows `Trainer` or TRL."""

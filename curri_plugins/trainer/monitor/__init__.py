@@ -1,1 +1,0 @@
-"""`HealthCallback`'s part in a run."""

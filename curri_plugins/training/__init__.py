@@ -1,0 +1,1 @@
+"""The pipeline, the callbacks and the trainer adapters: all that knows `Trainer` or TRL."""

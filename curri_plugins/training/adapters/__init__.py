@@ -1,0 +1,41 @@
+"""One adapter for each family of trainer. To support another, subclass `Adapter` here, and add it to `_ADAPTERS`."""
+
+from typing import Any
+
+from curri_plugins.base.errors import CurriError
+from curri_plugins.training import compat
+from curri_plugins.training.adapters.base import Adapter, KTOAdapter
+from curri_plugins.training.adapters.dpo import DPOAdapter
+
+__all__ = ["Adapter", "adapter_for", "is_known"]
+
+_ADAPTERS: dict[str, type[Adapter]] = {
+    "DPOTrainer": DPOAdapter,
+    "KTOTrainer": KTOAdapter,
+    "SFTTrainer": Adapter,
+    "RewardTrainer": Adapter,
+    "Trainer": Adapter,
+}
+
+
+def is_known(trainer: Any) -> bool:
+    return _family(trainer) in _ADAPTERS
+
+
+def adapter_for(trainer: Any) -> Adapter:
+    if not is_known(trainer):
+        raise CurriError(
+            f"curri-plugins does not know how a {_family(trainer)} makes its batches, and would break them. Remove its "
+            f"callbacks, or use one of {', '.join(_ADAPTERS)}."
+        )
+    return _ADAPTERS[_family(trainer)](trainer)
+
+
+def _family(trainer: Any) -> str:
+    """The nearest of its classes that is TRL's. A rewritten copy of `DPOTrainer`, such as Unsloth's, counts as that."""
+    if compat.dpo_class(trainer) and any(kind.__name__.endswith("DPOConfig") for kind in type(trainer.args).__mro__):
+        return "DPOTrainer"
+    for kind in type(trainer).__mro__:
+        if kind.__module__.startswith("trl.") and kind.__name__.endswith("Trainer") and "Base" not in kind.__name__:
+            return kind.__name__
+    return "Trainer"

@@ -1,0 +1,113 @@
+"""What we need to know of a trainer, as `transformers.Trainer` has it."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from accelerate.data_loader import SeedableRandomSampler
+from accelerate.utils import send_to_device
+from torch.utils.data import BatchSampler, RandomSampler
+
+from curri_plugins.base.errors import CurriError
+from curri_plugins.models.randomness import global_generators_seeded
+from curri_plugins.sampling.scale import RewardScale
+from curri_plugins.training import compat
+from curri_plugins.training.batches.source import Supplied
+from curri_plugins.training.batches.stored import GroupedRows
+from curri_plugins.training.config import RunConfig
+from curri_plugins.training.objective.reference_cache import ReferenceCache
+
+Method = Callable[..., Any]
+Measures = tuple[float, float | None]
+"""A row's loss and its margin."""
+
+
+class Adapter:
+    """It says how the rows are ordered, where the reference is, and which results a row has.
+
+    A method with the argument `stock` wraps the trainer's own.
+    """
+
+    features: frozenset[str] = frozenset({"curriculum"})
+    """Each callback names the one that it needs."""
+    sampling_hint = ""
+
+    def __init__(self, trainer: Any) -> None:
+        self.trainer = trainer
+        self.grouped: GroupedRows | None = None
+        """What the latest training loader serves, if not the trainer's rows."""
+
+    @property
+    def reference_model(self) -> Any:
+        """None where there is none, or the policy is its own reference through an adapter."""
+        return None
+
+    @property
+    def reference_cache(self) -> ReferenceCache | None:
+        return None
+
+    def configure(self, config: RunConfig, reference_version: Callable[[], int]) -> None:
+        """Before each use of the trainer. `reference_version()` names the weights that a moving reference shows."""
+
+    def begin(self, config: RunConfig, scale: RewardScale) -> None:
+        """Before a run's first step."""
+
+    def close(self) -> None:
+        """After any run."""
+
+    def train_loader(self, stock: Method, config: RunConfig) -> Any:
+        return stock()
+
+    def eval_loader(self, stock: Method, asked: Any, config: RunConfig) -> tuple[Any, dict[str, float]]:
+        """With metrics to add to that evaluation's."""
+        return stock(asked), {}
+
+    def check_sampling_strategy(self) -> None:
+        strategy = getattr(self.trainer.args, "train_sampling_strategy", "random")
+        if strategy != "random":
+            raise CurriError(
+                f"train_sampling_strategy={strategy!r} conflicts with our order of the rows. "
+                f"Set it to 'random'{self.sampling_hint}."
+            )
+
+    def check_can_order(self, loader: Any) -> None:
+        """Our order takes the place of a plain shuffle. Any other sampler has a purpose that it would defeat."""
+        args = self.trainer.args
+        if not getattr(args, "dataloader_in_order", True):
+            raise CurriError("dataloader_in_order=False would undo our order of the rows. Set it to True.")
+        if args.accelerator_config.dispatch_batches or not args.accelerator_config.even_batches:
+            raise CurriError(
+                "Our order of the rows needs accelerator_config's dispatch_batches=False and even_batches=True."
+            )
+        batches: Any = getattr(loader, "batch_sampler", None)
+        batches = getattr(batches, "batch_sampler", batches)  # Beneath a process's share of it.
+        if not hasattr(loader, "set_sampler") or type(batches) is not BatchSampler:
+            raise CurriError(
+                "The trainer's data loader makes its own batches, so it cannot take our order of the rows. "
+                "Remove the custom batch sampler or get_train_dataloader."
+            )
+        sampler: Any = batches.sampler
+        is_shuffle = type(sampler) in (RandomSampler, SeedableRandomSampler)
+        if not is_shuffle or sampler.replacement or len(sampler) != len(loader.dataset):
+            raise CurriError(
+                f"The trainer chooses its rows with a {type(sampler).__name__} that is no plain shuffle, and our order "
+                "would take its place. Remove CurriculumCallback and any sampling callback, or that sampler."
+            )
+
+    @contextmanager
+    def measuring(self, supplied: Supplied) -> Iterator[list[Measures]]:
+        """Around the passes of a step. By its end, the list has an entry for each of this process's rows."""
+        yield [(loss, None) for loss in self._losses_alone(supplied)]
+
+    def _losses_alone(self, supplied: Supplied) -> list[float]:
+        """A trainer gives only a batch's mean, so each row takes a forward pass of its own."""
+        trainer, alone = self.trainer, supplied.alone
+        assert alone is not None
+        with torch.no_grad(), global_generators_seeded(0), compat.metrics_set_aside(trainer):
+            batches = (send_to_device(alone(index), trainer.args.device) for index in supplied.own)
+            return [trainer.compute_loss(trainer.model_wrapped, batch).item() for batch in batches]
+
+
+class KTOAdapter(Adapter):
+    sampling_hint = ", which KTO allows only with loss_type='apo_zero_unpaired': its KL term needs a fixed order"

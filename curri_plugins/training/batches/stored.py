@@ -1,0 +1,71 @@
+"""The dataset's own responses: its pairs as they are, with soft labels, or as groups."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from datasets import Dataset
+
+from curri_plugins.base.errors import CurriError
+from curri_plugins.models.chat_tokenizer import ChatTokenizer
+from curri_plugins.sampling import stored
+from curri_plugins.training import compat
+from curri_plugins.training.batches.loader import Feed
+from curri_plugins.training.batches.source import GroupSource
+from curri_plugins.training.config import RunConfig
+from curri_plugins.training.curriculum import Curriculum
+from curri_plugins.training.selection import Selection
+from curri_plugins.training.setup import Setup
+
+
+@dataclass(frozen=True)
+class GroupedRows:
+    dataset: Dataset
+    """A row for each group. The trainer counts its steps by these."""
+    groups: stored.StoredGroups
+
+
+def group_rows(trainer: Any, dataset: Any, config: RunConfig) -> GroupedRows:
+    settings, is_scored = config.groups, bool(config.curriculum and config.curriculum.pair_scorer)
+    assert settings is not None
+    if not isinstance(dataset, Dataset) or not compat.TOKEN_COLUMNS.issubset(dataset.column_names):
+        raise CurriError(
+            "Groups need a DPOTrainer on text, and a datasets.Dataset that it has tokenized, without streaming=True."
+        )
+    if stored.is_listed(dataset):
+        lists = stored.Lists(dataset, ChatTokenizer(trainer.processing_class).follow(dataset))
+        return GroupedRows(dataset, stored.Ranked(lists) if settings.is_listwise else lists)
+    if settings.is_listwise:
+        raise CurriError("ListwiseCallback needs a row for each prompt. Use load_preferences(..., pairs='list').")
+    rows, pools = stored.pool(dataset, settings.loss, is_scored, config.conventions.label_wins)
+    return GroupedRows(rows, stored.Pooled(dataset.with_format(None), pools))
+
+
+class StoredSource(GroupSource):
+    def __init__(
+        self,
+        config: RunConfig,
+        setup: Setup,
+        selection: Selection,
+        curriculum: Curriculum | None,
+        grouped: GroupedRows | None,
+    ) -> None:
+        self._groups = None if grouped is None else grouped.groups
+        if labels := config.soft_labels:
+            self._groups = stored.LabelledPairs(
+                setup.dataset, labels.column, setup.scale, config.conventions.label_wins
+            )
+        is_fed = self._groups is not None or curriculum is not None
+        super().__init__(setup, selection, curriculum, Feed(setup.loader, config.groups, True) if is_fed else None)
+
+    def start(self, steps: range) -> None:
+        if self._groups is not None:
+            self.setup.scale.observe(self._groups.scores())
+            self._fix_scale()
+        if self.curriculum:
+            self.curriculum.traverse_run(steps)
+
+    def begin_epoch(self, step: int) -> None:
+        if self._feed and self._groups is not None:
+            epoch = step // self.setup.timeline.epoch_steps
+            self._examples = self._feed.examples(self._groups, self.setup.order_seed, epoch)
+        self._serve_epoch(step)

@@ -1,0 +1,116 @@
+"""What the callbacks in a trainer's list ask for, together. Data only."""
+
+import copy
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from curri_plugins.base import files
+from curri_plugins.curriculum.config import CurriculumConfig
+from curri_plugins.migrations import Conventions
+from curri_plugins.models.generation import backend
+from curri_plugins.plugins.resolve import Plugin
+from curri_plugins.sampling.online import OnlineConfig
+from curri_plugins.sampling.rounds import SamplingConfig
+from curri_plugins.settings import Default, HealthSettings, SoftLabelSettings
+
+
+@dataclass(frozen=True)
+class GroupConfig:
+    loss: Plugin
+    size: int
+    replay_size: int = 0
+    max_tokens: int | None = None
+    is_listwise: bool = False
+    """`ListwiseCallback` takes each distinct response once, pairs them inwards for metrics, and evaluates on pairs."""
+
+
+@dataclass
+class RunConfig:
+    curriculum: CurriculumConfig | None = None
+    sampling: SamplingConfig | None = None
+    resample_every: int | str = 1
+    """Epochs, or `"step"`."""
+    label_options: dict[str, Any] = field(default_factory=dict)
+    """Those of `labels` and `reward_scale` that the sampling callback was given."""
+    soft_labels: SoftLabelSettings | None = None
+    groups: GroupConfig | None = None
+    labelled_by: str | None = None
+    """The callback that sets the rows' labels."""
+    reference_policy: Plugin | None = None
+    reference_users: list[str] = field(default_factory=list)
+    """The callbacks that run the reference themselves, or move it."""
+    health: HealthSettings | None = None
+    """It changes no weight, so it is not among the settings that a resumed run must keep."""
+    health_generator: Plugin | None = None
+    packs: bool = False
+    held_out: Iterable[files.Record] | None = None
+    test_size: float | None = None
+    """As `curri train` was given it."""
+    conventions: Conventions = field(default_factory=Conventions)
+
+    def inherit(self, state: files.Record) -> None:
+        """From the checkpoint that is resumed: what the user has left at its default."""
+        self.conventions = Conventions.of_format(state["first_format"])
+        if self.online and (follow := self.online.judge.traits.follow_conventions):
+            follow(self.conventions)
+        stored = (state["settings"] or {}).get("curriculum")
+        curriculum = self.curriculum
+        ties = curriculum.settings.ties if curriculum else None
+        if stored and curriculum and isinstance(ties, Default) and stored["ties"] != ties:
+            self.curriculum = copy.copy(curriculum)
+            self.curriculum.settings = replace(curriculum.settings, ties=stored["ties"])
+
+    @property
+    def reward_scale(self) -> float | str | None:
+        """None where only the order of the scores counts."""
+        if self.groups:
+            return self.groups.loss.traits.reward_scale
+        if self.sampling and (self.sampling.labels != "hard" or self.sampling.sampler.traits.reads_reward_scale):
+            return self.sampling.reward_scale
+        return self.soft_labels.reward_scale if self.soft_labels and self.soft_labels.column is None else None
+
+    @property
+    def online(self) -> OnlineConfig | None:
+        return self.sampling if isinstance(self.sampling, OnlineConfig) else None
+
+    @property
+    def health_backend(self) -> backend.Backend | None:
+        return backend.of(self.health_generator or (self.online.generator if self.online else None))
+
+    @property
+    def anchor(self) -> str:
+        """The reference that responses are drawn against: `"initial"` or `"current"`."""
+        return self.sampling.sampler.traits.anchor if self.sampling else "current"
+
+    @property
+    def moves_reference(self) -> bool:
+        return self.reference_policy is not None and self.reference_policy.traits.moves
+
+    @property
+    def reads_data(self) -> bool:
+        return bool(self.curriculum or self.labelled_by or self.moves_reference)
+
+    @property
+    def plugins(self) -> dict[str, Plugin]:
+        found = [*(self.curriculum.plugins if self.curriculum else ()), self.reference_policy]
+        found += [*(self.sampling.plugins if self.sampling else ()), self.groups.loss if self.groups else None]
+        return {plugin.kind: plugin for plugin in found if plugin}
+
+    def describe(self) -> files.Record:
+        sampling = self.sampling and {**self.sampling.describe(), "resample_every": self.resample_every}
+        labels = self.soft_labels and {"name": "soft", **vars(self.soft_labels)}
+        groups = None
+        if self.groups and self.groups.is_listwise:
+            labels = {"name": "listwise", **self.groups.loss.options}
+        elif self.groups:
+            groups = {"loss": self.groups.loss.describe(), "size": self.groups.size}
+            groups |= {"replay_size": self.groups.replay_size} if self.online else {}
+        return {
+            "curriculum": self.curriculum and self.curriculum.describe(),
+            "online": sampling if self.online else None,
+            "offline": None if self.online else sampling,
+            "labels": labels,
+            "groups": groups,
+            "reference_policy": self.reference_policy and self.reference_policy.describe(),
+        }

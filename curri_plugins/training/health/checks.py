@@ -1,0 +1,135 @@
+"""The health checks. Each returns what is wrong and what to do about it, or None."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from curri_plugins.base.errors import UNCHANGED
+from curri_plugins.training.health.samples import SampleStatistics, has_collapsed
+
+DEGENERATE = ("repetition", "length_drift")
+"""The checks that say that the samples are damaged. The others say that training is not going as it should."""
+UNCHANGED_KL = 1e-4
+"""In nats per token. A model that is nearer its start than this writes what that does."""
+MAX_KL = 1.0
+"""In nats per token, unless the user sets a budget."""
+
+_MAX_CHOSEN_FALL = 1.5  # Nats per token.
+_MIN_LOG_RATIO_MARGIN = 0.1  # Nats.
+_MIN_ACCURACY = 0.55
+_LENGTH_FACTOR = 2.5
+_ENDED_SHARE_LOST = 0.5
+_GO_BACK = "Go back to an earlier checkpoint, and lower the learning rate or raise beta."
+
+
+def repetition(found: SampleStatistics, start: SampleStatistics, data: SampleStatistics | None) -> str | None:
+    if not has_collapsed(found, start, data):
+        return None
+    return (
+        f"The model's responses have collapsed. {found.repetition:.0%} of a response repeats itself "
+        f"({start.repetition:.0%} at the start), and {found.diversity:.0%} of all the text is distinct "
+        f"({start.diversity:.0%} at the start). A win rate or an accuracy does not show this. {_GO_BACK}"
+    )
+
+
+def is_degenerate(check: Mapping[str, Any]) -> bool:
+    """Of a check's record. One with no samples is of a model that gave NaN."""
+    troubles = check.get("troubles", ())
+    return any(name in DEGENERATE for name in troubles) or bool(troubles and "kl" not in check)
+
+
+def runaway_kl(kl: float | None, max_kl: float | None) -> str | None:
+    if kl is None or kl <= (limit := MAX_KL if max_kl is None else max_kl):
+        return None
+    return (
+        f"The model is {kl:.3g} nats per token from the one that it started as, past max_kl={limit:g}. Read its "
+        f"samples: it may have lost what the data does not cover. To stay nearer: {_GO_BACK} "
+        "If the reference moves, give kl_adaptive a max_kl."
+    )
+
+
+def unchanged(kl: float | None, learning_rate: float, steps: int) -> str | None:
+    """At the end of a run."""
+    if kl is None or kl >= UNCHANGED_KL:
+        return None
+    return (
+        f"{UNCHANGED}. It is {max(kl, 0):.1g} nats per token from its start. {steps:,} steps at "
+        f"learning_rate={learning_rate:g} are too little. Raise the learning rate, by 10 to 100 times; LoRA needs "
+        "about 1e-4."
+    )
+
+
+def length_drift(found: SampleStatistics, start: SampleStatistics, data: SampleStatistics | None) -> str | None:
+    """Moving towards the chosen responses is no drift. A token is added to each length, so that 2 to 6 is none."""
+    sound = start, data or start
+    shortest, longest = (1 + pick(each.length for each in sound) for pick in (min, max))
+    is_short, is_long = 1 + found.length < shortest / _LENGTH_FACTOR, 1 + found.length > longest * _LENGTH_FACTOR
+    if not (is_short or is_long or found.ended_share < min(each.ended_share for each in sound) - _ENDED_SHARE_LOST):
+        return None
+    return (
+        f"The model's responses have become far too {'short' if is_short else 'long'}: {found.length:.0f} tokens "
+        f"({start.length:.0f} at the start), and {found.ended_share:.0%} of them end ({start.ended_share:.0%} at the "
+        "start). curri audit shows whether the data favours a length, and the filter length_gap removes that. "
+        "Otherwise raise beta."
+    )
+
+
+@dataclass
+class Progress:
+    """What the trainer's logs have shown so far, as log(policy / reference) of whole responses."""
+
+    chosen: float = 0.0
+    """Against the current reference, smoothed over steps."""
+    chosen_before: float = 0.0
+    """What it had reached against the earlier references."""
+    steps: int = 0
+    """Those that `margin` and `accuracy` are summed over."""
+    margin: float = 0.0
+    """Without its sign."""
+    accuracy: float = 0.0
+    logged_step: int = 0
+    has_moved_reference: bool = False
+
+    def add(self, log: Mapping[str, Any], step: int, max_steps: int, beta: float) -> None:
+        steps, self.logged_step = step - self.logged_step, step
+        self.chosen += (1 - 0.75**steps) * (log["rewards/chosen"] / beta - self.chosen)
+        if 5 * step > max_steps:  # No run has learnt much in its first fifth.
+            self.steps += steps
+            self.margin += steps * abs(log["rewards/margins"]) / beta
+            self.accuracy += steps * log["rewards/accuracies"]
+
+    def move_reference(self, alpha: float) -> None:
+        self.chosen_before += alpha * self.chosen
+        self.chosen *= 1 - alpha
+        self.has_moved_reference = True
+
+
+def chosen_falling(progress: Progress, tokens: float) -> str | None:
+    """Some fall is usual in DPO. `tokens` is the mean length of a chosen response."""
+    if not (fall := -(progress.chosen_before + progress.chosen) / tokens) > _MAX_CHOSEN_FALL:
+        return None
+    return (
+        f"The chosen responses have become far less likely, by {fall:.1f} nats per token: the model wins its margin "
+        "by moving away from both responses. Lower the learning rate, raise beta, or add an SFT term with "
+        "loss_type=['sigmoid', 'sft']."
+    )
+
+
+def not_learning(progress: Progress, max_steps: int, step_rows: int) -> str | None:
+    """A long run is judged from its middle on, a short one at its end. Rewards start afresh with each reference."""
+    is_due = progress.logged_step >= min(max(max_steps // 2, 100), 0.9 * max_steps)
+    if not is_due or progress.steps < 8 or progress.has_moved_reference:
+        return None
+    margin, accuracy = progress.margin / progress.steps, progress.accuracy / progress.steps
+    if margin < _MIN_LOG_RATIO_MARGIN:
+        return (
+            f"The model is not learning: it has moved the two responses of a pair apart by only {margin:.1g} nats. "
+            "Raise the learning rate, by 10 times to begin with."
+        )
+    if accuracy + 1 / math.sqrt(progress.steps * step_rows) < _MIN_ACCURACY:  # Two standard errors.
+        return (
+            f"The model is not learning: it ranks {accuracy:.0%} of the training pairs right, which is about chance. "
+            "curri audit looks for wrong labels."
+        )
+    return None

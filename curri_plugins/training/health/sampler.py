@@ -1,0 +1,102 @@
+"""Samples for the health checks: the same prompts and random numbers each time."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from statistics import fmean
+from typing import Any
+
+from curri_plugins.base import files
+from curri_plugins.base.seeds import derive_seed, stream
+from curri_plugins.models.generation.draw import Decoding
+from curri_plugins.models.generation.rows import Generation, Request, fit
+from curri_plugins.plugins.protocols import POLICY, Source
+from curri_plugins.training.config import RunConfig
+from curri_plugins.training.health.samples import SampleStatistics
+from curri_plugins.training.health.start import StartingModel
+from curri_plugins.training.setup import Setup
+
+_ROWS_SEEN = 256
+_SHARE_OF_RUN = 1 / 400
+"""What a check may sample, of the tokens that the run trains on."""
+_MIN_TOKENS, _MAX_TOKENS = 24, 256
+
+
+@dataclass(frozen=True)
+class Samples:
+    statistics: SampleStatistics
+    texts: list[str]
+    kl: float | None
+
+    def record(self) -> files.Record:
+        return {"kl": self.kl, **vars(self.statistics), "samples": self.texts}
+
+
+class Sampler:
+    def __init__(self, config: RunConfig, setup: Setup, start: StartingModel, size: Sequence[int] | None) -> None:
+        """`size` is that of the run which is resumed."""
+        assert config.health is not None
+        self._setup, self._start, self._backend = setup, start, config.health_backend
+        drawn = stream(setup.args.seed, "health").permutation(len(setup.dataset))
+        seen = max(_ROWS_SEEN, 2 * (config.health.num_prompts or 0))
+        rows = list(setup.dataset.with_format(None).select(drawn[:seen]))
+        self._limit = min(filter(None, (setup.args.max_length, start.models.context_length)), default=None)
+        self.size = list(size or self._choose_size(config, rows))
+        """The number of prompts, and the most tokens of a response."""
+        distinct = list({tuple(row["prompt_ids"] or setup.chat_tokenizer.encode("")): row for row in rows}.items())
+        chosen = [distinct[number % len(distinct)] for number in range(self.size[0])]
+        self.prompts = [row.get("prompt") or setup.chat_tokenizer.decode(ids) for ids, row in chosen]
+        self.requests = [self._request(ids, number) for number, (ids, _) in enumerate(chosen)]
+        responses = [row["chosen_ids"] for _, row in chosen]
+        cut = [ids[: request.max_new_tokens] for ids, request in zip(responses, self.requests, strict=True)]
+        ended = [len(part) == len(ids) for part, ids in zip(cut, responses, strict=True)]
+        self.data = None if config.online else SampleStatistics.of(cut, ended)
+        """Of the chosen responses to the same prompts."""
+
+    def sample(self, *sources: Source) -> list[Samples]:
+        """All sources in one batch. KL is the policy's to the starting model."""
+        models, count = self._start.models, len(self.requests)
+        has_kl = models.reference is not None
+
+        def work(share: Sequence[Request]) -> list[Generation]:
+            return models.respond(share, Decoding(), measure_kl=has_kl)
+
+        requests = [replace(request, source=source) for source in sources for request in self.requests]
+        with self._start.at_hand(self._backend):
+            responses = [response for _, chunk in models.in_chunks(work, requests, 256) for response in chunk]
+        return [
+            self._describe(responses[number * count : (number + 1) * count], has_kl and source == POLICY)
+            for number, source in enumerate(sources)
+        ]
+
+    def _describe(self, responses: Sequence[Generation], has_kl: bool) -> Samples:
+        ids = [response.token_ids for response in responses]
+        return Samples(
+            SampleStatistics.of(ids, [response.ended for response in responses]),
+            [self._setup.chat_tokenizer.decode(each, self._setup.is_chat) for each in ids],
+            fmean(kl for response in responses for kl in response.kl) if has_kl else None,
+        )
+
+    def _request(self, prompt: Sequence[int], number: int) -> Request:
+        kept, new_tokens = fit(prompt, self.size[1], self._limit)
+        seed = derive_seed(self._setup.args.seed, "health", number)
+        return Request(tuple(kept), seed, new_tokens, is_chat=self._setup.is_chat)
+
+    def _choose_size(self, config: RunConfig, rows: Sequence[Any]) -> tuple[int, int]:
+        """Twice the length of the data's responses, and 16 prompts; less of both in a short run."""
+        assert config.health is not None
+        timeline, response = self._setup.timeline, chosen_length(config, self._setup)
+        row_tokens = fmean(len(row["prompt_ids"]) for row in rows) + 2 * response
+        budget = _SHARE_OF_RUN * timeline.max_steps * timeline.step_rows * row_tokens
+        count = config.health.num_prompts or (16 if budget >= 16 * _MIN_TOKENS else 8)
+        tokens = max(_MIN_TOKENS, round(min(2 * response, budget / count, _MAX_TOKENS)))
+        return count, config.health.max_new_tokens or tokens
+
+
+def chosen_length(config: RunConfig, setup: Setup) -> float:
+    """In tokens, on average. Where they cannot be counted, the most that they can be."""
+    limit = setup.args.max_length or float("inf")
+    if config.online or not setup.is_dpo:
+        return min(config.online.max_new_tokens if config.online else _MAX_TOKENS, limit)
+    dataset = setup.dataset.with_format(None).select_columns(["prompt_ids", "chosen_ids"])
+    rows = dataset.select(range(0, len(dataset), max(1, len(dataset) // _ROWS_SEEN)))
+    return fmean(max(1, min(len(row["chosen_ids"]), limit - len(row["prompt_ids"]))) for row in rows)

@@ -1,0 +1,120 @@
+"""One call of `train()`. Every optimizer step does five things, in the order of `Pipeline._step`."""
+
+from collections.abc import Generator, Sequence
+from typing import Any
+
+import numpy as np
+
+from curri_plugins.base import ranks
+from curri_plugins.curriculum.schedule import Stage
+from curri_plugins.plugins.protocols import RowResult
+from curri_plugins.training.batches.source import Preempted, Supplied
+from curri_plugins.training.run import Run
+
+Step = Generator[list[Any] | None, None, None]
+"""It yields to the trainer twice: the batches, and then nothing, once the optimizer has stepped."""
+
+
+class Pipeline:
+    """The trainer has the loop. Its events come here, whatever the order of the callbacks."""
+
+    def __init__(self, run: Run) -> None:
+        self.run = run
+        self._state = run.setup.state
+        self._current: Step | None = None
+        # The save after SIGTERM can come before we hear that a step has ended.
+        if run.finished_step < self._state.global_step <= run.setup.timeline.max_steps:
+            run.selection.report(run.selection.unreported)
+            self._update()
+
+    def _step(self, step: int, loaded: list[Any]) -> Step:
+        rows = self.run.selection.select(step)
+        supplied = self.run.source.supply(step, rows, loaded)
+        results = yield from self._compute(supplied)
+        self.run.selection.report(results)
+        self._update()
+
+    def _compute(self, supplied: Supplied) -> Generator[list[Any] | None, None, Sequence[RowResult]]:
+        """The trainer takes the batches through the loss, and steps its optimizer."""
+        run = self.run
+        if not run.selection.wants_results:
+            yield supplied.batches
+        else:
+            with run.adapter.measuring(supplied) as measures:
+                yield supplied.batches
+            everyones = ranks.gather(dict(zip(supplied.own, measures, strict=True)))
+            found = {index: both for some in everyones for index, both in some.items()}
+            run.selection.unreported = [
+                RowResult(row, *found[index], list(rewards))
+                for index, (row, rewards) in enumerate(zip(supplied.rows, supplied.rewards, strict=True))
+            ]
+        if cache := run.adapter.reference_cache:
+            cache.share("train")
+        yield None
+        return run.selection.unreported
+
+    def _update(self) -> None:
+        """The reference, and then the health checks."""
+        run, step, log = self.run, self._state.global_step, self.run.setup.log
+        if step > (max_steps := run.setup.timeline.max_steps):
+            return
+        stage = run.selection.stage_at(step - 1)
+        stage = stage or Stage(1, ((1, 1),), range(run.first_step, max_steps), np.arange(len(run.setup.dataset)))
+        if run.curriculum:
+            log.metrics["stage"] = stage.number
+            if step - 1 == stage.steps.start:
+                log.event("stage", step, stage=stage.number, cells=stage.cells, steps=len(stage.steps))
+        moved_by = run.updates.after_step(step, stage, run.source.ends_round(step - 1)) if run.updates else 0.0
+        if run.monitor:
+            run.monitor.after_step(step, moved_by)
+        run.finished_step = step
+
+    def begin_epoch(self, control: Any) -> None:
+        """A round's responses are sampled here, before its first step, since the grid goes by their rewards."""
+        try:
+            self.run.source.begin_epoch(self._state.global_step)
+        except Preempted:
+            self.run.setup.loader.set_sampler([])
+            control.should_training_stop = True
+
+    def begin_step(self, loaded: list[Any]) -> list[Any]:
+        """Returns the batches to train on, given those that the trainer has loaded."""
+        self.abandon_step()
+        self._current = self._step(self._state.global_step, loaded)
+        return next(self._current) or []
+
+    def after_optimizer_step(self) -> None:
+        if self._current:
+            next(self._current)
+
+    def end_step(self, control: Any) -> None:
+        if current := self._current:
+            self._current = None
+            next(current, None)
+        self._stop_if_unhealthy(control)
+
+    def abandon_step(self) -> None:
+        if current := self._current:
+            self._current = None
+            current.close()
+
+    def end_epoch(self, control: Any) -> None:
+        if (monitor := self.run.monitor) and control.should_training_stop:
+            monitor.check(self._state.global_step)
+            # Under save_strategy="best", an evaluation overrules our wish to save.
+            if monitor.wants_stop and not any(ranks.gather(self.run.saved_step == self._state.global_step)):
+                self._stop_if_unhealthy(control)
+
+    def after_log(self, control: Any) -> None:
+        entry = self._state.log_history[-1]
+        self.run.setup.log.copy_log(entry)
+        if self.run.monitor and self.run.is_open and "loss" in entry:
+            self.run.monitor.after_log(entry)
+            self._stop_if_unhealthy(control)
+
+    def _stop_if_unhealthy(self, control: Any) -> None:
+        if (monitor := self.run.monitor) and monitor.wants_stop:
+            monitor.check(self._state.global_step)
+            if self.run.updates:  # For a checkpoint that the trainer's arguments may not have foreseen.
+                self.run.updates.write_ahead(will_save=True)
+            control.should_save = control.should_training_stop = True

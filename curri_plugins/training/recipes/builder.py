@@ -1,0 +1,96 @@
+"""From a recipe to its data and its trainer, as TRL's DPO script makes them."""
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+from typing import Any
+
+import numpy as np
+import pyarrow.compute as pc
+import torch
+import trl
+from datasets import Dataset
+from transformers import AutoProcessor
+from trl.trainer.utils import create_model_from_path
+
+from curri_plugins.base import ranks
+from curri_plugins.base.errors import CurriError
+from curri_plugins.models.chat_template import PLAIN_TEMPLATE
+from curri_plugins.models.loading import add_adapter, base_of_adapter, load_tokenizer
+from curri_plugins.training import compat
+from curri_plugins.training.recipes import inputs
+from curri_plugins.training.recipes.config import Recipe
+
+
+def read_split(recipe: Recipe, split: str) -> Any:
+    script, options = recipe.script, recipe.options
+    if recipe.mixture.datasets:
+        if split not in (splits := recipe.mixed_splits):
+            raise CurriError(f"The mixture has the splits {list(splits)}, but not {split!r}.")
+        return inputs.convert(splits[split], options)
+    if not script.dataset_name:
+        raise CurriError("Name the data with --dataset_name: a file, a folder or a hub name.")
+    loading = {"config": script.dataset_config, "streaming": script.dataset_streaming}
+    return inputs.read_data(script.dataset_name, split, options, **loading)
+
+
+def build_trainer(recipe: Recipe, training: Any, evaluated: Any = None, callbacks: Sequence[Any] = ()) -> Any:
+    args, model = recipe.args, recipe.model
+    trusting = next((each for each in (args, model) if hasattr(each, "trust_remote_code")), None)
+    loading = {
+        "revision": model.model_revision,
+        "trust_remote_code": bool(trusting and trusting.trust_remote_code),
+        "attn_implementation": model.attn_implementation,
+        "dtype": model.dtype,
+    }
+    if (quantization := trl.get_quantization_config(model)) is not None:
+        loading["quantization_config"] = quantization
+    args.model_init_kwargs = loading | (args.model_init_kwargs or {})
+    policy = {"model": model.model_name_or_path, "peft_config": trl.get_peft_config(model)}
+    if base := base_of_adapter(model.model_name_or_path):
+        policy = _load_adapter(model, base, args)
+    if trl.is_conversational(next(iter(training), {})):
+        options = {name: loading[name] for name in ("revision", "trust_remote_code")}
+        tokenizer = policy.get("processing_class") or AutoProcessor.from_pretrained(model.model_name_or_path, **options)
+        if tokenizer.chat_template is None:
+            ranks.notify(
+                "The data is chats, and the model has no chat template. It gets a plain one, and is saved with it."
+            )
+            tokenizer.chat_template, policy["processing_class"] = PLAIN_TEMPLATE, tokenizer
+    is_guarded = base and inputs.reading_options(recipe.options).conventions.continues_initialised_adapter
+    # TRL adds its reference adapter by this configuration, and PiSSA and its kin would change the base weights again.
+    with compat.replaced(policy["model"].active_peft_config, init_lora_weights=True) if is_guarded else nullcontext():
+        trainer = trl.DPOTrainer(
+            **policy, args=args, train_dataset=training, eval_dataset=evaluated, callbacks=[*callbacks]
+        )
+    if "judge" not in recipe.options:
+        _warn_of_truncation(trainer.train_dataset, args.max_length)
+    if recipe.script.ignore_bias_buffers:
+        buffers = trainer.model.named_buffers()
+        trainer.model._ddp_params_and_buffers_to_ignore = [
+            name for name, buffer in buffers if buffer.dtype == torch.bool
+        ]
+    return trainer
+
+
+def _warn_of_truncation(rows: Any, max_length: int | None) -> None:
+    def lengths(column: str) -> Any:
+        batches = rows.select_columns(column).with_format("arrow").iter(4096)
+        return np.concatenate([pc.list_value_length(batch[column]) for batch in batches])
+
+    if isinstance(rows, Dataset) and len(rows) and compat.TOKEN_COLUMNS.issubset(rows.column_names):
+        longest = lengths("prompt_ids") + np.maximum(lengths("chosen_ids"), lengths("rejected_ids"))
+        inputs.warn_of_truncation(longest, max_length)
+
+
+def _load_adapter(model: Any, base: str, args: Any) -> dict[str, Any]:
+    """It is trained further, with itself as the reference."""
+    name = model.model_name_or_path
+    if model.use_peft:
+        ranks.warn(
+            f"{name} is an adapter, so it is trained further, and the lora_ settings for a new one are not used."
+        )
+    loading, args.model_init_kwargs = args.model_init_kwargs, None
+    revision, loading = loading["revision"], loading | {"revision": None}
+    adapted = add_adapter(create_model_from_path(base, **loading), name, is_trainable=True, revision=revision)
+    adapted.name_or_path = name
+    return {"model": adapted, "processing_class": load_tokenizer("model", name)}

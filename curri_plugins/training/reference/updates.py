@@ -1,0 +1,168 @@
+"""The reference policy's part in a run: ask it after each step, and move the reference when it says so."""
+
+import functools
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+
+from curri_plugins.base import files, ranks
+from curri_plugins.base.checks import Count, Per, checked
+from curri_plugins.base.errors import CurriError, HealthWarning
+from curri_plugins.base.seeds import derive_seed, stream
+from curri_plugins.curriculum.schedule import Stage, shuffled_passes
+from curri_plugins.models.randomness import global_generators_seeded
+from curri_plugins.plugins import calls
+from curri_plugins.plugins.protocols import ReferenceContext
+from curri_plugins.plugins.resolve import Plugin
+from curri_plugins.references.kl import estimate_kl
+from curri_plugins.references.moving import MovingReference
+from curri_plugins.training.reference.images import kl_along_chosen
+from curri_plugins.training.setup import Setup
+
+REFERENCE_FILE = "reference.safetensors"
+_FAR_PAST = 10  # Times the threshold.
+
+
+class Updates:
+    def __init__(self, policy: Plugin, reference: MovingReference, setup: Setup) -> None:
+        self._policy, self._reference, self._setup = policy, reference, setup
+        self._count = 0
+        self._warned: list[str] = []
+        self._deferred = 0.0
+        """A move decided at the end of a round, to be made once the next is sampled."""
+        self._written: int | None = None
+        """The move after which the reference was last written to the run's folder."""
+        self._path = setup.log.folder / REFERENCE_FILE
+
+    def warn_if_idle(self, has_stages: bool) -> None:
+        why_idle = self._policy.traits.why_idle
+        if why_idle and (warning := why_idle(self._setup.timeline.max_steps, has_stages)):
+            ranks.warn(warning)
+
+    def after_step(self, step: int, stage: Stage, ends_round: bool) -> float:
+        """Returns the weight of the move. `step` counts from 1."""
+        setup = self._setup
+
+        @functools.cache
+        def estimate(batches: int, max_new_tokens: int, per: str, anchor: str) -> float:
+            # Whole optimizer steps, so that the prompts do not depend on how a step is divided among processes.
+            drawn = shuffled_passes(stage.rows, batches * setup.timeline.step_rows, stream(setup.args.seed, "kl", step))
+            if setup.has_images:
+                with self._reference.at(anchor), global_generators_seeded(derive_seed(setup.args.seed, "kl", step)):
+                    return kl_along_chosen(setup, np.sort(drawn), max_new_tokens, per)
+            column = setup.dataset.select_columns("prompt_ids").with_format(None)
+            prompts = [
+                prompt or setup.chat_tokenizer.encode("") for prompt in column[np.sort(drawn).tolist()]["prompt_ids"]
+            ]
+            seed = derive_seed(setup.args.seed, "kl samples", step)
+            with self._reference.at(anchor):
+                return estimate_kl(
+                    setup.models, prompts, seed=seed, max_new_tokens=max_new_tokens, per=per, is_chat=setup.is_chat
+                )
+
+        @checked
+        def measure(
+            *,
+            batches: Count = 4,
+            max_new_tokens: Count = 64,
+            per: Per = "token",
+            to: Literal["reference", "start"] = "reference",
+        ) -> float:
+            start = "initial" if self._reference.moves else "current"
+            kl = estimate(batches, max_new_tokens, per, start if to == "start" else "current")
+            # KL to the reference falls at each move, however far the model has gone.
+            setup.log.pending_metrics["kl_to_start"] = estimate(batches, max_new_tokens, "token", start)
+            (self._note_kl_to_start if to == "start" else self._note_kl)(kl, step, stage)
+            return kl
+
+        max_steps = setup.timeline.max_steps
+        context = ReferenceContext(
+            step, max_steps, stage.number, step - stage.steps.start, len(stage.steps), ends_round, measure
+        )
+        with global_generators_seeded(derive_seed(setup.args.seed, "reference policy", step)):
+            alpha = calls.decide(self._policy, context)
+        if len(decisions := set(ranks.gather(alpha))) > 1:
+            raise CurriError(f"The {self._policy} must decide alike on all processes, but gave {sorted(decisions)}.")
+        if alpha:
+            self._count += 1
+            setup.log.metrics["reference_updates"] = self._count
+            setup.log.event("reference_update", step, stage=stage.number, alpha=alpha)
+            self._deferred = alpha
+            # Moving now would make the two models equal, and so switch Mix-P off, in every round.
+            if not ends_round or step == max_steps:
+                self.make_deferred_move()
+        return alpha
+
+    def make_deferred_move(self) -> None:
+        if self._deferred:
+            self._reference.move(self._deferred)
+            self._deferred = 0.0
+            self.write_ahead()
+
+    def write_ahead(self, will_save: bool = False) -> None:
+        """Gathering sharded weights takes every rank, and only some are there when a checkpoint is written."""
+        args = self._setup.args
+        will_save |= args.save_strategy != "no" or getattr(args, "enable_jit_checkpoint", False)
+        if self._reference.is_sharded and will_save:
+            self._write()
+
+    def file(self) -> Path:
+        """The current reference on disk. It is written only if it has moved since the last time."""
+        if not self._reference.is_sharded:
+            self._write()
+        elif self._written != self._reference.moves:
+            raise CurriError("A sharded reference cannot be saved under save_strategy='no'. Choose another strategy.")
+        return self._path
+
+    def close(self) -> None:
+        ranks.gather(None)  # Another node may still be linking it into the last checkpoint.
+        if self._setup.log.writes:
+            self._path.unlink(missing_ok=True)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "count": self._count,
+            "deferred": self._deferred,
+            "moves": self._reference.moves,
+            "warned": self._warned,
+        }
+
+    def restore(self, state: dict[str, Any], folder: Path) -> None:
+        self._count, self._deferred = state["count"], state["deferred"]
+        self._warned = state["warned"]
+        self._reference.load(folder / REFERENCE_FILE, state["moves"])
+        if self._setup.log.writes:
+            files.link(folder / REFERENCE_FILE, self._path)
+        self._written = self._reference.moves
+
+    def _note_kl(self, kl: float, step: int, stage: Stage) -> None:
+        threshold = self._policy.traits.threshold
+        self._setup.log.pending_metrics["kl"] = kl
+        self._setup.log.event("kl", step, stage=stage.number, kl=kl, threshold=threshold)
+        if threshold and kl > _FAR_PAST * threshold:
+            message = (
+                f"KL to the reference is {kl:.3g}, {kl / threshold:.0f} times the threshold of {threshold:g}. The "
+                "learning rate is too large, or the interval between checks is: lower learning_rate, or `every`."
+            )
+            self._warn_once("kl_overshoot", step, message)
+
+    def _note_kl_to_start(self, kl: float, step: int, stage: Stage) -> None:
+        max_kl = self._policy.traits.max_kl
+        self._setup.log.event("kl_to_start", step, stage=stage.number, kl=kl, max_kl=max_kl)
+        if max_kl is not None and kl > max_kl:
+            message = (
+                f"KL to the starting model is {kl:.3g}, past max_kl={max_kl:g}, so the reference stays where it is."
+            )
+            self._warn_once("kl_budget", step, message)
+
+    def _warn_once(self, kind: str, step: int, message: str) -> None:
+        if kind not in self._warned:
+            self._warned.append(kind)
+            self._setup.log.event(kind, step, message=message)
+            ranks.warn(f"At step {step}: {message}", HealthWarning)
+
+    def _write(self) -> None:
+        if self._written != self._reference.moves:
+            self._reference.save(self._path if self._setup.log.writes else None)
+            self._written = self._reference.moves

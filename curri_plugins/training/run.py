@@ -1,0 +1,241 @@
+"""The parts of one call of `train()`: starting them, saving them in a checkpoint, and restoring them."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import asdict
+from pathlib import Path
+
+from curri_plugins.base import files, identity, ranks
+from curri_plugins.data import prompt_index
+from curri_plugins.models.generation import budget
+from curri_plugins.models.weights import adapters, renamed
+from curri_plugins.plugins import calls
+from curri_plugins.references.moving import MovingReference
+from curri_plugins.sampling import supply
+from curri_plugins.sampling.scale import AUTO
+from curri_plugins.training.adapters import Adapter
+from curri_plugins.training.batches.rounds import RoundSource
+from curri_plugins.training.batches.source import GroupSource
+from curri_plugins.training.batches.steps import StepSource
+from curri_plugins.training.batches.stored import StoredSource
+from curri_plugins.training.config import RunConfig
+from curri_plugins.training.curriculum import SCORES_FILE, Curriculum
+from curri_plugins.training.health.monitor import Monitor
+from curri_plugins.training.objective.reference_cache import CACHE_FILE
+from curri_plugins.training.reference.updates import REFERENCE_FILE, Updates
+from curri_plugins.training.selection import Selection
+from curri_plugins.training.setup import Setup
+from curri_plugins.training.state import checkpoint
+
+_SAME_EVERYWHERE = {"selector", "reference_policy", "loss"}
+"""The kinds of plugin whose state is read as a checkpoint is written."""
+
+
+class Run:
+    def __init__(
+        self, config: RunConfig, setup: Setup, adapter: Adapter, moving: MovingReference | None, monitor: Monitor | None
+    ) -> None:
+        self.config, self.setup, self.adapter, self.monitor = config, setup, adapter, monitor
+        self._moving, self._cache = moving, adapter.reference_cache
+        self.is_open = False
+        self.saved_step: int | None = None
+        self._best_step: int | None = None
+        if config.online:
+            every, timeline = config.resample_every, setup.timeline
+            has_one_round = isinstance(every, int) and timeline.max_steps <= every * timeline.epoch_steps
+            reference_moves = moving is not None and config.anchor == "current" and not has_one_round
+            supply.check_stays_fresh(config.online.generator, not has_one_round, reference_moves)
+        self.selection = selection = Selection(config.curriculum.selector if config.curriculum else None, setup)
+        self.curriculum = Curriculum(config, setup, selection) if config.curriculum else None
+        self.source: GroupSource
+        if config.sampling:
+            kind = StepSource if config.resample_every == "step" else RoundSource
+            self.source = kind(config, setup, selection, self.curriculum, self._around_sampling)
+        else:
+            self.source = StoredSource(config, setup, selection, self.curriculum, adapter.grouped)
+        self.updates = Updates(config.reference_policy, moving, setup) if config.reference_policy and moving else None
+        self.first_step = self.finished_step = setup.state.global_step
+        self._first_format = files.FORMAT_VERSION
+        self._began_from_adapter = adapters.reference_differs_from_base(setup.model) and not self.first_step
+        self._plugin_states = self._states_before_sampling = list[files.Record]()
+        self._scale_before_sampling = asdict(setup.scale)
+
+    @property
+    def kept_step(self) -> int:
+        """Of the weights that the model has now."""
+        return self._best_step or self.setup.state.global_step
+
+    def start(self, resumed_from: Path | None, state: files.Record | None) -> None:
+        """`state` is ours in the checkpoint that is resumed."""
+        setup, step = self.setup, self.setup.state.global_step
+        # If one cannot be stored, better to fail now than at the first checkpoint.
+        self._export_states(*self.config.plugins)
+        stored = (state, resumed_from / checkpoint.FOLDER) if state and resumed_from else None
+        if stored and stored[0]["settings"] is not None:
+            self._check_is_same_run(stored[0])
+        setup.log.identify(resumed_from, state)
+        if self._cache:
+            self._cache.restore(stored[1] / CACHE_FILE if stored else None)
+        if resumed_from:
+            renamed.restore(setup.model, resumed_from)
+        if stored:
+            self._first_format = stored[0]["first_format"]
+            self._began_from_adapter = stored[0]["began_from_adapter"]
+            setup.log.restore(stored[0]["log"], stored[1])
+        # A run that was only packed or watched has no plan to keep to.
+        if stored and stored[0]["settings"] is not None:
+            self._restore(*stored)
+        elif step and self.config.reads_data:
+            ranks.notify(f"The checkpoint was made without our callbacks. They start now, at step {step + 1}.")
+        if stored and self.monitor and stored[0]["health"]:
+            self.monitor.restore(stored[0]["health"], stored[1])
+        self._open_log()
+        source, max_steps = self.source, setup.timeline.max_steps
+        source.start(range(min(self.first_step, max_steps - 1), max_steps))
+        if self.updates:
+            self.updates.write_ahead()
+            self.updates.warn_if_idle(
+                source.has_rounds or bool((planned := self.selection.schedule) and planned.stages[1:])
+            )
+        if self.monitor:
+            self.monitor.start()
+        self._note_plugin_states()
+        self.is_open = True
+
+    def save(self) -> None:
+        setup, step = self.setup, self.setup.state.global_step
+        folder = Path(setup.args.output_dir, f"checkpoint-{step}")
+        # The trainer also asks for our state as a `train()` begins, which may follow one that ended in an error.
+        if not (setup.log.writes and checkpoint.is_being_written(folder)):
+            return
+        large: dict[str, Path | bytearray] = {**setup.log.journals, **self.source.large_files()}
+        if self.curriculum:
+            large[SCORES_FILE] = setup.log.folder / SCORES_FILE
+        if self.updates:
+            large[REFERENCE_FILE] = self.updates.file()
+        if self.monitor:
+            large |= self.monitor.large_files()
+        if self._cache:
+            large[CACHE_FILE] = self._cache.save(setup.log.folder / CACHE_FILE)
+        samples_again = self.source.will_sample_again(step)
+        plugin_states = self._states_before_sampling if samples_again else self._plugin_states
+        state = {
+            "run": setup.log.run_id,
+            "test_size": 0 if self.config.held_out is None else self.config.test_size,
+            "num_train_epochs": setup.args.num_train_epochs,
+            "dates": setup.dates,
+            "reward_scale": self._scale_before_sampling if samples_again else asdict(setup.scale),
+            "settings": self._settings_that_must_hold() if self.config.reads_data else None,
+            "fingerprint": setup.fingerprint.state_dict(),
+            "first_format": self._first_format,
+            "began_from_adapter": self._began_from_adapter,
+            "first_step": self.first_step,
+            "finished_step": self.finished_step,
+            "plugins": [states | self._export_states(*_SAME_EVERYWHERE) for states in plugin_states],
+            "log": setup.log.state_dict(),
+            "selection": self.selection.state_dict(),
+            "updates": self.updates and self.updates.state_dict(),
+            "sampling_budget": setup.models.engine.budget if self.config.online or self.updates else None,
+            "health": self.monitor and self.monitor.state_dict(),
+            **self.source.state_dict(),
+        }
+        checkpoint.save(folder, state, large, setup.state)
+        self.saved_step = step
+
+    def close(self) -> None:
+        if self.setup.args.load_best_model_at_end and (best := self.setup.state.best_global_step):
+            self.setup.log.event("best_model", best)
+            self._best_step = best
+        self.source.close()
+        if self.updates:
+            self.updates.close()
+        if self.monitor:
+            self.monitor.close()
+
+    def release(self) -> None:
+        self.is_open = False
+        self.source.release()
+
+    def _open_log(self) -> None:
+        setup = self.setup
+        if self.config.reference_policy:
+            setup.log.metrics.setdefault("reference_updates", 0)
+        about = {"max_steps": setup.timeline.max_steps, "seed": setup.args.seed}
+        about["model"] = getattr(setup.model, "name_or_path", None) or None
+        about["model_weights"] = identity.weights_of(about["model"]) if setup.log.writes else None
+        about["revision"] = (getattr(setup.args, "model_init_kwargs", None) or {}).get("revision")
+        dtype = str(getattr(setup.model, "dtype", "")).removeprefix("torch.")
+        about |= {name: getattr(setup.args, name, None) for name in ("learning_rate", "beta")}
+        about |= {"dataset": setup.given_dataset.info.dataset_name, "dtype": dtype}
+        health = vars(self.config.health) if self.config.health else {}
+        about["health"] = {
+            name: value for name, value in health.items() if name not in ("ref_model", "generator")
+        } or None
+        about |= {"chat": setup.is_chat, "began_from_adapter": self._began_from_adapter}
+        if (held_out := self.config.held_out) is not None:
+            mark = {"run": setup.log.run_id} if setup.log.run_id else {}
+            setup.log.write(files.write_lines, setup.log.folder / files.HELD_OUT, (row | mark for row in held_out))
+        setup.log.write(prompt_index.write, setup.log.folder, setup.fingerprint.prompts)
+        setup.log.open(self.config.describe() | about, setup.state.log_history)
+
+    def _check_is_same_run(self, state: files.Record) -> None:
+        fingerprint = self.setup.fingerprint
+        fingerprint.check_is_same(state["settings"]["data"], state["fingerprint"])
+        stored, current = state["settings"] | {"data": fingerprint.tokens}, self._settings_that_must_hold()
+        if self.config.reward_scale not in (AUTO, None):
+            stored["the reward_scale"], current["the reward_scale"] = self.setup.scale.value, self.config.reward_scale
+        checkpoint.check_same_settings(_without_budget(stored), _without_budget(current))
+
+    def _restore(self, state: files.Record, folder: Path) -> None:
+        self.first_step, self.finished_step = state["first_step"], state["finished_step"]
+        states = state["plugins"][ranks.index() % len(state["plugins"])]
+        for kind, plugin in self.config.plugins.items():
+            if states.get(kind) is not None:
+                plugin.instance.load_state_dict(states[kind])
+        self.selection.restore(state["selection"])
+        if self.curriculum:
+            self.curriculum.restore(folder, has_same_tokens=state["settings"]["data"] == self.setup.fingerprint.tokens)
+        if self.updates:
+            self.updates.restore(state["updates"], folder)
+        if state["sampling_budget"]:  # Other batches would round otherwise.
+            self.setup.models.engine.budget = budget.resumed(state["sampling_budget"])
+        self.source.restore(state, folder)
+
+    def _settings_that_must_hold(self) -> files.Record:
+        setup, config = self.setup, self.config
+        reads_scores = config.labelled_by and not config.online
+        column = config.soft_labels.column if config.soft_labels else None
+        settings = config.describe() | {
+            "data": setup.fingerprint.tokens,
+            "scores": setup.hash_scores(column) if reads_scores else None,
+            "rows_per_epoch": setup.timeline.epoch_rows,
+            "global_batch": setup.timeline.step_rows,
+            "seed": [setup.args.seed, setup.order_seed],
+        }
+        # One traversal spans the whole run, so its length is part of the plan. Rounds may be added.
+        has_one_traversal = self.curriculum and not self.source.has_rounds
+        return settings | ({"max_steps": setup.timeline.max_steps} if has_one_traversal else {})
+
+    @contextmanager
+    def _around_sampling(self) -> Iterator[None]:
+        self._states_before_sampling, self._scale_before_sampling = self._plugin_states, asdict(self.setup.scale)
+        with self._moving.at(self.config.anchor) if self._moving else nullcontext():
+            yield
+        if self.updates:
+            self.updates.make_deferred_move()
+        if self._cache and self.config.online:  # Or the values of responses that do not come again would pile up.
+            self._cache.forget()
+        self._note_plugin_states()
+
+    def _note_plugin_states(self) -> None:
+        """Each rank's, since each judges other prompts; and only between rounds, since half a round is begun again."""
+        self._plugin_states = ranks.gather(self._export_states(*self.config.plugins.keys() - _SAME_EVERYWHERE))
+
+    def _export_states(self, *kinds: str) -> files.Record:
+        return {kind: calls.export_state(plugin) for kind, plugin in self.config.plugins.items() if kind in kinds}
+
+
+def _without_budget(settings: files.Record) -> files.Record:
+    """A run that was stopped at its KL budget may go on with another. A fixed reference is as good as no policy."""
+    policy = settings["reference_policy"] or {"name": "fixed"}
+    return settings | {"reference_policy": {name: value for name, value in policy.items() if name != "max_kl"}}

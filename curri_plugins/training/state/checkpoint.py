@@ -1,0 +1,154 @@
+"""Our folder in a checkpoint: `state.json`, and the large files hard-linked beside it."""
+
+import json
+import os
+import re
+import zipfile
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from curri_plugins import migrations
+from curri_plugins.base import files, ranks, redaction
+from curri_plugins.base.errors import CurriError
+from curri_plugins.base.seeds import digest
+
+FOLDER = "curri"
+_MARK = "curri_plugins"
+"""Our entry in the trainer's state. It says that this checkpoint has a folder of ours, and which."""
+
+_TRAINER_STATE = "trainer_state.json"
+_TRAINERS_FILES = ("*.safetensors", "*.bin", "*.pt")
+
+
+def is_being_written(checkpoint: Path) -> bool:
+    """Whether the trainer has put weights there since it last wrote its state, which ends a save."""
+    ended = (checkpoint / _TRAINER_STATE).stat().st_mtime_ns if (checkpoint / _TRAINER_STATE).exists() else 0
+    theirs = (path for path in checkpoint.glob("*") if not path.name.startswith((FOLDER, "rng_state")))
+    return any(path.stat().st_mtime_ns > ended for path in theirs)
+
+
+def save(checkpoint: Path, state: files.Record, large: Mapping[str, Path | bytearray], progress: Any) -> None:
+    """Called after the trainer has written its weights, and before it writes its state, uploads or rotates."""
+    for name, source in large.items():
+        if isinstance(source, Path):
+            files.link(source, checkpoint / FOLDER / name)
+        else:
+            files.write_bytes(checkpoint / FOLDER / name, source)
+    paths = [path for pattern in _TRAINERS_FILES for path in checkpoint.glob(pattern)]
+    paths = [path for path in paths if path.name != "training_args.bin"] + [
+        checkpoint / FOLDER / name for name in large
+    ]
+    sizes = {path.relative_to(checkpoint).as_posix(): path.stat().st_size for path in paths}
+    mark = {"version": files.FORMAT_VERSION, "step": progress.global_step, "id": digest(state)}
+    mark["local_processes"] = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    files.write_json(checkpoint / FOLDER / "state.json", {"id": mark["id"], "sizes": sizes, **state})
+    progress.stateful_callbacks[_MARK] = mark
+
+
+def load(checkpoint: Path | None) -> files.Record | None:
+    """Our state in it, as today's format has it; or None, if it was made without our callbacks."""
+    if checkpoint is None or (mark := _mark(trainer_state(checkpoint))) is None:
+        return None
+    files.check_version(mark["version"], checkpoint)
+    state = _read_state(checkpoint)
+    if state["id"] != mark["id"]:
+        raise CurriError(f"{checkpoint / FOLDER} belongs to another run than the rest of that checkpoint.")
+    return migrations.checkpoint_state(state)
+
+
+def trainer_state(checkpoint: Path) -> files.Record:
+    return json.loads((checkpoint / _TRAINER_STATE).read_bytes())
+
+
+def check_same_settings(stored: files.Record, current: files.Record) -> None:
+    if differences := list(_differences(redaction.public(stored), json.loads(json.dumps(current)), "")):
+        raise CurriError(
+            f"The checkpoint was made with other data or settings: {'; '.join(differences)}. Resume with the same "
+            "ones, or load the checkpoint as the model of a new run."
+        )
+
+
+def choose(requested: Any, args: Any) -> Path | None:
+    """The checkpoint to resume from. For `True`, the newest that is whole on every node."""
+    if requested is not True:
+        if damage := _on_any_node(_unfinished, Path(requested)) or _on_any_node(_damaged, Path(requested)):
+            raise CurriError(f"{damage} Resume from an earlier checkpoint; resume_from_checkpoint=True finds one.")
+        return Path(requested)
+    names = [re.fullmatch(r"checkpoint-(\d+)", path.name) for path in Path(args.output_dir).glob("checkpoint-*")]
+    steps = sorted({step for some in ranks.gather([int(name[1]) for name in names if name]) for step in some})
+    damage = unfinished = None
+    for step in reversed(steps):
+        path = Path(args.output_dir, f"checkpoint-{step}")
+        unfinished = _on_any_node(_unfinished, path)
+        if not (damage := unfinished or _on_any_node(_damaged, path)):
+            return path
+        ranks.warn(f"{damage} Looking for an earlier checkpoint.")
+    if unfinished and len(steps) == 1 and not (args.save_strategy == "steps" and 1 <= args.save_steps < steps[0]):
+        ranks.warn("The run was stopped while it wrote its first checkpoint, so it starts from the beginning.")
+        return None
+    raise CurriError(
+        f"{args.output_dir} holds no whole checkpoint. {damage or ''} Start afresh, without resume_from_checkpoint."
+    )
+
+
+class _Damaged(CurriError):
+    pass
+
+
+def _on_any_node(examine: Callable[[Path], str | None], checkpoint: Path) -> str | None:
+    return next(filter(None, ranks.on_each(lambda: examine(checkpoint))), None)
+
+
+def _unfinished(checkpoint: Path) -> str | None:
+    """How a kill or a full disk has left it, if its save did not end. Each process saves its random state alone."""
+    try:
+        progress = trainer_state(checkpoint)
+    except (OSError, ValueError):
+        return f"{checkpoint} is cut short or absent: it has no whole {_TRAINER_STATE}."
+    if (checkpoint / "checkpoint-is-incomplete.txt").exists():
+        return f"{checkpoint} is cut short: the save after SIGTERM did not finish."
+    generators, mark = list(checkpoint.glob("rng_state*.pth")), _mark(progress)
+    if not all(map(zipfile.is_zipfile, generators)) or (mark and 0 < len(generators) < mark.get("local_processes", 0)):
+        return f"{checkpoint} is cut short: a process did not finish saving its random state."
+    return None
+
+
+def _damaged(checkpoint: Path) -> str | None:
+    """Which of its files is no longer as it was saved, if any."""
+    if mark := _mark(trainer_state(checkpoint)):
+        files.check_version(mark["version"], checkpoint)
+        try:
+            _read_state(checkpoint)
+        except _Damaged as damage:
+            return str(damage)
+    return None
+
+
+def _mark(progress: Mapping[str, Any]) -> files.Record | None:
+    """A run without our callbacks passes an old mark on to its own checkpoints, so the step must agree."""
+    mark = (progress.get("stateful_callbacks") or {}).get(_MARK)
+    return mark if mark and mark["step"] == progress["global_step"] else None
+
+
+def _read_state(checkpoint: Path) -> files.Record:
+    path = checkpoint / FOLDER / "state.json"
+    try:
+        state = json.loads(path.read_bytes())
+    except (OSError, ValueError):
+        raise _Damaged(f"{checkpoint} is cut short: {FOLDER}/state.json is missing or incomplete.") from None
+    files.check_version(state.get("version"), path)
+    for name, size in state["sizes"].items():
+        # Deleting the optimizer's state to save space is the user's right; our own files must be there.
+        found = (checkpoint / name).stat().st_size if (checkpoint / name).exists() else None
+        if found != size and (found is not None or name.startswith(FOLDER)):
+            raise _Damaged(f"{checkpoint} is cut short: {name} has {found or 0:,} of its {size:,} bytes.")
+    return state
+
+
+def _differences(stored: Any, current: Any, path: str) -> Iterator[str]:
+    if isinstance(stored, dict) and isinstance(current, dict):
+        for key in sorted((stored.keys() | current.keys()) - {"reward_scale"}):  # That has a state of its own.
+            yield from _differences(stored.get(key), current.get(key), f"{path}.{key}".lstrip("."))
+    elif stored != current:
+        yield f"{path} was {stored!r} and is {current!r}"

@@ -1,0 +1,120 @@
+"""What a release has stored must open whole. A fixture is never rewritten: a new format gets a new folder."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from transformers import AutoModelForCausalLM
+
+from curri_plugins import CurriError, evaluate, load_preferences, score_prompts
+from curri_plugins.base import files
+from curri_plugins.cli.main import main
+from curri_plugins.evaluation.report.page import write_report
+from curri_plugins.judges.verdicts import Verdicts
+from curri_plugins.models.generation.engine import Engine
+from curri_plugins.sampling.round_file import read_groups
+from tests import scenarios, stored_runs, tiny
+
+FIXTURES = sorted((Path(__file__).parent / "fixtures").glob("v*"))
+RUNS = [run for fixture in FIXTURES for run in sorted(fixture.glob("runs/*"))]
+V1 = FIXTURES[0]
+
+
+def starting_model():
+    return AutoModelForCausalLM.from_pretrained(V1 / "model")
+
+
+def build(folder, **args):
+    """The run that the fixture is a checkpoint of, after the first of its four steps."""
+    plugins = {"reference_policy": {"name": "interval", "every": 1}}
+    return scenarios.build(folder, online=2, lora=True, rows=8, plugins=plugins, policy=starting_model(), **args)
+
+
+def evaluated(cache):
+    options = {"tokenizer": tiny.tokenizer(), "max_new_tokens": 3, "prompt_scorer": "length", "cache_dir": cache}
+    return evaluate(starting_model(), starting_model(), tiny.pairs(4), tiny.likes_a, **options)
+
+
+def test_the_current_format_has_a_fixture():
+    assert FIXTURES[-1].name == f"v{files.FORMAT_VERSION}"
+
+
+def test_a_stored_checkpoint_resumes(tmp_path):
+    shutil.copytree(V1 / "checkpoint-1", tmp_path / "checkpoint-1")
+    trainer = build(tmp_path)
+    watch = tiny.Watch(trainer)
+    trainer.train(resume_from_checkpoint=True)
+    expected = json.loads((V1 / "expected.json").read_text())
+    assert watch.steps == expected["steps"][1:]
+    assert tiny.logged(trainer, "curri/reference_updates") == [1, 2, 3, 4]
+    assert tiny.logged(trainer)[:2] == pytest.approx(expected["losses"][:2], abs=1e-4)
+    assert tiny.lines(tmp_path / "_curri" / "events.jsonl") == tiny.lines(V1 / "_curri" / "events.jsonl")
+    plans = [tiny.plan(folder)["traversals"] for folder in (tmp_path, V1)]
+    assert plans[0] == plans[1]
+    assert len(read_groups(V1 / "_curri" / "rounds" / "round-0001.jsonl")) == 8
+
+
+@pytest.mark.parametrize("run", RUNS, ids=lambda path: f"{path.parents[1].name}-{path.name}")
+def test_every_kind_of_run_resumes_to_its_own_losses(run, tmp_path, monkeypatch):
+    """And again from a checkpoint of the resumed run."""
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(run / "checkpoint-2", "out/checkpoint-2")
+    for checkpoint in ("out/checkpoint-2", "out/checkpoint-4"):
+        if run.name in stored_runs.SCRIPTS:
+            stored_runs.script(run.name, "out").train(checkpoint)
+        else:
+            assert main([*stored_runs.command(run.name), "--resume_from_checkpoint", checkpoint]) == 0
+        assert stored_runs.losses("out") == pytest.approx(stored_runs.losses(run), abs=2e-5)
+    assert len(tiny.plan("out")["traversals"]) == len(tiny.plan(run)["traversals"])
+    if run.name == "split":
+        assert tiny.lines(Path("out/_curri/held_out.jsonl")) == tiny.lines(run / "_curri" / "held_out.jsonl")
+    steps = len(stored_runs.losses(run))
+    assert f"step {steps} of {steps}<" in write_report([run], tmp_path / "report.html").read_text()
+
+
+def test_a_script_that_now_reads_other_rows_is_told_which_correction_did_it(tmp_path):
+    def resume(**options):
+        data = load_preferences(list(tiny.pairs(6, history=[[["c", "d"]]] * 6)), **options)
+        return stored_runs.script("pairs", tmp_path, data).train(str(V1 / "runs" / "pairs" / "checkpoint-2"))
+
+    with pytest.raises(CurriError, match=r"the column 'history' is part of the prompt.*only a hash.*None"):
+        resume()
+    assert resume(columns={"history": None}).global_step == 6
+
+
+def test_a_key_that_an_earlier_release_stored_is_not_shown(tmp_path):
+    run = shutil.copytree(V1 / "runs" / "rounds", tmp_path / "out")
+    for path in (run / "checkpoint-2" / "curri" / "state.json", run / "_curri" / "plan.json"):
+        path.write_text(path.read_text().replace('"likes_a"', '"likes_a", "api_key": 31415926'))
+    assert "31415926" not in write_report([run]).read_text()
+    assert stored_runs.script("rounds", run).train(True).global_step == 6
+
+
+def test_a_stored_cache_is_found(tmp_path, capsys):
+    shutil.copy(V1 / "scores.sqlite", tmp_path)
+    score_prompts(tiny.pairs(8), starting_model(), scenarios.SPREAD, tokenizer=tiny.tokenizer(), cache_dir=tmp_path)
+    assert "8 of the 8 prompts are in the cache" in capsys.readouterr().out
+
+
+def test_stored_logs_and_evaluations_are_reported(tmp_path):
+    page = write_report([V1], tmp_path / "report.html").read_text()
+    assert all(text in page for text in ("step 4 of 4<", 'alt="Loss', "adjusted win rate", "cell (1,1)"))
+
+
+def test_stored_answers_and_verdicts_are_found(tmp_path, monkeypatch):
+    for name in ("evaluation.sqlite", "verdicts.sqlite"):
+        shutil.copy(V1 / name, tmp_path)
+    monkeypatch.setattr(Engine, "sample", None)
+    stored = files.read_json(V1 / "_curri" / "evaluations" / "final.json")
+    found = evaluated(tmp_path)["win_rate"]
+    assert all(found[name] == stored["win_rate"][name] for name in ("rate", "wins", "ties", "losses"))
+    assert Verdicts("judge", tmp_path).get(["question"], None) == [7.5]
+
+
+def test_a_log_may_end_in_half_a_line_but_not_be_newer(tmp_path):
+    (tmp_path / "log").write_text('{"version": 1, "a": 1}\n{"version": 1, "a')
+    assert files.read_lines(tmp_path / "log") == [{"a": 1}]
+    (tmp_path / "log").write_text('{"version": 99}\n')
+    with pytest.raises(CurriError, match="format version 99"):
+        files.read_lines(tmp_path / "log")

@@ -1,0 +1,154 @@
+"""Trainers and models whose code is not TRL's and transformers': copies, patches, and fused kernels."""
+
+import functools
+import inspect
+import types
+
+import pytest
+from datasets import Dataset
+from peft import get_peft_model
+from tokenizers.processors import TemplateProcessing
+from trl import DPOTrainer
+from trl.trainer import dpo_trainer
+
+from curri_plugins import (
+    CurriError,
+    CurriWarning,
+    GroupCallback,
+    OnlineSamplingCallback,
+    PackingCallback,
+    SoftLabelCallback,
+    attach,
+    load_preferences,
+)
+from curri_plugins.models.chat_tokenizer import ChatTokenizer
+from curri_plugins.models.generation.models import Models
+from curri_plugins.models.network import Network
+from curri_plugins.references.kl import estimate_kl
+from tests import tiny
+
+SIGMOID = "-F.logsigmoid(self.beta * delta_score)"
+OTHER_LOSS = SIGMOID, "-F.logsigmoid(self.beta * delta_score - 1)"
+
+
+def rewritten(*change, module="UnslothDPOTrainer"):
+    """As Unsloth does it: the class's source, edited, in a module of its own, and a thin class on top."""
+    source = inspect.getsource(DPOTrainer)
+    assert not change or change[0] in source
+    names = vars(dpo_trainer) | {"__name__": module}
+    exec(compile(source.replace(*change) if change else source, "UnslothDPOTrainer.py", "exec"), names)
+    return type("UnslothDPOTrainer", (names["DPOTrainer"],), {"__module__": module})
+
+
+def train(folder, kind, *callbacks, **settings):
+    """Returns the logs, and how many sequences the reference was asked about in the second epoch."""
+    trainer = attach(tiny.trainer(folder, kind=kind, num_train_epochs=2, **settings), *callbacks)
+    asked = []
+    trainer.ref_model.register_forward_pre_hook(lambda *_: asked.append(trainer.state.epoch >= 1))
+    trainer.train()
+    return trainer.state.log_history[:-1], sum(asked)
+
+
+def assert_same(found, expected):
+    assert found == [pytest.approx(log, abs=2e-4) for log in expected]
+
+
+@pytest.mark.parametrize(
+    ("callback", "data"),
+    [(list, None), (SoftLabelCallback, None), (GroupCallback, lambda: load_preferences(tiny.rankings(6), "list"))],
+)
+def test_a_faithful_copy_gets_all_that_trls_trainer_does(tmp_path, callback, data):
+    expected, found = (
+        train(tmp_path, kind, PackingCallback(), *filter(None, [callback()]), data=data and data())
+        for kind in (DPOTrainer, rewritten())
+    )
+    assert_same(found[0], expected[0])
+    assert found[1] == expected[1] == 0
+
+
+@pytest.mark.parametrize("module", ["UnslothDPOTrainer", dpo_trainer.__name__])
+@pytest.mark.parametrize("callback", [SoftLabelCallback, GroupCallback])
+def test_another_loss_is_never_replaced_whatever_its_module(tmp_path, module, callback):
+    with pytest.raises(CurriError, match="computes a loss of its own"):
+        train(tmp_path, rewritten(*OTHER_LOSS, module=module), callback())
+
+
+def test_in_bf16_a_copy_is_still_told_from_another_loss(tmp_path):
+    assert train(tmp_path, rewritten(), PackingCallback(), GroupCallback(), bf16=True)[1] == 0
+    with pytest.raises(CurriError, match="computes a loss of its own"):
+        train(tmp_path, rewritten(SIGMOID, f"0.02 {SIGMOID}"), GroupCallback(), bf16=True)
+
+
+def test_another_loss_is_packed_and_unchanged(tmp_path):
+    kind = rewritten(*OTHER_LOSS)
+    found, asked = train(tmp_path, kind, PackingCallback())
+    assert_same(found, train(tmp_path, kind)[0])
+    assert asked == 0
+
+
+def test_a_patch_that_reads_every_logit_gets_them(tmp_path, monkeypatch):
+    stock = DPOTrainer.compute_loss
+
+    @functools.wraps(stock)
+    def with_z_loss(self, model, inputs, *args, **kwargs):
+        logits = model(input_ids=inputs["input_ids"], attention_mask=inputs["attention_mask"]).logits
+        return stock(self, model, inputs, *args, **kwargs) + logits[inputs["attention_mask"] == 1].square().mean()
+
+    monkeypatch.setattr(DPOTrainer, "compute_loss", with_z_loss)
+    assert_same(train(tmp_path, DPOTrainer, PackingCallback())[0], train(tmp_path, DPOTrainer)[0])
+
+
+def test_a_loss_that_is_set_on_the_trainer_is_never_replaced(tmp_path):
+    trainer = tiny.trainer(tmp_path)
+    trainer._compute_loss = types.MethodType(rewritten(*OTHER_LOSS)._compute_loss, trainer)
+    with pytest.raises(CurriError, match="computes a loss of its own"):
+        attach(trainer, SoftLabelCallback()).train()
+
+
+def test_replaced_attention_takes_the_stock_path(tmp_path):
+    policy = tiny.model()
+    for layer in policy.model.layers:  # It mixes no tokens, so packing would even give the same values.
+        layer.self_attn.forward = lambda hidden_states, o=layer.self_attn.o_proj, **_: (o(hidden_states), None)
+    with pytest.warns(CurriWarning, match="its attention has been replaced"):
+        attach(tiny.trainer(tmp_path, policy=policy, max_steps=1), PackingCallback()).train()
+
+
+def test_a_fused_lora_kernel_gets_the_references_adapter():
+    def fused(mlp, states):
+        def project(layer, inputs):
+            delta = layer.lora_B.default.weight @ layer.lora_A.default.weight * layer.scaling["default"]
+            return inputs @ (layer.weight if layer.disable_adapters else layer.weight + delta).T
+
+        return project(mlp.down_proj, mlp.act_fn(project(mlp.gate_proj, states)) * project(mlp.up_proj, states))
+
+    found = []
+    for is_fused in (False, True):
+        model = get_peft_model(tiny.model(), tiny.lora(init_lora_weights=False))
+        for layer in model.get_base_model().model.layers if is_fused else ():
+            layer.mlp.forward = types.MethodType(fused, layer.mlp)
+        models = Models(Network(model), Network.reference_of(model), ChatTokenizer(tiny.tokenizer()))
+        found.append(estimate_kl(models, [(7, 8), (9,)], seed=0, max_new_tokens=4))
+    assert found[1] == pytest.approx(found[0], rel=1e-3)
+
+
+@pytest.mark.parametrize("first_tokens", [1, 2])
+def test_a_chat_that_was_rendered_ahead_is_sampled_as_the_trainer_reads_it(tmp_path, first_tokens):
+    class Trimming(DPOTrainer):
+        def _prepare_dataset(self, *args):
+            rows = super()._prepare_dataset(*args)
+            return rows.map(lambda row: {"prompt_ids": row["prompt_ids"][2 - first_tokens :]})
+
+    first, end, a, assistant = map(tiny.WORDS.index, ("system", "tool", "a", "assistant"))
+    tokenizer = tiny.tokenizer(bos_token="system")
+    tokenizer.add_tokens(["tool"], special_tokens=True)
+    tokenizer.backend_tokenizer.post_processor = TemplateProcessing("system $A", special_tokens=[("system", first)])
+    rows = Dataset.from_dict({"prompt": ["system t0 tool assistant"] * 3, "chosen": [" a tool ", " a tool ", " a "]})
+    sampling = OnlineSamplingCallback("on_policy", tiny.likes_a, max_new_tokens=6)
+    policy = tiny.dictate(tiny.model(), [a, end, assistant], after=assistant)
+    settings = {"data": rows.add_column("rejected", [" b tool "] * 3), "given": {"processing_class": tokenizer}}
+    trainer = attach(tiny.trainer(tmp_path, sampling, kind=Trimming, policy=policy, **settings))
+    watch = tiny.Watch(trainer)
+    trainer.train()
+    assert {tuple(row) for _, batch in watch.batches for row in batch} == {
+        (*[first] * first_tokens, tiny.FIRST_TAG, end, assistant, a, end)
+    }
