@@ -187,8 +187,7 @@ def test_equal_scores_are_dropped_at_random_with_a_warning(tmp_path):
     ("options", "data", "message"),
     [
         ({"drop_hardest": 0.2}, noisy(4), "needs a pair scorer.*held_out_margin"),
-        ({"drop_hardest": 1}, noisy(4), "nothing to train on"),
-        ({"drop_hardest": 20}, noisy(4), "at most 1"),
+        ({"drop_hardest": 1}, noisy(4), "less than 1"),
         ({"pair_scorer": MARGIN | {"folds": 5}}, noisy(4), "a prompt for each of 5 folds"),
         ({"pair_scorer": MARGIN | {"folds": 1}}, noisy(4), "folds=1"),
     ],

@@ -44,9 +44,8 @@ def build(folder, *callbacks, **args):
 @pytest.mark.parametrize("prompt", ["Hello", CHAT])
 def test_the_spread_through_the_server_is_that_of_our_own_log_probabilities(url, prompt, monkeypatch):
     samples, stock = [], ServerGenerator.__call__
-    scorer = resolve(
-        "prompt_scorer", "perplexity_spread", max_new_tokens=12, generator={"name": "server", "base_url": url}
-    )
+    server = {"name": "server", "base_url": url, "revision": "1"}
+    scorer = resolve("prompt_scorer", "perplexity_spread", max_new_tokens=12, generator=server)
     monkeypatch.setattr(ServerGenerator, "__call__", lambda *args: samples.extend(stock(*args)) or samples)
     data = Dataset.from_dict({"prompt": [prompt]})
     (found,) = score_prompts(data, None, scorer.instance)["prompt_complexity"]

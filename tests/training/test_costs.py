@@ -7,6 +7,7 @@ import torch
 from transformers import AutoModelForSequenceClassification
 
 from curri_plugins import OnlineSamplingCallback, PackingCallback, ReferenceUpdateCallback, attach, online_dataset
+from curri_plugins.base import files
 from curri_plugins.evaluation import precision
 from curri_plugins.models import loading
 from curri_plugins.models.generation.engine import Engine
@@ -47,7 +48,8 @@ def test_a_round_that_goes_by_the_hash_of_all_weights_is_still_reused(tmp_path, 
         patch.setattr(rounds, "checksum", fingerprint.fingerprint)
         online(tmp_path).train()
     finished = tmp_path / "_curri" / "rounds" / "round-0001.jsonl"
-    finished.rename(finished.with_suffix(".partial.jsonl"))
+    as_format_1 = finished.read_text().replace(f'{{"version": {files.FORMAT_VERSION},', '{"version": 1,')
+    finished.with_suffix(".partial.jsonl").write_text(as_format_1)
     online(tmp_path).train()
     assert "reusing 4 pairs" in capsys.readouterr().out
 
