@@ -15,6 +15,7 @@ from benchmarks.worker import measure
 # A benchmark's sides, each a function and its arguments.
 BENCHMARKS: dict[str, dict[str, tuple[Any, ...]]] = {
     "planning": {"100k": ("planning:schedule", 100_000), "1m": ("planning:schedule", 1_000_000)},
+    "selection": {"100k": ("selection:grpo", 100_000), "1m": ("selection:grpo", 1_000_000)},
     "audit": {"100k": ("auditing:run", 100_000), "1m": ("auditing:run", 1_000_000)},
     "scoring": {side: ("sampling:score", side) for side in ("ours", "generate")},
     "batching": {side: ("sampling:score", side) for side in ("ours", "generate_batch")},
@@ -90,6 +91,18 @@ FIGURES = [
     ("planning 1,000,000 pairs: seconds", "< 10", lambda r: r["planning/1m"]["seconds"]),
     ("  GB added", "< 1", lambda r: r["planning/1m"]["added_gb"]),
     ("  time over that of 100,000", "≤ 12", lambda r: r["planning/1m"]["seconds"] / r["planning/100k"]["seconds"]),
+    *(
+        figure
+        for size, side in (("100,000", "selection/100k"), ("1,000,000", "selection/1m"))
+        for figure in (
+            (
+                f"selection among {size}: % of a step",
+                "< 1",
+                lambda r, s=side: 100 * r[s]["selecting"] / r[s]["seconds"],
+            ),
+            ("  bytes a prompt", "< 100", lambda r, s=side: r[s]["bytes_a_prompt"]),
+        )
+    ),
     ("auditing 1,000,000 pairs: seconds", "< 300", lambda r: r["audit/1m"]["seconds"]),
     ("  peak GB", "< 2", lambda r: r["audit/1m"]["peak_gb"]),
     ("  time over that of 100,000", "≤ 12", lambda r: r["audit/1m"]["seconds"] / r["audit/100k"]["seconds"]),

@@ -53,6 +53,7 @@ def train(folder: Path, lora: bool, rank: int, processes: int, port: int, kill: 
         phase: _watch(target, kill[1:] if kill and kill[0] == phase else None) for phase, target in PHASES.items()
     }
     saving = {"save_strategy": "steps", "save_steps": 2, "save_total_limit": 2}
+    saving |= {"plugins": {"selector": "learnability"} if lora else {}}
     trainer = scenarios.build(
         folder, online=2, lora=lora, rows=12, num_train_epochs=3, gradient_accumulation_steps=2 // processes, **saving
     )

@@ -30,8 +30,9 @@ def schedule(workload: Workload, rows: int) -> dict[str, Any]:
         grid = build_grid(complexity, gaps, (3, 3))
         cells = {cell: grid.cells[cell] for cell in calls.order(resolve("ordering", "sum_pd"), list(grid.cells), 0)}
         timeline = Timeline(3 * -(-len(dataset) // 64), len(dataset), 64, 8)
-        traversal = Traversal(cells, complexity, gaps, 1, timeline.step_sizes(range(timeline.max_steps)), 0)
-        built = resolve("selector", "grid", smoothing=0.1).instance.plan(traversal)
+        sizes = timeline.step_sizes(range(timeline.max_steps))
+        traversal = Traversal(cells, complexity, gaps, 1, sizes, timeline.epoch_steps, 0)
+        built = resolve("selector", "grid").instance.plan(traversal)
         plan.describe(grid, traversal, built, "score_gap")
         return np.concatenate([built.rows_at(step, 8) for step in timeline.span(0)]).tolist()
 

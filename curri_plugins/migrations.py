@@ -29,6 +29,8 @@ class Conventions:
     """A plain prompt reaches a reward model or its server in the form that the model was trained on."""
     continues_initialised_adapter: bool = True
     """An adapter such as PiSSA is trained further without changing the base weights a second time."""
+    finds_prompts: bool = True
+    """A conversation in `messages` has a prompt: all before its last answer."""
     pairs: str = "auto"
     pairs_of_stored_recipe: str | None = None
     """It also holds where groups are asked for."""
@@ -46,6 +48,7 @@ class Conventions:
             label_wins=False,
             fits_reward_inputs=False,
             continues_initialised_adapter=False,
+            finds_prompts=False,
             pairs="top",
             pairs_of_stored_recipe="top",
             quoting="csv",
@@ -60,12 +63,12 @@ def checkpoint_state(state: files.Record) -> files.Record:
     owners = [(settings.get("groups") or {}).get("loss"), *map(settings.get, ("labels", "online", "offline"))]
     scale = next((owner.get("reward_scale", 1.0) for owner in owners if owner), None)
     lacking: files.Record = {"first_format": 1, "run": None, "dates": {}, "test_size": 0, "began_from_adapter": False}
-    lacking |= dict.fromkeys(("health", "sampling_budget")) | {"replay": [], "latest_groups": []}
+    lacking |= dict.fromkeys(("health", "sampling_budget", "rewards")) | {"replay": [], "latest_groups": []}
     return (lacking | state) | {
         "reward_scale": {"setting": scale, "prompts": 1, "variances": 1.0, "is_fixed": True},
-        "selection": {"selected": None, "unreported": []},
+        "selection": {"selected": None},
         "updates": state["updates"] and {"warned": []} | state["updates"],
-        "log": {"judged": {}, "pending_metrics": state["log"]["news"]} | state["log"],
+        "log": {"judged": {}, "sums": {}, "pending_metrics": state["log"]["news"]} | state["log"],
         "fingerprint": state.get("survey"),
     }
 

@@ -20,7 +20,11 @@ Bins = Annotated[Sequence[Annotated[int, Field(ge=1, le=100)]], Field(min_length
 
 
 class Default(str):
-    """The value of a setting that the user has not given, so that a resumed run may take its checkpoint's."""
+    """The value of a setting that the user has not given. The kind of run, or its checkpoint, may settle on another."""
+
+
+class DefaultGrid(tuple[int, int]):
+    """Likewise."""
 
 
 def _labels() -> Any:
@@ -42,12 +46,19 @@ def _ref_model() -> Any:
 @checked
 @dataclass(frozen=True)
 class CurriculumSettings:
-    prompt_scorer: Spec = setting("perplexity_spread", "how hard a prompt is; a prompt_complexity column stands in")
+    prompt_scorer: Spec = setting(
+        Default("perplexity_spread"),
+        "how hard a prompt is; length under learnability; a prompt_complexity column stands in",
+    )
     pair_scorer: Spec = setting("auto", "how clear a preference is; auto goes by the scores, if there are any")
-    ordering: Spec = setting("sum_pd", "the path through the grid")
-    grid: Bins = setting((3, 3), "the bins of prompt complexity and of distinguishability; one bin is not scored")
-    pacing: Literal["proportional", "equal"] = setting("proportional", "a cell's steps: by its size, or equal")
-    smoothing: Share = setting(0.1, "the share of a stage in which the previous cell fades out")
+    ordering: Spec = setting(Default("sum_pd"), "the path through the grid")
+    grid: Bins = setting(
+        DefaultGrid((3, 3)), "the bins of prompt complexity (10 under learnability) and of distinguishability"
+    )
+    pacing: Literal["per_epoch", "proportional", "equal"] = setting(
+        Default("per_epoch"), "traverse the grid in each epoch; or once, with a cell's steps by its size, or equal"
+    )
+    smoothing: Share | None = setting(None, "how far the stages blend; else 0.3 under per_epoch, and otherwise 0.1")
     _: KW_ONLY
     ties: Literal["last", "spread"] = setting(Default("spread"), "tied pairs are spread over all stages, or come last")
     cache_dir: str | os.PathLike[str] | None = setting(
@@ -56,7 +67,7 @@ class CurriculumSettings:
     drop_hardest: Annotated[float, Field(ge=0, lt=1)] = setting(
         0.0, "the share of rows, by the pair scorer, to leave out"
     )
-    selector: Spec = setting("auto", "chooses each step's rows; auto is grid")
+    selector: Spec = setting("auto", "chooses each step's rows; auto is learnability where the run samples, else grid")
 
 
 @checked

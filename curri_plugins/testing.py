@@ -88,12 +88,12 @@ def check_ordering(ordering: Any) -> None:
 def check_selector(selector: Any) -> None:
     """Rows that are there, as many as asked for, and the same ones when resumed from its state at any step.
 
-    The second of its two traversals has other rows. Results come with and without margins and rewards.
+    The second of its two traversals has other rows. Results come with and without losses, margins and rewards.
     """
     ids, scores = np.arange(24), stream("scores").random(24)
     traversals = [
-        Traversal({(1, 1): ids[2:9], (1, 2): ids[12:]}, scores, scores, 1, np.full(30, 4), 0),
-        Traversal({(2, 1): ids[:3]}, scores, scores, 31, np.full(30, 4), 1),
+        Traversal({(1, 1): ids[2:9], (1, 2): ids[12:]}, scores, scores, 1, np.full(30, 4), 7, 0),
+        Traversal({(2, 1): ids[:3]}, scores, scores, 31, np.full(30, 4), 7, 1),
     ]
 
     def select(plugin: Plugin, step: int) -> list[int]:
@@ -101,7 +101,7 @@ def check_selector(selector: Any) -> None:
         rows, rng = calls.select(plugin, context).tolist(), stream("results", step)
         if report := plugin.traits.report:
             full = (RowResult(row, rng.random(), rng.normal(), rng.integers(2, size=4).tolist()) for row in rows[1:])
-            report([RowResult(rows[0], rng.random(), None, []), *full])
+            report([RowResult(rows[0], None, None, []), *full])
         return rows
 
     with _checking("selector", selector) as build:

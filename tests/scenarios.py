@@ -25,7 +25,7 @@ class ByLoss:
         self.results = []
 
     def __call__(self, context):
-        losses = {row: round(loss, 2) for row, loss, *_ in self.results}
+        losses = {row: round(loss or 0, 2) for row, loss, *_ in self.results}
         weights = [losses.get(row, 2) + 0.01 for row in context.traversal.rows]
         return context.rng.choice(context.traversal.rows, context.size, p=[w / sum(weights) for w in weights])
 
@@ -60,7 +60,9 @@ def build(
     plugins = {"prompt_scorer": SPREAD, "reference_policy": KL, "judge": tiny.likes_a} | (plugins or {})
     reference = None if lora else tiny.model()
     scoring = {kind: plugins[kind] for kind in ("prompt_scorer", "pair_scorer", "ordering") if kind in plugins}
-    scoring |= {"selector": plugins["selector"]} if "selector" in plugins else {"smoothing": 0.5}
+    scoring |= (
+        {"selector": plugins["selector"]} if "selector" in plugins else {"pacing": "proportional", "smoothing": 0.5}
+    )
     callbacks = [
         CurriculumCallback(**scoring, grid=(2, 2)),
         ReferenceUpdateCallback(plugins["reference_policy"]),

@@ -63,11 +63,13 @@ def test_every_command_in_the_manual_parses():
 def test_the_code_of_a_page_runs(page, tmp_path, monkeypatch):
     """In order, with no name but those that it defines. The model is tiny, and takes one step."""
 
-    def config(folder, **settings):
-        return tiny.config(folder, **settings | {"max_steps": 1, "max_length": 140})
+    def shorten(name, **changes):
+        kind = getattr(trl, name)
+        monkeypatch.setattr(trl, name, lambda folder, **own: tiny.config(folder, kind, **own | changes))
 
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(trl, "DPOConfig", config)
+    shorten("DPOConfig", max_steps=1, max_length=140)
+    shorten("GRPOConfig", max_steps=1, per_device_train_batch_size=8)
     for folder in (MODEL, "merged"):
         tiny.model().save_pretrained(folder)
         tiny.tokenizer().save_pretrained(folder)

@@ -5,7 +5,7 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from benchmarks.study import page, running
+from benchmarks.study import page, running, verifiable
 from benchmarks.study.protocol import TASKS
 from curri_plugins.base import files
 
@@ -14,25 +14,33 @@ _KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    known = [*TASKS, *verifiable.TASKS]
     parser = argparse.ArgumentParser(prog="python -m benchmarks.study", description=__doc__)
-    parser.add_argument("tasks", nargs="*", metavar="TASK", help=f"{', '.join(TASKS)}. With none, only the tables")
+    parser.add_argument("tasks", nargs="*", metavar="TASK", help=f"{', '.join(known)}. With none, only the tables")
     parser.add_argument("--data", type=Path, default=Path("data"), help="the folder of the files that people labelled")
     parser.add_argument("--runs", type=Path, default=Path("runs/study"), help="a run that is here is not repeated")
     parser.add_argument("--results", type=Path, default=page.RESULTS)
     parser.add_argument("--devices", nargs="+", help="as for curri compare")
     parser.add_argument("--tune_only", action="store_true", help="leave the test split unread, and keep no results")
     options = parser.parse_args(arguments)
-    if unknown := set(options.tasks) - TASKS.keys():
-        parser.error(f"there is no task {min(unknown)!r}. Choose from: {', '.join(TASKS)}")
+    if unknown := set(options.tasks) - set(known):
+        parser.error(f"there is no task {min(unknown)!r}. Choose from: {', '.join(known)}")
     os.environ["CURRI_CACHE"] = str(options.runs / "cache")  # Or another study's scores would shorten these runs.
     os.environ.update(_KEEP_FREED_MEMORY)
     for name in options.tasks:
-        task, folder = TASKS[name], options.runs / name
-        result = running.run(task, folder, options.data, 0 if options.tune_only else task.seeds, options.devices)
-        if not options.tune_only:
-            files.write_json(options.results / f"{name}.json", running.summarise(task, result, folder))
+        if summary := _run(name, options):
+            files.write_json(options.results / f"{name}.json", summary)
     if not options.tune_only:
         page.write(options.results)
+
+
+def _run(name: str, options: argparse.Namespace) -> files.Record | None:
+    folder = options.runs / name
+    if name in verifiable.TASKS:
+        return verifiable.run(verifiable.TASKS[name], folder, options.tune_only, len(options.devices or ["cpu"]))
+    task = TASKS[name]
+    result = running.run(task, folder, options.data, 0 if options.tune_only else task.seeds, options.devices)
+    return None if options.tune_only else running.summarise(task, result, folder)
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from benchmarks.study import solvable
+from benchmarks.study import solvable, verifiable
 from benchmarks.study.protocol import BASELINES, TASKS
 from curri_plugins.base import files
 from curri_plugins.base.rendering import BLUE, GREY
@@ -16,6 +16,7 @@ from curri_plugins.evaluation.report.figures import describe_parameters
 RESULTS = Path(__file__).resolve().parents[1] / "results"
 EVIDENCE = Path(__file__).resolve().parents[2] / "docs" / "evidence.md"
 
+_TITLES = {name: task.title for tasks in (verifiable.TASKS, TASKS) for name, task in tasks.items()}
 _IN_SHORT = {*BASELINES, "curriculum", "kl_adaptive", "on_policy", "mix_p", "groups", "replay", "replay_t1"}
 _IN_SHORT |= {"kl_budget", "margin", "margin+drop", "curriculum+kl", "groups_hard", "all_pairs_long"}
 
@@ -41,10 +42,14 @@ class Unit:
 
 
 def unit_of(task: str) -> Unit:
+    if task in verifiable.TASKS:
+        return Unit("pass rate, %", 100, 1)
     return Unit("gap", -1, 3) if TASKS[task].metric is solvable.NegativeGap else Unit("accuracy, %", 100, 1)
 
 
 def table(task: str, summary: files.Record, is_full: bool) -> str:
+    if task in verifiable.TASKS:
+        return _table_of_pass_rates(unit_of(task), summary, is_full)
     unit, baselines, rows = unit_of(task), TASKS[task].baselines, []
     header = ["arm", unit.name, *(f"against `{name}`" for name in baselines)]
     has_controls = is_full or not baselines
@@ -52,7 +57,7 @@ def table(task: str, summary: files.Record, is_full: bool) -> str:
     for name, arm in summary["arms"].items():
         if arm["mean"] is None:
             rows.append([f"`{name}`", "degenerate", *[""] * (len(header) - 2)])
-        elif is_full or name in _IN_SHORT:
+        elif is_full or name in _IN_SHORT or not baselines:
             row = [f"`{name}`", unit.value(arm["mean"]), *(unit.difference(arm["against"].get(b)) for b in baselines)]
             control = [
                 f"`{arm['control']}`" if arm["control"] else "",
@@ -60,11 +65,22 @@ def table(task: str, summary: files.Record, is_full: bool) -> str:
             ]
             run = [describe_parameters(arm["parameters"]), f"{arm['kl']:.2f}", f"{arm['seconds']:.0f}"]
             rows.append(row + control * has_controls + [*run, ", ".join(arm["health"])] * is_full)
-    return "\n".join(map(_line, [header, ["---"] * len(header), *rows]))
+    return _markdown(header, rows)
 
 
-def _line(cells: Iterable[str]) -> str:
-    return f"| {' | '.join(cells)} |"
+def _table_of_pass_rates(unit: Unit, summary: files.Record, is_full: bool) -> str:
+    rows = []
+    for name, arm in summary["arms"].items():
+        row = [f"`{name}`", f"{arm['responses']:,.0f}", f"{100 * arm['tied_share']:.0f}", unit.value(arm["mean"])]
+        row.append(unit.difference(arm["against"].get(arm["control"])))
+        tried = ", ".join(f"{rate:g} and {beta:g}: {unit.value(value)}" for rate, beta, value in arm["trials"])
+        rows.append([*row, "{learning_rate:g} and {beta:g}".format(**arm["parameters"]), tried] if is_full else row)
+    header = ["arm", "responses", "tied prompts, %", unit.name, "against shuffling on all responses"]
+    return _markdown([*header, "learning rate and β", "trials"] if is_full else header, rows)
+
+
+def _markdown(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in (header, ["---"] * len(header), *rows))
 
 
 def plot(task: str, summary: files.Record, path: Path) -> None:
@@ -74,7 +90,7 @@ def plot(task: str, summary: files.Record, path: Path) -> None:
     figure = Figure(figsize=(7, 0.9 + 0.22 * len(arms)), layout="constrained")
     axes = figure.subplots()
     for place, (mean, name, seeds) in enumerate(arms):
-        colour = GREY if name in BASELINES else BLUE
+        colour = BLUE if summary["arms"][name]["control"] else GREY
         axes.plot([unit.scale * seed for seed in seeds], [place] * len(seeds), ".", color=colour, alpha=0.4)
         axes.plot(unit.scale * mean, place, "|", color=colour, markersize=12, markeredgewidth=2)
     axes.set_yticks(range(len(arms)), [name for _, name, _ in arms])
@@ -85,13 +101,13 @@ def plot(task: str, summary: files.Record, path: Path) -> None:
 
 
 def summaries(results: Path) -> dict[str, files.Record]:
-    return {name: files.read_json(path) for name in TASKS if (path := results / f"{name}.json").exists()}
+    return {name: files.read_json(path) for name in _TITLES if (path := results / f"{name}.json").exists()}
 
 
 def full_tables(results: Path) -> str:
     parts = ["# Every arm of the study", "[The study's page](../../docs/evidence.md) explains these tables."]
     for name, summary in summaries(results).items():
-        parts += [f"## {TASKS[name].title}", table(name, summary, is_full=True)]
+        parts += [f"## {_TITLES[name]}", table(name, summary, is_full=True)]
     return "\n\n".join(parts) + "\n"
 
 

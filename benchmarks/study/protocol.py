@@ -43,7 +43,8 @@ _PLAIN = {
     "logging_steps": 50,
     "no_health": True,  # On models this small, the checks would rule out the best runs of most arms.
 }
-_CURRICULUM = {"curriculum": True}
+_CURRICULUM = {"curriculum": True, "pacing": "proportional"}
+"""One traversal over the whole run, as in the paper."""
 _GROUPS = {"groups": True, "group_size": 8}
 
 
@@ -176,6 +177,38 @@ def _cloze() -> Task:
     return replace(task, config=config, arms=arms, search=search, trials=12)
 
 
+def _same_settings(task: Task, title: str, new_tokens: int, shuffled: dict[str, Settings]) -> Task:
+    """The default curriculum against shuffling, with no search: both get the settings that were tuned for shuffling."""
+    scorer = {"prompt_scorer": {"name": "perplexity_spread", "max_new_tokens": new_tokens}}
+    arms = {}
+    for name, changes in shuffled.items():
+        curriculum = {"curriculum": True} | ({} if "judge" in changes else scorer)
+        arms |= {name: Arm(changes, None), f"{name}+curriculum": Arm(changes | curriculum, name)}
+    return replace(task, title=title, arms=arms, search=task.search | {"length": (1,)}, trials=1, baselines=())
+
+
+def _orders(tasks: dict[str, Task]) -> dict[str, Task]:
+    def tuned(task: str, pairs: tuple[float, float, int], groups: tuple[float, float, int]) -> dict[str, Settings]:
+        names = "learning_rate", "beta", "max_steps"
+        return {
+            "pairs": {"pairs": "all"} | dict(zip(names, pairs, strict=True)),
+            "groups": tasks[task].arms["groups"].changes | dict(zip(names, groups, strict=True)),
+        }
+
+    rounds = tasks["exact"].arms["on_policy"].changes
+    online = {"rounds": rounds, "steps": rounds | {"resample_every": "step"}}
+    settings = {
+        "dense": ("exact", "online", 3, online),
+        "order_exact": ("exact", "stored", 3, tuned("exact", (1e-3, 1.0, 432), (1e-3, 0.1, 432))),
+        "order_noisy": ("noisy", "stored", 3, tuned("noisy", (1e-3, 0.4, 216), (4e-4, 0.1, 216))),
+        "order_truthfulqa": ("truthfulqa", "stored", 8, tuned("truthfulqa", (1e-4, 0.032, 140), (1e-5, 0.1, 70))),
+    }
+    return {
+        name: _same_settings(tasks[task], f"{tasks[task].title}: the default curriculum, {how}", tokens, arms)
+        for name, (task, how, tokens, arms) in settings.items()
+    }
+
+
 _EXACT, _NOISY = solvable.exact_judge, solvable.noisy_judge
 _FLIPPED_ARMS = "curriculum margin margin+drop groups_hard groups_hard+curriculum groups_hard+drop"
 _TRUTHFULQA = people.truthfulqa, "truthfulqa_answers.csv"
@@ -189,3 +222,4 @@ TASKS = {
     "flipped": _people("TruthfulQA, flipped", *_TRUTHFULQA, _FLIPPED_ARMS, True),
     "cloze": _cloze(),
 }
+TASKS |= _orders(TASKS)

@@ -58,7 +58,9 @@ def check(setting: str, value: Any, kind: Any) -> None:
         check_choice(setting, value, typing.get_args(kind))
         return
     try:
-        _validator(kind).validate_python(_without_numpy(value), strict=True)
+        _validator(kind).validate_python(
+            _without_numpy(tuple(value) if isinstance(value, tuple) else value), strict=True
+        )
     except ValidationError as error:
         wanted = dict.fromkeys(re.sub(r"^\w+ should | after validation", "", each["msg"]) for each in error.errors())
         raise CurriError(f"{setting}={value!r} must {', or '.join(wanted)}.") from None

@@ -22,6 +22,7 @@ EVALUATIONS = "evaluations"
 TRAVERSALS = "traversals.jsonl"
 HEALTH = "health.jsonl"
 DROPPED = "dropped.jsonl"
+NO_SIGNAL = "prompts_without_signal.jsonl"
 HELD_OUT = "held_out.jsonl"
 
 Record = dict[str, Any]

@@ -98,7 +98,9 @@ def _methods(judge: RewardModel, all_methods: bool) -> list[TrainerCallback]:
         return [OnlineSamplingCallback("best_worst", judge=judge, max_new_tokens=NEW_TOKENS)]
     return [
         OnlineSamplingCallback("mix_p", judge=judge, max_new_tokens=NEW_TOKENS),
-        CurriculumCallback({"name": "perplexity_spread", "samples": 4, "max_new_tokens": 6}, grid=(2, 2)),
+        CurriculumCallback(
+            {"name": "perplexity_spread", "samples": 4, "max_new_tokens": 6}, grid=(2, 2), selector="grid"
+        ),
         ReferenceUpdateCallback(batches=2, max_new_tokens=6),
     ]
 

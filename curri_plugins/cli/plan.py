@@ -48,6 +48,8 @@ def run(options: argparse.Namespace) -> tuple[Any, str]:
     curriculum = CurriculumConfig(
         CurriculumSettings(**{"grid": (1, 1)} if is_shuffled else given(options, *CURRICULUM))
     )
+    if not (make_schedule := curriculum.selector.traits.plan):
+        raise CurriError(f"The {curriculum.selector} chooses its rows as the run goes, so there is no plan to show.")
     model = getattr(options, "model_name_or_path", None)
     dataset, lengths = sizing.of_rows(
         dataset, model and open_chat_tokenizer(model), options, bool(curriculum.pair_scorer)
@@ -76,9 +78,7 @@ def run(options: argparse.Namespace) -> tuple[Any, str]:
     grid = curriculum.build_grid(complexity, distinguishability, pair_scorer, seed, None)
     cells = {cell: grid.cells[cell] for cell in calls.order(curriculum.ordering, list(grid.cells), seed)}
     sizes = timeline.step_sizes(range(timeline.max_steps))
-    traversal = Traversal(cells, complexity, distinguishability, 1, sizes, seed)
-    if not (make_schedule := curriculum.selector.traits.plan):
-        raise CurriError(f"The {curriculum.selector} chooses its rows as the run goes, so there is no plan to show.")
+    traversal = Traversal(cells, complexity, distinguishability, 1, sizes, timeline.epoch_steps, seed)
     schedule = make_schedule(traversal)
     result = plan.describe(grid, traversal, schedule, pair_scorer.name if pair_scorer else None)
     result["examples"] = _examples(grid, dataset, complexity, distinguishability)

@@ -1,7 +1,9 @@
 """From the curriculum's settings and a dataset to the scorers of the two axes, and from their scores to the grid."""
 
-from collections.abc import Collection
-from typing import Any
+import copy
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+from typing import Any, Self
 
 import numpy as np
 
@@ -11,13 +13,19 @@ from curri_plugins.base.errors import CurriError
 from curri_plugins.base.seeds import stream
 from curri_plugins.base.text import DIFFICULTY_COLUMNS
 from curri_plugins.curriculum.grid import Grid, build_grid, build_grid_spreading_ties
+from curri_plugins.curriculum.selectors import default_smoothing
 from curri_plugins.plugins.registry import catalogue
 from curri_plugins.plugins.resolve import Plugin, resolve
-from curri_plugins.settings import CurriculumSettings, Default
+from curri_plugins.settings import CurriculumSettings, Default, DefaultGrid
+
+_LIVE_BINS = 10
+_GRID = ("auto", "grid")
+_OF_THE_GRID = ("ordering", "pacing", "smoothing", "pair_scorer", "ties", "drop_hardest")
+"""Settings that mean nothing to a selector which follows the rewards."""
 
 
 class CurriculumConfig:
-    """The curriculum's settings, with their plugins built."""
+    """The curriculum's settings, with their plugins built. `for_run` settles the defaults that depend on a run."""
 
     def __init__(self, settings: CurriculumSettings) -> None:
         self.settings = settings
@@ -25,6 +33,32 @@ class CurriculumConfig:
         self.pair_scorer = None if settings.pair_scorer == "auto" else resolve("pair_scorer", settings.pair_scorer)
         self.ordering = resolve("ordering", settings.ordering)
         self.selector = _resolve_selector(settings)
+
+    def for_run(self, samples: bool, stored: Mapping[str, Any] | None = None) -> Self:
+        """`samples` is whether the run samples its responses. `stored` describes the checkpoint that it resumes."""
+        settled, settings = copy.copy(self), self.settings
+        if stored and not stored.get("selector") and settings.selector in _GRID:
+            left = [name for name in ("pacing", "smoothing", "ties") if not _is_given(settings, name)]
+            changed: dict[str, Any] = {name: stored[name] for name in left if stored[name] != vars(settings)[name]}
+            settings = replace(settings, **changed)
+        elif settings.selector == "auto" and samples and not any(_is_given(settings, name) for name in _OF_THE_GRID):
+            settings = replace(settings, selector="learnability")
+        settled.selector = _resolve_selector(settings)
+        if settled.follows_rewards:
+            if not samples:
+                raise CurriError(
+                    f"The {settled.selector} chooses prompts by the rewards of sampled responses, and this run samples "
+                    "none. Add OnlineSamplingCallback, or use selector='grid'."
+                )
+            settings = replace(settings, grid=(settings.grid[0] if _is_given(settings, "grid") else _LIVE_BINS, 1))
+            if not _is_given(settings, "prompt_scorer"):
+                settled.prompt_scorer = resolve("prompt_scorer", "length")
+        settled.settings = settings
+        return settled
+
+    @property
+    def follows_rewards(self) -> bool:
+        return self.selector.traits.follows_rewards
 
     @property
     def plugins(self) -> list[Plugin]:
@@ -34,15 +68,16 @@ class CurriculumConfig:
         """As a checkpoint has it. A setting that is None equals one that is absent."""
         described = {name: value for name, value in vars(self.settings).items() if name != "cache_dir"}
         described |= {"pair_scorer": None} | {plugin.kind: plugin.describe() for plugin in self.plugins}
-        selector = None if self.selector.name == "grid" else described["selector"]
-        return described | {"drop_hardest": self.settings.drop_hardest or None, "selector": selector}
+        described |= {"drop_hardest": self.settings.drop_hardest or None, "pacing": None, "smoothing": None}
+        return described | ({"selector": None, **self.selector.options} if self.settings.selector in _GRID else {})
 
     def choose_prompt_scorer(self, columns: Collection[str]) -> Plugin | None:
         scorer = self.prompt_scorer
         if self.settings.grid[0] == 1:
             return None
-        if scorer.entry and not scorer.options and (column := scorer.traits.saved_as) in columns:
-            ranks.notify(f"Using the dataset's {column} column instead of sampling.")
+        column = scorer.traits.saved_as if _is_given(self.settings, "prompt_scorer") else DIFFICULTY_COLUMNS[0]
+        if scorer.entry and not scorer.options and column in columns:
+            ranks.notify(f"Using the dataset's {column} column instead of {scorer.name}.")
             return resolve("prompt_scorer", "column", column=column)
         return scorer
 
@@ -96,15 +131,23 @@ class CurriculumConfig:
     ) -> Grid:
         shape = (self.settings.grid[0], self.settings.grid[1] if pair_scorer else 1)
         # A scorer's 0 need not be a tie, unless the user says so.
-        has_ties = pair_scorer and (pair_scorer.traits.zero_is_tie or not isinstance(self.settings.ties, Default))
+        has_ties = pair_scorer and (pair_scorer.traits.zero_is_tie or _is_given(self.settings, "ties"))
         if shape[1] > 1 and self.settings.ties == "spread" and has_ties:
             return build_grid_spreading_ties(complexity, distinguishability, shape, stream(seed, round))
         return build_grid(complexity, distinguishability, shape)
 
 
+def _is_given(settings: CurriculumSettings, name: str) -> bool:
+    value, default = vars(settings)[name], vars(CurriculumSettings)[name]
+    return not isinstance(value, type(default)) if isinstance(default, Default | DefaultGrid) else value != default
+
+
 def _resolve_selector(settings: CurriculumSettings) -> Plugin:
-    if settings.selector in ("auto", "grid"):
-        return resolve("selector", "grid", pacing=settings.pacing, smoothing=settings.smoothing)
-    if (settings.pacing, settings.smoothing) != (CurriculumSettings.pacing, CurriculumSettings.smoothing):
-        raise CurriError("pacing and smoothing are options of the selector 'grid'. Remove them, or the selector.")
-    return resolve("selector", settings.selector)
+    if settings.selector in _GRID:
+        smoothing = default_smoothing(settings.pacing) if settings.smoothing is None else settings.smoothing
+        return resolve("selector", "grid", pacing=str(settings.pacing), smoothing=smoothing)
+    selector = resolve("selector", settings.selector)
+    for name in _OF_THE_GRID if selector.traits.follows_rewards else ("pacing", "smoothing"):
+        if _is_given(settings, name):
+            raise CurriError(f"{name} has no effect under the {selector}. Remove it, or use selector='grid'.")
+    return selector

@@ -1,5 +1,6 @@
 """A schedule as users read it: a table before the first step, and JSON for `plan.json`."""
 
+from collections import Counter
 from typing import Any
 
 import numpy as np
@@ -11,21 +12,24 @@ from curri_plugins.plugins.protocols import Cell, Traversal
 
 
 def describe(grid: Grid, traversal: Traversal, schedule: Schedule | None, pair_scorer: str | None) -> dict[str, Any]:
-    """Steps count from 1 here, as in the trainer's logs. With no schedule, there is one stage."""
+    """Steps count from 1 here, as in the trainer's logs. With no schedule, there is one stage.
+
+    The cells come once, with their stage in the first traversal. The stages are those of every traversal.
+    """
     complexity, distinguishability = traversal.prompt_complexity, traversal.distinguishability
     visits = np.bincount(schedule.slots, minlength=len(complexity)) if schedule else None
     planned = schedule.stages if schedule else [Stage.of_whole(traversal)]
+    stage_of = {cell: stage for stage in reversed(planned) for cell in stage.cells}
     cells = [
         {
             "cell": list(cell),
-            "stage": stage.number,
+            "stage": stage_of[cell].number,
             "rows": len(rows := grid.cells[cell]),
             "passes": None if visits is None else float(visits[rows].mean()),
             "prompt_complexity": [float(complexity[rows].min()), float(complexity[rows].max())],
             "distinguishability": [float(distinguishability[rows].min()), float(distinguishability[rows].max())],
         }
-        for stage in planned
-        for cell in stage.cells
+        for cell in traversal.cells
     ]
     stages = [
         {
@@ -55,15 +59,18 @@ def describe(grid: Grid, traversal: Traversal, schedule: Schedule | None, pair_s
 
 
 def render(plan: dict[str, Any]) -> str:
-    """The cells in training order."""
+    """The cells in training order, with their steps in all traversals. A column that says nothing is left out."""
+    steps = Counter[tuple[int, int]]()
+    for stage in plan["stages"]:
+        steps[tuple(stage["cells"][0])] += stage["steps"]
     table = [("stage", "cell (k,m)", "rows", "steps", "passes", "prompt complexity", "distinguishability")]
     for cell in plan["cells"]:
-        stage = plan["stages"][cell["stage"] - 1]
-        steps = str(stage["steps"]) if cell["cell"] == stage["cells"][0] else "shared"
-        counts = (str(cell["rows"]), steps, "" if cell["passes"] is None else f"{cell['passes']:.2f}")
-        spans = (_span(*cell["prompt_complexity"]), _span(*cell["distinguishability"]))
+        passes = "" if cell["passes"] is None else f"{cell['passes']:.2f}"
+        counts = (str(cell["rows"]), str(steps[tuple(cell["cell"])] or "shared"), passes)
+        spans = (span(*cell["prompt_complexity"]), span(*cell["distinguishability"]))
         table.append((str(cell["stage"]), _label(cell["cell"]), *counts, *spans))
-    lines = [as_table(table, "right")]
+    columns = [column for column in zip(*table, strict=True) if set(column[1:]) - {"", "0"}]
+    lines = [as_table(zip(*columns, strict=True), "right")]
     if plan["empty_cells"]:
         lines.append(f"Empty cells, skipped: {' '.join(map(_label, plan['empty_cells']))}")
     if dropped := plan.get("dropped"):
@@ -80,5 +87,5 @@ def _label(cell: Cell) -> str:
     return f"({cell[0]},{cell[1]})"
 
 
-def _span(low: float, high: float) -> str:
+def span(low: float, high: float) -> str:
     return f"{low:.4g}" if low == high else f"{low:.4g} to {high:.4g}"

@@ -1,4 +1,4 @@
-"""One traversal of the grid: which rows each optimizer step trains on.
+"""Traversing the grid: which rows each optimizer step trains on.
 
 The trainer decides how many steps there are and how many rows each takes. Laid end to end, those places for rows
 are the *slots*. A pacing says which cell owns each slot; each cell then fills its slots with shuffled passes.
@@ -12,13 +12,14 @@ from typing import Self
 import numpy as np
 
 from curri_plugins.base.arrays import Rows
-from curri_plugins.base.seeds import stream
+from curri_plugins.base.seeds import derive_seed, stream
 from curri_plugins.plugins.protocols import Cell, Traversal
 
 
 @dataclass(frozen=True)
 class Stage:
     number: int
+    """From 1 in each traversal."""
     cells: tuple[Cell, ...]
     """One cell, or neighbours that had to share their steps."""
     steps: range
@@ -51,7 +52,7 @@ class Schedule:
         """The rows of `step`, filled up to a multiple of `multiple_of` from the current stage."""
         position = step - self.steps.start
         rows = self.slots[self.offsets[position] : self.offsets[position + 1]]
-        if missing := -len(rows) % multiple_of:
+        if len(rows) and (missing := -len(rows) % multiple_of):
             filling = shuffled_passes(self.stage_at(step).rows, missing, stream(self.seed, "fill", step))
             return np.concatenate([rows, filling])
         return rows
@@ -88,11 +89,25 @@ def build_schedule(
             number=number + 1,
             cells=tuple(names[index] for index in group),
             steps=range(first_step + bounds[number], first_step + bounds[number + 1]),
-            rows=np.concatenate([members[index] for index in group]),
+            rows=members[group[0]] if len(group) == 1 else np.concatenate([members[index] for index in group]),
         )
         for number, group in enumerate(groups)
     ]
     return Schedule(stages, slots, offsets, seed)
+
+
+def build_schedule_per_epoch(traversal: Traversal, smoothing: float) -> Schedule:
+    """A proportional traversal in each epoch, whose rows then move by normal noise of `smoothing` epochs."""
+    first, sizes, length = traversal.first_step - 1, traversal.step_sizes, traversal.epoch_steps
+    stages, slots = list[Stage](), []
+    for start in range(first - first % length, first + len(sizes), length):
+        begins, seed = max(start, first), derive_seed(traversal.seed, "epoch", start)
+        own = sizes[begins - first : start + length - first]
+        strict = build_schedule(traversal.cells, own, seed=seed, first_step=begins)
+        places = np.linspace(0, 1, count := len(strict.slots)) + stream(seed, "noise").normal(0, smoothing, count)
+        slots.append(strict.slots[np.argsort(places)])
+        stages += strict.stages
+    return Schedule(stages, np.concatenate(slots), np.concatenate([[0], np.cumsum(sizes)]), traversal.seed)
 
 
 def shuffled_passes(rows: Rows, count: int, rng: np.random.Generator) -> Rows:

@@ -23,6 +23,7 @@ def curri_register(registry: Registry) -> None:
         registry.add_ordering(name, f"curri_plugins.curriculum.orderings:{name}")
 
     registry.add_selector("grid", "curri_plugins.curriculum.selectors:GridSelector")
+    registry.add_selector("learnability", "curri_plugins.curriculum.learnability:Learnability")
 
     registry.add_reference_policy("kl_adaptive", "curri_plugins.references.policies:KLAdaptive")
     registry.add_reference_policy("per_stage", "curri_plugins.references.policies:PerStage")

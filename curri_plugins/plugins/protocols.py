@@ -149,6 +149,8 @@ class Traversal:
     """From 1."""
     step_sizes: NDArray[np.int64]
     """How many rows each of its steps takes."""
+    epoch_steps: int
+    """How many steps make an epoch."""
     seed: int
 
     @functools.cached_property
@@ -161,7 +163,7 @@ class Traversal:
 
 @dataclass(frozen=True)
 class SelectionContext:
-    """One optimizer step, before it is taken."""
+    """One optimizer step, before it is taken; or a round, for a selector that `follows_rewards`."""
 
     step: int
     """From 1."""
@@ -177,10 +179,10 @@ class RowResult:
     """What a step found of one of its rows, with the weights that it began with."""
 
     row: int
-    loss: float
-    """In a `DPOTrainer` the preference loss, without an SFT term."""
+    loss: float | None
+    """In a `DPOTrainer` the preference loss, without an SFT term. None in GRPO and RLOO, which have only a batch's."""
     margin: float | None
-    """In implicit reward, as a mean over its pairs. None where all are tied, or the trainer has no reference."""
+    """In implicit reward, as a mean over its pairs. None where all are tied, or the trainer is no `DPOTrainer`."""
     rewards: Sequence[float]
     """Its responses' scores, from the data or the judge. Empty if there are none."""
 

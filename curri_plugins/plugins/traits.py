@@ -41,6 +41,8 @@ class ScorerTraits(CommonTraits):
     saved_as: str | None = None
     """A column that holds its scores. If the data has it, and the scorer was given no option, that is used."""
     zero_is_tie: bool = True
+    category_column: str | None = None
+    """If that column holds text or labels, each is a bin, for a selector that needs no order among them."""
     sampled_tokens: float = 0
     forward_passes: float = 0
     """Its cost, for `curri plan`: tokens for each prompt, and passes over each row."""
@@ -56,6 +58,9 @@ class SelectorTraits(CommonTraits):
     """Called after each step, with a result for each of its rows, from all processes."""
     plan: Callable[[Traversal], Any] | None = None
     """The `Schedule` that it will follow, as `grid` has. That is printed, has stages, and is read ahead."""
+    follows_rewards: bool = False
+    """It chooses the prompts that are sampled for, from bins of prompt complexity: a step's, or a whole round's. Its
+    results have the new responses' rewards, and no loss or margin."""
 
 
 @dataclass(frozen=True)

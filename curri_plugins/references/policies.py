@@ -43,7 +43,7 @@ class PerStage:
     def why_idle(self, max_steps: int, has_stages: bool) -> str | None:
         if has_stages:
             return None
-        return "The run has one stage, so per_stage will never move the reference. Add a CurriculumCallback."
+        return "The run has one stage, so per_stage will never move the reference. Add a curriculum, selector='grid'."
 
 
 @checked

@@ -38,19 +38,24 @@ class Prompts(Sequence[Prompt]):
     load: Callable[[int], Prompt]
     lengths: Rows | None = None
     """Of each row's prompt, where responses are to be sampled."""
+    repeats: Rows | None = None
+    """How often each of `rows` has come before."""
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def __getitem__(self, index: Any) -> Any:
-        return replace(self, rows=self.rows[index]) if isinstance(index, slice) else self.load(int(self.rows[index]))
+        if isinstance(index, slice):
+            return replace(self, rows=self.rows[index], repeats=None if self.repeats is None else self.repeats[index])
+        prompt = self.load(int(self.rows[index]))
+        return prompt if self.repeats is None else replace(prompt, repeat=int(self.repeats[index]))
 
-    def take(self, indices: Rows) -> "Prompts":
+    def take(self, rows: Rows) -> "Prompts":
         """The longest first, so that prompts of like length are sampled together."""
-        rows = np.sort(self.rows[indices])
-        return replace(
-            self, rows=rows if self.lengths is None else rows[np.argsort(-self.lengths[rows], kind="stable")]
-        )
+        rows = np.sort(rows)
+        repeats = np.arange(len(rows)) - np.searchsorted(rows, rows)
+        order = np.arange(len(rows)) if self.lengths is None else np.argsort(-self.lengths[rows], kind="stable")
+        return replace(self, rows=rows[order], repeats=repeats[order])
 
 
 def to_sample_for(dataset: Dataset, models: Models, max_new_tokens: int, max_length: int | None) -> Prompts:

@@ -19,6 +19,7 @@ from curri_plugins.training.config import RunConfig
 from curri_plugins.training.data_checks import check_data
 from curri_plugins.training.health.monitor import Monitor
 from curri_plugins.training.reference import finding
+from curri_plugins.training.rewards import RewardRecord
 from curri_plugins.training.run import Run
 from curri_plugins.training.setup import Setup
 from curri_plugins.training.state.log import RunLog
@@ -93,12 +94,14 @@ def build_run(
         optimizer=trainer.optimizer,
         loader=loader,
         collate=loader.collate_fn,
-        dataset=adapter.grouped.dataset if adapter.grouped else given,
+        dataset=adapter.grouped.dataset if adapter.grouped else adapter.with_prompts(given, config),
         given_dataset=given,
         timeline=timeline,
         log=log,
         scale=RewardScale(**stored["reward_scale"]) if stored and has_scale else RewardScale(config.reward_scale),
         dates=dates,
+        trainer_samples=adapter.samples,
+        rewards=RewardRecord(log, timeline.max_steps) if config.samples else None,
     )
     check_data(config, setup)
     moving = _use_reference(reference, callbacks, config, setup) if config.reference_users else None
@@ -128,6 +131,9 @@ def _models_in(setting: Any) -> list[str]:
 def _measure_rows(adapter: Adapter, config: RunConfig, loader: Any) -> tuple[Timeline, Dataset]:
     """The run's steps, and its rows with all their columns. The first rows of a stream stand for it."""
     trainer, served = adapter.trainer, loader.dataset
+    if isinstance(served, Dataset) and (config.curriculum or config.sampling):
+        adapter.check_can_order(loader)
+    timeline, whole = adapter.timeline.of(loader, trainer.args, trainer.state), trainer.train_dataset
     if not isinstance(served, Dataset):
         if config.reads_data:
             raise CurriError(
@@ -136,10 +142,7 @@ def _measure_rows(adapter: Adapter, config: RunConfig, loader: Any) -> tuple[Tim
             )
         stream = getattr(served, "dataset", served)  # Beneath a process's share of it.
         first = ranks.on_main(lambda: list(itertools.islice(stream, _STREAM_ROWS_SEEN)))
-        return Timeline.of_stream(trainer.args, trainer.state), Dataset.from_list(first)
-    if config.curriculum or config.sampling:
-        adapter.check_can_order(loader)
-    timeline, whole = Timeline.of(loader, trainer.args, trainer.state), trainer.train_dataset
+        return timeline, Dataset.from_list(first)
     if not timeline.epoch_rows:
         raise CurriError("dataloader_drop_last=True leaves no batch of these few rows. Set it to False.")
     is_what_is_served = adapter.grouped or (isinstance(whole, Dataset) and len(whole) == len(served))

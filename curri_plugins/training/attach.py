@@ -17,7 +17,7 @@ from curri_plugins.models import dates, outputs
 from curri_plugins.models.weights import initial_adapter, quantized
 from curri_plugins.references.moving import MovingReference
 from curri_plugins.training import assembly, compat
-from curri_plugins.training.adapters import Adapter, adapter_for
+from curri_plugins.training.adapters import Adapter, adapter_for, trainers_with
 from curri_plugins.training.assembly import Participant
 from curri_plugins.training.config import RunConfig
 from curri_plugins.training.pipeline import Pipeline
@@ -101,7 +101,8 @@ class Attachment:
         quantized.keep_trainable(model)
         for callback in callbacks or self.callbacks:
             if callback.needs not in self.adapter.features:
-                raise CurriError(f"{type(callback).__name__} needs a DPOTrainer, not a {type(trainer).__name__}.")
+                known = " or ".join(trainers_with(callback.needs))
+                raise CurriError(f"{type(callback).__name__} needs a {known}, not a {type(trainer).__name__}.")
             callback.attachment = self
             callback.prepare(trainer.args, model, trainer.state.global_step == 0)
 
@@ -202,8 +203,7 @@ class Attachment:
         for callback in self.callbacks:
             callback.attachment = self
         config = assembly.collect_config(self.callbacks)
-        if self._stored:
-            config.inherit(self._stored)
+        config.settle(self.adapter.samples, self._stored)
         self.adapter.configure(config, lambda: self._moving.version if self._moving else 0)
         return config
 

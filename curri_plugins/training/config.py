@@ -1,8 +1,7 @@
-"""What the callbacks in a trainer's list ask for, together. Data only."""
+"""What the callbacks in a trainer's list ask for, together."""
 
-import copy
 from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 from curri_plugins.base import files
@@ -12,7 +11,7 @@ from curri_plugins.models.generation import backend
 from curri_plugins.plugins.resolve import Plugin
 from curri_plugins.sampling.online import OnlineConfig
 from curri_plugins.sampling.rounds import SamplingConfig
-from curri_plugins.settings import Default, HealthSettings, SoftLabelSettings
+from curri_plugins.settings import HealthSettings, SoftLabelSettings
 
 
 @dataclass(frozen=True)
@@ -47,19 +46,20 @@ class RunConfig:
     held_out: Iterable[files.Record] | None = None
     test_size: float | None = None
     """As `curri train` was given it."""
+    samples: bool = False
+    """Whether the responses are sampled as the run goes, by us or by the trainer."""
     conventions: Conventions = field(default_factory=Conventions)
 
-    def inherit(self, state: files.Record) -> None:
-        """From the checkpoint that is resumed: what the user has left at its default."""
-        self.conventions = Conventions.of_format(state["first_format"])
-        if self.online and (follow := self.online.judge.traits.follow_conventions):
-            follow(self.conventions)
-        stored = (state["settings"] or {}).get("curriculum")
-        curriculum = self.curriculum
-        ties = curriculum.settings.ties if curriculum else None
-        if stored and curriculum and isinstance(ties, Default) and stored["ties"] != ties:
-            self.curriculum = copy.copy(curriculum)
-            self.curriculum.settings = replace(curriculum.settings, ties=stored["ties"])
+    def settle(self, trainer_samples: bool, state: files.Record | None) -> None:
+        """What the user has left at its default, by the kind of run and our `state` in its checkpoint."""
+        self.samples = trainer_samples or self.online is not None
+        if state:
+            self.conventions = Conventions.of_format(state["first_format"])
+            if self.online and (follow := self.online.judge.traits.follow_conventions):
+                follow(self.conventions)
+        if self.curriculum:
+            stored = (state["settings"] or {}).get("curriculum") if state else None
+            self.curriculum = self.curriculum.for_run(self.samples, stored)
 
     @property
     def reward_scale(self) -> float | str | None:

@@ -11,6 +11,7 @@ from curri_plugins.base.arrays import Rows, Scores
 from curri_plugins.base.errors import CurriError
 from curri_plugins.base.seeds import derive_seed
 from curri_plugins.curriculum import plan
+from curri_plugins.curriculum.bins import Bins
 from curri_plugins.curriculum.grid import Grid
 from curri_plugins.curriculum.scoring.context import Services
 from curri_plugins.curriculum.scoring.probe import Training
@@ -35,7 +36,7 @@ class Curriculum:
         self._setup, self._selection = setup, selection
         services = Services(lambda: setup.models, lambda: setup.chat_tokenizer, setup.args.seed)
         args, tokenizer = setup.args, getattr(setup.processing_class, "tokenizer", setup.processing_class)
-        shape = getattr(args, "beta", Training.beta), setup.timeline.step_rows, getattr(args, "max_length", None)
+        shape = getattr(args, "beta", Training.beta), setup.timeline.step_rows, setup.max_length
         training = Training.of_run(args.learning_rate, *shape, is_lora=adapters.is_peft(setup.model))
         self._scoring = Scoring(services, tokenizer, self._settings.cache_dir, training)
         self._prompt_scorer = self._choose_prompt_scorer()
@@ -48,6 +49,7 @@ class Curriculum:
                     f"The {scorer} would not see the images. Use prompt_scorer='length', score columns, or a function."
                 )
         self._checks_scores = True
+        self._bins: Bins | None = None
         self._scores: dict[str, Scores] = {}
         """`prompts` has one for each row of the dataset, `pairs` one for each pair of the current traversal."""
 
@@ -66,8 +68,17 @@ class Curriculum:
         self._scores.pop("pairs", None)
 
     def score_prompts(self) -> None:
-        self._score("prompts", self._prompt_scorer, self._setup.dataset)
+        setup, scorer = self._setup, self._prompt_scorer
+        column = scorer.traits.category_column if scorer and self._config.follows_rewards else None
+        categories = Bins.of_categories(setup.dataset, column) if column else None
+        if categories:
+            self._keep("prompts", categories.of_row.astype(float), scorer)
+        else:
+            self._score("prompts", scorer, setup.dataset)
         self._save()
+        if setup.rewards:
+            self._bins = categories or Bins.of_scores(self._scores["prompts"], self._settings.grid[0])
+            setup.rewards.follow(self._bins, setup.dataset)
 
     def score_pairs(self, pairs: Dataset) -> None:
         self._score("pairs", self._pair_scorer, pairs)
@@ -76,9 +87,23 @@ class Curriculum:
     def traverse_run(self, steps: range, rows: Rows | None = None) -> None:
         """One traversal of the dataset, or of those `rows` of it."""
         dataset = self._setup.dataset
+        if self._config.follows_rewards:
+            self.score_prompts()
+            self.traverse_bins(steps, np.arange(len(dataset)) if rows is None else rows)
+            return
         self.score_pairs(dataset if rows is None else dataset.select(rows))  # First: a bad score is found in no time.
         self.score_prompts()
         self.traverse(steps, rows)
+
+    def traverse_bins(self, steps: range, rows: Rows) -> None:
+        """For a selector that follows the rewards, which take the place of the second axis."""
+        assert self._bins is not None
+        bins, complexity, setup = self._bins, self._scores["prompts"], self._setup
+        grid, unscored = Grid((len(bins.names), 1), bins.cells(rows)), np.broadcast_to(0.0, len(complexity))
+        traversal = self._begin(grid.cells, unscored, steps, setup.order_seed)
+        setup.log.traversal({"round": None, **plan.describe(grid, traversal, None, None)})
+        binned = f", in {len(grid.cells):,} bins by {scorer.name}" if (scorer := self._prompt_scorer) else ""
+        ranks.notify(f"Curriculum: {len(rows):,} prompts{binned}. The {self._config.selector} chooses as the run goes.")
 
     def traverse(self, steps: range, rows: Rows | None = None, round: int | None = None) -> None:
         """Of the scored groups, over `steps`. Online, `rows` gives each group's row in the dataset, ascending."""
@@ -89,15 +114,18 @@ class Curriculum:
         grid = grid.of_rows(ids)
         cells = {cell: grid.cells[cell] for cell in self._order(grid, round)}
         seed = setup.order_seed if round is None else derive_seed(setup.order_seed, round)
-        traversal = Traversal(
-            cells, complexity, distinguishability, steps.start + 1, setup.timeline.step_sizes(steps), seed
-        )
-        self._selection.begin(traversal)
+        traversal = self._begin(cells, distinguishability, steps, seed)
         self._announce(grid, traversal, round)
         if rows is None and setup.is_dpo:
             plain = setup.dataset.with_format(None)
             setup.log.examples({cell: plain[int(cells[cell][0])] for cell in cells})
             setup.log.dropped((row, distinguishability[row], plain[row]) for row in grid.dropped.tolist())
+
+    def _begin(self, cells: dict[Cell, Rows], distinguishability: Scores, steps: range, seed: int) -> Traversal:
+        timeline = self._setup.timeline
+        when = steps.start + 1, timeline.step_sizes(steps), timeline.epoch_steps
+        self._selection.begin(traversal := Traversal(cells, self._scores["prompts"], distinguishability, *when, seed))
+        return traversal
 
     def _announce(self, grid: Grid, traversal: Traversal, round: int | None) -> None:
         config, schedule = self._config, self._selection.schedule
@@ -110,10 +138,10 @@ class Curriculum:
             f"{title}: {description['rows']:,} rows, a {grid.shape[0]} x {grid.shape[1]} grid, "
             f"{description['steps']:,} steps, {how}.\n{plan.render(description)}"
         )
-        if schedule and len(schedule.stages) < len(grid.cells):
+        if schedule and (stages := max(stage.number for stage in schedule.stages)) < len(grid.cells):
             ranks.warn(
                 f"There are too few steps to give each of the {len(grid.cells)} cells its own, so neighbouring cells "
-                f"were merged into {len(schedule.stages)} stages. Use a smaller grid or batch, or train for longer."
+                f"were merged into {stages} stages. Use a smaller grid or batch."
             )
 
     def _save(self) -> None:
@@ -124,8 +152,10 @@ class Curriculum:
     def _score(self, axis: str, scorer: Plugin | None, dataset: Dataset) -> None:
         stored = self._scores.get(axis)
         if stored is None or scorer is None or (scorer.traits.cheap and self._checks_scores):
-            self._scores[axis] = self._scoring.score(scorer, dataset)
-        if stored is not None and not np.array_equal(stored, self._scores[axis]):
+            self._keep(axis, self._scoring.score(scorer, dataset), scorer)
+
+    def _keep(self, axis: str, scores: Scores, scorer: Plugin | None) -> None:
+        if not np.array_equal(self._scores.setdefault(axis, scores), scores):
             raise CurriError(f"The checkpoint was made with other data: the {scorer} now gives other scores.")
 
     def _order(self, grid: Grid, round: int | None) -> list[Cell]:
@@ -151,15 +181,10 @@ class Curriculum:
                 f"{chosen.name} needs the starting model, which is gone by the time that later rounds have their "
                 "pairs. Remove pair_scorer: drawn pairs have scores."
             )
-        if config.resample_every == "step" and self._settings.drop_hardest:
-            raise CurriError("With resample_every='step' there is no pair to score ahead. Remove drop_hardest.")
-        if config.resample_every == "step" and self._settings.grid[1] > 1:
-            reason = "With resample_every='step' there is no pair to score ahead, so the curriculum has one axis"
-            if self._config.pair_scorer is not None:
-                raise CurriError(f"{reason}. Remove pair_scorer, or sample in rounds.")
-            if self._settings.grid[0] == 1:
-                raise CurriError(f"{reason}, and the grid gives that one bin. Give it more, or sample in rounds.")
-            ranks.notify(f"{reason}: it orders the prompts.")
+        if self._config.follows_rewards:
+            return None
+        if config.resample_every == "step" or self._setup.trainer_samples:
+            self._check_has_one_axis()
             return None
         of_groups = config.groups is not None and not config.groups.is_listwise
         columns = (*SCORE_COLUMNS, "scores") if config.sampling else self._setup.dataset.column_names
@@ -167,3 +192,16 @@ class Curriculum:
         if scorer and scorer.traits.needs_all_rows and not getattr(self._setup.model, "can_generate", bool)():
             raise CurriError(f"{scorer.name} needs a language model. Add the scores beforehand with score_pairs.")
         return scorer
+
+    def _check_has_one_axis(self) -> None:
+        reason = "Each step samples its own responses, so there is no pair to score ahead"
+        fix = "" if self._setup.trainer_samples else ", or sample in rounds instead of resample_every='step'"
+        if self._settings.drop_hardest:
+            raise CurriError(f"{reason}. Remove drop_hardest{fix}.")
+        if self._settings.grid[1] == 1:
+            return
+        if self._config.pair_scorer is not None:
+            raise CurriError(f"{reason}. Remove pair_scorer{fix}.")
+        if self._settings.grid[0] == 1:
+            raise CurriError(f"{reason}, and the grid gives the prompts one bin. Give them more{fix}.")
+        ranks.notify(f"{reason}. The curriculum has one axis: it orders the prompts.")

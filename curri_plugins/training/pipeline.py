@@ -12,7 +12,7 @@ from curri_plugins.training.batches.source import Preempted, Supplied
 from curri_plugins.training.run import Run
 
 Step = Generator[list[Any] | None, None, None]
-"""It yields to the trainer twice: the batches, and then nothing, once the optimizer has stepped."""
+"""It yields to the trainer twice: the batches; and then nothing, so that it counts the step before the update."""
 
 
 class Pipeline:
@@ -24,41 +24,42 @@ class Pipeline:
         self._current: Step | None = None
         # The save after SIGTERM can come before we hear that a step has ended.
         if run.finished_step < self._state.global_step <= run.setup.timeline.max_steps:
-            run.selection.report(run.selection.unreported)
             self._update()
 
     def _step(self, step: int, loaded: list[Any]) -> Step:
         rows = self.run.selection.select(step)
         supplied = self.run.source.supply(step, rows, loaded)
         results = yield from self._compute(supplied)
-        self.run.selection.report(results)
+        self._report(step, supplied, results)
+        yield None
         self._update()
 
     def _compute(self, supplied: Supplied) -> Generator[list[Any] | None, None, Sequence[RowResult]]:
         """The trainer takes the batches through the loss, and steps its optimizer."""
-        run = self.run
-        if not run.selection.wants_results:
+        if not (self.run.selection.wants_losses and supplied.alone):
             yield supplied.batches
-        else:
-            with run.adapter.measuring(supplied) as measures:
-                yield supplied.batches
-            everyones = ranks.gather(dict(zip(supplied.own, measures, strict=True)))
-            found = {index: both for some in everyones for index, both in some.items()}
-            run.selection.unreported = [
-                RowResult(row, *found[index], list(rewards))
-                for index, (row, rewards) in enumerate(zip(supplied.rows, supplied.rewards, strict=True))
-            ]
-        if cache := run.adapter.reference_cache:
+            return supplied.sampled
+        with self.run.adapter.measuring(supplied) as measures:
+            yield supplied.batches
+        everyones = ranks.gather(dict(zip(supplied.own, measures, strict=True)))
+        found = {index: both for some in everyones for index, both in some.items()}
+        return [
+            RowResult(row, *found[index], list(rewards))
+            for index, (row, rewards) in enumerate(zip(supplied.rows, supplied.rewards, strict=True))
+        ]
+
+    def _report(self, step: int, supplied: Supplied, results: Sequence[RowResult]) -> None:
+        self.run.selection.report(results)
+        self.run.source.finish_step(step, supplied)
+        if cache := self.run.adapter.reference_cache:
             cache.share("train")
-        yield None
-        return run.selection.unreported
 
     def _update(self) -> None:
         """The reference, and then the health checks."""
         run, step, log = self.run, self._state.global_step, self.run.setup.log
         if step > (max_steps := run.setup.timeline.max_steps):
             return
-        stage = run.selection.stage_at(step - 1)
+        stage = run.source.stage_at(step - 1)
         stage = stage or Stage(1, ((1, 1),), range(run.first_step, max_steps), np.arange(len(run.setup.dataset)))
         if run.curriculum:
             log.metrics["stage"] = stage.number

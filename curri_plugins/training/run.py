@@ -48,7 +48,9 @@ class Run:
         self.selection = selection = Selection(config.curriculum.selector if config.curriculum else None, setup)
         self.curriculum = Curriculum(config, setup, selection) if config.curriculum else None
         self.source: GroupSource
-        if config.sampling:
+        if own_source := adapter.own_source(setup, selection, self.curriculum):
+            self.source = own_source
+        elif config.sampling:
             kind = StepSource if config.resample_every == "step" else RoundSource
             self.source = kind(config, setup, selection, self.curriculum, self._around_sampling)
         else:
@@ -82,6 +84,8 @@ class Run:
             self._first_format = stored[0]["first_format"]
             self._began_from_adapter = stored[0]["began_from_adapter"]
             setup.log.restore(stored[0]["log"], stored[1])
+            if setup.rewards and stored[0]["rewards"]:
+                setup.rewards.restore(stored[0]["rewards"], stored[1])
         # A run that was only packed or watched has no plan to keep to.
         if stored and stored[0]["settings"] is not None:
             self._restore(*stored)
@@ -108,11 +112,13 @@ class Run:
         # The trainer also asks for our state as a `train()` begins, which may follow one that ended in an error.
         if not (setup.log.writes and checkpoint.is_being_written(folder)):
             return
-        large: dict[str, Path | bytearray] = {**setup.log.journals, **self.source.large_files()}
+        large: dict[str, Path | bytes | bytearray] = {**setup.log.journals, **self.source.large_files()}
         if self.curriculum:
             large[SCORES_FILE] = setup.log.folder / SCORES_FILE
         if self.updates:
             large[REFERENCE_FILE] = self.updates.file()
+        if setup.rewards:
+            large |= setup.rewards.large_files()
         if self.monitor:
             large |= self.monitor.large_files()
         if self._cache:
@@ -134,6 +140,7 @@ class Run:
             "plugins": [states | self._export_states(*_SAME_EVERYWHERE) for states in plugin_states],
             "log": setup.log.state_dict(),
             "selection": self.selection.state_dict(),
+            "rewards": setup.rewards and setup.rewards.state_dict(),
             "updates": self.updates and self.updates.state_dict(),
             "sampling_budget": setup.models.engine.budget if self.config.online or self.updates else None,
             "health": self.monitor and self.monitor.state_dict(),
@@ -147,6 +154,8 @@ class Run:
             self.setup.log.event("best_model", best)
             self._best_step = best
         self.source.close()
+        if self.setup.rewards:
+            self.setup.rewards.close(self.setup.state.global_step)
         if self.updates:
             self.updates.close()
         if self.monitor:
@@ -212,9 +221,11 @@ class Run:
             "global_batch": setup.timeline.step_rows,
             "seed": [setup.args.seed, setup.order_seed],
         }
-        # One traversal spans the whole run, so its length is part of the plan. Rounds may be added.
-        has_one_traversal = self.curriculum and not self.source.has_rounds
-        return settings | ({"max_steps": setup.timeline.max_steps} if has_one_traversal else {})
+        # One traversal spans the whole run, so its length is part of the plan. Epochs and rounds may be added.
+        if (curriculum := config.curriculum) and curriculum.selector.traits.plan and not self.source.has_rounds:
+            last, epoch_end = setup.timeline.max_steps, setup.timeline.span(setup.state.global_step - 1).stop
+            settings["max_steps"] = min(last, epoch_end) if curriculum.describe()["pacing"] == "per_epoch" else last
+        return settings
 
     @contextmanager
     def _around_sampling(self) -> Iterator[None]:

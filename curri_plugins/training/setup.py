@@ -17,6 +17,7 @@ from curri_plugins.sampling.pooling import SCORE_COLUMNS
 from curri_plugins.sampling.scale import RewardScale
 from curri_plugins.sampling.stored import LIST_COLUMNS
 from curri_plugins.training.compat import TOKEN_COLUMNS
+from curri_plugins.training.rewards import RewardRecord
 from curri_plugins.training.state.fingerprint import DatasetFingerprint, take_fingerprint
 from curri_plugins.training.state.log import RunLog
 from curri_plugins.training.state.timeline import Timeline
@@ -41,6 +42,9 @@ class Setup:
     scale: RewardScale
     dates: dict[str, str]
     """What the chat template's calls of `strftime_now` give."""
+    trainer_samples: bool
+    rewards: RewardRecord | None
+    """Where the responses are sampled."""
     reference: Network | None = None
     _score_hashes: dict[str | None, str] = field(default_factory=dict)
 
@@ -49,14 +53,18 @@ class Setup:
         return self.args.seed if self.args.data_seed is None else self.args.data_seed
 
     @property
+    def max_length(self) -> int | None:
+        return getattr(self.args, "max_length", None)
+
+    @property
     def is_dpo(self) -> bool:
         return TOKEN_COLUMNS.issubset(self.dataset.column_names)
 
     @property
     def has_images(self) -> bool:
-        """In pairs, which TRL then tokenizes only in its collator."""
+        """TRL then tokenizes the rows only in its collator, or as it samples."""
         columns = set(self.dataset.column_names)
-        return bool(columns & IMAGE_COLUMNS) and {"chosen", "rejected"} <= columns and not self.is_dpo
+        return bool(columns & IMAGE_COLUMNS) and not columns & {"prompt_ids", "input_ids"}
 
     @functools.cached_property
     def is_chat(self) -> bool:
@@ -91,7 +99,8 @@ class Setup:
     @functools.cached_property
     def fingerprint(self) -> DatasetFingerprint:
         has_tokenizer = hasattr(getattr(self.processing_class, "tokenizer", self.processing_class), "eos_token_id")
-        return take_fingerprint(self.given_dataset, self.chat_tokenizer if has_tokenizer else None)
+        chat_tokenizer = self.chat_tokenizer if has_tokenizer else None
+        return take_fingerprint(self.given_dataset, chat_tokenizer, columns_are_read=self.trainer_samples)
 
 
 def build_models(

@@ -82,7 +82,7 @@ class HighestLoss:
         return [ranked[index % len(ranked)] for index in range(context.size)]
 
     def report(self, results: Sequence[RowResult]) -> None:
-        self.losses.update((result.row, result.loss) for result in results)
+        self.losses.update((result.row, result.loss or 0.0) for result in results)
 
     def state_dict(self) -> dict[str, Any]:
         return {"losses": list(self.losses.items())}  # JSON would turn the keys into text.

@@ -5,8 +5,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from curri_plugins.curriculum.schedule import build_schedule
-from curri_plugins.training.state.timeline import Timeline
+from curri_plugins.curriculum.schedule import build_schedule, build_schedule_per_epoch
+from curri_plugins.plugins.protocols import Traversal
+from curri_plugins.training.state.timeline import GenerationTimeline, Timeline
 
 
 def cells_of(sizes):
@@ -65,6 +66,34 @@ def test_smoothing_fades_the_previous_cell_out_linearly(pacing):
     window = 0.1 * len(stage.steps)
     assert shares == pytest.approx(np.clip(1 - (np.arange(len(shares)) + 0.5) / window, 0, 1), abs=0.06)
     assert not shares[math.ceil(window) + 1 :].any()
+
+
+def per_epoch(sizes, timeline, smoothing, first=0):
+    unscored, step_sizes = np.zeros(sum(sizes)), timeline.step_sizes(range(first, timeline.max_steps))
+    traversal = Traversal(cells_of(sizes), unscored, unscored, first + 1, step_sizes, timeline.epoch_steps, 0)
+    return build_schedule_per_epoch(traversal, smoothing)
+
+
+@settings(max_examples=300)
+@given(st.lists(st.integers(4, 30), min_size=1, max_size=9), st.tuples(*[st.integers(1, 4)] * 3), st.data())
+def test_no_row_comes_twice_in_an_epoch_even_where_a_step_takes_none(sizes, shape, data):
+    (prompts, every, accumulation), steps = shape, data.draw(st.integers(1, 60))
+    timeline = GenerationTimeline(steps, sum(sizes) // prompts * prompts, 1, 1, prompts, every, accumulation)
+    first = data.draw(st.integers(0, steps - 1))
+    schedule = per_epoch(sizes, timeline, data.draw(st.sampled_from([0, 0.3])), first)
+    assert [step for stage in schedule.stages for step in stage.steps] == list(range(first, steps))
+    epochs = {}
+    for step in schedule.steps:
+        generations = sum(number % every == 0 for number in timeline.batches(step))
+        assert len(schedule.rows_at(step)) == generations * prompts
+        epochs.setdefault(step // timeline.epoch_steps, []).extend(schedule.rows_at(step))
+    assert all(len(set(rows)) == len(rows) for rows in epochs.values())
+
+
+def test_per_epoch_smoothing_is_normal_noise_on_a_rows_place():
+    """A row of the first of two cells ends in the second half with probability 2 · ∫ Φ(−x / 0.3) dx from 0 to ½."""
+    slots = per_epoch([20_000, 20_000], Timeline(400, 40_000, 100, 1), 0.3).slots
+    assert (slots[20_000:] < 20_000).mean() == pytest.approx(0.2275, abs=0.01)
 
 
 def test_each_pass_has_a_new_order():

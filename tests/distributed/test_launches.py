@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+from tests import rewarded
 from tests.distributed import worker
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -19,7 +20,7 @@ JOBS = {
     "ddp": [
         *("offline", "online", "moved", "resumed", "from_one_process", "slow", "failing", "on_broken_vllm"),
         *("stepwise", "stepwise_resumed", "picked", "listwise", *COMMON),
-        *("replay_attached", "selected", "selected_groups"),
+        *("replay_attached", "selected", "selected_groups", "grpo"),
     ],
     "fsdp": [
         *("online", "online_lora", "lockstep", "moved", "resumed", "resumed_lora", "resumed_from_shards", "stepwise"),
@@ -259,3 +260,17 @@ def test_every_process_gets_every_rows_results(ranks, single, backend, job):
     assert first["results"] == second["results"]
     assert first["results"] == [pytest.approx(result, abs=2e-4) for result in single(job)["results"]]
     assert_same_run(first, second, single(job))
+
+
+@pytest.mark.parametrize("backend", with_job("grpo"))
+def test_in_grpo_the_processes_share_each_generation_and_resume_within_one(ranks, backend):
+    first, second = ranks(backend, "grpo")
+    judge = rewarded.Judge()
+    for (step, rows, rewards), other in zip(first["unbroken"]["calls"], second["unbroken"]["calls"], strict=True):
+        judge.calls.append((step, rows + other[1], rewards + other[2]))
+    tied = [len(set(rewards)) == 1 for _, rewards in judge.groups]
+    assert first["unbroken"]["tied"][::2] == [sum(tied[n : n + 3]) / 3 for n in range(0, 24, 3)]
+    assert sorted(row for row, _ in judge.groups[:12]) != sorted(row for row, _ in judge.groups[12:])
+    for found in (first, second):
+        later = [call for call in found["unbroken"]["calls"] if call[0] >= 9]
+        assert found["resumed"] == found["unbroken"] | {"calls": later}

@@ -17,10 +17,10 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
-from curri_plugins import CurriError, HealthCallback, attach, load_preferences, online_dataset
+from curri_plugins import CurriculumCallback, CurriError, HealthCallback, attach, load_preferences, online_dataset
 from curri_plugins.judges.reward_model import RewardModel
 from curri_plugins.models.weights import sharding
-from tests import scenarios, tiny, vllm_stand_in
+from tests import rewarded, scenarios, tiny, vllm_stand_in
 
 RANK = int(os.environ.get("RANK", 0))
 FSDP = {"fsdp_version": 2, "auto_wrap_policy": "transformer_based_wrap", "state_dict_type": "FULL_STATE_DICT"}
@@ -267,6 +267,25 @@ def selected(folder, **options):
 
 def selected_groups(folder, **options):
     return selected(folder, online="step", groups={}, **options)
+
+
+def grpo(folder, **options):
+    """Three prompts of four responses, so that one prompt's are split between the two processes."""
+
+    def train(resume):
+        settings = {"per_device_train_batch_size": 3, "steps_per_generation": 2, "gradient_accumulation_steps": 1}
+        callbacks = CurriculumCallback(tiny.column("topic")), HealthCallback(8)
+        trainer = rewarded.build(folder, judge := rewarded.Judge(), *callbacks, save_steps=3, **options | settings)
+        trainer.train(resume)
+        return {
+            "calls": judge.calls,
+            "policy": checksum(trainer.model),
+            "tied": tiny.logged(trainer, "curri/tied_share"),
+        }
+
+    unbroken = train(None)
+    dist.barrier()
+    return {"unbroken": unbroken, "resumed": train(str(folder / "checkpoint-9"))}
 
 
 def resumed_replay(folder, **options):

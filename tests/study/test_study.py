@@ -4,8 +4,9 @@ import dataclasses
 import os
 
 import pytest
+import torch
 
-from benchmarks.study import page, protocol, running, solvable
+from benchmarks.study import page, protocol, puzzles, running, solvable, verifiable
 from benchmarks.study.__main__ import main
 from curri_plugins.base import files
 
@@ -65,3 +66,18 @@ def test_the_published_tables_are_those_of_the_results():
     assert page.summaries(page.RESULTS)
     for name, summary in page.summaries(page.RESULTS).items():
         assert page.table(name, summary, is_full=False) in text
+
+
+def test_every_verifiable_arm_samples_its_budget_and_the_pass_rate_is_exact(tmp_path, monkeypatch):
+    monkeypatch.setattr(puzzles, "_START_PASS_RATE", 0.05)
+    task = dataclasses.replace(verifiable.TASKS["verifiable"], prompts=40, held_out=8, steps=20, step_prompts=2)
+    task.prepare(tmp_path / "model")
+    for arm in ("dpo+curriculum", "grpo", "grpo+dynamic"):
+        job = verifiable.Job(arm, 1e-4, 0.1 * arm.startswith("dpo"), budget=0.25)
+        assert verifiable.train(task, tmp_path, job, str(tmp_path / arm))["responses"] == 5 * 2 * 4
+
+    (model, tokenizer), rows = verifiable._load(tmp_path), [{"prompt": "7>", "answer": "7"}]
+    torch.manual_seed(0)
+    drawn = model.generate(torch.tensor([[8, 11]] * 4000), do_sample=True, top_k=0, max_new_tokens=2)[:, 2:]
+    rewards = puzzles.is_right(tokenizer.batch_decode(drawn, skip_special_tokens=True), ["7"] * 4000, drawn.tolist())
+    assert puzzles.log_probs(model, tokenizer, rows).exp().item() == pytest.approx(sum(rewards) / 4000, abs=0.03)

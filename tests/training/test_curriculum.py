@@ -2,8 +2,6 @@ import math
 from collections import Counter
 
 import pytest
-import trl
-from datasets import Dataset
 from torch.utils.data import RandomSampler, SequentialSampler, WeightedRandomSampler
 from trl import DPOTrainer
 
@@ -68,7 +66,7 @@ def test_uneven_stages_see_every_row_under_one_learning_rate_schedule(tmp_path, 
 
 def test_passes_differ_repeat_by_seed_and_keep_precomputed_values(tmp_path):
     def run(**args):
-        callbacks = by_level(grid=(2, 1)), ReferenceUpdateCallback("fixed")
+        callbacks = by_level(grid=(2, 1), pacing="proportional"), ReferenceUpdateCallback("fixed")
         trainer = tiny.trainer(tmp_path, *callbacks, data=levelled(8, 8)[0], num_train_epochs=2, **args)
         watch = Watch(trainer)
         trainer.train()
@@ -101,16 +99,51 @@ def test_equal_pacing_gives_each_stage_the_same_steps(tmp_path):
     ],
     ids=str,
 )
-def test_the_steps_are_the_trainers_own(tmp_path, args):
+@pytest.mark.parametrize("pacing", ["per_epoch", "proportional"])
+def test_the_steps_are_the_trainers_own(tmp_path, args, pacing):
     data, levels = levelled(7, 7, 7)
-    ours, stock = tiny.trainer(tmp_path, by_level(), data=data, **args), tiny.trainer(tmp_path, data=data, **args)
+    ours = tiny.trainer(tmp_path, by_level(pacing=pacing), data=data, **args)
+    stock = tiny.trainer(tmp_path, data=data, **args)
     watch, stock_watch = Watch(ours), Watch(stock)
     ours.train(), stock.train()
     assert list(map(len, watch.steps)) == list(map(len, stock_watch.steps))
-    assert (seen := [levels[row] for row in watch.rows]) == sorted(seen)
-    assert set(seen) == {0, 1, 2}
-    visits = Counter(watch.rows)
-    assert max(visits.values()) - min(visits[row] for row in range(21)) <= 1
+    length = len(watch.rows) if pacing == "proportional" else 21 - ("dataloader_drop_last" in args)
+    for rows in (watch.rows[start : start + length] for start in range(0, len(watch.rows), length)):
+        assert (seen := [levels[row] for row in rows]) == sorted(seen)
+        assert set(seen) == {0, 1, 2}
+        visits = Counter(rows)
+        assert max(visits.values()) - min(visits[row] for row in range(21)) <= 1
+
+
+def test_by_default_each_epoch_has_every_row_and_every_stage(tmp_path, capsys):
+    data, levels = levelled(16, 16, 16)
+    callbacks = CurriculumCallback(column("level"), grid=(3, 1)), ReferenceUpdateCallback("per_stage")
+    trainer = tiny.trainer(tmp_path, *callbacks, data=data, num_train_epochs=2, per_device_train_batch_size=8)
+    watch = Watch(trainer)
+    trainer.train()
+    for rows in (watch.rows[:48], watch.rows[48:]):
+        assert sorted(rows) == list(range(48))
+        assert (seen := [levels[row] for row in rows]) != sorted(seen)
+        assert sum(seen[:16]) + 12 < sum(seen[32:])
+    assert tiny.logged(trainer, "curri/stage") == [1, 1, 2, 2, 3, 3] * 2
+    assert [event["step"] for event in tiny.events(tmp_path, "stage")] == [1, 3, 5, 7, 9, 11]
+    assert [event["step"] for event in tiny.events(tmp_path, "reference_update")] == [2, 4, 6, 8, 10]
+    assert ["2", "(2,1)", "16", "4", "2.00", "1"] in [line.split() for line in capsys.readouterr().out.splitlines()]
+
+
+def test_a_resumed_run_may_be_given_more_epochs_but_not_another_plan_for_this_one(tmp_path):
+    def rows(resume=None, **args):
+        trainer = tiny.trainer(tmp_path / str(bool(args)), by_level(), data=levelled(2, 2, 2)[0], save_steps=2, **args)
+        watch = Watch(trainer)
+        trainer.train(resume)
+        return watch.rows
+
+    rows()
+    checkpoint, whole = str(tmp_path / "False" / "checkpoint-2"), rows(num_train_epochs=2)
+    assert rows(checkpoint, num_train_epochs=2) == whole[4:]
+    assert [plan["steps"] for plan in tiny.plan(tmp_path / "True")["traversals"]] == [6]
+    with pytest.raises(CurriError, match="max_steps was 3 and is 2"):
+        rows(checkpoint, max_steps=2)
 
 
 def test_too_few_steps_merge_cells(tmp_path):
@@ -121,14 +154,18 @@ def test_too_few_steps_merge_cells(tmp_path):
 
 def test_the_default_samples_once_and_prefers_a_column(tmp_path, capsys):
     spread = {"name": "perplexity_spread", "samples": 3, "max_new_tokens": 4}
-    sampling = tiny.trainer(tmp_path, CurriculumCallback(spread, grid=(12, 1)), per_device_train_batch_size=1)
+    sampling = tiny.trainer(
+        tmp_path, CurriculumCallback(spread, grid=(12, 1), smoothing=0), per_device_train_batch_size=1
+    )
     watch = Watch(sampling)
     sampling.train()
 
     data = score_prompts(tiny.pairs(12), tiny.model(), spread, tokenizer=tiny.tokenizer())
     assert "12 of the 12 prompts are in the cache" in capsys.readouterr().out
     assert watch.rows == sorted(range(12), key=lambda row: data[row]["prompt_complexity"])
-    reading = tiny.trainer(tmp_path, CurriculumCallback(grid=(12, 1)), data=data, per_device_train_batch_size=1)
+    reading = tiny.trainer(
+        tmp_path, CurriculumCallback(grid=(12, 1), smoothing=0), data=data, per_device_train_batch_size=1
+    )
     second = Watch(reading)
     reading.train()
     assert "prompt_complexity column" in capsys.readouterr().out
@@ -214,19 +251,11 @@ def test_a_callback_added_late_needs_attach(tmp_path):
     assert attach(trainer).train().global_step == 6
 
 
-@pytest.mark.parametrize("name", ["GRPO", "RLOO"])
-def test_a_trainer_that_repeats_its_prompts_is_refused(name, tmp_path):
-    trainer = getattr(trl, f"{name}Trainer")(
-        tiny.model(),
-        reward_funcs=tiny.likes_a,
-        args=tiny.config(tmp_path, getattr(trl, f"{name}Config"), num_generations=2, max_completion_length=4, beta=0),
-        train_dataset=Dataset.from_dict({"prompt": tiny.prompts(8)}),
-        processing_class=tiny.tokenizer(),
-        callbacks=[CurriculumCallback("length", grid=(2, 1))],
-    )
-    with pytest.raises(CurriError, match=f"does not know how a {name}Trainer makes its batches"):
+def test_an_unknown_trainer_is_refused(tmp_path):
+    unknown = type("NewTrainer", (DPOTrainer.__mro__[1],), {"__module__": "trl.experimental.new"})
+    trainer = unknown(tiny.model(), tiny.config(tmp_path), train_dataset=tiny.pairs(4), callbacks=[by_level()])
+    with pytest.raises(CurriError, match="does not know how a NewTrainer makes its batches"):
         trainer.train()
-    assert trainer.state.global_step == 0
 
 
 @pytest.mark.parametrize(

@@ -108,7 +108,7 @@ def test_every_registered_plugin_resumes(tmp_path, request, stand_in, kind, name
     plugins |= {"pair_sampler": {"name": "hybrid", "anchor": "initial"}, kind: {"name": name, **options.get(name, {})}}
     sizes = {"rows": 4, "gradient_accumulation_steps": 1, "save_steps": 3, "plain": kind not in ("pair_picker", "loss")}
     unbroken = assert_resumes(
-        tmp_path, [3], plugins=plugins, online=kind in ("pair_sampler", "judge", "generator"), **sizes
+        tmp_path, [3], plugins=plugins, online=kind in ("pair_sampler", "judge", "generator", "selector"), **sizes
     )
     assert unbroken.state.global_step == 4
 

@@ -25,7 +25,7 @@ class Length:
 
 
 class Column:
-    """The number in a column of the dataset."""
+    """The number in a column of the dataset. The selector `learnability` takes categories too."""
 
     cheap = True
     zero_is_tie = False
@@ -34,7 +34,7 @@ class Column:
     def __init__(self, column: str) -> None:
         if not isinstance(column, str):
             raise CurriError(f"column={column!r} must be the name of a column.")
-        self.columns = (column,)
+        self.columns, self.category_column = (column,), column
 
     def __call__(self, rows: Sequence[Row], context: ScoringContext) -> list[Any]:
         return [_number(row[self.columns[0]]) for row in rows]

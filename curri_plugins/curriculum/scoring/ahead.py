@@ -10,7 +10,7 @@ from curri_plugins.base.errors import CurriError
 from curri_plugins.base.text import DIFFICULTY_COLUMNS
 from curri_plugins.curriculum.scoring.context import Services
 from curri_plugins.curriculum.scoring.probe import Training
-from curri_plugins.curriculum.scoring.scores import Scoring
+from curri_plugins.curriculum.scoring.scores import Scoring, with_prompts
 from curri_plugins.models.chat_template import split_off_prompt
 from curri_plugins.models.generation.models import Models
 from curri_plugins.models.loading import load_models, open_chat_tokenizer
@@ -30,7 +30,7 @@ def score_prompts(
     """Return `dataset` with a `prompt_complexity` column, which `CurriculumCallback` then uses.
 
     Args:
-        dataset: Any `Dataset` with a `prompt` column.
+        dataset: Any `Dataset` with a `prompt` column, or `messages`.
         model: The model that training will start from: a hub name, a folder or an instance. None will do for
             a scorer that samples through a server.
         scorer: A prompt scorer.
@@ -76,7 +76,7 @@ def with_scores(dataset: Dataset, column: str, scorer: Plugin, scoring: Scoring)
     unscored = dataset.remove_columns(column) if column in dataset.column_names else dataset
     is_implicit = "prompt" not in unscored.column_names and {"chosen", "rejected"} <= set(unscored.column_names)
     return unscored.add_column(
-        column, scoring.score(scorer, unscored.map(split_off_prompt) if is_implicit else unscored)
+        column, scoring.score(scorer, unscored.map(split_off_prompt) if is_implicit else with_prompts(unscored))
     )
 
 

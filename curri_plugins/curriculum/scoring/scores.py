@@ -151,6 +151,20 @@ def _fill_abstentions(scorer: Plugin, scores: Scores) -> Scores:
     return np.where(unscored, np.nanmedian(scores), scores)
 
 
+def with_prompts(dataset: Dataset) -> Dataset:
+    """A conversation in `messages` gets a `prompt`: all that comes before its last answer."""
+    if "prompt" in dataset.column_names or "messages" not in dataset.column_names:
+        return dataset
+
+    def split(messages: list[dict[str, Any]]) -> dict[str, Any]:
+        answers = [number for number, message in enumerate(messages) if number and message["role"] == "assistant"]
+        return {"prompt": messages[: answers[-1]] if answers else messages}
+
+    features = dataset.features.copy()
+    features["prompt"] = features["messages"]
+    return dataset.with_format(None).map(split, input_columns="messages", features=features, desc="Finding the prompts")
+
+
 def select_inputs(scorer: Plugin, dataset: Dataset) -> Dataset:
     """The columns that `scorer` reads, or an error if one is missing."""
     dataset = dataset.with_format(None) if dataset.format["type"] not in (None, "custom") else dataset

@@ -53,6 +53,7 @@ def _of_arm(runner: Runner, arm: Arm, dataset: Dataset, trials: int, seeds: int)
     scoring = 0.0
     if wants_curriculum(options):
         curriculum, columns = CurriculumConfig(CurriculumSettings(**given(options, *CURRICULUM))), rows.column_names
+        curriculum = curriculum.for_run(samples="judge" in options)
         pair_scorer = curriculum.pair_scorer and curriculum.choose_pair_scorer(columns, wants_groups(options))
         scoring = scale * costs.scoring(curriculum.choose_prompt_scorer(columns), pair_scorer or None)["seconds"]
     held_out = runner.splits.test

@@ -12,12 +12,12 @@ from curri_plugins.base.rendering import BLUE, GREY, ORANGE
 from curri_plugins.evaluation.report.runs import RunFiles
 
 _SMOOTHED_FROM = 30
+_MAX_BIN_LABELS = 12
 
 
 def grid(axes: Axes, run: RunFiles) -> bool:
-    if not run.traversals or len(run.traversals[-1]["cells"]) < 2:
-        return False
-    plan = run.traversals[-1]
+    if not run.traversals or len((plan := run.traversals[-1])["cells"]) < 2 or plan["cells"][0]["passes"] is None:
+        return False  # With no passes planned, the selector has no path.
     cells = {tuple(cell["cell"]): (cell["rows"], f"{cell['rows']:,} rows") for cell in plan["cells"]}
     _heat_map(axes, plan["grid"], cells, "Blues", 0, 1.7 * max(rows for rows, _ in cells.values()), offset=0.33)
     for start, end in itertools.pairwise(cells):
@@ -29,6 +29,21 @@ def grid(axes: Axes, run: RunFiles) -> bool:
         axes.text(k, m, str(cell["stage"]), ha="center", va="center", color="white", bbox=circle)
     if plan["round"]:
         axes.set_title(f"round {plan['round']}", fontsize="medium")
+    return True
+
+
+def samples_by_bin(axes: Axes, run: RunFiles) -> bool:
+    if not (windows := _windows(run)):
+        return False
+    responses = np.array([window["responses"] for window in windows])
+    _map_of_bins(axes, run, responses / responses.sum(1, keepdims=True), "share of the sampled responses", "Blues")
+    return True
+
+
+def reward_by_bin(axes: Axes, run: RunFiles) -> bool:
+    if not (windows := _windows(run)):
+        return False
+    _map_of_bins(axes, run, np.array([window["rewards"] for window in windows], float), "mean reward", "viridis")
     return True
 
 
@@ -194,6 +209,23 @@ def _stage_bands(axes: Axes, run: RunFiles) -> None:
         if len(stages) <= 27:
             middle, place = start + stage["steps"] / 2, axes.get_xaxis_transform()
             axes.text(middle, 1.01, str(stage["stage"]), transform=place, ha="center", color=GREY, size="small")
+
+
+def _windows(run: RunFiles) -> list[Mapping[str, Any]]:
+    windows: list[Mapping[str, Any]] = [*run.of_kind("samples")]
+    return windows if len(windows) > 1 and len(run.settings["bins"]) > 1 else []
+
+
+def _map_of_bins(axes: Axes, run: RunFiles, values: Any, label: str, colours: str) -> None:
+    """`values` is (windows, bins). A window ends at its step; a round's begins there."""
+    names, steps = run.settings["bins"], [window["step"] for window in run.of_kind("samples")]
+    is_by_round = (run.settings.get("online") or {"resample_every": "step"})["resample_every"] != "step"
+    edges = [*steps, max(run.step, steps[-1] + 1)] if is_by_round else [0, *steps]
+    mesh = axes.pcolormesh(edges, np.arange(len(names) + 1) - 0.5, values.T, cmap=colours)
+    axes.figure.colorbar(mesh, label=label)
+    shown = range(0, len(names), -(-len(names) // _MAX_BIN_LABELS))
+    axes.set_yticks(shown, [names[number][:24] for number in shown], parse_math=False)
+    _label(axes, "step", "prompt complexity")
 
 
 def _heat_map(

@@ -20,7 +20,9 @@ def facts_of(run: RunFiles) -> dict[str, str]:
     facts |= {title: f"{settings[name]}" for title, name in _NUMBERS if settings.get(name) is not None}
     if curriculum := settings.get("curriculum"):
         shape = " × ".join(map(str, run.traversals[-1]["grid"] if run.traversals else curriculum["grid"]))
-        facts["curriculum"] = f"{shape}, {_plugin(curriculum['ordering'])}, {_plugin(curriculum['prompt_scorer'])}"
+        how = _plugin(curriculum.get("selector") or curriculum["ordering"])
+        parts = shape, how, curriculum.get("pacing"), _plugin(curriculum["prompt_scorer"])
+        facts["curriculum"] = ", ".join(filter(None, parts))
     if dropped := sum(plan.get("dropped", {}).get("rows", 0) for plan in run.traversals):
         rows = sum(plan["rows"] for plan in run.traversals)
         facts["dropped"] = f"the hardest {dropped:,} of {rows:,} rows, by {run.traversals[-1]['dropped']['by']}"

@@ -47,7 +47,13 @@ def _section(run: RunFiles) -> dict[str, Any]:
         "KL to the starting model": functools.partial(charts.kl_to_start, runs=[run]),
         "Reward against KL to the start": functools.partial(charts.reward_against_kl, run=run),
         "Repetition and diversity of samples": functools.partial(charts.sample_text, run=run),
+        "Reward": logged(metrics={"reward": "training"}, label="mean reward of the responses"),
         "Reward by round": functools.partial(charts.reward, runs=[run]),
+        "Where the samples went": functools.partial(charts.samples_by_bin, run=run),
+        "Reward in each bin": functools.partial(charts.reward_by_bin, run=run),
+        "Tied prompts": logged(
+            metrics={"curri/tied_share": "training"}, label="share of prompts whose rewards all tied"
+        ),
         "Held-out reward": functools.partial(charts.compared, runs=[run], **_HELD_OUT_REWARD),
         "Held-out reward against KL": functools.partial(charts.held_out_reward_against_kl, runs=[run]),
         "KL checks and reference updates": functools.partial(charts.kl, run=run),

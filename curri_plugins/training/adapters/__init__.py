@@ -4,15 +4,18 @@ from typing import Any
 
 from curri_plugins.base.errors import CurriError
 from curri_plugins.training import compat
-from curri_plugins.training.adapters.base import Adapter, KTOAdapter
+from curri_plugins.training.adapters.base import Adapter, KTOAdapter, SFTAdapter
 from curri_plugins.training.adapters.dpo import DPOAdapter
+from curri_plugins.training.adapters.grpo import GRPOAdapter
 
-__all__ = ["Adapter", "adapter_for", "is_known"]
+__all__ = ["Adapter", "adapter_for", "is_known", "trainers_with"]
 
 _ADAPTERS: dict[str, type[Adapter]] = {
     "DPOTrainer": DPOAdapter,
+    "GRPOTrainer": GRPOAdapter,
+    "RLOOTrainer": GRPOAdapter,
     "KTOTrainer": KTOAdapter,
-    "SFTTrainer": Adapter,
+    "SFTTrainer": SFTAdapter,
     "RewardTrainer": Adapter,
     "Trainer": Adapter,
 }
@@ -20,6 +23,10 @@ _ADAPTERS: dict[str, type[Adapter]] = {
 
 def is_known(trainer: Any) -> bool:
     return _family(trainer) in _ADAPTERS
+
+
+def trainers_with(feature: str) -> list[str]:
+    return [name for name, adapter in _ADAPTERS.items() if feature in adapter.features]
 
 
 def adapter_for(trainer: Any) -> Adapter:

@@ -7,16 +7,22 @@ from typing import Any
 import torch
 from accelerate.data_loader import SeedableRandomSampler
 from accelerate.utils import send_to_device
+from datasets import Dataset
 from torch.utils.data import BatchSampler, RandomSampler
 
 from curri_plugins.base.errors import CurriError
+from curri_plugins.curriculum.scoring.scores import with_prompts
 from curri_plugins.models.randomness import global_generators_seeded
 from curri_plugins.sampling.scale import RewardScale
 from curri_plugins.training import compat
-from curri_plugins.training.batches.source import Supplied
+from curri_plugins.training.batches.source import GroupSource, Supplied
 from curri_plugins.training.batches.stored import GroupedRows
 from curri_plugins.training.config import RunConfig
+from curri_plugins.training.curriculum import Curriculum
 from curri_plugins.training.objective.reference_cache import ReferenceCache
+from curri_plugins.training.selection import Selection
+from curri_plugins.training.setup import Setup
+from curri_plugins.training.state.timeline import Timeline
 
 Method = Callable[..., Any]
 Measures = tuple[float, float | None]
@@ -24,13 +30,16 @@ Measures = tuple[float, float | None]
 
 
 class Adapter:
-    """It says how the rows are ordered, where the reference is, and which results a row has.
+    """It says how rows make steps, what their prompts are, where the reference is, and which results a row has.
 
     A method with the argument `stock` wraps the trainer's own.
     """
 
     features: frozenset[str] = frozenset({"curriculum"})
-    """Each callback names the one that it needs."""
+    """Of `curriculum`, `health`, `reference` and `loss`. Each callback names the one that it needs."""
+    samples = False
+    """Whether the trainer samples its own responses."""
+    timeline: type[Timeline] = Timeline
     sampling_hint = ""
 
     def __init__(self, trainer: Any) -> None:
@@ -41,7 +50,8 @@ class Adapter:
     @property
     def reference_model(self) -> Any:
         """None where there is none, or the policy is its own reference through an adapter."""
-        return None
+        model = getattr(self.trainer, "ref_model", None)
+        return None if model is None else compat.unwrap(model)
 
     @property
     def reference_cache(self) -> ReferenceCache | None:
@@ -55,6 +65,14 @@ class Adapter:
 
     def close(self) -> None:
         """After any run."""
+
+    def with_prompts(self, dataset: Dataset, config: RunConfig) -> Dataset:
+        """For scorers and health checks: with each row's prompt as the trainer reads it, in `PROMPT_COLUMNS`."""
+        return with_prompts(dataset) if config.conventions.finds_prompts else dataset
+
+    def own_source(self, setup: Setup, selection: Selection, curriculum: Curriculum | None) -> GroupSource | None:
+        """For a trainer whose batches are not its rows, collated."""
+        return None
 
     def train_loader(self, stock: Method, config: RunConfig) -> Any:
         return stock()
@@ -109,5 +127,10 @@ class Adapter:
             return [trainer.compute_loss(trainer.model_wrapped, batch).item() for batch in batches]
 
 
+class SFTAdapter(Adapter):
+    features = frozenset({"curriculum", "health"})
+
+
 class KTOAdapter(Adapter):
+    features = frozenset({"curriculum", "health"})
     sampling_hint = ", which KTO allows only with loss_type='apo_zero_unpaired': its KL term needs a fixed order"

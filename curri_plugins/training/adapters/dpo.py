@@ -27,11 +27,6 @@ class DPOAdapter(Adapter):
         return self._objective
 
     @property
-    def reference_model(self) -> Any:
-        model = getattr(self.trainer, "ref_model", None)
-        return None if model is None else compat.unwrap(model)
-
-    @property
     def reference_cache(self) -> ReferenceCache | None:
         return self.objective.cache if self.objective.packs else None
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from curri_plugins.base.arrays import Rows
 from curri_plugins.base.errors import CurriError
 from curri_plugins.base.seeds import derive_seed, digest, stream
 from curri_plugins.base.text import as_completion
+from curri_plugins.curriculum.schedule import Stage
 from curri_plugins.models.weights.fingerprint import checksum, fingerprint
 from curri_plugins.plugins.resolve import Plugin
 from curri_plugins.sampling.groups import SIDES, Group, JudgedGroups
@@ -46,6 +48,8 @@ class RoundSource(SampledSource):
         super().__init__(config, setup, selection, curriculum, around_sampling)
         self._epochs = int(config.resample_every)
         self._judge_key = ranks.on_main(config.online.judge.cache_key) if config.online else None
+        self._is_shuffled = curriculum is None or selection.follows_rewards
+        """Its schedule then holds the groups' places in the round, and not their rows, of which one may come again."""
         self._is_resumed = False
         self._number, self._steps = 0, range(0)
         self._groups: list[Group] = []
@@ -56,6 +60,8 @@ class RoundSource(SampledSource):
         super().start(steps)
         if self.curriculum:
             self.curriculum.score_prompts()
+            if self.selection.follows_rewards:
+                self.curriculum.traverse_bins(steps, self._prompts.rows)
         if self._number:
             self._schedule_round()
 
@@ -68,6 +74,10 @@ class RoundSource(SampledSource):
                 self._schedule_round()
         self._examples = self._feed.examples(JudgedGroups(self._groups), self.setup.order_seed, self._number)
         self._serve_epoch(step)
+
+    def stage_at(self, step: int) -> Stage | None:
+        stage = super().stage_at(step)
+        return replace(stage, rows=self._rows) if stage and self._is_shuffled else stage
 
     def ends_round(self, step: int) -> bool:
         return step + 1 == self._steps.stop
@@ -96,7 +106,7 @@ class RoundSource(SampledSource):
             files.link(folder / _ROUND_FILE, RoundFile(self._folder, number).path)
 
     def _indices(self, step: int, rows: Rows) -> Rows:
-        return super()._indices(step, np.searchsorted(self._rows, rows))
+        return super()._indices(step, rows if self._is_shuffled else np.searchsorted(self._rows, rows))
 
     def _steps_from(self, step: int) -> range:
         """What is left, from `step` on, of the round that holds it."""
@@ -107,11 +117,21 @@ class RoundSource(SampledSource):
         setup, steps = self.setup, self._steps_from(step)
         number = step // (self._epochs * setup.timeline.epoch_steps) + 1
         # A round that is cut short has no use for more groups than its steps take.
-        needed = int(setup.timeline.step_sizes(steps).sum())
-        indices = stream(setup.order_seed, "round", number).permutation(len(self._prompts))[:needed]
-        groups = self._collect(number, self._prompts.take(indices))
-        if self._config.online and step == 0 and not setup.scale.prompts and len(groups) >= _TIES_THAT_ARE_NO_CHANCE:
-            raise CurriError(f"In the first round, {self._why_all_tied()}")
+        needed = min(int(setup.timeline.step_sizes(steps).sum()), len(self._prompts))
+        if self.selection.follows_rewards:
+            rows = self.selection.ask(step, needed)
+        else:
+            rows = self._prompts.rows[
+                stream(setup.order_seed, "round", number).permutation(len(self._prompts))[:needed]
+            ]
+        groups = self._collect(number, self._prompts.take(rows))
+        results = self._results(groups)
+        if self.selection.follows_rewards:
+            self.selection.report(results)
+        if rewards := setup.rewards:
+            rewards.add(step, results, is_round=True)
+            if step == 0 and not setup.scale.prompts and len(groups) >= _TIES_THAT_ARE_NO_CHANCE:
+                raise CurriError(f"In the first round, {rewards.why_tied()}")
         self._begin(number, steps, groups)
         self._report(step, groups)
 
@@ -192,11 +212,12 @@ class RoundSource(SampledSource):
             )
 
     def _schedule_round(self) -> None:
-        if self.curriculum:
+        if self.curriculum and not self._is_shuffled:
             self.curriculum.score_pairs(self._as_dataset(self.curriculum.pair_columns))
             self.curriculum.traverse(self._steps, self._rows, self._number)
         else:
-            self.selection.shuffle(self._rows, self._steps, derive_seed(self.setup.order_seed, self._number))
+            seed = derive_seed(self.setup.order_seed, self._number)
+            self.selection.shuffle(np.arange(len(self._rows)), self._steps, seed)
 
     def _as_dataset(self, wanted: Sequence[str] | None) -> Dataset:
         """The round as pair scorers see it, in the `wanted` columns or in all. A group's pair is its extremes."""

@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from curri_plugins.base import files, ranks
-from curri_plugins.base.errors import UNCHANGED, HealthWarning
 from curri_plugins.judges.log import JudgeLog
+from curri_plugins.plugins.protocols import RowResult
 from curri_plugins.sampling import stored
 from curri_plugins.sampling.groups import Group, summarise
 from curri_plugins.sampling.prompts import to_pick_from
@@ -61,10 +61,6 @@ class SampledSource(GroupSource):
 
     def close(self) -> None:
         self._fix_scale()
-        if self._config.online and not self.setup.scale.prompts:
-            message = f"{UNCHANGED}. In every round, {self._why_all_tied()}"
-            self.setup.log.event("health", self.setup.state.global_step, check="not_learning", message=message)
-            ranks.warn(message, HealthWarning)
 
     def state_dict(self) -> files.Record:
         return {"replay": [path.name for path in self._replay.seal()]}
@@ -80,13 +76,9 @@ class SampledSource(GroupSource):
         setup, keeps_groups = self.setup, self._config.groups is not None
         return Round(setup.models, setup.args.seed, number, setup.args.beta, setup.scale, self._judge_log, keeps_groups)
 
-    def _why_all_tied(self) -> str:
-        assert self._config.online is not None
-        return (
-            f"the {self._config.online.judge} gave all the responses to a prompt the same reward, for every prompt, so "
-            "there is nothing to learn. Check that it reads them. If the task is too easy or too hard, change the "
-            "prompts, or raise temperature or max_new_tokens."
-        )
+    def _results(self, groups: Sequence[Group]) -> list[RowResult]:
+        """Stored responses say nothing of the model."""
+        return [RowResult(group.row, None, None, group.rewards) for group in groups] if self._config.online else []
 
     def _advance(self, groups: Sequence[Group]) -> None:
         earlier, self._latest = self._latest, groups

@@ -1,6 +1,6 @@
 """The one interface behind which a step's groups are stored, sampled by the round, or sampled for that step."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +11,8 @@ import numpy as np
 from curri_plugins.base import files, ranks
 from curri_plugins.base.arrays import Rows
 from curri_plugins.base.errors import CurriError
+from curri_plugins.curriculum.schedule import Stage
+from curri_plugins.plugins.protocols import RowResult
 from curri_plugins.sampling.scale import AUTO
 from curri_plugins.training.batches.loader import Examples, Feed
 from curri_plugins.training.curriculum import Curriculum
@@ -38,6 +40,8 @@ class Supplied:
     """Which of `rows` are in `batches`, in order."""
     alone: Callable[[int], Any] | None = None
     """Makes a batch of just one of `rows`, by its index."""
+    sampled: Sequence[RowResult] = ()
+    """The rewards of the responses that were sampled for this step. They are known by its end."""
 
 
 class GroupSource:
@@ -73,6 +77,14 @@ class GroupSource:
             )
         return self._of_groups([self._examples[index] for index in self._indices(step, rows)])
 
+    def finish_step(self, step: int, supplied: Supplied) -> None:
+        """Once the optimizer has stepped."""
+        if self.setup.rewards:
+            self.setup.rewards.add(step, supplied.sampled)
+
+    def stage_at(self, step: int) -> Stage | None:
+        return self.selection.stage_at(step)
+
     def ends_round(self, step: int) -> bool:
         return False
 
@@ -83,7 +95,7 @@ class GroupSource:
     def state_dict(self) -> files.Record:
         return {}
 
-    def large_files(self) -> dict[str, Path]:
+    def large_files(self) -> Mapping[str, Path | bytes]:
         """By their names in a checkpoint."""
         return {}
 
@@ -117,7 +129,7 @@ class GroupSource:
         whole = self.setup.loader.total_batch_size
         size = whole // ranks.count()
         shares = [range(len(items))[start : start + size] for start in range(ranks.index() * size, len(items), whole)]
-        if self.selection.wants_results and not any(rewards):
+        if self.selection.wants_losses and not any(rewards):
             rewards = self.setup.stored_scores(rows)
         batches = [collate([items[index] for index in share]) for share in shares]
         own = [index for share in shares for index in share]
@@ -128,14 +140,10 @@ class GroupSource:
         setup, timeline, schedule = self.setup, self.setup.timeline, self.selection.schedule
         if self._feed and self._examples is not None:
             self._feed.serve(self._examples)
-        if self._feed is None or self.selection.traversal is None:
+        if self._feed is None or not self.selection.has_begun:
             return
-        if step % timeline.epoch_steps and (step != self._resumed_step or setup.args.ignore_data_skip):
-            raise CurriError(
-                f"An epoch begins at step {step}, in the middle of the planned one, so rows would be skipped or seen "
-                "twice. Set ignore_data_skip=False, and let no callback set should_epoch_stop."
-            )
-        self._reads_ahead = can_read_ahead and schedule is not None and not self.selection.wants_results
+        self._check_epoch_is_whole(step)
+        self._reads_ahead = can_read_ahead and schedule is not None and not self.selection.wants_losses
         if not self._reads_ahead:
             self._feed.serve_nothing()
         # Steps outside the schedule are skipped on resume, or lie past the end, but the loader still counts them.
@@ -147,6 +155,13 @@ class GroupSource:
             for number, size in zip(steps, timeline.filled_sizes(steps).tolist(), strict=True)
         ]
         setup.loader.set_sampler(np.concatenate(order).tolist())
+
+    def _check_epoch_is_whole(self, step: int) -> None:
+        if step % self.setup.timeline.epoch_steps and (step != self._resumed_step or self.setup.args.ignore_data_skip):
+            raise CurriError(
+                f"An epoch begins at step {step}, in the middle of the planned one, so rows would be skipped or seen "
+                "twice. Set ignore_data_skip=False, and let no callback set should_epoch_stop."
+            )
 
     def _fix_scale(self) -> None:
         """From now on it stays, so that replayed rewards keep their meaning."""

@@ -57,8 +57,9 @@ class StepSource(SampledSource):
         self._sampled_step = step
         with self._around_sampling():
             groups = self._sample(step, [*map(self._prompts.load, rows.tolist())])
+        sampled = self._results(self._latest)
         examples = self._feed.examples(JudgedGroups(groups), self.setup.order_seed, step)
-        return self._of_groups([examples[index] for index in range(len(groups))])
+        return dataclasses.replace(self._of_groups([examples[index] for index in range(len(groups))]), sampled=sampled)
 
     def will_sample_again(self, step: int) -> bool:
         """After SIGTERM, a save can come between a step's sampling and its training."""

@@ -20,7 +20,7 @@ _MIN_LOG_RATIO_MARGIN = 0.1  # Nats.
 _MIN_ACCURACY = 0.55
 _LENGTH_FACTOR = 2.5
 _ENDED_SHARE_LOST = 0.5
-_GO_BACK = "Go back to an earlier checkpoint, and lower the learning rate or raise beta."
+_GO_BACK = "Go back to an earlier checkpoint, and lower the learning rate; or raise beta, if the trainer has one."
 
 
 def repetition(found: SampleStatistics, start: SampleStatistics, data: SampleStatistics | None) -> str | None:

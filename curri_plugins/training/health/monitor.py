@@ -136,8 +136,8 @@ class Monitor:
 
     @property
     def _has_signal(self) -> bool:
-        """If a judge has tied every prompt's responses, the run says that, and the learning rate is not to blame."""
-        return not self._config.online or self._setup.scale.prompts > 0
+        """If all rewards have tied, the run says that, and the learning rate is not to blame."""
+        return self._setup.rewards is None or not self._setup.rewards.is_all_tied
 
     def _examine(self, sampler: Sampler) -> tuple[files.Record, dict[str, str | None]]:
         """The starting model's responses share the first check's batch."""
@@ -171,10 +171,8 @@ class Monitor:
 
 def _can_sample(setup: Setup) -> bool:
     is_prompt_learning = adapters.is_peft(setup.model) and setup.model.active_peft_config.is_prompt_learning
-    if setup.is_dpo and not is_prompt_learning:
+    if not (setup.has_images or is_prompt_learning):
         return True
-    why = (
-        "a prompt-learning adapter" if is_prompt_learning else "rows that are tokenized late, as those with images are"
-    )
+    why = "a prompt-learning adapter" if is_prompt_learning else "images"
     ranks.warn(f"The health checks cannot sample with {why}. They read only the logs, and so measure no KL.")
     return False

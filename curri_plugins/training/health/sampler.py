@@ -6,7 +6,9 @@ from statistics import fmean
 from typing import Any
 
 from curri_plugins.base import files
+from curri_plugins.base.errors import CurriError
 from curri_plugins.base.seeds import derive_seed, stream
+from curri_plugins.base.text import Row
 from curri_plugins.models.generation.draw import Decoding
 from curri_plugins.models.generation.rows import Generation, Request, fit
 from curri_plugins.plugins.protocols import POLICY, Source
@@ -19,6 +21,7 @@ _ROWS_SEEN = 256
 _SHARE_OF_RUN = 1 / 400
 """What a check may sample, of the tokens that the run trains on."""
 _MIN_TOKENS, _MAX_TOKENS = 24, 256
+_TEXT_PROMPT = 32  # Tokens.
 
 
 @dataclass(frozen=True)
@@ -38,8 +41,8 @@ class Sampler:
         self._setup, self._start, self._backend = setup, start, config.health_backend
         drawn = stream(setup.args.seed, "health").permutation(len(setup.dataset))
         seen = max(_ROWS_SEEN, 2 * (config.health.num_prompts or 0))
-        rows = list(setup.dataset.with_format(None).select(drawn[:seen]))
-        self._limit = min(filter(None, (setup.args.max_length, start.models.context_length)), default=None)
+        rows = [_tokenized(row, setup) for row in setup.dataset.with_format(None).select(drawn[:seen])]
+        self._limit = min(filter(None, (setup.max_length, start.models.context_length)), default=None)
         self.size = list(size or self._choose_size(config, rows))
         """The number of prompts, and the most tokens of a response."""
         distinct = list({tuple(row["prompt_ids"] or setup.chat_tokenizer.encode("")): row for row in rows}.items())
@@ -49,8 +52,8 @@ class Sampler:
         responses = [row["chosen_ids"] for _, row in chosen]
         cut = [ids[: request.max_new_tokens] for ids, request in zip(responses, self.requests, strict=True)]
         ended = [len(part) == len(ids) for part, ids in zip(cut, responses, strict=True)]
-        self.data = None if config.online else SampleStatistics.of(cut, ended)
-        """Of the chosen responses to the same prompts."""
+        self.data = SampleStatistics.of(cut, ended) if any(responses) and not config.samples else None
+        """Of the data's own responses to the same prompts."""
 
     def sample(self, *sources: Source) -> list[Samples]:
         """All sources in one batch. KL is the policy's to the starting model."""
@@ -94,9 +97,23 @@ class Sampler:
 
 def chosen_length(config: RunConfig, setup: Setup) -> float:
     """In tokens, on average. Where they cannot be counted, the most that they can be."""
-    limit = setup.args.max_length or float("inf")
-    if config.online or not setup.is_dpo:
-        return min(config.online.max_new_tokens if config.online else _MAX_TOKENS, limit)
-    dataset = setup.dataset.with_format(None).select_columns(["prompt_ids", "chosen_ids"])
-    rows = dataset.select(range(0, len(dataset), max(1, len(dataset) // _ROWS_SEEN)))
+    limit = setup.max_length or float("inf")
+    if config.online:
+        return min(config.online.max_new_tokens, limit)
+    if setup.trainer_samples or setup.has_images:
+        return min(getattr(setup.args, "max_completion_length", None) or _MAX_TOKENS, limit)
+    spread = range(0, len(setup.dataset), max(1, len(setup.dataset) // _ROWS_SEEN))
+    rows = (_tokenized(row, setup) for row in setup.dataset.with_format(None).select(spread))
     return fmean(max(1, min(len(row["chosen_ids"]), limit - len(row["prompt_ids"]))) for row in rows)
+
+
+def _tokenized(row: Row, setup: Setup) -> Row:
+    """With `prompt_ids` and `chosen_ids`, whatever the trainer. Of plain text, the beginning is the prompt."""
+    if "prompt_ids" in row:
+        return {"chosen_ids": row.get("completion_ids", [])} | dict(row)
+    whole = row.get("input_ids") or []
+    if row.get("prompt") is not None:
+        prompt = setup.chat_tokenizer.encode(row)
+    elif not (prompt := whole[: min(_TEXT_PROMPT, -(-len(whole) // 2))]):
+        raise CurriError(f"The health checks need a prompt or input_ids, and the rows have only {list(row)}.")
+    return dict(row) | {"prompt_ids": prompt, "chosen_ids": whole[len(prompt) :]}

@@ -28,7 +28,7 @@ def is_being_written(checkpoint: Path) -> bool:
     return any(path.stat().st_mtime_ns > ended for path in theirs)
 
 
-def save(checkpoint: Path, state: files.Record, large: Mapping[str, Path | bytearray], progress: Any) -> None:
+def save(checkpoint: Path, state: files.Record, large: Mapping[str, Path | bytes | bytearray], progress: Any) -> None:
     """Called after the trainer has written its weights, and before it writes its state, uploads or rotates."""
     for name, source in large.items():
         if isinstance(source, Path):

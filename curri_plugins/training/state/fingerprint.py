@@ -68,14 +68,19 @@ class DatasetFingerprint:
         raise CurriError(f"The checkpoint was made with other data or settings: {'. '.join(causes)}. {_OTHERWISE}")
 
 
-def take_fingerprint(dataset: Dataset, chat_tokenizer: ChatTokenizer | None) -> DatasetFingerprint:
-    """Warns of messages that the template drops, and of columns that look like a part of the prompt."""
+def take_fingerprint(
+    dataset: Dataset, chat_tokenizer: ChatTokenizer | None, columns_are_read: bool = False
+) -> DatasetFingerprint:
+    """Warns of messages that the template drops, and of columns that look like a part of the prompt.
+
+    `columns_are_read` where the trainer hands them all to its reward functions.
+    """
     dataset, description = dataset.with_format(None), dataset.info.description or ""
     notes = description.removeprefix(READ).strip() if description.startswith(READ) else ""
     first = dataset[0]
     if chat_tokenizer is None or not isinstance(first.get("prompt"), str | list):
         return DatasetFingerprint(_hash_tokens(dataset), None, None, prompt_index.hashes([]), False, notes)
-    if not description.startswith(READ):
+    if not (columns_are_read or description.startswith(READ)):
         _warn_of_unused_columns(dataset)
     text, prompts = xxhash.xxh3_128(), []
     columns = [name for name in (*PROMPT_COLUMNS, *_SIDES) if name in first]

@@ -30,8 +30,10 @@ class RunLog:
         """Logged at every logging step."""
         self.pending_metrics: dict[str, float] = {}
         """Logged once, at the next logging step."""
+        self._sums: dict[str, list[float]] = {}
+        """Of each metric that is a mean since the last logging step, the sum and the count."""
         self.judged: dict[str, float] = {}
-        """Likewise, under the names that a judge gave to `log_metric`."""
+        """Logged once, under the names that a judge gave to `log_metric`."""
         self.run_id: str | None = None
         self.journals = {name: bytearray() for name in (_EVENTS, files.TRAVERSALS, files.HEALTH)}
         """The logs that a checkpoint holds. They are kept as text, so that saving does not encode them again."""
@@ -107,12 +109,25 @@ class RunLog:
             self._add(files.TRAVERSALS, plan)
             if is_first:
                 self._write_plan()
+        elif (
+            plan["round"] is None and plan["steps"] != self._records(files.TRAVERSALS)[-1]["steps"]
+        ):  # It was made longer.
+            self._replace(files.TRAVERSALS, [plan])
+            self.write(files.write_lines, self.folder / files.TRAVERSALS, [plan])
 
     def planned(self, round: int | None) -> files.Record | None:
         latest = self._latest_traversal
         return latest if latest and latest["round"] == round else None
 
+    def add_to_mean(self, name: str, total: float, count: int) -> None:
+        """With nothing new by a logging step, the metric keeps its value."""
+        if count:
+            earlier = self._sums.get(name, (0, 0))
+            self._sums[name] = [earlier[0] + total, earlier[1] + count]
+
     def take_metrics(self) -> dict[str, float]:
+        self.metrics |= {name: total / count for name, (total, count) in self._sums.items()}
+        self._sums = {}
         metrics, self.pending_metrics = self.metrics | self.pending_metrics, {}
         judged, self.judged = self.judged, {}
         return judged | {f"curri/{name}": value for name, value in metrics.items()}
@@ -123,11 +138,13 @@ class RunLog:
             "metrics": self.metrics,
             "pending_metrics": self.pending_metrics,
             "judged": self.judged,
+            "sums": self._sums,
             "digest": digest,
         }
 
     def restore(self, state: files.Record, folder: Path) -> None:
         self.metrics, self.pending_metrics, self.judged = state["metrics"], state["pending_metrics"], state["judged"]
+        self._sums = state["sums"]
         for name in self.journals:
             self._replace(name, migrations.journal(folder / name, state))
         self._latest_traversal = next(reversed(self._records(files.TRAVERSALS)), None)

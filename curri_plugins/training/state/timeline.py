@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
+from datasets import Dataset
 
 from curri_plugins.base.arrays import Rows
 
@@ -20,16 +21,13 @@ class Timeline:
 
     @classmethod
     def of(cls, loader: Any, args: Any, state: Any) -> Self:
+        if not isinstance(loader.dataset, Dataset):  # One epoch spans the run.
+            step_rows = args.train_batch_size * args.world_size * args.gradient_accumulation_steps
+            return cls(state.max_steps, state.max_steps * step_rows, step_rows, 1)
         batch = loader.total_batch_size
         is_shared = getattr(loader.batch_sampler, "num_processes", 1) > 1
         epoch_rows = min(len(loader.dataset), len(loader) * batch)
         return cls(state.max_steps, epoch_rows, batch * args.gradient_accumulation_steps, batch if is_shared else 1)
-
-    @classmethod
-    def of_stream(cls, args: Any, state: Any) -> Self:
-        """One epoch spans the run."""
-        step_rows = args.train_batch_size * args.world_size * args.gradient_accumulation_steps
-        return cls(state.max_steps, state.max_steps * step_rows, step_rows, 1)
 
     @property
     def epoch_steps(self) -> int:
@@ -46,3 +44,45 @@ class Timeline:
         """The steps of the epoch, or of the run of so many epochs, that holds `step`. It may end past `max_steps`."""
         length = epochs * self.epoch_steps
         return range(step - step % length, step - step % length + length)
+
+
+@dataclass(frozen=True)
+class GenerationTimeline(Timeline):
+    """Of GRPO and RLOO. A step's rows are the prompts that are sampled for in it, so it may have none."""
+
+    prompts: int
+    """Of one generation, over all processes."""
+    generate_every: int
+    accumulation: int
+    """Both in batches."""
+
+    @classmethod
+    def of(cls, loader: Any, args: Any, state: Any) -> Self:
+        prompts, every = (
+            args.generation_batch_size // args.num_generations,
+            args.steps_per_generation * args.num_iterations,
+        )
+        accumulation = args.gradient_accumulation_steps
+        is_stream = not isinstance(loader.dataset, Dataset)
+        generations = state.max_steps * accumulation if is_stream else len(loader.dataset) // prompts
+        step_rows = -(-prompts * accumulation // every)
+        return cls(state.max_steps, generations * prompts, step_rows, 1, prompts, every, accumulation)
+
+    @property
+    def epoch_steps(self) -> int:
+        return -(-self._epoch_batches // self.accumulation)
+
+    def batches(self, step: int) -> range:
+        """Their numbers in the run. An epoch's last step may have fewer."""
+        return range(self._first_batch(step), self._first_batch(step + 1))
+
+    def step_sizes(self, steps: range) -> Rows:
+        generations_before = -(-self._first_batch(np.arange(steps.start, steps.stop + 1)) // self.generate_every)
+        return np.diff(generations_before) * self.prompts
+
+    @property
+    def _epoch_batches(self) -> int:
+        return self.epoch_rows // self.prompts * self.generate_every
+
+    def _first_batch(self, step: Any) -> Any:
+        return step // self.epoch_steps * self._epoch_batches + step % self.epoch_steps * self.accumulation

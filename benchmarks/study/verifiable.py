@@ -1,0 +1,185 @@
+"""Tasks with a reward of 0 or 1. `compare` has no GRPO, so they have a runner of their own.
+
+Every arm gets the same search, at the full budget of sampled responses. An arm with a curriculum is then also run
+on parts of that budget, each with the whole schedule of the learning rate.
+"""
+
+import contextlib
+import functools
+import io
+import multiprocessing
+import random
+import tempfile
+import time
+import warnings
+from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+import torch
+from peft import LoraConfig
+from transformers import AutoModelForCausalLM, AutoTokenizer, set_seed
+from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer
+
+from benchmarks.study import puzzles
+from benchmarks.study.dynamic_sampling import DynamicSamplingTrainer
+from curri_plugins import CurriculumCallback, GroupCallback, OnlineSamplingCallback, online_dataset
+from curri_plugins.base import files
+from curri_plugins.base.seeds import digest
+from curri_plugins.evaluation.comparing.statistics import mean_with_interval
+
+RESPONSES = 4
+CONTROLS = {"dpo": None, "dpo+curriculum": "dpo", "grpo": None, "grpo+curriculum": "grpo", "grpo+dynamic": "grpo"}
+
+
+@dataclass(frozen=True)
+class Task:
+    title: str
+    prepare: Callable[[Path], None]
+    draw: Callable[[int, random.Random], list[files.Record]]
+    prompts: int
+    held_out: int
+    """For validation, and as many for the test."""
+    steps: int
+    step_prompts: int
+    new_tokens: int
+    learning_rates: tuple[float, ...]
+    betas: tuple[float, ...] = (0.1, 0.03)
+    """For DPO. The others are tried at the best learning rate of the first. GRPO keeps TRL's 0."""
+    arms: tuple[str, ...] = tuple(CONTROLS)
+    budgets: tuple[float, ...] = (1 / 2, 2 / 3)
+    seeds: int = 5
+    lora_layers: tuple[int, ...] = ()
+
+    def rows(self) -> dict[str, list[files.Record]]:
+        """Drawn apart. There are so few of the shortest prompts that those are in every split."""
+        sizes = {"train": self.prompts, "validation": self.held_out, "test": self.held_out}
+        return {split: self.draw(size, random.Random(split)) for split, size in sizes.items()}
+
+
+TASKS = {
+    "verifiable": Task("Sorting", puzzles.prepare_sorter, puzzles.lists, 800, 1000, 400, 16, 11, (3e-4, 5e-4, 8e-4)),
+}
+
+
+@dataclass(frozen=True)
+class Job:
+    arm: str
+    learning_rate: float
+    beta: float
+    seed: int = 0
+    """0 is a trial's, which is read on the validation prompts."""
+    budget: float = 1
+
+
+def run(task: Task, folder: Path, tune_only: bool, processes: int) -> files.Record | None:
+    """It goes on from the last run that finished in `folder`."""
+    if not (folder / "model" / "model.safetensors").exists():
+        task.prepare(folder / "model")
+    with ProcessPoolExecutor(processes, multiprocessing.get_context("spawn"), torch.set_num_threads, (1,)) as pool:
+        results: dict[Job, files.Record] = {}
+
+        def run_all(jobs: Sequence[Job]) -> None:
+            results.update(zip(jobs, pool.map(functools.partial(_stored, task, folder), jobs), strict=True))
+
+        def best(arm: str) -> Job:
+            trials = (job for job in results if job.arm == arm and not job.seed)
+            return max(trials, key=lambda job: fmean(results[job]["values"]))
+
+        betas = {arm: task.betas if arm.startswith("dpo") else (0.0,) for arm in task.arms}
+        run_all([Job(arm, rate, betas[arm][0]) for arm in task.arms for rate in task.learning_rates])
+        run_all([Job(arm, best(arm).learning_rate, beta) for arm in task.arms for beta in betas[arm][1:]])
+        if tune_only:
+            return None
+        run_all(
+            [
+                Job(arm, best(arm).learning_rate, best(arm).beta, seed, budget)
+                for seed in range(1, task.seeds + 1)
+                for arm in task.arms
+                for budget in (1, *(task.budgets if arm.endswith("curriculum") else ()))
+            ]
+        )
+    return _summarise(task, results, fmean(_pass_rates(*_load(folder), task.rows()["test"])))
+
+
+def _stored(task: Task, folder: Path, job: Job) -> files.Record:
+    settings = [task.prompts, task.held_out, task.steps, task.step_prompts, task.lora_layers, vars(job)]
+    if not (path := folder / "runs" / f"{job.arm}-{digest(settings)[:8]}.json").exists():
+        with tempfile.TemporaryDirectory() as output, contextlib.redirect_stdout(io.StringIO()):
+            warnings.simplefilter("ignore")
+            files.write_json(path, train(task, folder, job, output))
+    found = files.read_json(path)
+    print(f"{job}: {fmean(found['values']):.1%}, in {found['seconds']:.0f} seconds", flush=True)
+    return found
+
+
+def train(task: Task, folder: Path, job: Job, output: str) -> files.Record:
+    (model, tokenizer), rows, sampled = _load(folder), task.rows(), list[float]()
+
+    def reward(completions: list[str], answer: list[str], completion_ids: list[list[int]], **_: Any) -> list[float]:
+        sampled.extend(rewards := puzzles.is_right(completions, answer, completion_ids))
+        return rewards
+
+    args = {"max_steps": round(task.steps * job.budget), "learning_rate": job.learning_rate, "beta": job.beta}
+    args |= {"warmup_steps": task.steps // 20, "seed": job.seed, "save_strategy": "no", "logging_steps": task.steps}
+    args |= {"use_cpu": True, "bf16": False, "gradient_checkpointing": False, "disable_tqdm": True, "report_to": []}
+    lora = task.lora_layers and LoraConfig(
+        r=16, lora_alpha=32, target_modules=rf".*\.({'|'.join(map(str, task.lora_layers))})\..*_proj"
+    )
+    given = {"train_dataset": online_dataset(rows["train"]), "processing_class": tokenizer, "peft_config": lora or None}
+    callbacks: list[Any] = [CurriculumCallback()] if job.arm.endswith("curriculum") else []
+    set_seed(job.seed)
+    if job.arm.startswith("dpo"):
+        sampler = {"name": "on_policy", "candidates": RESPONSES}
+        sampling = {"resample_every": "step", "max_new_tokens": task.new_tokens, "temperature": 1.0}
+        callbacks += [OnlineSamplingCallback(sampler, reward, **sampling), GroupCallback(replay=False)]
+        config = DPOConfig(output, per_device_train_batch_size=task.step_prompts, pad_to_multiple_of=None, **args)
+        trainer = DPOTrainer(model, None if lora else _load(folder)[0], args=config, callbacks=callbacks, **given)
+    else:
+        args |= {"num_generations": RESPONSES, "max_completion_length": task.new_tokens}
+        config = GRPOConfig(output, per_device_train_batch_size=RESPONSES * task.step_prompts, **args)
+        kind = DynamicSamplingTrainer if job.arm.endswith("dynamic") else GRPOTrainer
+        trainer = kind(model, reward, config, callbacks=callbacks, **given)
+    began = time.perf_counter()
+    trainer.train()
+    groups = np.reshape(sampled, (-1, RESPONSES))
+    return {
+        "seconds": time.perf_counter() - began,
+        "responses": len(sampled),
+        "tied_share": float((np.ptp(groups, axis=1) == 0).mean()),
+        "values": _pass_rates(trainer.model, tokenizer, rows["test" if job.seed else "validation"]),
+    }
+
+
+def _load(folder: Path) -> tuple[Any, Any]:
+    return AutoModelForCausalLM.from_pretrained(folder / "model"), AutoTokenizer.from_pretrained(folder / "model")
+
+
+@torch.no_grad()
+def _pass_rates(model: Any, tokenizer: Any, rows: list[files.Record]) -> list[float]:
+    return puzzles.log_probs(model.eval(), tokenizer, rows).exp().tolist()
+
+
+def _summarise(task: Task, results: dict[Job, files.Record], start: float) -> files.Record:
+    """An arm on a part of the budget is held against its control on the whole."""
+    runs: dict[str, list[Job]] = {}
+    for job in sorted((job for job in results if job.seed), key=lambda job: (task.arms.index(job.arm), job.budget)):
+        runs.setdefault(job.arm if job.budget == 1 else f"{job.arm} at {job.budget:.0%}", []).append(job)
+    values = {name: np.array([results[job]["values"] for job in jobs]) for name, jobs in runs.items()}
+    arms = {}
+    for name, jobs in runs.items():
+        first, control = jobs[0], CONTROLS[jobs[0].arm]
+        trials = [job for job in results if job.arm == first.arm and not job.seed]
+        arms[name] = dict(zip(("mean", "interval"), mean_with_interval(values[name]), strict=True)) | {
+            "parameters": {"learning_rate": first.learning_rate, "beta": first.beta},
+            "by_seed": values[name].mean(1).tolist(),
+            **{key: fmean(results[job][key] for job in jobs) for key in ("responses", "tied_share", "seconds")},
+            "control": control,
+            "against": {control: mean_with_interval(values[name] - values[control])} if control else {},
+            "trials": [[job.learning_rate, job.beta, fmean(results[job]["values"])] for job in trials],
+        }
+    return {"start": start, "seeds": len(next(iter(runs.values()))), "arms": arms}

@@ -1,0 +1,47 @@
+"""`GRPOTrainer` and `RLOOTrainer`, which make their batches alike."""
+
+import json
+from typing import Any
+
+from datasets import Dataset
+from transformers.utils import get_json_schema
+from trl.trainer.utils import RepeatSampler
+
+from curri_plugins.base.errors import CurriError
+from curri_plugins.training.adapters.base import Adapter
+from curri_plugins.training.batches.generations import GenerationSource
+from curri_plugins.training.config import RunConfig
+from curri_plugins.training.curriculum import Curriculum
+from curri_plugins.training.selection import Selection
+from curri_plugins.training.setup import Setup
+from curri_plugins.training.state.timeline import GenerationTimeline
+
+
+class GRPOAdapter(Adapter):
+    features = frozenset({"curriculum", "health"})
+    samples = True
+    timeline = GenerationTimeline
+
+    def with_prompts(self, dataset: Dataset, config: RunConfig) -> Dataset:
+        """The tools and the template's arguments are the trainer's. Columns of those names are for reward functions."""
+        tools = [get_json_schema(tool) for tool in getattr(self.trainer, "tools", None) or ()]
+        own = {"tools": tools and json.dumps(tools), "chat_template_kwargs": self.trainer.chat_template_kwargs}
+        for name, value in own.items():
+            dataset = dataset.remove_columns(name) if name in dataset.column_names else dataset
+            dataset = dataset.add_column(name, [value] * len(dataset)) if value else dataset
+        return dataset
+
+    def own_source(self, setup: Setup, selection: Selection, curriculum: Curriculum | None) -> GenerationSource:
+        return GenerationSource(self.trainer, setup, selection, curriculum)
+
+    def check_can_order(self, loader: Any) -> None:
+        batches = getattr(loader.batch_sampler, "batch_sampler", loader.batch_sampler)  # Beneath a process's share.
+        if type(sampler := getattr(batches, "sampler", batches)) is not RepeatSampler:
+            raise CurriError(
+                f"The trainer chooses its prompts with a {type(sampler).__name__} of its own, and our choice would "
+                "take its place. Remove CurriculumCallback, or that sampler."
+            )
+        if not sampler.shuffle:
+            raise CurriError(
+                "shuffle_dataset=False asks for the dataset's order, and ours would replace it. Remove it."
+            )
