@@ -26,7 +26,7 @@ options = parser.parse_args()
 
 def draw_sum(digits: int, rng: random.Random) -> dict[str, object]:
     first, second = (rng.randrange(10 ** (digits - 1), 10**digits) for _ in range(2))
-    return {"prompt": f"{first}+{second}=", "answer": str(first + second), "digits": digits}
+    return {"prompt": f"The sum is {first} + {second} = ", "answer": str(first + second), "digits": digits}
 
 
 def solved(completions: list[str], answer: list[str], **columns: object) -> list[float]:

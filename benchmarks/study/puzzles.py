@@ -49,13 +49,13 @@ def prepare_sorter(folder: Path) -> None:
 def sums(count: int, rng: random.Random) -> list[files.Record]:
     """Of two numbers, both of one to five digits."""
     terms = ([rng.randrange(10 ** (size - 1), 10**size) for _ in "ab"] for size in rng.choices(range(1, 6), k=count))
-    return [{"prompt": f"{a}+{b}=", "answer": str(a + b)} for a, b in terms]
+    return [{"prompt": f"The sum is {a} + {b} = ", "answer": str(a + b)} for a, b in terms]
 
 
 def prepare_adder(folder: Path) -> None:
-    """A pretrained model, whose vocabulary is cut to single characters. The end of a line ends its answer."""
-    model, tokenizer = vocabulary.load_trimmed(PRETRAINED, ["1+2=3\n"])
-    tokenizer.eos_token = tokenizer.tokenize("\n")[0]
+    """A pretrained model, whose vocabulary is cut to single characters and the prompts' words. A full stop ends it."""
+    model, tokenizer = vocabulary.load_trimmed(PRETRAINED, [row["prompt"] for row in sums(1, random.Random(0))])
+    tokenizer.eos_token = "."
     model.config.eos_token_id = model.generation_config.eos_token_id = tokenizer.eos_token_id
     tokenizer.save_pretrained(folder)
     model.save_pretrained(folder)

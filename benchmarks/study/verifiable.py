@@ -27,7 +27,7 @@ from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer
 
 from benchmarks.study import puzzles
 from benchmarks.study.dynamic_sampling import DynamicSamplingTrainer
-from curri_plugins import CurriculumCallback, GroupCallback, OnlineSamplingCallback, online_dataset
+from curri_plugins import CurriculumCallback, GroupCallback, OnlineSamplingCallback, PackingCallback, online_dataset
 from curri_plugins.base import files
 from curri_plugins.base.seeds import digest
 from curri_plugins.evaluation.comparing.statistics import mean_with_interval
@@ -61,8 +61,10 @@ class Task:
         return {split: self.draw(size, random.Random(split)) for split, size in sizes.items()}
 
 
+_CHEAP: dict[str, Any] = {"betas": (0.1,), "budgets": (2 / 3,), "lora_layers": tuple(range(24, 30))}
 TASKS = {
     "verifiable": Task("Sorting", puzzles.prepare_sorter, puzzles.lists, 800, 1000, 400, 16, 11, (3e-4, 5e-4, 8e-4)),
+    "sums": Task("Sums", puzzles.prepare_adder, puzzles.sums, 300, 150, 45, 4, 7, (5e-4, 1.5e-3), **_CHEAP),
 }
 
 
@@ -137,6 +139,7 @@ def train(task: Task, folder: Path, job: Job, output: str) -> files.Record:
         sampler = {"name": "on_policy", "candidates": RESPONSES}
         sampling = {"resample_every": "step", "max_new_tokens": task.new_tokens, "temperature": 1.0}
         callbacks += [OnlineSamplingCallback(sampler, reward, **sampling), GroupCallback(replay=False)]
+        callbacks += [PackingCallback()] if lora else []
         config = DPOConfig(output, per_device_train_batch_size=task.step_prompts, pad_to_multiple_of=None, **args)
         trainer = DPOTrainer(model, None if lora else _load(folder)[0], args=config, callbacks=callbacks, **given)
     else:

@@ -32,7 +32,7 @@ def test_the_judge_is_asked_where_rewards_differ_and_the_model_trains_on_that(tm
     assert sum(spent) == 240
     idle = tiny.lines(tmp_path / "_curri" / "prompts_without_signal.jsonl")
     assert [(line["row"], line["verdict"]) for line in idle] == [
-        (row, f"too {Judge.topic(row)}") for row in range(24) if Judge.topic(row) != "open"
+        (row, f"too {Judge.topic(row)}") for row in sorted(set(judged)) if Judge.topic(row) != "open"
     ]
     assert tiny.logged(trainer, "curri/tied_share")[-1] < 0.51
 
@@ -45,16 +45,16 @@ def test_a_prompt_that_comes_twice_in_a_round_gets_other_responses(tmp_path):
 
 @pytest.mark.parametrize("every", ["step", "epoch"])
 def test_it_resumes_to_the_same_prompts(tmp_path, every):
-    def run(resume):
-        trainer = build(tmp_path, judge := Judge(), every=every, groups=True, num_train_epochs=3, save_steps=1)
+    def run(folder, resume=None):
+        trainer = build(tmp_path / folder, judge := Judge(), every=every, groups=True, num_train_epochs=3, save_steps=1)
         trainer.train(resume)
         return judge.calls, (tiny.logged(trainer), tiny.logged(trainer, "curri/tied_share"))
 
-    calls, logs = run(None)
+    calls, logs = run("whole")
     for step in (2, 3):
         later = [call for call in calls if call[0] >= step + (every == "epoch")]  # A checkpoint holds the next round.
         assert later
-        assert run(str(tmp_path / f"checkpoint-{step}")) == (later, logs)
+        assert run(f"from-{step}", str(tmp_path / "whole" / f"checkpoint-{step}")) == (later, logs)
 
 
 @pytest.mark.parametrize(
