@@ -202,11 +202,10 @@ def _label(axes: Axes, counted: str, measured: str) -> None:
 
 
 def _stage_bands(axes: Axes, run: RunFiles) -> None:
-    stages = [stage for plan in run.traversals for stage in plan["stages"]]
-    for number, stage in enumerate(stages):
+    for number, stage in enumerate(run.stages):
         start = stage["first_step"] - 0.5
         axes.axvspan(start, start + stage["steps"], color=GREY, alpha=0.13 if number % 2 else 0.03, lw=0)
-        if len(stages) <= 27:
+        if len(run.stages) <= 27:
             middle, place = start + stage["steps"] / 2, axes.get_xaxis_transform()
             axes.text(middle, 1.01, str(stage["stage"]), transform=place, ha="center", color=GREY, size="small")
 

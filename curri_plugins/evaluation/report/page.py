@@ -43,7 +43,7 @@ def _section(run: RunFiles) -> dict[str, Any]:
         "Chosen and rejected rewards": logged(metrics=rewards, label="β · log(policy / reference)"),
         "Margin": logged(metrics={"rewards/margins": "training"}, label="chosen reward − rejected reward"),
         "Accuracy": logged(metrics={"rewards/accuracies": "training"}, label="share of pairs ranked right"),
-        "Loss, with a band for each stage" if run.traversals else "Loss": functools.partial(charts.loss, run=run),
+        "Loss, with a band for each stage" if run.stages else "Loss": functools.partial(charts.loss, run=run),
         "KL to the starting model": functools.partial(charts.kl_to_start, runs=[run]),
         "Reward against KL to the start": functools.partial(charts.reward_against_kl, run=run),
         "Repetition and diversity of samples": functools.partial(charts.sample_text, run=run),
@@ -51,9 +51,7 @@ def _section(run: RunFiles) -> dict[str, Any]:
         "Reward by round": functools.partial(charts.reward, runs=[run]),
         "Where the samples went": functools.partial(charts.samples_by_bin, run=run),
         "Reward in each bin": functools.partial(charts.reward_by_bin, run=run),
-        "Tied prompts": logged(
-            metrics={"curri/tied_share": "training"}, label="share of prompts whose rewards all tied"
-        ),
+        "Tied prompts": logged(metrics={"curri/tied_share": "training"}, label="share whose rewards all tied"),
         "Held-out reward": functools.partial(charts.compared, runs=[run], **_HELD_OUT_REWARD),
         "Held-out reward against KL": functools.partial(charts.held_out_reward_against_kl, runs=[run]),
         "KL checks and reference updates": functools.partial(charts.kl, run=run),

@@ -40,6 +40,12 @@ class RunFiles:
         return replace(self, **cut | {"logs": [*cut["logs"], {"step": step}]}, evaluations=evaluations)
 
     @property
+    def stages(self) -> list[files.Record]:
+        """Empty if the whole run is one."""
+        stages = [stage for plan in self.traversals for stage in plan["stages"]]
+        return stages if len(stages) > 1 else []
+
+    @property
     def kept_step(self) -> int:
         """Of the model that the run has ended with, or has now."""
         return [self.step, *(event["step"] for event in self.of_kind("best_model"))][-1]
