@@ -169,7 +169,7 @@ class Run:
         setup = self.setup
         if self.config.reference_policy:
             setup.log.metrics.setdefault("reference_updates", 0)
-        about = {"max_steps": setup.timeline.max_steps, "seed": setup.args.seed}
+        about = {"trainer": self.adapter.family, "max_steps": setup.timeline.max_steps, "seed": setup.args.seed}
         about["model"] = getattr(setup.model, "name_or_path", None) or None
         about["model_weights"] = identity.weights_of(about["model"]) if setup.log.writes else None
         about["revision"] = (getattr(setup.args, "model_init_kwargs", None) or {}).get("revision")

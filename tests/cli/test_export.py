@@ -52,6 +52,7 @@ def test_the_card_has_the_methods_the_data_and_that_checkpoints_own_figures(curr
     curri("export", "out", "merged")
     _, metadata, card = Path("merged/README.md").read_text().split("---\n", 2)
     assert "base_model" not in yaml.safe_load(metadata)  # A local folder is none.
+    assert yaml.safe_load(metadata)["tags"][0] == "dpo"
     for text in (
         "| learning rate | 3e-3 |",
         "per_stage",

@@ -24,7 +24,9 @@ _PAPERS = {
 
 def write_card(run: RunFiles, base: str | None, path: Path) -> None:
     facts, verdict = facts_of(run), judge_run(run)
-    metadata: dict[str, object] = {"library_name": "transformers", "tags": ["dpo", "trl", "curri-plugins"]}
+    method = run.settings.get("trainer", "").removesuffix("Trainer").lower()
+    tags = [*filter(None, (method, "trl", "curri-plugins"))]
+    metadata: dict[str, object] = {"library_name": "transformers", "tags": tags}
     if _is_on_the_hub(base):
         metadata["base_model"] = base
     if _is_on_the_hub(dataset := run.settings.get("dataset")):
@@ -32,7 +34,7 @@ def write_card(run: RunFiles, base: str | None, path: Path) -> None:
     # A folder's path says nothing to a reader elsewhere, and may name its owner.
     facts |= {name: Path(facts[name]).name for name in ("model", "dataset") if Path(facts.get(name, "")).is_absolute()}
     lines = ["---", yaml.safe_dump(metadata).strip(), "---", "", f"# {_text(run.name)}", ""]
-    lines += ["Trained with DPO, by TRL and curri-plugins. It loads with transformers alone.", ""]
+    lines += ["Trained with TRL and curri-plugins. It loads with transformers alone.", ""]
     lines += [f"**{verdict.title}.** {_text(verdict.text)}", ""]
     lines += [f"- At step {event['step']:,}: {_text(event['message'])}\n" for event in warnings_of(run)]
     lines += ["## Methods and data", "", *_table(list(facts.items())), "## Held-out figures", ""]

@@ -14,7 +14,7 @@ def facts_of(run: RunFiles) -> dict[str, str]:
     facts = {"progress": f"step {run.step:,} of {total:,}" + ("" if run.step >= total else ", not finished")}
     facts = facts if total else {}
     facts["kept"] = "" if run.kept_step == run.step else f"the best model, of step {run.kept_step:,}"
-    facts |= {name: settings.get(name) or "" for name in ("model", "dataset")}
+    facts |= {name: settings.get(name) or "" for name in ("model", "dataset", "trainer")}
     learning_rate = settings.get("learning_rate")
     facts["learning rate"] = describe_learning_rate(learning_rate) if learning_rate else ""
     facts |= {title: f"{settings[name]}" for title, name in _NUMBERS if settings.get(name) is not None}

@@ -35,7 +35,7 @@ def adapter_for(trainer: Any) -> Adapter:
             f"curri-plugins does not know how a {_family(trainer)} makes its batches, and would break them. Remove its "
             f"callbacks, or use one of {', '.join(_ADAPTERS)}."
         )
-    return _ADAPTERS[_family(trainer)](trainer)
+    return _ADAPTERS[_family(trainer)](trainer, _family(trainer))
 
 
 def _family(trainer: Any) -> str:

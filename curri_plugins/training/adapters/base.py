@@ -42,8 +42,8 @@ class Adapter:
     timeline: type[Timeline] = Timeline
     sampling_hint = ""
 
-    def __init__(self, trainer: Any) -> None:
-        self.trainer = trainer
+    def __init__(self, trainer: Any, family: str) -> None:
+        self.trainer, self.family = trainer, family
         self.grouped: GroupedRows | None = None
         """What the latest training loader serves, if not the trainer's rows."""
 
