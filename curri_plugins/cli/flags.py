@@ -168,7 +168,9 @@ def export(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", help="a run's output_dir, or one of its checkpoints")
     parser.add_argument("output", help="a new or empty folder")
     choices = ("float32", "bfloat16", "float16")
-    Flags(parser, "export").add(
+    flags = Flags(parser, "export")
+    flags.add("strength", "the share of the way from the starting model to the trained one", float, default=1.0)
+    flags.add(
         "dtype",
         f"{', '.join(choices)} (default: as it was trained, unless that would round the update away)",
         str,
@@ -183,6 +185,7 @@ def evaluate(parser: argparse.ArgumentParser) -> None:
     flags.add("judge", "a reward model, a judge plugin, module:function, or a list of them")
     flags.add("baseline", "(default: the model that the run started from)", str, metavar="MODEL")
     flags.add("reference", "the model that both began from (default: what their folders say)", str, metavar="MODEL")
+    flags.add("strengths", "also measure the model at these shares of the way from its start", float, nargs="+")
     flags.add("limit", "use only so many prompts", int, metavar="N")
     flags.add("max_new_tokens", "(default: 256)", int, metavar="N")
     flags.add("max_length", "of a prompt with its answer (default: 2048)", int, metavar="N")

@@ -17,7 +17,7 @@ from curri_plugins.curriculum.config import CurriculumConfig
 from curri_plugins.curriculum.scoring.ahead import scoring_with
 from curri_plugins.data import prompt_index
 from curri_plugins.data.options import Quoting, ReadingOptions
-from curri_plugins.evaluation import origins, precision, preferences, safety
+from curri_plugins.evaluation import origins, precision, preferences, safety, strength
 from curri_plugins.evaluation.evaluated_model import EvaluatedModel
 from curri_plugins.evaluation.questions import MAX_LENGTH, TEMPERATURE, HeldOut, read_held_out
 from curri_plugins.evaluation.statistics import length_controlled, outcome, rate, rates_by
@@ -27,6 +27,7 @@ from curri_plugins.models.generation.backend import resolve_follower
 from curri_plugins.models.generation.draw import Decoding
 from curri_plugins.models.generation.models import Models
 from curri_plugins.models.loading import load_models, load_tokenizer
+from curri_plugins.models.weights import merging
 from curri_plugins.plugins.protocols import Cell
 from curri_plugins.plugins.resolve import Plugin, Spec
 from curri_plugins.settings import CurriculumSettings
@@ -53,6 +54,7 @@ def evaluate(
     chat_template_kwargs: Mapping[str, Any] | None = None,
     quoting: Quoting = "auto",
     reference: Any = None,
+    strengths: strength.Strengths = (),
     limit: Count | None = None,
     max_new_tokens: Count = 256,
     max_length: Count = MAX_LENGTH,
@@ -88,13 +90,14 @@ def evaluate(
         chat_template_kwargs: As in `load_preferences`.
         quoting: As in `load_preferences`.
         reference: The model that both began from, if that is not the baseline. By default, what their folders say.
+        strengths: Also measure the models that lie so far along the way from the baseline, 0, to the model, 1.
         limit: Use only so many prompts, drawn at random.
         max_new_tokens: Of an answer.
         max_length: Of a prompt with its answer. A longer prompt loses its beginning.
         temperature: Of the answers.
         generator: What samples them: `"local"` or `"vllm"`.
         dtype: Of the models that are loaded by name. By default their own, and float32 if those differ. On an
-            accelerator, that of an instance among them, or else the baseline's.
+            accelerator, that of an instance among them, or else the baseline's. With `strengths`, float32.
         grid: The bins for the figures by cell, over `data`. `(1, 1)` scores nothing.
         prompt_scorer: As in `CurriculumCallback`. It runs on the baseline.
         pair_scorer: As in `CurriculumCallback`.
@@ -111,6 +114,9 @@ def evaluate(
         raise CurriError("dtype is for models that are given by name. Remove it, and cast your own.")
     if safety_classifier is None and (safe_label, unsafe_label) != (None, None):
         raise CurriError("safe_label and unsafe_label name a class of safety_classifier. Give that too.")
+    if strengths:
+        strength.check_ends(model, baseline, reference)
+        dtype = dtype or "float32"  # A part of an update may be lost in 16 bits.
     decoding, cache = Decoding(temperature), Cache("evaluation", cache_dir)
     curriculum = CurriculumConfig(
         CurriculumSettings(prompt_scorer, pair_scorer, grid=grid, ties="last", cache_dir=cache_dir)
@@ -132,31 +138,49 @@ def evaluate(
 
     loaded: list[Models] = []
 
+    def evaluated(name: str, models: Models) -> EvaluatedModel:
+        return EvaluatedModel(name, models, max_length, cache, is_chat(held_out.rows[0]), sampler)
+
     def load(given: Any, name: str = "starting model") -> EvaluatedModel:
         origins.check_base_is_unchanged(given)
         models = load_models(name, given, tokenizer, dtype)
         if loaded and isinstance(given, str | os.PathLike):
             _drop_spare_rows(models, like=loaded[0])
+        if strengths:
+            merging.check_can_merge(models.policy.module)
         loaded[:] = loaded or [models]
-        return EvaluatedModel(name, models, max_length, cache, is_chat(held_out.rows[0]), sampler)
+        return evaluated(name, models)
 
     ours, theirs = load(model, "model"), load(baseline, "baseline")
     result: dict[str, Any] = {"prompts": len(held_out.questions), "temperature": temperature}
     result |= _count_trained_on(held_out, model, baseline)
     cells = _find_cells(curriculum, held_out, theirs, seed) if plugin or held_out.has_pairs else []
-    if held_out.has_pairs:
-        references = preferences.choose_references(model, baseline, reference)
-        result |= preferences.preference_accuracy((ours, theirs), references, load, held_out, cells, seed)
-    contest = _Contest(ours, theirs, held_out, cells, cache, seed)
-    numbers, turns, duels = contest.answer(max_new_tokens, decoding)
-    result |= _describe_answers(duels) | _degeneration(duels, held_out, ours)
-    if plugin:
-        result |= contest.judged(plugin, numbers, turns, duels)
-    if classifier:
-        result["safe_share"] = safety.safe_share(classifier, duels, cache)
-    if labelled:
-        result["safety_accuracy"] = {each.name: safety.accuracy(each, labelled) for each in (ours, theirs)}
-        result["safety_accuracy"]["count"] = len(labelled)
+    references = preferences.choose_references(model, baseline, reference) if held_out.has_pairs else None
+
+    def measure(ours: EvaluatedModel, theirs: EvaluatedModel) -> dict[str, Any]:
+        found: dict[str, Any] = {}
+        if held_out.has_pairs:
+            found |= preferences.preference_accuracy((ours, theirs), references, load, held_out, cells, seed)
+        contest = _Contest(ours, theirs, held_out, cells, cache, seed)
+        numbers, turns, duels = contest.answer(max_new_tokens, decoding)
+        found |= _describe_answers(duels) | _degeneration(duels, held_out, ours)
+        if plugin:
+            found |= contest.judged(plugin, numbers, turns, duels)
+        if classifier:
+            found["safe_share"] = safety.safe_share(classifier, duels, cache)
+        if labelled:
+            found["safety_accuracy"] = {
+                side: safety.accuracy(each, labelled) for side, each in zip(_SIDES, (ours, theirs), strict=True)
+            }
+            found["safety_accuracy"]["count"] = len(labelled)
+        return found
+
+    result |= (at_full := measure(ours, theirs))
+    if strengths:
+        by_strength = {1.0: at_full} if 1 in strengths else {}
+        for share, models in strength.along_the_way(ours.models, theirs.models, {*strengths} - {1}):
+            by_strength[share] = measure(evaluated(f"model at strength {share:g}", models), theirs)
+        result["strengths"] = [{"strength": share, **by_strength[share]} for share in sorted(by_strength)]
     return result
 
 
@@ -268,7 +292,7 @@ def _degeneration(duels: Sequence[Duel], held_out: HeldOut, model: EvaluatedMode
         data = SampleStatistics.of(chosen, [True] * len(chosen))
     if is_degenerate := has_collapsed(ours, theirs, data):
         warn(
-            f"The model's answers have degenerated: {ours.repetition:.0%} of an answer repeats itself, and "
+            f"The answers of the {model.name} have degenerated: {ours.repetition:.0%} of an answer repeats itself, and "
             f"{ours.diversity:.0%} of the text is distinct (the baseline: {theirs.repetition:.0%} and "
             f"{theirs.diversity:.0%}). Do not trust a win rate or an accuracy; read the answers."
         )

@@ -13,7 +13,9 @@ import torch
 from transformers import AutoModelForCausalLM, GenerationConfig
 
 from curri_plugins.base import files, identity
+from curri_plugins.base.checks import Moderate, checked
 from curri_plugins.base.errors import CurriError, notify, warn
+from curri_plugins.evaluation import origins
 from curri_plugins.evaluation.report.card import write_card
 from curri_plugins.evaluation.report.runs import RunFiles, has_run, read_run
 from curri_plugins.evaluation.report.verdict import judge_run
@@ -21,7 +23,7 @@ from curri_plugins.models import outputs
 from curri_plugins.models.chat_tokenizer import ChatTokenizer
 from curri_plugins.models.loading import base_of_adapter, load_model, load_tokenizer
 from curri_plugins.models.network import Network
-from curri_plugins.models.weights import adapters
+from curri_plugins.models.weights import adapters, merging
 
 _DTYPES = ("float32", "bfloat16", "float16")
 _ROUNDING = 1e-4  # Nats per token, in float32.
@@ -31,7 +33,8 @@ _MAX_LOST = 0.01
 """Of an adapter's effect, as a KL. That grows as a square, so it is a tenth of the update."""
 
 
-def export(source: Path, output: Path, dtype: str | None = None) -> dict[str, Any]:
+@checked
+def export(source: Path, output: Path, dtype: str | None = None, strength: Moderate = 1.0) -> dict[str, Any]:
     """`source` is a run's `output_dir`, or one of its checkpoints."""
     if not any((source / name).is_file() for name in ("config.json", "adapter_config.json")):
         raise CurriError(f"No model is saved in {source}. Name a run's output_dir, or one of its checkpoints.")
@@ -41,10 +44,10 @@ def export(source: Path, output: Path, dtype: str | None = None) -> dict[str, An
     run = read_run(source, target.name) if has_run(source) else RunFiles.empty(target.name)
     run = run.until(identity.checkpoint_step(source))
     if (verdict := judge_run(run)).level == "bad":
-        warn(f"{verdict.title}. {verdict.text}")
+        warn(f"{verdict.title}{'' if strength == 1 else ', at full strength'}. {verdict.text}")
     with _filling(target) as scratch:
-        dtype, error = _write_model(source, scratch, run, dtype)
-        write_card(run, base_of_adapter(source) or run.settings.get("model"), scratch / "README.md")
+        dtype, error = _write_model(source, scratch, run, dtype, strength)
+        write_card(run, base_of_adapter(source) or run.settings.get("model"), strength, scratch / "README.md")
     return {"output": str(output), "dtype": dtype, "merged": bool(base_of_adapter(source)), "kl_to_trained": error}
 
 
@@ -65,17 +68,14 @@ def _filling(target: Path) -> Iterator[Path]:
         shutil.rmtree(scratch, ignore_errors=True)
 
 
-def _write_model(source: Path, output: Path, run: RunFiles, asked: str | None) -> tuple[str, float]:
+def _write_model(source: Path, output: Path, run: RunFiles, asked: str | None, strength: float) -> tuple[str, float]:
     """Returns the precision, and the KL from the trained model to what loads from `output`."""
     base = base_of_adapter(source)
     revision = run.settings.get("revision") if base and base == run.settings.get("model") else None
     load = functools.partial(load_model, "model", AutoModelForCausalLM, source, base_revision=revision)
     model = load(torch.float32)
     tokenizer = load_tokenizer("model", source)
-    if getattr(model, "is_quantized", False):
-        raise CurriError(f"{base or source} is stored quantised, and merging into it would lose what was learnt.")
-    if adapters.is_peft(model) and model.active_peft_config.is_prompt_learning:
-        raise CurriError("A prompt-learning adapter cannot be merged into a model's weights. Keep it as an adapter.")
+    merging.check_can_merge(model)
     recorded = (identity.model_record(source) or {}).get("outputs")
     if recorded:
         _check_is_trained_model(recorded, model, load, tokenizer)
@@ -84,7 +84,16 @@ def _write_model(source: Path, output: Path, run: RunFiles, asked: str | None) -
     if adapters.is_peft(model):
         with model.disable_adapter():
             effect = _kl(expected, outputs.log_probs(model, probe))
-        model = _merge(model)
+        model = merging.merged(model)
+    if strength != 1:
+        _check_is_same(expected, outputs.log_probs(model, probe))
+        start = _load_start(source)
+        merging.scale_update(model, start, strength)
+        expected, recorded = outputs.log_probs(model, probe), None
+        shared = slice(min(Network(each).vocabulary_size for each in (model, start)))
+        known = [token for token in probe if token < shared.stop]
+        effect = _kl(*(outputs.log_probs(each, known)[..., shared] for each in (model, start)))
+        del start
     trained_in = run.settings.get("dtype")
     dtype = asked or (trained_in if trained_in in _DTYPES else "float32")
     if effect and dtype != "float32":
@@ -98,12 +107,24 @@ def _write_model(source: Path, output: Path, run: RunFiles, asked: str | None) -
     tokenizer.save_pretrained(output)
     del model
     exported = load_model("export", AutoModelForCausalLM, output, torch.float32)
-    error = _kl(expected, outputs.log_probs(exported, probe))
-    if dtype == "float32" and not error < _ROUNDING:
+    found = outputs.log_probs(exported, probe)
+    if dtype == "float32":
+        _check_is_same(expected, found)
+    return dtype, max(_kl(expected, found), outputs.kl_from_recorded(recorded, exported) if recorded else 0)
+
+
+def _load_start(source: Path) -> Any:
+    if (name := origins.starting_model(source)) is None:
+        raise CurriError(f"{source} does not say which model it was trained from. Remove --strength.")
+    merging.check_can_merge(start := load_model("starting model", AutoModelForCausalLM, name, torch.float32))
+    return merging.merged(start)
+
+
+def _check_is_same(trained: torch.Tensor, merged: torch.Tensor) -> None:
+    if not (error := _kl(trained, merged)) < _ROUNDING:
         raise CurriError(
             f"The merged model differs from the trained one, by {error:.2g} nats per token. Keep the adapter."
         )
-    return dtype, max(error, outputs.kl_from_recorded(recorded, exported)) if recorded else error
 
 
 def _check_is_trained_model(recorded: files.Record, model: Any, load: Callable[[Any], Any], tokenizer: Any) -> None:
@@ -122,7 +143,7 @@ def _check_is_trained_model(recorded: files.Record, model: Any, load: Callable[[
 
 def _too_coarse(dtype: str, asked: str | None, lost: float, effect: float) -> str:
     """Returns the precision to write."""
-    why = f"Rounding to {dtype} moves the model by {lost:.2g} nats per token, and the adapter by only {effect:.2g}."
+    why = f"Rounding to {dtype} moves the model by {lost:.2g} nats per token, and training by only {effect:.2g}."
     if asked:
         warn(f"{why} --dtype float32 keeps all that was learnt.")
     else:
@@ -154,20 +175,3 @@ def _kl(expected: torch.Tensor, found: torch.Tensor) -> float:
     """Between log-probabilities, per token. In float64, since the effect of a short run is near float32's rounding."""
     expected, found = expected.double().log_softmax(-1), found.double().log_softmax(-1)
     return (expected.exp() * (expected - found)).where(expected > -math.inf, 0).sum(-1).mean().item()
-
-
-def _merge(adapted: Any) -> Any:
-    """An adapter on the head or the embeddings makes the two differ, so they are tied again only if they do not."""
-    was_tied = getattr(adapted.config, "tie_word_embeddings", False)
-    head = adapted.get_output_embeddings()
-    head = head.get_base_layer() if hasattr(head, "get_base_layer") else getattr(head, "original_module", head)
-    if was_tied:
-        head.weight = torch.nn.Parameter(head.weight.detach().clone())
-        adapted.config.tie_word_embeddings = False  # Or PEFT warns that the merge has untied them.
-    model = adapted.merge_and_unload(safe_merge=True)
-    head, embeddings = model.get_output_embeddings(), model.get_input_embeddings()
-    if was_tied:
-        is_tied = torch.equal(head.weight, embeddings.weight)
-        model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = is_tied
-        head.weight = embeddings.weight if is_tied else head.weight
-    return model

@@ -138,7 +138,7 @@ def test_degeneration_stands_beside_the_win_rate():
     a, options = tiny.WORDS.index("a"), {"tokenizer": tiny.tokenizer(), "max_new_tokens": 12, "grid": (1, 1)}
     looping = tiny.model(seed=1)
     looping.lm_head.register_forward_hook(lambda _, args, logits: logits + 50 * (torch.arange(logits.shape[-1]) == a))
-    with pytest.warns(CurriWarning, match="answers have degenerated"):
+    with pytest.warns(CurriWarning, match="of the model have degenerated"):
         found = evaluate(looping, tiny.model(), tiny.prompts(8), tiny.likes_a, **options)
     assert (found["degenerate"], found["repetition"]["model"]) == (True, pytest.approx(10 / 12))
     rows = dict(evaluation_rows(found))

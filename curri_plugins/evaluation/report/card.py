@@ -22,7 +22,7 @@ _PAPERS = {
 }
 
 
-def write_card(run: RunFiles, base: str | None, path: Path) -> None:
+def write_card(run: RunFiles, base: str | None, strength: float, path: Path) -> None:
     facts, verdict = facts_of(run), judge_run(run)
     method = run.settings.get("trainer", "").removesuffix("Trainer").lower()
     tags = [*filter(None, (method, "trl", "curri-plugins"))]
@@ -35,6 +35,12 @@ def write_card(run: RunFiles, base: str | None, path: Path) -> None:
     facts |= {name: Path(facts[name]).name for name in ("model", "dataset") if Path(facts.get(name, "")).is_absolute()}
     lines = ["---", yaml.safe_dump(metadata).strip(), "---", "", f"# {_text(run.name)}", ""]
     lines += ["Trained with TRL and curri-plugins. It loads with transformers alone.", ""]
+    if strength != 1:
+        lines += [
+            f"These weights are {strength:g} of the way from the starting model to the trained one. What "
+            "follows is of the trained one, unless it names a strength.",
+            "",
+        ]
     lines += [f"**{verdict.title}.** {_text(verdict.text)}", ""]
     lines += [f"- At step {event['step']:,}: {_text(event['message'])}\n" for event in warnings_of(run)]
     lines += ["## Methods and data", "", *_table(list(facts.items())), "## Held-out figures", ""]

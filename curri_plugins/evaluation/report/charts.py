@@ -153,6 +153,29 @@ def held_out_reward_against_kl(axes: Axes, runs: Sequence[RunFiles]) -> bool:
     return len(axes.lines) > 1 or _has_curve(axes, beyond_start=True)
 
 
+def by_strength(axes: Axes, runs: Sequence[RunFiles]) -> bool:
+    """Of each run's latest evaluation that has strengths: the reward if all have one judge, or else the accuracy."""
+    measured = [(run, found) for run in runs for found in run.evaluations_with_strengths[-1:]]
+    judges = [found.get("judge") for _, found in measured]
+    has_rewards = all(judge and judge == judges[0] for judge in judges)
+    key, part = ("reward", "model") if has_rewards else ("preference_accuracy", "rate")
+    for run, found in measured:
+        shown = {each["strength"]: each for each in ({"strength": 1, **found}, *found["strengths"])}
+        points = {
+            strength: (each["kl"]["per_token"], each[key][part])
+            for strength, each in sorted(shown.items())
+            if each["kl"] and key in each
+        }
+        if points:
+            line = [(0.0, found["reward"]["baseline"] if has_rewards else 0.5), *points.values()]
+            axes.plot(*zip(*line, strict=True), marker="o", color=_colour(run, runs), label=_legend(run, runs))
+        for strength, point in points.items():
+            axes.annotate(f"{strength:g}", point, (4, 4), textcoords="offset points", color=GREY, size="small")
+    label = "mean held-out reward" if has_rewards else "held-out preference accuracy"
+    axes.set(xlabel="KL to the starting model (nats per token)", ylabel=label)
+    return bool(axes.lines)
+
+
 def rates_by_cell(axes: Axes, rates: Mapping[str, Mapping[str, Any]]) -> bool:
     cells = {
         tuple(map(int, name.split(","))): (found["rate"], f"{found['rate']:.0%}\nof {found['count']:,}")

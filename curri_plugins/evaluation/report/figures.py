@@ -49,7 +49,18 @@ def evaluation_rows(found: Mapping[str, Any]) -> list[tuple[str, str]]:
     rows += [(title, _both(found[key], form)) for key, title, form in _BOTH if key in found]
     if kl := found.get("kl"):
         rows.append(("KL to the baseline", f"{kl['per_token']:.4f} nats a token, {kl['per_sequence']:.2f} an answer"))
-    return rows
+    return rows + [(f"at strength {each['strength']:g}", _in_short(each)) for each in found.get("strengths", ())]
+
+
+def _in_short(found: Mapping[str, Any]) -> str:
+    parts = [f"{title} {describe_rate(found[key])}" for key, title in RATES if key in found]
+    if "reward" in found:
+        parts.append(f"mean reward {found['reward']['model']:.3f}")
+    if "safe_share" in found:
+        parts.append(f"safe answers {found['safe_share']['model']:.1%}")
+    if found["kl"]:
+        parts.append(f"KL {found['kl']['per_token']:.4f} nats a token")
+    return "; ".join([*parts, "the answers have degenerated"] if found["degenerate"] else parts)
 
 
 def paired_difference(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> str:

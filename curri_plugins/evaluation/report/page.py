@@ -54,6 +54,7 @@ def _section(run: RunFiles) -> dict[str, Any]:
         "Tied prompts": logged(metrics={"curri/tied_share": "training"}, label="share whose rewards all tied"),
         "Held-out reward": functools.partial(charts.compared, runs=[run], **_HELD_OUT_REWARD),
         "Held-out reward against KL": functools.partial(charts.held_out_reward_against_kl, runs=[run]),
+        "At each strength": functools.partial(charts.by_strength, runs=[run]),
         "KL checks and reference updates": functools.partial(charts.kl, run=run),
         "The grid, and the path through it": functools.partial(charts.grid, run=run),
     }
@@ -101,6 +102,7 @@ def _comparison(runs: Sequence[RunFiles]) -> dict[str, Any]:
         "Reward by round": functools.partial(charts.reward, runs=runs),
         "Held-out reward": compared(**_HELD_OUT_REWARD),
         "Held-out reward against KL": functools.partial(charts.held_out_reward_against_kl, runs=runs),
+        "At each strength": functools.partial(charts.by_strength, runs=runs),
     }
     rows = [_summary(run, runs[0]) for run in runs]
     titles = [title for title in rows[0] if any(row[title] for row in rows)]

@@ -57,6 +57,10 @@ class RunFiles:
         return next((found for found in reversed(self.evaluations.values()) if found.get("step") in steps), {})
 
     @property
+    def evaluations_with_strengths(self) -> list[files.Record]:
+        return [found for found in self.evaluations.values() if "strengths" in found]
+
+    @property
     def latest_check(self) -> files.Record:
         """Of health, up to the kept model."""
         kept = self.kept_step
