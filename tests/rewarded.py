@@ -1,11 +1,10 @@
 """Tiny runs of GRPO and RLOO, and a reward whose prompts are too easy, too hard or open."""
 
-import os
-
 import trl
 from datasets import Dataset
 from transformers import PrinterCallback
 
+from curri_plugins.base import ranks
 from tests import tiny
 
 
@@ -59,7 +58,8 @@ def prompts(count):
 def build(folder, judge, *callbacks, kind="GRPO", rows=12, policy=None, peft=None, given=None, trainer=None, **args):
     """Two epochs, with two prompts of four responses in a batch."""
     if policy is None:  # TRL loads the reference by the policy's name.
-        tiny.model().save_pretrained(policy := f"{folder}-start-{os.getpid()}", is_main_process=True)
+        policy = f"{folder}-start"
+        ranks.on_main(lambda: tiny.model().save_pretrained(policy))
     settings = {"per_device_train_batch_size": 8, "num_generations": 4, "max_completion_length": 4}
     settings |= {"num_train_epochs": 2, "learning_rate": 1e-3}
     made = (trainer or getattr(trl, f"{kind}Trainer"))(

@@ -120,7 +120,7 @@ def _read(options: argparse.Namespace) -> Any:
     """Also completes `options` from the configuration."""
     config = configuration.read_config(options)
     if drawn := [name for name in ("judge", "picker") if config.get(name)]:
-        raise CurriError(f"With a {drawn[0]}, pairs are drawn during the run, and each round prints its own plan.")
+        raise CurriError(f"With a {drawn[0]}, pairs are drawn during the run, so there is nothing to plan ahead.")
     parser = configuration.parser_for(config)[0] if config else None  # Refuses what `curri train` would.
     implied = {"pairs": "list" if config.get("listwise") else None, "num_processes": config.get("nproc_per_node")}
     config = implied | config | ({"max_length": None} if config.get("truncation_mode") == "keep_end" else {})

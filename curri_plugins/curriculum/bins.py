@@ -37,17 +37,17 @@ class Bins:
         values = dataset.select_columns(column).with_format("arrow")[:][column].combine_chunks()
         encoded = values.cast("string").fill_null("").dictionary_encode()
         names = encoded.dictionary.to_pylist()
-        if isinstance(feature, ClassLabel):
-            names = [dict(enumerate(feature.names)).get(int(name or -1), "") for name in names]
-        elif all(map(_is_number, filter(None, names))):
+        labels = feature.names if isinstance(feature, ClassLabel) else None
+        if not labels and all(map(_is_number, filter(None, names))):
             return None
         if len(names) > MAX_CATEGORIES:
             raise CurriError(
                 f"The column {column!r} has {len(names):,} different values, and at most {MAX_CATEGORIES:,} can be "
                 "categories. Name a coarser column, or one of numbers."
             )
-        in_order, places = np.unique(names, return_inverse=True)
-        return cls(places[encoded.indices.to_numpy()], in_order.tolist())
+        keys, places = np.unique([int(name or -1) for name in names] if labels else names, return_inverse=True)
+        in_order = [dict(enumerate(labels)).get(key, "") for key in keys.tolist()] if labels else keys.tolist()
+        return cls(places[encoded.indices.to_numpy()], in_order)
 
     def cells(self, rows: Rows) -> dict[Cell, Rows]:
         """Of those `rows`, which are ascending."""

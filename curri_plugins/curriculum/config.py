@@ -41,7 +41,7 @@ class CurriculumConfig:
             left = [name for name in ("pacing", "smoothing", "ties") if not _is_given(settings, name)]
             changed: dict[str, Any] = {name: stored[name] for name in left if stored[name] != vars(settings)[name]}
             settings = replace(settings, **changed)
-        elif settings.selector == "auto" and samples and not any(_is_given(settings, name) for name in _OF_THE_GRID):
+        elif settings.selector == "auto" and samples and not _asks_for_grid(settings):
             settings = replace(settings, selector="learnability")
         settled.selector = _resolve_selector(settings)
         if settled.follows_rewards:
@@ -140,6 +140,11 @@ class CurriculumConfig:
 def _is_given(settings: CurriculumSettings, name: str) -> bool:
     value, default = vars(settings)[name], vars(CurriculumSettings)[name]
     return not isinstance(value, type(default)) if isinstance(default, Default | DefaultGrid) else value != default
+
+
+def _asks_for_grid(settings: CurriculumSettings) -> bool:
+    has_only_pair_axis = settings.grid[0] == 1 < settings.grid[1]
+    return has_only_pair_axis or any(_is_given(settings, name) for name in _OF_THE_GRID)
 
 
 def _resolve_selector(settings: CurriculumSettings) -> Plugin:

@@ -21,11 +21,17 @@ _PROMPTS_REMEMBERED = 32  # For each bin.
 _OPTIMISM = 0.5
 """Each bin has so many made-up prompts with a full signal. They prevail when its own are forgotten."""
 _MIN_WINDOW = 512
+_NEAR_TOP = 0.05  # Of the range.
 
 
 def is_tied(rewards: Sequence[float]) -> bool:
     """But for the rounding of a weighted sum in float32."""
     return len(rewards) < 2 or math.isclose(min(rewards), max(rewards), rel_tol=1e-6)
+
+
+def is_top(reward: Any, lowest: float, highest: float) -> Any:
+    """Whether nothing much better has been seen. The middle of the range would go by outliers and partial credit."""
+    return highest - reward <= _NEAR_TOP * (highest - lowest)
 
 
 class Learnability:
@@ -90,7 +96,7 @@ class Learnability:
         return (arrays["sum"][rows] + of_bin[arrays["bin"][rows]]) / (arrays["count"][rows] + 1)
 
     def _measure(self, groups: Sequence[Sequence[float]]) -> tuple[Scores, Any]:
-        """Each one's signal, and whether its rewards are in the lower half of the run's range. No scale matters."""
+        """Each one's signal, and whether the run has seen better rewards. No scale matters."""
         means = np.array([sum(rewards) / len(rewards) if rewards else np.nan for rewards in groups])
         variances = np.array(
             [
@@ -103,7 +109,8 @@ class Learnability:
         self._variances += float(variances.sum())
         self._signals += int(np.count_nonzero(variances))
         usual = self._variances / self._signals if self._signals else 1
-        return np.minimum(np.sqrt(variances / usual) / _FULL_SIGNAL, 1), means < sum(self._span) / 2
+        is_low = ~np.isnan(means) & ~is_top(means, *(self._span or (0, 0)))
+        return np.minimum(np.sqrt(variances / usual) / _FULL_SIGNAL, 1), is_low
 
     def _open(self, traversal: Traversal) -> None:
         rows, bins = len(traversal.prompt_complexity), max(k for k, _ in traversal.cells)

@@ -60,6 +60,8 @@ class Group:
     """Of the proposals that its responses were drawn from, if they were."""
     implicit_rewards: Sequence[float] = ()
     """When it was sampled, for a picker that needs them."""
+    candidate_rewards: Sequence[float] = ()
+    """Of all the sampled responses, where a pair was picked from more than two."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "prompt_ids", array("i", self.prompt_ids))
@@ -95,6 +97,7 @@ class Group:
         if not self.is_pair:
             implicit = {"implicit_rewards": self.implicit_rewards} if self.implicit_rewards else {}
             return record | {"responses": responses} | implicit
+        record |= {"candidate_rewards": self.candidate_rewards} if self.candidate_rewards else {}
         return record | dict(zip(SIDES, responses, strict=True)) | {"label": self.label, "weight": self.weight}
 
     @classmethod
@@ -102,7 +105,9 @@ class Group:
         is_pair = "responses" not in record
         responses = [record[side] for side in SIDES] if is_pair else record["responses"]
         values = {name: record[name] for name in ("row", "prompt", "prompt_ids", "mixed")}
-        values |= {name: record[name] for name in (_EFFECTIVE, "implicit_rewards") if name in record}
+        values |= {
+            name: record[name] for name in (_EFFECTIVE, "implicit_rewards", "candidate_rewards") if name in record
+        }
         values |= {"label": record["label"], "weight": record["weight"]} if is_pair else {}
         return cls(**values, responses=[Response(**response) for response in responses], is_pair=is_pair)
 

@@ -108,9 +108,9 @@ class SamplingConfig:
             choice = calls.pick(self.sampler, candidates, self.context(round, "pick", prompt))
         first, second = responses[indices[choice.first]], responses[indices[choice.second]]
         chosen, rejected, p = label(first, second, self.labels, round.scale.value, stream(*round.name("label", prompt)))
-        return replace(
-            group, responses=(chosen, rejected), is_pair=True, label=p, weight=choice.weight, implicit_rewards=()
-        )
+        pair = replace(group, responses=(chosen, rejected), is_pair=True, label=p, weight=choice.weight)
+        is_of_samples = len(responses) > 2 and self.sampler.kind == "pair_sampler"
+        return replace(pair, implicit_rewards=(), candidate_rewards=group.rewards if is_of_samples else ())
 
 
 def as_candidate(response: Response, implicit_reward: float) -> Candidate:

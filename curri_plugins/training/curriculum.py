@@ -76,6 +76,8 @@ class Curriculum:
         else:
             self._score("prompts", scorer, setup.dataset)
         self._save()
+        if scorer:  # A column may stand in for the one that the settings name.
+            setup.log.add_settings(curriculum=self._config.describe() | {"prompt_scorer": scorer.describe()})
         if setup.rewards:
             self._bins = categories or Bins.of_scores(self._scores["prompts"], self._settings.grid[0])
             setup.rewards.follow(self._bins, setup.dataset)

@@ -11,7 +11,7 @@ from safetensors.numpy import load_file, save
 from curri_plugins.base import files, ranks
 from curri_plugins.base.errors import UNCHANGED, HealthWarning
 from curri_plugins.curriculum.bins import Bins
-from curri_plugins.curriculum.learnability import is_tied
+from curri_plugins.curriculum.learnability import is_tied, is_top
 from curri_plugins.plugins.protocols import RowResult
 from curri_plugins.training.state.log import RunLog
 
@@ -34,7 +34,7 @@ class RewardRecord:
         self._has_signal = False
         self._ties, self._tied_reward = 0, 0.0
         """The prompts since the last whose rewards differed, and the sum of their rewards."""
-        self._has_warned = False
+        self.has_warned = False
         self._bins: Bins | None = None
         self._dataset: Dataset | None = None
         self._arrays: dict[str, np.ndarray] = {}
@@ -62,7 +62,7 @@ class RewardRecord:
             self._has_signal |= not tied
             self._ties, self._tied_reward = (self._ties + 1, self._tied_reward + rewards[0]) if tied else (0, 0.0)
         # Within a round the prompts are sorted, so a stretch of ties says nothing.
-        if self._ties >= max(_LONG_TIE, len(scored)) and not self._has_warned:
+        if scored and self._ties >= max(_LONG_TIE, len(scored)) and not self.has_warned:
             self._warn(
                 step + 1, "all_tied", f"At step {step + 1}: for the last {self._ties:,} prompts, {self.why_tied()}"
             )
@@ -80,7 +80,10 @@ class RewardRecord:
                 "If it does, the task is too easy or too hard, or the responses are cut off before their answer"
             )
         elif self._is_high(reward):
-            cause = "They get high rewards, so the prompts are too easy. Add harder ones, or stop"
+            cause = (
+                f"They get about {reward:.3g}, the best so far. If that is full marks, the prompts are too easy: add "
+                "harder ones, or stop. If not, they are too hard"
+            )
         else:
             cause = (
                 "They get low rewards, so the prompts are too hard, or the responses are cut off before their answer. "
@@ -110,7 +113,7 @@ class RewardRecord:
             "span": span,
             "has_signal": self._has_signal,
             "ties": [self._ties, self._tied_reward],
-            "warned": self._has_warned,
+            "warned": self.has_warned,
         }
 
     def large_files(self) -> dict[str, bytes]:
@@ -119,7 +122,7 @@ class RewardRecord:
     def restore(self, state: files.Record, folder: Path) -> None:
         self._lowest, self._highest = state["span"] or (self._lowest, self._highest)
         self._ties, self._tied_reward = state["ties"]
-        self._has_signal, self._has_warned = state["has_signal"], state["warned"]
+        self._has_signal, self.has_warned = state["has_signal"], state["warned"]
         self._arrays = load_file(folder / _FILE)
 
     def _count(self, bins: Bins, results: Sequence[RowResult]) -> None:
@@ -151,10 +154,10 @@ class RewardRecord:
                 yield {"row": row, "verdict": verdict, "reward": reward, "responses": count, "prompt": prompt}
 
     def _is_high(self, reward: float) -> bool:
-        """Against the run's range of rewards; or against 0, if it has seen only one."""
-        return reward > ((self._lowest + self._highest) / 2 if self._lowest < self._highest else 0)
+        """Against 0, if the run has seen only one reward."""
+        return is_top(reward, self._lowest, self._highest) if self._lowest < self._highest else reward > 0
 
     def _warn(self, step: int, check: str, message: str) -> None:
-        self._has_warned = True
+        self.has_warned = True
         self._log.event("health", step, check=check, message=message)
         ranks.warn(message, HealthWarning)

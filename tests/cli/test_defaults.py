@@ -221,10 +221,10 @@ def constant(completions):
 def test_a_constant_judge_is_named(curri):
     judged = [*TRAIN, "--dataset_name", "data.jsonl", "--judge", f"{__name__}:constant", "--max_new_tokens", 2]
     write("prompts", 64)
-    assert "gave all the responses to a prompt the same reward" in curri(*judged, status=2)
+    assert "check that the judge or reward function reads the responses" in curri(*judged, status=2)
     write("prompts", 8)
     moved = curri(*judged, "--learning_rate", 0.01)["summary"][1]
-    assert moved.startswith("The model did not change. In every round, the judge 'constant' gave")
+    assert moved.startswith("The model did not change. Throughout the run, all the responses to a prompt had the same")
 
 
 def test_a_base_model_gets_a_plain_chat_template_and_keeps_it(curri):

@@ -78,6 +78,6 @@ def test_labels_are_categories_and_numbers_are_not():
     numbers = Dataset.from_dict({"c": [1, 0, 1], "typed": ["1.5", "2", "3"]})
     assert [Bins.of_categories(numbers, name) for name in ("c", "typed")] == [None, None]
     bins = Bins.of_categories(numbers.cast_column("c", ClassLabel(names=["sums", "maps"])).select([1, 2]), "c")
-    assert [bins.names[number] for number in bins.of_row] == ["sums", "maps"]
+    assert [bins.names[number] for number in bins.of_row] == bins.names == ["sums", "maps"]
     with pytest.raises(CurriError, match="1,001 different values"):
         Bins.of_categories(Dataset.from_dict({"c": [f"id{n}" for n in range(1001)]}), "c")

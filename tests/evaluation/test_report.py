@@ -100,7 +100,7 @@ def test_the_verdict_comes_first_then_results_one_prompt_and_the_run(tmp_path):
         assert page_of(tmp_path)[0].startswith(f"{tmp_path.name} {title}")
     (text, titles), checks = page_of(tmp_path), tiny.lines(tmp_path / "_curri" / "health.jsonl")
     last = f"step 6 {checks[-1]['samples'][0]}"
-    parts = ["Held-out results", checks[0]["prompts"][0], last, "dataset my/pairs learning rate 1e-3 β 0.1 seed 7"]
+    parts = ["Held-out results", checks[0]["prompts"][0], last, "my/pairs trainer DPOTrainer learning rate 1e-3 β 0.1"]
     assert [text.index(part) for part in parts] == sorted(text.index(part) for part in parts)
     assert {"Chosen and rejected rewards", "Margin", "Accuracy", "Reward against KL to the start"} <= set(titles)
     (line,) = drawn(charts.reward_against_kl, tmp_path).lines

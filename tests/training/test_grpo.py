@@ -13,8 +13,9 @@ from transformers import TrainerCallback
 from curri_plugins import CurriculumCallback, CurriError, HealthCallback, PackingCallback
 from curri_plugins.base.errors import HealthWarning
 from curri_plugins.evaluation.report.page import write_report
+from curri_plugins.training.batches.generations import GenerationSource
 from tests import tiny, vllm_stand_in
-from tests.rewarded import Heard, Judge, build
+from tests.rewarded import Heard, Judge, build, prompts
 
 KINDS = ["GRPO", "RLOO"]
 SHAPES = [
@@ -83,7 +84,7 @@ def test_several_functions_are_weighed_and_none_is_no_verdict(tmp_path, kind, li
     assert heard[4] == [min(reward, limit) for reward in (0, 2.5, 3, 3.5)]
     assert heard[6] == [min(reward, limit) for reward in (2, 2.5, 3, 3.5)]
     idle = {line["row"]: line["verdict"] for line in tiny.lines(tmp_path / "_curri" / "prompts_without_signal.jsonl")}
-    assert idle == {0: "unscored", 1: "unscored", 2: "too easy", 3: "too easy"}
+    assert idle == {0: "unscored", 1: "unscored", 2: "too hard", 3: "too hard"}
 
 
 def test_evaluation_keeps_its_prompts_and_changes_nothing(tmp_path):
@@ -173,6 +174,41 @@ def test_rewards_that_all_tie_are_reported_while_the_run_goes(tmp_path, callback
     assert [(event["check"], event["step"]) for event in events] == [("all_tied", 11), ("not_learning", 13)]
 
 
+def test_a_long_tie_stops_a_run_that_is_to_stop(tmp_path):
+    sizes = {"per_device_train_batch_size": 24, "num_generations": 2, "max_completion_length": 1, "max_steps": 13}
+    trainer = build(tmp_path, lambda prompts, **_: [0.0] * len(prompts), HealthCallback(stop=True), **sizes)
+    trainer.train()
+    assert trainer.state.global_step == 11
+    assert (tmp_path / "checkpoint-11").is_dir()
+
+
+@pytest.mark.parametrize("lowest", [0, -10])
+def test_partial_credit_is_not_too_easy(tmp_path, lowest):
+    def reward(number, **_):
+        return [(2, 1, (lowest, 2)[place % 2])[row % 3] for place, row in enumerate(number)]
+
+    build(tmp_path, reward, CurriculumCallback(), num_train_epochs=1).train()
+    idle = tiny.lines(tmp_path / "_curri" / "prompts_without_signal.jsonl")
+    assert {(line["reward"], line["verdict"]) for line in idle} == {(2, "too easy"), (1, "too hard")}
+
+
+def test_health_checks_leave_a_stream_that_ends_and_begins_again_alone(tmp_path):
+    def run(*callbacks):
+        given = {"train_dataset": prompts(6).to_iterable_dataset()}
+        return train(tmp_path, *callbacks, given=given, max_steps=5, accelerator_config={"dispatch_batches": False})
+
+    (_, plain), (trainer, watched) = run(), run(HealthCallback())
+    assert watched.calls == plain.calls
+    assert len(tiny.logged(trainer, "curri/tied_share")) == 5
+
+
+def test_saved_responses_are_not_dropped_for_another_number_of_processes(tmp_path, monkeypatch):
+    monkeypatch.setattr(GenerationSource, "state_dict", lambda self: {"unfinished_generations": 2})
+    train(tmp_path, CurriculumCallback(), num_iterations=2, max_steps=2, save_steps=1)
+    with pytest.raises(CurriError, match="responses that each of 2 processes is still to train on"):
+        train(tmp_path, CurriculumCallback(), resume=str(tmp_path / "checkpoint-1"), num_iterations=2, max_steps=2)
+
+
 @pytest.mark.parametrize(("kind", "options"), [("GRPO", {}), ("RLOO", {}), ("GRPO", {"peft": tiny.lora()})], ids=str)
 def test_health_checks_measure_the_kl_and_change_nothing(tmp_path, kind, options):
     plain, _ = train(tmp_path / "plain", kind=kind, **options)
@@ -217,6 +253,7 @@ class InOrder(trl.GRPOTrainer):
         (CurriculumCallback, {"trainer": InOrder}, "with a SequentialSampler of its own"),
         (lambda: CurriculumCallback("length", "score_gap"), {}, "no pair to score ahead. Remove pair_scorer"),
         (lambda: CurriculumCallback(selector="learnability", pacing="equal"), {}, "pacing has no effect"),
+        (CurriculumCallback, {"rows": 1, "max_steps": 2}, "samples for 2 prompts at a time, and the dataset has 1"),
         (PackingCallback, {}, "PackingCallback needs a DPOTrainer, not a GRPOTrainer"),
     ],
 )

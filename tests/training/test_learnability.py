@@ -5,6 +5,7 @@ from collections import Counter
 import pytest
 
 from curri_plugins import CurriculumCallback, CurriError, GroupCallback, OnlineSamplingCallback, online_dataset
+from curri_plugins.base.errors import CurriWarning
 from tests import rewarded, tiny
 from tests.rewarded import Judge
 
@@ -29,7 +30,7 @@ def test_the_judge_is_asked_where_rewards_differ_and_the_model_trains_on_that(tm
     assert set(watch.rows[-12:]) <= set(judged[-24:])
     assert groups or Counter(watch.rows) == Counter(judged)
     spent = [sum(window["responses"]) for window in tiny.events(tmp_path, "samples")]
-    assert sum(spent) == 240
+    assert sum(spent) == 120 * size
     idle = tiny.lines(tmp_path / "_curri" / "prompts_without_signal.jsonl")
     assert [(line["row"], line["verdict"]) for line in idle] == [
         (row, f"too {Judge.topic(row)}") for row in sorted(set(judged)) if Judge.topic(row) != "open"
@@ -66,13 +67,31 @@ def test_it_resumes_to_the_same_prompts(tmp_path, every):
             ({"prompt_scorer": "length", name: value}, None, "length")
             for name, value in {"ordering": "sum_pd", "pacing": "per_epoch", "smoothing": 0, "ties": "spread"}.items()
         ),
+        ({"prompt_scorer": "length", "grid": (1, 3)}, None, "length"),
     ],
     ids=str,
 )
 def test_a_setting_of_the_grid_chooses_the_grid(tmp_path, options, selector, scorer):
-    build(tmp_path, Judge(), CurriculumCallback(**options), max_steps=1).train()
+    build(tmp_path, Judge(), CurriculumCallback(**options), "epoch", max_steps=1).train()
     settings = tiny.plan(tmp_path)["settings"]["curriculum"]
     assert (settings["selector"], settings["prompt_scorer"]["name"]) == (selector, scorer)
+
+
+def test_a_column_that_stands_in_is_the_scorer_on_record(tmp_path):
+    data = online_dataset(rewarded.prompts(8).add_column("prompt_complexity", range(8)))
+    sampling = OnlineSamplingCallback("on_policy", Judge(), max_new_tokens=2)
+    with pytest.warns(CurriWarning, match="one round, .* so the curriculum only shuffles"):
+        tiny.trainer(tmp_path, sampling, CurriculumCallback(), data=data, num_train_epochs=1).train()
+    assert tiny.plan(tmp_path)["settings"]["curriculum"]["prompt_scorer"]["column"] == "prompt_complexity"
+
+
+def test_ties_at_the_end_of_a_round_are_no_long_tie(tmp_path, monkeypatch):
+    def judge(prompts, **_):
+        return [1.0, *[0.0] * (len(prompts) - 1)]
+
+    monkeypatch.setattr("curri_plugins.training.rewards._LONG_TIE", 8)
+    build(tmp_path, judge, every="epoch", num_train_epochs=1).train()
+    assert not tiny.events(tmp_path, "health")
 
 
 def test_it_is_refused_on_stored_responses(tmp_path):

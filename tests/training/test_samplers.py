@@ -72,7 +72,7 @@ def test_each_step_trains_on_responses_of_the_weights_that_it_begins_with(tmp_pa
         return ids
 
     assert [len(step) for step in watch.steps] == [4, 4, 1] * 2
-    assert [2 - row // 3 for row in watch.rows] == [0] * 6 + [1] * 6 + [2] * 6
+    assert [2 - row // 3 for row in watch.rows] == ([0] * 3 + [1] * 3 + [2] * 3) * 2
     stored = tiny.lines(tmp_path / "_curri" / "rounds" / "steps.jsonl")
     for step in range(6):
         pairs = [pair for pair in stored if pair["step"] == step + 1]

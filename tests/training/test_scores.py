@@ -94,7 +94,8 @@ def test_the_label_wins_over_scores_that_disagree(tmp_path, callback):
     trainer = tiny.trainer(tmp_path, callback(), data=data, num_train_epochs=2)
     trainer.train()
     stock = tiny.trainer(tmp_path / "stock", policy=trainer.model, ref_model=tiny.model(), data=data)
-    assert stock.evaluate(stock.train_dataset)["eval_rewards/accuracies"] > 0.8
+    stock.evaluate(stock.train_dataset)
+    assert stock.state.log_history[-1]["eval_rewards/accuracies"] > 0.8
 
 
 def tied_lists():

@@ -4,6 +4,7 @@ import copy
 import math
 
 import pytest
+import torch
 import trl
 from transformers import PrinterCallback
 
@@ -57,14 +58,15 @@ def test_a_groups_results_add_up_to_the_logged_loss(tmp_path):
 
 def test_another_trainer_gives_each_rows_loss(tmp_path):
     data, selector = tiny.pairs(4).map(lambda row: {"text": row["prompt"] + row["chosen"]}), ByLoss()
-    args = tiny.config(tmp_path, trl.SFTConfig, per_device_train_batch_size=1)
+    args = tiny.config(tmp_path, trl.SFTConfig, per_device_train_batch_size=2, learning_rate=0)
     given = {"processing_class": tiny.tokenizer(), "callbacks": [curriculum(selector)]}
     trainer = trl.SFTTrainer(tiny.model(), args, train_dataset=data.select_columns("text"), **given)
     trainer.remove_callback(PrinterCallback)
     trainer.train()
-    assert [result[1:] for result in selector.results] == [
-        [pytest.approx(loss, abs=1e-4), None] for loss in tiny.logged(trainer)
-    ]
+    assert len(selector.results) == 4
+    for row, loss, margin in selector.results:
+        ids = torch.tensor([trainer.train_dataset[row]["input_ids"]])
+        assert (loss, margin) == (pytest.approx(tiny.model()(ids, labels=ids).loss.item(), abs=1e-4), None)
 
 
 @pytest.mark.parametrize("options", [{}, {"online": True}, {"online": "step", "groups": {}}])

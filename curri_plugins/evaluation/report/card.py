@@ -52,6 +52,7 @@ def write_card(run: RunFiles, base: str | None, strength: float, path: Path) -> 
             rows.append((f"{title} on the trainer's evaluation set", value))
     lines += _table(rows) if rows else ["None were measured.", ""]
     used = {name for name, text in facts.items() if not text.startswith("fixed")}
+    used -= {"curriculum"} if (run.settings.get("curriculum") or {}).get("selector") else set()
     if papers := [title for title, methods in _PAPERS.items() if used.intersection(methods)]:
         lines += ["## Papers", "", *(f"- {title}" for title in papers), ""]
     path.write_text("\n".join(lines), encoding="utf-8")

@@ -9,7 +9,7 @@ from trl.trainer.utils import RepeatSampler
 
 from curri_plugins.base.errors import CurriError
 from curri_plugins.training.adapters.base import Adapter
-from curri_plugins.training.batches.generations import GenerationSource
+from curri_plugins.training.batches.generations import GenerationSource, RewardSource
 from curri_plugins.training.config import RunConfig
 from curri_plugins.training.curriculum import Curriculum
 from curri_plugins.training.selection import Selection
@@ -31,7 +31,9 @@ class GRPOAdapter(Adapter):
             dataset = dataset.add_column(name, [value] * len(dataset)) if value else dataset
         return dataset
 
-    def own_source(self, setup: Setup, selection: Selection, curriculum: Curriculum | None) -> GenerationSource:
+    def own_source(self, setup: Setup, selection: Selection, curriculum: Curriculum | None) -> RewardSource:
+        if curriculum is None:
+            return RewardSource(self.trainer, setup, selection)
         return GenerationSource(self.trainer, setup, selection, curriculum)
 
     def check_can_order(self, loader: Any) -> None:

@@ -1,9 +1,10 @@
 """GRPO and RLOO sample their own responses. We give them the prompts, and read the rewards."""
 
+import itertools
 import json
-from collections.abc import Callable
-from contextlib import ExitStack, nullcontext
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from safetensors.torch import load, save
 
 from curri_plugins.base import files, ranks
 from curri_plugins.base.arrays import Rows
+from curri_plugins.base.errors import CurriError
 from curri_plugins.base.seeds import derive_seed
 from curri_plugins.models.randomness import global_generators_seeded
 from curri_plugins.plugins.protocols import RowResult
@@ -37,52 +39,83 @@ class _Generation:
     """This process's share. Each prompt comes `num_generations` times."""
     rows: list[int]
     """Of all processes, each prompt once."""
-    results: list[RowResult] = field(default_factory=list)
-    """Its step's, to which it adds its own."""
 
     def __contains__(self, column: object) -> bool:
         return False  # The trainer looks for labels in each batch.
 
 
-class GenerationSource(GroupSource):
-    """The trainer samples for one batch, trains on the responses for several, and ignores those batches' rows."""
+class RewardSource(GroupSource):
+    """It leaves the batches to the trainer, and only reads the rewards."""
 
-    def __init__(self, trainer: Any, setup: Setup, selection: Selection, curriculum: Curriculum | None) -> None:
+    def __init__(self, trainer: Any, setup: Setup, selection: Selection, curriculum: Curriculum | None = None) -> None:
         super().__init__(setup, selection, curriculum, None)
-        assert isinstance(setup.timeline, GenerationTimeline)
-        self._trainer, self._timeline = trainer, setup.timeline
-        self._current: _Generation | None = None
-        self._unfinished: list[bytes] = []
-        """Each process's responses, while later steps are still to train on them."""
-        self._wrapped = ExitStack()
+        self._trainer, self._wrapped = trainer, ExitStack()
+        self._rows: Iterable[int] = itertools.repeat(UNKNOWN_ROW)
+        """Those that the next rewards are of."""
+        self._results: list[RowResult] = []
 
     def start(self, steps: range) -> None:
-        trainer = self._trainer
-        if self.curriculum:
-            self.curriculum.traverse_run(steps)
-        wrappers = {"_prepare_inputs": self._prepare_inputs, "_calculate_rewards": self._calculate_rewards}
-        wrapped = {name: partial(wrapper, getattr(trainer, name)) for name, wrapper in wrappers.items()}
-        self._wrapped.enter_context(compat.replaced(trainer, **wrapped))
+        self._wrap("_calculate_rewards", self._calculate_rewards)
+
+    def begin_epoch(self, step: int) -> None:
+        pass
+
+    def supply(self, step: int, rows: Rows | None, loaded: list[Any]) -> Supplied:
+        self._results = []
+        return Supplied(loaded, sampled=self._results)
+
+    def release(self) -> None:
+        self._wrapped.close()
+
+    def _wrap(self, name: str, wrapper: Callable[..., Any]) -> None:
+        wrapped = {name: partial(wrapper, getattr(self._trainer, name))}
+        self._wrapped.enter_context(compat.replaced(self._trainer, **wrapped))
+
+    def _calculate_rewards(self, stock: Callable[..., torch.Tensor], *args: Any, **kwargs: Any) -> torch.Tensor:
+        """It returns those of all processes, unweighted: (responses, reward functions). NaN is no verdict."""
+        trainer, by_function = self._trainer, stock(*args, **kwargs)
+        if trainer.model.training:
+            found = by_function.float().cpu()
+            rewards = (found * trainer.reward_weights.cpu()).nansum(1).masked_fill(found.isnan().all(1), torch.nan)
+            if limits := getattr(trainer, "reward_clip_range", None):
+                rewards = rewards.clamp(*limits)
+            for row, own in zip(self._rows, rewards.view(-1, trainer.num_generations), strict=False):
+                self._results.append(RowResult(row, None, None, own[~own.isnan()].tolist()))
+        return by_function
+
+
+class GenerationSource(RewardSource):
+    """The trainer samples for one batch, trains on the responses for several, and ignores those batches' rows."""
+
+    curriculum: Curriculum
+
+    def __init__(self, trainer: Any, setup: Setup, selection: Selection, curriculum: Curriculum) -> None:
+        super().__init__(trainer, setup, selection, curriculum)
+        assert isinstance(setup.timeline, GenerationTimeline)
+        self._timeline = setup.timeline
+        self._unfinished: list[bytes] = []
+        """Each process's responses, while later steps are still to train on them."""
+
+    def start(self, steps: range) -> None:
+        trainer, unfinished = self._trainer, self._unfinished
+        self.curriculum.traverse_run(steps)
+        super().start(steps)
+        self._wrap("_prepare_inputs", self._prepare_inputs)
         trainer._step = self._timeline.batches(self.setup.state.global_step).start
-        mine = self._unfinished[ranks.index()] if len(self._unfinished) == ranks.count() else None
-        trainer._buffered_inputs = mine and _unpack(mine, self.setup.args.device)
+        trainer._buffered_inputs = _unpack(unfinished[ranks.index()], self.setup.args.device) if unfinished else None
 
     def begin_epoch(self, step: int) -> None:
         self._check_epoch_is_whole(step)
 
     def supply(self, step: int, rows: Rows | None, loaded: list[Any]) -> Supplied:
-        timeline, results, batches = self._timeline, list[RowResult](), list(loaded)
-        first, repeats = timeline.batches(step).start, self._trainer.num_generations
-        due = [number for number in timeline.batches(step)[: len(loaded)] if not number % timeline.generate_every]
-        for count, number in enumerate(due):
-            if rows is None:
-                ids, examples = [UNKNOWN_ROW] * timeline.prompts, loaded[number - first]
-            else:
-                own = rows[count * timeline.prompts :][: timeline.prompts]
-                share = own.repeat(repeats).reshape(ranks.count(), -1)[ranks.index()].tolist()
-                ids, examples = own.tolist(), self.setup.collate([self.setup.loader.dataset[row] for row in share])
-            batches[number - first] = _Generation(number, examples, ids, results)
-        return Supplied(batches, sampled=results)
+        assert rows is not None
+        timeline, numbers, batches = self._timeline, self._timeline.batches(step), list(loaded)
+        due = [number for number in numbers if not number % timeline.generate_every]
+        for number, own in zip(due, rows.reshape(-1, timeline.prompts), strict=True):
+            share = own.repeat(self._trainer.num_generations).reshape(ranks.count(), -1)[ranks.index()].tolist()
+            examples = self.setup.collate([self.setup.loader.dataset[row] for row in share])
+            batches[number - numbers.start] = _Generation(number, examples, own.tolist())
+        return super().supply(step, rows, batches)
 
     def finish_step(self, step: int, supplied: Supplied) -> None:
         super().finish_step(step, supplied)
@@ -98,38 +131,22 @@ class GenerationSource(GroupSource):
         return {_BUFFER_FILE.format(rank): packed for rank, packed in enumerate(self._unfinished)}
 
     def restore(self, state: files.Record, folder: Path) -> None:
-        count = state["unfinished_generations"]
+        if (count := state["unfinished_generations"]) not in (0, ranks.count()):
+            raise CurriError(
+                f"The checkpoint holds responses that each of {count} processes is still to train on. Resume with as "
+                "many, or from a step at which the trainer samples anew."
+            )
         self._unfinished = [(folder / _BUFFER_FILE.format(rank)).read_bytes() for rank in range(count)]
-
-    def release(self) -> None:
-        self._wrapped.close()
 
     def _prepare_inputs(self, stock: Callable[..., Any], batch: Any) -> Any:
         if not isinstance(batch, _Generation):
+            self._rows = ()  # It may sample all the same, after a checkpoint that was made without us.
             return stock(batch)
         # With no buffer, TRL would work its count out from the step, which is wrong after an epoch's short last one.
-        self._trainer._step, self._trainer._buffered_inputs, self._current = batch.number, [], batch
+        self._trainer._step, self._trainer._buffered_inputs, self._rows = batch.number, [], batch.rows
         # A save after SIGTERM has the random state of the middle of a step, from which other responses would follow.
-        seed = derive_seed(self.setup.args.seed, "generation", batch.number, ranks.index())
-        try:
-            with global_generators_seeded(seed) if self.curriculum else nullcontext():
-                return stock(batch.examples)
-        finally:
-            self._current = None
-
-    def _calculate_rewards(self, stock: Callable[..., torch.Tensor], *args: Any, **kwargs: Any) -> torch.Tensor:
-        """It returns those of all processes, unweighted: (responses, reward functions). NaN is no verdict."""
-        by_function = stock(*args, **kwargs)
-        if batch := self._current:
-            found = by_function.float().cpu()
-            rewards = (
-                (found * self._trainer.reward_weights.cpu()).nansum(1).masked_fill(found.isnan().all(1), torch.nan)
-            )
-            if limits := getattr(self._trainer, "reward_clip_range", None):
-                rewards = rewards.clamp(*limits)
-            for row, own in zip(batch.rows, rewards.view(len(batch.rows), -1), strict=True):
-                batch.results.append(RowResult(row, None, None, own[~own.isnan()].tolist()))
-        return by_function
+        with global_generators_seeded(derive_seed(self.setup.args.seed, "generation", batch.number, ranks.index())):
+            return stock(batch.examples)
 
 
 def _pack(batches: list[dict[str, Any]]) -> bytes:

@@ -205,6 +205,11 @@ class RoundSource(SampledSource):
             ranks.warn(f"Round {number}: {unscored:,} unscored {self._things} were left out; others fill their places.")
         self._warn_if_cut_off(summary["truncated_share"])
         is_only_round = number == 1 and self._steps.stop == self.setup.timeline.max_steps
+        if is_only_round and self.selection.follows_rewards:
+            ranks.warn(
+                "The run has one round, whose prompts are chosen before any reward is known, so the curriculum only "
+                "shuffles. Use resample_every='step', or train for more epochs."
+            )
         if is_only_round and self._settings.uses_reference and not summary["mixed_share"]:
             ranks.warn(
                 "The run has one round, and at its start the policy equals the reference, so no pair is really mixed: "

@@ -78,7 +78,8 @@ class SampledSource(GroupSource):
 
     def _results(self, groups: Sequence[Group]) -> list[RowResult]:
         """Stored responses say nothing of the model."""
-        return [RowResult(group.row, None, None, group.rewards) for group in groups] if self._config.online else []
+        sampled = groups if self._config.online else ()
+        return [RowResult(group.row, None, None, list(group.candidate_rewards or group.rewards)) for group in sampled]
 
     def _advance(self, groups: Sequence[Group]) -> None:
         earlier, self._latest = self._latest, groups

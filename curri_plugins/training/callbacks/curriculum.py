@@ -6,10 +6,10 @@ from curri_plugins.training.config import RunConfig
 
 
 class CurriculumCallback(CurriCallback):
-    """Train from easy to hard, over a grid of prompt complexity and pair distinguishability.
+    """Choose which rows to train on. The number of steps and the learning-rate schedule stay the trainer's own.
 
-    The method is that of 2D-Curri-DPO (arXiv 2504.07856). The number of steps and the learning-rate schedule stay the
-    trainer's own.
+    Stored rows go from easy to hard, over the grid of 2D-Curri-DPO (arXiv 2504.07856). A run that samples its
+    responses samples for the prompts whose rewards are likely to differ.
     """
 
     needs = "curriculum"

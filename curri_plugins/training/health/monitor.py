@@ -78,6 +78,9 @@ class Monitor:
     def after_step(self, step: int, reference_moved_by: float) -> None:
         if reference_moved_by:
             self._progress.move_reference(reference_moved_by)
+        if (rewards := self._setup.rewards) and rewards.has_warned and "all_tied" not in self.warned:
+            self.warned.append("all_tied")
+            self.wants_stop |= self._settings.stop
         if self._pacing and self._pacing.is_due(step):
             self.check(step)
 

@@ -162,7 +162,7 @@ class RunLog:
 
     def _write_plan(self) -> None:
         if self.writes and self._settings is not None:
-            plan = {"settings": self._settings, "traversals": self._records(files.TRAVERSALS)}
+            plan = {"settings": dict(sorted(self._settings.items())), "traversals": self._records(files.TRAVERSALS)}
             files.write_json(self.folder / "plan.json", plan)
 
     def _claim(self) -> None:

@@ -7,6 +7,7 @@ import numpy as np
 from datasets import Dataset
 
 from curri_plugins.base.arrays import Rows
+from curri_plugins.base.errors import CurriError
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,11 @@ class GenerationTimeline(Timeline):
         accumulation = args.gradient_accumulation_steps
         is_stream = not isinstance(loader.dataset, Dataset)
         generations = state.max_steps * accumulation if is_stream else len(loader.dataset) // prompts
+        if not generations:
+            raise CurriError(
+                f"The trainer samples for {prompts:,} prompts at a time, and the dataset has {len(loader.dataset):,}. "
+                "Add prompts, or lower the batch size."
+            )
         step_rows = -(-prompts * accumulation // every)
         return cls(state.max_steps, generations * prompts, step_rows, 1, prompts, every, accumulation)
 
