@@ -57,6 +57,7 @@ if TYPE_CHECKING:
     from curri_plugins.training.callbacks.packing import PackingCallback
     from curri_plugins.training.callbacks.reference import ReferenceUpdateCallback
     from curri_plugins.training.callbacks.soft_labels import SoftLabelCallback
+    from curri_plugins.training.callbacks.target import TargetKLCallback
 
 __all__ = [
     "Candidate",
@@ -97,6 +98,7 @@ __all__ = [
     "Selector",
     "SoftLabelCallback",
     "Source",
+    "TargetKLCallback",
     "Traversal",
     "attach",
     "audit",
@@ -119,6 +121,7 @@ _IMPORTED_ON_USE = {
     "PackingCallback": "training.callbacks.packing",
     "ReferenceUpdateCallback": "training.callbacks.reference",
     "SoftLabelCallback": "training.callbacks.soft_labels",
+    "TargetKLCallback": "training.callbacks.target",
     "attach": "training.attach",
     "audit": "data.auditing.audit",
     "compare": "evaluation.comparing.compare",

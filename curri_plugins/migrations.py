@@ -31,6 +31,8 @@ class Conventions:
     """An adapter such as PiSSA is trained further without changing the base weights a second time."""
     finds_prompts: bool = True
     """A conversation in `messages` has a prompt: all before its last answer."""
+    bounds_reference: bool = True
+    """A reference stops moving at the run's KL budget, even if its policy was given none."""
     pairs: str = "auto"
     pairs_of_stored_recipe: str | None = None
     """It also holds where groups are asked for."""
@@ -49,6 +51,7 @@ class Conventions:
             fits_reward_inputs=False,
             continues_initialised_adapter=False,
             finds_prompts=False,
+            bounds_reference=False,
             pairs="top",
             pairs_of_stored_recipe="top",
             quoting="csv",
@@ -63,11 +66,12 @@ def checkpoint_state(state: files.Record) -> files.Record:
     owners = [(settings.get("groups") or {}).get("loss"), *map(settings.get, ("labels", "online", "offline"))]
     scale = next((owner.get("reward_scale", 1.0) for owner in owners if owner), None)
     lacking: files.Record = {"first_format": 1, "run": None, "dates": {}, "test_size": 0, "began_from_adapter": False}
-    lacking |= dict.fromkeys(("health", "sampling_budget", "rewards")) | {"replay": [], "latest_groups": []}
+    lacking |= dict.fromkeys(("health", "sampling_budget", "rewards", "steering")) | {"replay": [], "latest_groups": []}
     return (lacking | state) | {
         "reward_scale": {"setting": scale, "prompts": 1, "variances": 1.0, "is_fixed": True},
+        "probe": state.get("health"),
         "selection": {"selected": None},
-        "updates": state["updates"] and {"warned": []} | state["updates"],
+        "updates": state["updates"] and {"warned": [], "measured": None} | state["updates"],
         "log": {"judged": {}, "sums": {}, "pending_metrics": state["log"]["news"]} | state["log"],
         "fingerprint": state.get("survey"),
     }

@@ -138,6 +138,14 @@ class ReferenceUpdateSettings:
 
 @checked
 @dataclass(frozen=True)
+class TargetKLSettings:
+    target_kl: Positive | Literal["auto"] = setting(
+        "auto", "sets the learning rate, to end so many nats per token from the start; auto is 5 a response, up to 0.5"
+    )
+
+
+@checked
+@dataclass(frozen=True)
 class HealthSettings:
     every: Count | Annotated[float, Field(gt=0, lt=1)] | None = setting(
         None, "the steps between checks, or a share of the run; else what costs a twentieth of it", flag="health_every"

@@ -50,6 +50,8 @@ def unit_of(task: str) -> Unit:
 def table(task: str, summary: files.Record, is_full: bool) -> str:
     if task in verifiable.TASKS:
         return _table_of_pass_rates(unit_of(task), summary, is_full)
+    if task.startswith("target_") and not is_full:
+        return _table_of_targets(unit_of(task), summary)
     unit, baselines, rows = unit_of(task), TASKS[task].baselines, []
     header = ["arm", unit.name, *(f"against `{name}`" for name in baselines)]
     has_controls = is_full or not baselines
@@ -77,6 +79,15 @@ def _table_of_pass_rates(unit: Unit, summary: files.Record, is_full: bool) -> st
         rows.append([*row, "{learning_rate:g} and {beta:g}".format(**arm["parameters"]), tried] if is_full else row)
     header = ["arm", "responses", "tied prompts, %", unit.name, "against shuffling on all responses"]
     return _markdown([*header, "learning rate and β", "trials"] if is_full else header, rows)
+
+
+def _table_of_targets(unit: Unit, summary: files.Record) -> str:
+    rows, start = [], summary["start"]["mean"]
+    for name, arm in summary["arms"].items():
+        kls, gain = arm["kl_by_seed"], (arm["mean"] - start) / (summary["arms"]["groups"]["mean"] - start)
+        row = [f"`{name}`", f"{min(kls):.2g} to {max(kls):.2g}", unit.value(arm["mean"])]
+        rows.append([*row, unit.difference(arm["against"].get("groups")), f"{100 * gain:.0f}"])
+    return _markdown(["arm", "KL a token, by seed", unit.name, "against tuned", "% of its gain"], rows)
 
 
 def _markdown(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:

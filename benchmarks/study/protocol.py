@@ -52,7 +52,7 @@ def _stored_arms(groups: Settings, new_tokens: int, every: int, budget: float) -
     """The papers' methods get all pairs, which is the better baseline."""
     sampling = {"max_new_tokens": new_tokens}
     curriculum = _CURRICULUM | {"prompt_scorer": {"name": "perplexity_spread", **sampling}}
-    policy = {"name": "kl_adaptive", "every": every, **sampling}
+    policy = {"name": "kl_adaptive", "every": every, "max_kl": None, **sampling}
     moving, pairs = {"reference_policy": policy}, {"pairs": "all"}
     return {
         "curriculum": Arm(pairs | curriculum, ALL_PAIRS),
@@ -187,6 +187,15 @@ def _same_settings(task: Task, title: str, new_tokens: int, shuffled: dict[str, 
     return replace(task, title=title, arms=arms, search=task.search | {"length": (1,)}, trials=1, baselines=())
 
 
+def _with_targets(task: Task, target: float) -> Task:
+    """Tuned groups, against the same with a KL target in place of the learning rate. `target` is about their own KL."""
+    tuned = task.arms["groups"]
+    targets = {f"target_{each:g}": each for each in (target, target / 5)} | {"target_auto": "auto"}
+    arms = {name: Arm(tuned.changes | {"target_kl": each}, "groups") for name, each in targets.items()}
+    title = f"{task.title.partition(':')[0]}: a KL target"
+    return replace(task, title=title, arms={"groups": tuned} | arms, seeds=5)
+
+
 def _orders(tasks: dict[str, Task]) -> dict[str, Task]:
     def tuned(task: str, pairs: tuple[float, float, int], groups: tuple[float, float, int]) -> dict[str, Settings]:
         names = "learning_rate", "beta", "max_steps"
@@ -223,3 +232,5 @@ TASKS = {
     "cloze": _cloze(),
 }
 TASKS |= _orders(TASKS)
+_TARGETS = {"exact": 1, "noisy": 0.5, "truthfulqa": 0.15}
+TASKS |= {f"target_{name}": _with_targets(TASKS[f"order_{name}"], target) for name, target in _TARGETS.items()}

@@ -28,17 +28,19 @@ def run(task: Task, folder: Path, public_data: Path, seeds: int, devices: list[s
 
 def summarise(task: Task, result: files.Record, folder: Path) -> files.Record:
     """Each arm against the baselines and its control. Unlike those of `compare`, each interval holds by itself."""
-    values = {
-        name: np.array([files.read_json(folder / run / "result.json")["values"] for run in arm["runs"]])
+    runs = {
+        name: [files.read_json(folder / run / "result.json") for run in arm["runs"]]
         for name, arm in result["arms"].items()
         if arm["mean"] is not None
     }
+    values = {name: np.array([run["values"] for run in some]) for name, some in runs.items()}
     arms: dict[str, Any] = {}
     for name, arm in result["arms"].items():
         control = task.arms[name].control if name in task.arms else None
         others = [other for other in (*task.baselines, control) if other != name and {name, other} <= values.keys()]
         against = {other: mean_with_interval(values[name] - values[other]) for other in others}
         arms[name] = {key: arm[key] for key in _KEPT} | {"control": control, "against": against}
+        arms[name]["kl_by_seed"] = [run["health"]["kl"] for run in runs.get(name, ())]
     versions = {name: metadata.version(name) for name in ("torch", "transformers", "trl")}
-    about = {name: result[name] for name in ("prompts", "search", "trials", "seeds")}
+    about = {name: result[name] for name in ("prompts", "search", "trials", "seeds", "start")}
     return about | {"versions": versions | {"python": platform.python_version()}, "arms": arms}

@@ -72,8 +72,8 @@ class ReferencePolicyTraits(CommonTraits):
     threshold: float | None = None
     per: str = "token"
     """What it holds its KL checks to, for the run's log."""
-    max_kl: float | None = None
-    """Its budget of KL to the start. One that has the attribute, as None, gets that of `--max_kl`."""
+    max_kl: float | str | None = "auto"
+    """Past this KL to the start, the reference stays. `"auto"` is the run's budget, and None lifts the bound."""
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from curri_plugins.training import compat
 from curri_plugins.training.adapters import Adapter
 from curri_plugins.training.config import RunConfig
 from curri_plugins.training.data_checks import check_data
-from curri_plugins.training.health.monitor import Monitor
+from curri_plugins.training.health.probe import Probe, why_no_samples
 from curri_plugins.training.reference import finding
 from curri_plugins.training.rewards import RewardRecord
 from curri_plugins.training.run import Run
@@ -62,6 +62,8 @@ def collect_config(callbacks: Sequence[Participant]) -> RunConfig:
     sampler = config.online and config.online.sampler
     if sampler and sampler.traits.candidates > 2 and not (config.groups or sampler.traits.pick):
         raise CurriError(f"The {sampler} has more than two candidates, and a pair takes two. Add a GroupCallback.")
+    if isinstance(config.target_kl, float | int) and config.target_kl > config.max_kl:
+        raise CurriError(f"target_kl={config.target_kl:g} is past the budget, max_kl={config.max_kl:g}. Lower it.")
     return config
 
 
@@ -106,8 +108,18 @@ def build_run(
     check_data(config, setup)
     moving = _use_reference(reference, callbacks, config, setup) if config.reference_users else None
     adapter.begin(config, setup.scale)
-    monitor = Monitor(config, setup, finding.unchanging(model, reference, args), moving) if config.health else None
-    return Run(config, setup, adapter, moving, monitor)
+    return Run(config, setup, adapter, moving, _probe(config, setup, reference, moving))
+
+
+def _probe(config: RunConfig, setup: Setup, reference: Any, moving: MovingReference | None) -> Probe | None:
+    if not (config.health or config.target_kl):
+        return None
+    if (why := why_no_samples(setup)) is None:
+        return Probe(config, setup, finding.unchanging(setup.model, reference, setup.args), moving)
+    if config.target_kl:
+        raise CurriError(f"TargetKLCallback cannot sample with {why}, and so cannot measure a KL. Remove it.")
+    ranks.warn(f"The health checks cannot sample with {why}. They read only the logs, and so measure no KL.")
+    return None
 
 
 def check_folder(adapter: Adapter, config: RunConfig, is_fresh: bool) -> None:

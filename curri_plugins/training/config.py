@@ -13,6 +13,8 @@ from curri_plugins.sampling.online import OnlineConfig
 from curri_plugins.sampling.rounds import SamplingConfig
 from curri_plugins.settings import HealthSettings, SoftLabelSettings
 
+_MAX_KL = 1.0
+
 
 @dataclass(frozen=True)
 class GroupConfig:
@@ -42,6 +44,7 @@ class RunConfig:
     health: HealthSettings | None = None
     """It changes no weight, so it is not among the settings that a resumed run must keep."""
     health_generator: Plugin | None = None
+    target_kl: float | str | None = None
     packs: bool = False
     held_out: Iterable[files.Record] | None = None
     test_size: float | None = None
@@ -88,8 +91,16 @@ class RunConfig:
         return self.reference_policy is not None and self.reference_policy.traits.moves
 
     @property
+    def max_kl(self) -> float:
+        """The run's budget of KL to the start, in nats per token, whichever callback was given it."""
+        policy = self.reference_policy.traits if self.reference_policy else None
+        given = self.health and self.health.max_kl, policy and policy.per == "token" and policy.max_kl
+        unless_given = max(_MAX_KL, 2 * self.target_kl) if isinstance(self.target_kl, float | int) else _MAX_KL
+        return next((each for each in given if each and not isinstance(each, str)), unless_given)
+
+    @property
     def reads_data(self) -> bool:
-        return bool(self.curriculum or self.labelled_by or self.moves_reference)
+        return bool(self.curriculum or self.labelled_by or self.moves_reference or self.target_kl)
 
     @property
     def plugins(self) -> dict[str, Plugin]:
@@ -113,4 +124,5 @@ class RunConfig:
             "labels": labels,
             "groups": groups,
             "reference_policy": self.reference_policy and self.reference_policy.describe(),
+            "target_kl": self.target_kl,
         }

@@ -55,7 +55,7 @@ class Pipeline:
             cache.share("train")
 
     def _update(self) -> None:
-        """The reference, and then the health checks."""
+        """The learning rate, the reference, and then the health checks."""
         run, step, log = self.run, self._state.global_step, self.run.setup.log
         if step > (max_steps := run.setup.timeline.max_steps):
             return
@@ -65,7 +65,10 @@ class Pipeline:
             log.metrics["stage"] = stage.number
             if step - 1 == stage.steps.start:
                 log.event("stage", step, stage=stage.number, cells=stage.cells, steps=len(stage.steps))
-        moved_by = run.updates.after_step(step, stage, run.source.ends_round(step - 1)) if run.updates else 0.0
+        if run.steering:
+            run.steering.after_step(step)
+        ends_round, ran_away = run.source.ends_round(step - 1), bool(run.monitor and "runaway_kl" in run.monitor.warned)
+        moved_by = run.updates.after_step(step, stage, ends_round, ran_away) if run.updates else 0.0
         if run.monitor:
             run.monitor.after_step(step, moved_by)
         run.finished_step = step

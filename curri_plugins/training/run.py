@@ -21,11 +21,13 @@ from curri_plugins.training.batches.stored import StoredSource
 from curri_plugins.training.config import RunConfig
 from curri_plugins.training.curriculum import SCORES_FILE, Curriculum
 from curri_plugins.training.health.monitor import Monitor
+from curri_plugins.training.health.probe import Probe
 from curri_plugins.training.objective.reference_cache import CACHE_FILE
 from curri_plugins.training.reference.updates import REFERENCE_FILE, Updates
 from curri_plugins.training.selection import Selection
 from curri_plugins.training.setup import Setup
 from curri_plugins.training.state import checkpoint
+from curri_plugins.training.steering import Steering
 
 _SAME_EVERYWHERE = {"selector", "reference_policy", "loss"}
 """The kinds of plugin whose state is read as a checkpoint is written."""
@@ -33,9 +35,12 @@ _SAME_EVERYWHERE = {"selector", "reference_policy", "loss"}
 
 class Run:
     def __init__(
-        self, config: RunConfig, setup: Setup, adapter: Adapter, moving: MovingReference | None, monitor: Monitor | None
+        self, config: RunConfig, setup: Setup, adapter: Adapter, moving: MovingReference | None, probe: Probe | None
     ) -> None:
-        self.config, self.setup, self.adapter, self.monitor = config, setup, adapter, monitor
+        self.config, self.setup, self.adapter, self._probe = config, setup, adapter, probe
+        self.monitor = Monitor(config, setup, probe) if config.health else None
+        scheduler = adapter.trainer.lr_scheduler
+        self.steering = Steering(config, setup, probe, scheduler) if config.target_kl and probe else None
         self._moving, self._cache = moving, adapter.reference_cache
         self.is_open = False
         self.saved_step: int | None = None
@@ -48,14 +53,14 @@ class Run:
         self.selection = selection = Selection(config.curriculum.selector if config.curriculum else None, setup)
         self.curriculum = Curriculum(config, setup, selection) if config.curriculum else None
         self.source: GroupSource
-        if own_source := adapter.own_source(setup, selection, self.curriculum):
+        if own_source := adapter.own_source(config, setup, selection, self.curriculum):
             self.source = own_source
         elif config.sampling:
             kind = StepSource if config.resample_every == "step" else RoundSource
             self.source = kind(config, setup, selection, self.curriculum, self._around_sampling)
         else:
             self.source = StoredSource(config, setup, selection, self.curriculum, adapter.grouped)
-        self.updates = Updates(config.reference_policy, moving, setup) if config.reference_policy and moving else None
+        self.updates = Updates(config, moving, setup) if moving else None
         self.first_step = self.finished_step = setup.state.global_step
         self._first_format = files.FORMAT_VERSION
         self._began_from_adapter = adapters.reference_differs_from_base(setup.model) and not self.first_step
@@ -92,7 +97,7 @@ class Run:
         elif step and self.config.reads_data:
             ranks.notify(f"The checkpoint was made without our callbacks. They start now, at step {step + 1}.")
         if stored and self.monitor and stored[0]["health"]:
-            self.monitor.restore(stored[0]["health"], stored[1])
+            self.monitor.restore(stored[0]["health"])
         self._open_log()
         source, max_steps = self.source, setup.timeline.max_steps
         source.start(range(min(self.first_step, max_steps - 1), max_steps))
@@ -101,6 +106,9 @@ class Run:
             self.updates.warn_if_idle(
                 source.has_rounds or bool((planned := self.selection.schedule) and planned.stages[1:])
             )
+        for name, part in (("probe", self._probe), ("steering", self.steering)):
+            if part:
+                part.start(*((stored[0][name], stored[1]) if stored else (None, None)))
         if self.monitor:
             self.monitor.start()
         self._note_plugin_states()
@@ -119,8 +127,10 @@ class Run:
             large[REFERENCE_FILE] = self.updates.file()
         if setup.rewards:
             large |= setup.rewards.large_files()
-        if self.monitor:
-            large |= self.monitor.large_files()
+        if self._probe:
+            large |= self._probe.starting_model.large_files()
+        if self.steering:
+            large |= self.steering.large_files()
         if self._cache:
             large[CACHE_FILE] = self._cache.save(setup.log.folder / CACHE_FILE)
         samples_again = self.source.will_sample_again(step)
@@ -144,6 +154,8 @@ class Run:
             "updates": self.updates and self.updates.state_dict(),
             "sampling_budget": setup.models.engine.budget if self.config.online or self.updates else None,
             "health": self.monitor and self.monitor.state_dict(),
+            "probe": self._probe and self._probe.state_dict(),
+            "steering": self.steering and self.steering.state_dict(),
             **self.source.state_dict(),
         }
         checkpoint.save(folder, state, large, setup.state)
@@ -158,12 +170,16 @@ class Run:
             self.setup.rewards.close(self.setup.state.global_step)
         if self.updates:
             self.updates.close()
-        if self.monitor:
-            self.monitor.close()
+        if self.steering:
+            self.steering.close()
+        if self._probe:
+            self._probe.starting_model.close()
 
     def release(self) -> None:
         self.is_open = False
         self.source.release()
+        if self.steering:
+            self.steering.release()
 
     def _open_log(self) -> None:
         setup = self.setup

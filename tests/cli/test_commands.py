@@ -166,6 +166,14 @@ def test_a_launchers_flags_go_to_that_launcher(monkeypatch):
     assert launcher_for(["--nproc_per_node", "2"], []) is None
 
 
+def test_a_kl_target_is_a_flag_and_the_checkpoint_keeps_it(curri):
+    train = ("train", "--model_name_or_path", "model", "--dataset_name", "ranked.csv", "--output_dir", "out")
+    train += ("--max_steps", 12, "--save_steps", 6)
+    kl = curri(*train, "--target_kl", "1e-2")["metrics"]["curri/kl_to_start"]
+    assert 1e-3 < kl < 2e-2
+    assert curri(*train, "--resume_from_checkpoint", "out/checkpoint-6")["metrics"]["curri/kl_to_start"] == kl
+
+
 def test_training_is_watched_and_max_kl_is_the_references_budget_too(curri):
     train = ("train", "--model_name_or_path", "model", "--dataset_name", "ranked.csv", "--output_dir", "out")
     train += ("--max_steps", 4, "--learning_rate", 0.01, "--no_curriculum")

@@ -357,3 +357,12 @@ def test_it_measures_what_evaluate_does(judge, trainers):
     options = {"tokenizer": tiny.tokenizer(), "max_new_tokens": 4, "grid": (1, 1), "seed": trained.args.seed}
     result = evaluate(trained.model, "model", test, judge, **options)
     assert found == pytest.approx(result["reward"]["model"] if judge else result["preference_accuracy"]["rate"])
+
+
+def test_an_arm_with_a_kl_target_is_not_searched_and_names_the_rate_that_it_found(curri, trainers):
+    Path("run.yaml").write_text(yaml.safe_dump(BASE | {"logging_steps": 1}))
+    found = curri("compare", "--config", "run.yaml", "--arms", "config", "target_kl", "--trials", 2, "--seeds", 1)
+    assert [len(arm["trials"]) for arm in found["arms"].values()] == [2, 1]
+    assert len(trainers) == found["estimate"]["runs"] == 5
+    total = sum(tiny.logged(trainers[1], "learning_rate"))
+    assert found["arms"]["target_kl"]["parameters"]["learning_rate"] == pytest.approx(total / 3.5, rel=0.05)

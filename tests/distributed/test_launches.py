@@ -15,7 +15,7 @@ from tests import rewarded
 from tests.distributed import worker
 
 ROOT = Path(__file__).resolve().parents[2]
-COMMON = ("held_out", "groups", "replay", "resumed_replay", "watched", "on_vllm", "on_sleeping_vllm")
+COMMON = ("held_out", "groups", "replay", "resumed_replay", "watched", "steered", "on_vllm", "on_sleeping_vllm")
 JOBS = {
     "ddp": [
         *("offline", "online", "moved", "resumed", "from_one_process", "slow", "failing", "on_broken_vllm"),
@@ -27,7 +27,7 @@ JOBS = {
         *("loaded_on_one_rank", "lora_loaded_on_one_rank", "blank_reference", "resumed_lora_from_shards", *COMMON),
         "selected",
     ],
-    "zero2": ["online", "moved", "resumed", "groups"],
+    "zero2": ["online", "moved", "resumed", "groups", "steered"],
     "zero3": [
         *("online", "online_lora", "lockstep", "moved", "resumed", "resumed_lora", "reward_model", "stepwise"),
         *("listwise", *COMMON),
@@ -274,3 +274,10 @@ def test_in_grpo_the_processes_share_each_generation_and_resume_within_one(ranks
     for found in (first, second):
         later = [call for call in found["unbroken"]["calls"] if call[0] >= 9]
         assert found["resumed"] == found["unbroken"] | {"calls": later}
+
+
+@pytest.mark.parametrize("backend", with_job("steered"))
+def test_a_kl_target_sets_the_rates_of_one_process_and_resumes(ranks, single, backend):
+    first, second = ranks(backend, "steered")
+    assert first == second
+    assert first["resumed"] == first["unbroken"] == pytest.approx(single("steered")["unbroken"], rel=0.02)

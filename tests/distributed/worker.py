@@ -17,7 +17,15 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
-from curri_plugins import CurriculumCallback, CurriError, HealthCallback, attach, load_preferences, online_dataset
+from curri_plugins import (
+    CurriculumCallback,
+    CurriError,
+    HealthCallback,
+    TargetKLCallback,
+    attach,
+    load_preferences,
+    online_dataset,
+)
 from curri_plugins.judges.reward_model import RewardModel
 from curri_plugins.models.weights import sharding
 from tests import rewarded, scenarios, tiny, vllm_stand_in
@@ -249,6 +257,21 @@ def watched(folder, **options):
     if dist.is_initialized():
         dist.barrier()
     return {"stopped": stopped, "kl": tiny.logged(train(True), "curri/kl_to_start")}
+
+
+def steered(folder, **options):
+    def train(resume):
+        unset_hf_deepspeed_config()
+        plugins = {"prompt_scorer": "length", "reference_policy": "fixed"}
+        settings = {"rows": 12, "plugins": plugins, "save_strategy": "steps", "save_steps": 4}
+        trainer = attach(scenarios.build(folder, **GENTLE | settings | options), TargetKLCallback(0.01))
+        trainer.train(resume)
+        return tiny.logged(trainer, "learning_rate") + tiny.logged(trainer, "curri/kl_to_start")
+
+    unbroken = train(None)
+    if dist.is_initialized():
+        dist.barrier()
+    return {"unbroken": unbroken, "resumed": train(str(folder / "checkpoint-4"))}
 
 
 def replay(folder, **options):

@@ -15,7 +15,7 @@ from curri_plugins.training.recipes.settings import DATA, GROUPS, HEALTH, ONLINE
 Settings = dict[str, Any]
 Arms = Sequence[Any] | Mapping[str, Mapping[str, Any]]
 
-PRESETS = ("config", "stock", "stock_best_worst", "stock_all_pairs", "groups")
+PRESETS = ("config", "stock", "stock_best_worst", "stock_all_pairs", "groups", "target_kl")
 _SHARED = (
     *("model_name_or_path", "model_revision", "dataset_name", "dataset_config", "dataset_train_split", "datasets"),
     *(
@@ -54,6 +54,15 @@ class Arm:
     """A whole configuration of `curri train`."""
     is_stock: bool = False
     """Whether it runs with none of our methods."""
+
+    @property
+    def is_steered(self) -> bool:
+        """A KL target sets its learning rate."""
+        return "target_kl" in self.settings
+
+    def trials(self, wanted: int) -> int:
+        """A steered arm runs only with its own settings."""
+        return min(wanted, 1) if self.is_steered else wanted
 
     def recipe(self, **changes: Any) -> config.Recipe:
         saving = {} if self.settings.get("save_strategy", "steps") == "steps" else {"save_strategy": "no"}
@@ -109,6 +118,8 @@ def _changed(base: Settings, changes: Settings) -> Settings:
 def _preset(base: Settings, name: str) -> Arm:
     if name == "config":
         return Arm(name, base)
+    if name == "target_kl":
+        return Arm(name, {"target_kl": "auto"} | base)
     kept = (*DATA, *HEALTH, "no_health", "test_size")
     plain = {setting: value for setting, value in base.items() if setting in kept or setting not in TRAINING}
     online = {setting: base[setting] for setting in (*ONLINE, "resample_every") if setting in base and "judge" in base}

@@ -84,7 +84,8 @@ def compare(
     with ExitStack() as stack:
         stack.callback(RunLock(folder).release)
         progress = _Progress(runner, stack.enter_context(running(runner, workers)))
-        tried = progress.run([Job(name, number, is_trial=True) for number in range(trials) for name in runner.arms])
+        jobs = (Job(name, number, is_trial=True) for number in range(trials) for name in runner.arms)
+        tried = progress.run([job for job in jobs if job.number < runner.arms[job.arm].trials(trials)])
         best = {name: found["parameters"] for name in runner.arms if (found := results.best_trial(tried[name]))}
         finals = progress.run(
             [Job(name, number, is_trial=False, parameters=best[name]) for number in range(seeds) for name in best]
@@ -94,7 +95,8 @@ def compare(
             | about
             | {"warnings": progress.warnings}
         )
-        for name in (name for name, found in best.items() if runner.space.is_at_edge(found["learning_rate"])):
+        searched = {name: found for name, found in best.items() if not runner.arms[name].is_steered}
+        for name in (name for name, found in searched.items() if runner.space.is_at_edge(found["learning_rate"])):
             progress.warn(f"The best learning rate of {name} is at the edge of the search. Widen that, with --search.")
         write_outputs(result, runner, folder)
     return result

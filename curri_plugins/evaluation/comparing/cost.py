@@ -23,8 +23,10 @@ _HEALTH_TOKENS = 2 * 16 * 48
 
 def estimate(runner: Runner, trials: int, seeds: int, devices: int) -> dict[str, Any]:
     """With no trial pruned, and without the judge's time."""
-    costs = [_of_arm(runner, arm, runner.training[name], trials, seeds) for name, arm in runner.arms.items()]
-    return {"runs": len(costs) * (trials + seeds), "seconds": sum(costs) / max(1, devices), "devices": max(1, devices)}
+    arms = runner.arms.values()
+    seconds = sum(_of_arm(runner, arm, runner.training[arm.name], arm.trials(trials), seeds) for arm in arms)
+    runs = sum(arm.trials(trials) + seeds for arm in arms)
+    return {"runs": runs, "seconds": seconds / max(1, devices), "devices": max(1, devices)}
 
 
 def _of_arm(runner: Runner, arm: Arm, dataset: Dataset, trials: int, seeds: int) -> float:

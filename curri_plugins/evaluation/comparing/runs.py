@@ -31,7 +31,7 @@ from curri_plugins.training.recipes.methods import build_callbacks
 
 _RESULT = "result.json"
 _HEALTH_SIZE: dict[str, Any] = {"num_prompts": 16, "max_new_tokens": 48}
-"""The same for every run, whatever its length."""
+"""The same for every run, whatever its length. A KL target has its own."""
 
 
 @dataclass(frozen=True)
@@ -111,7 +111,7 @@ class Runner:
         rows = self.training[job.arm]
         set_seed(seed)  # An adapter is drawn before the trainer sets it.
         every = 1 / LOOKS if trial else sys.maxsize  # The last step is always checked.
-        health = HealthCallback(every, max_kl := arm.settings.get("max_kl"), **_HEALTH_SIZE)
+        health = HealthCallback(every, max_kl := arm.settings.get("max_kl"), **{} if arm.is_steered else _HEALTH_SIZE)
         methods = [] if arm.is_stock else build_callbacks(recipe.options, recipe.args)
         trainer = builder.build_trainer(recipe, rows, callbacks=[*methods, health])
         measure = Measure(self.metric, trainer, self.splits.validation if trial else self.splits.test, self.cache)
@@ -124,6 +124,9 @@ class Runner:
             referee.state, referee.health = "degenerate", {"troubles": ["runaway_kl"]}
         seconds = referee.training_seconds()
         values = measure() if referee.state == "complete" or (not trial and "kl" in referee.health) else None
+        if arm.is_steered and trial:
+            found = files.read_json(folder / "_curri" / "plan.json")["settings"]["learning_rate"]
+            parameters = parameters | {"learning_rate": float(f"{found:.2g}")}
         return {
             "parameters": parameters,
             "seed": seed,

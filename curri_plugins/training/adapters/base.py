@@ -70,7 +70,9 @@ class Adapter:
         """For scorers and health checks: with each row's prompt as the trainer reads it, in `PROMPT_COLUMNS`."""
         return with_prompts(dataset) if config.conventions.finds_prompts else dataset
 
-    def own_source(self, setup: Setup, selection: Selection, curriculum: Curriculum | None) -> GroupSource | None:
+    def own_source(
+        self, config: RunConfig, setup: Setup, selection: Selection, curriculum: Curriculum | None
+    ) -> GroupSource | None:
         """For a trainer whose batches are not its rows, collated."""
         return None
 

@@ -18,7 +18,7 @@ from curri_plugins.training.state.timeline import GenerationTimeline
 
 
 class GRPOAdapter(Adapter):
-    features = frozenset({"curriculum", "health"})
+    features = frozenset({"curriculum", "reference", "health"})
     samples = True
     timeline = GenerationTimeline
 
@@ -31,14 +31,17 @@ class GRPOAdapter(Adapter):
             dataset = dataset.add_column(name, [value] * len(dataset)) if value else dataset
         return dataset
 
-    def own_source(self, setup: Setup, selection: Selection, curriculum: Curriculum | None) -> RewardSource:
-        if curriculum is None:
-            return RewardSource(self.trainer, setup, selection)
-        return GenerationSource(self.trainer, setup, selection, curriculum)
+    def own_source(
+        self, config: RunConfig, setup: Setup, selection: Selection, curriculum: Curriculum | None
+    ) -> RewardSource:
+        """TRL's own shuffle does not resume exactly after the first epoch, so a run that must takes ours."""
+        sampler = _sampler(setup.loader) if config.reads_data else None
+        if type(sampler) is RepeatSampler and sampler.shuffle:
+            return GenerationSource(self.trainer, setup, selection, curriculum)
+        return RewardSource(self.trainer, setup, selection)
 
     def check_can_order(self, loader: Any) -> None:
-        batches = getattr(loader.batch_sampler, "batch_sampler", loader.batch_sampler)  # Beneath a process's share.
-        if type(sampler := getattr(batches, "sampler", batches)) is not RepeatSampler:
+        if type(sampler := _sampler(loader)) is not RepeatSampler:
             raise CurriError(
                 f"The trainer chooses its prompts with a {type(sampler).__name__} of its own, and our choice would "
                 "take its place. Remove CurriculumCallback, or that sampler."
@@ -47,3 +50,8 @@ class GRPOAdapter(Adapter):
             raise CurriError(
                 "shuffle_dataset=False asks for the dataset's order, and ours would replace it. Remove it."
             )
+
+
+def _sampler(loader: Any) -> Any:
+    batches = getattr(loader.batch_sampler, "batch_sampler", loader.batch_sampler)  # Beneath a process's share.
+    return getattr(batches, "sampler", batches)

@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from safetensors.torch import load, save
 
@@ -87,9 +88,7 @@ class RewardSource(GroupSource):
 class GenerationSource(RewardSource):
     """The trainer samples for one batch, trains on the responses for several, and ignores those batches' rows."""
 
-    curriculum: Curriculum
-
-    def __init__(self, trainer: Any, setup: Setup, selection: Selection, curriculum: Curriculum) -> None:
+    def __init__(self, trainer: Any, setup: Setup, selection: Selection, curriculum: Curriculum | None) -> None:
         super().__init__(trainer, setup, selection, curriculum)
         assert isinstance(setup.timeline, GenerationTimeline)
         self._timeline = setup.timeline
@@ -98,7 +97,10 @@ class GenerationSource(RewardSource):
 
     def start(self, steps: range) -> None:
         trainer, unfinished = self._trainer, self._unfinished
-        self.curriculum.traverse_run(steps)
+        if self.curriculum:
+            self.curriculum.traverse_run(steps)
+        else:
+            self.selection.shuffle(np.arange(len(self.setup.dataset)), steps, self.setup.order_seed)
         super().start(steps)
         self._wrap("_prepare_inputs", self._prepare_inputs)
         trainer._step = self._timeline.batches(self.setup.state.global_step).start

@@ -1,6 +1,7 @@
 from typing import Any
 
 from curri_plugins.base.declarations import takes
+from curri_plugins.base.errors import CurriError
 from curri_plugins.models.weights import adapters
 from curri_plugins.plugins.resolve import resolve
 from curri_plugins.references.moving import MovingReference
@@ -26,6 +27,8 @@ class ReferenceUpdateCallback(CurriCallback):
         finding.check_not_synced("ReferenceUpdateCallback", args)
         if not self._moves:
             return
+        if getattr(args, "beta", None) == 0:
+            raise CurriError("With beta=0 the loss has no reference to move. Set beta, or remove the callback.")
         finding.check_nothing_precomputed("a moving reference", args)
         if adapters.is_peft(model):  # Now, before the model is sharded.
             finding.check_can_move(model, getattr(self._trainer, "ref_model", None))

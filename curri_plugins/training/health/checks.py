@@ -12,8 +12,6 @@ DEGENERATE = ("repetition", "length_drift")
 """The checks that say that the samples are damaged. The others say that training is not going as it should."""
 UNCHANGED_KL = 1e-4
 """In nats per token. A model that is nearer its start than this writes what that does."""
-MAX_KL = 1.0
-"""In nats per token, unless the user sets a budget."""
 
 _MAX_CHOSEN_FALL = 1.5  # Nats per token.
 _MIN_LOG_RATIO_MARGIN = 0.1  # Nats.
@@ -39,13 +37,12 @@ def is_degenerate(check: Mapping[str, Any]) -> bool:
     return any(name in DEGENERATE for name in troubles) or bool(troubles and "kl" not in check)
 
 
-def runaway_kl(kl: float | None, max_kl: float | None) -> str | None:
-    if kl is None or kl <= (limit := MAX_KL if max_kl is None else max_kl):
+def runaway_kl(kl: float | None, max_kl: float) -> str | None:
+    if kl is None or kl <= max_kl:
         return None
     return (
-        f"The model is {kl:.3g} nats per token from the one that it started as, past max_kl={limit:g}. Read its "
-        f"samples: it may have lost what the data does not cover. To stay nearer: {_GO_BACK} "
-        "If the reference moves, give kl_adaptive a max_kl."
+        f"The model is {kl:.3g} nats per token from the one that it started as, past max_kl={max_kl:g}. Read its "
+        f"samples: it may have lost what the data does not cover. To stay nearer: {_GO_BACK}"
     )
 
 

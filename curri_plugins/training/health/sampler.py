@@ -12,6 +12,7 @@ from curri_plugins.base.text import Row
 from curri_plugins.models.generation.draw import Decoding
 from curri_plugins.models.generation.rows import Generation, Request, fit
 from curri_plugins.plugins.protocols import POLICY, Source
+from curri_plugins.settings import HealthSettings
 from curri_plugins.training.config import RunConfig
 from curri_plugins.training.health.samples import SampleStatistics
 from curri_plugins.training.health.start import StartingModel
@@ -21,6 +22,8 @@ _ROWS_SEEN = 256
 _SHARE_OF_RUN = 1 / 400
 """What a check may sample, of the tokens that the run trains on."""
 _MIN_TOKENS, _MAX_TOKENS = 24, 256
+_TOKENS_TO_STEER_BY, _MAX_PROMPTS = 256, 64
+"""A KL target needs more prompts where the responses are short."""
 _TEXT_PROMPT = 32  # Tokens.
 
 
@@ -28,6 +31,7 @@ _TEXT_PROMPT = 32  # Tokens.
 class Samples:
     statistics: SampleStatistics
     texts: list[str]
+    token_ids: list[list[int]]
     kl: float | None
 
     def record(self) -> files.Record:
@@ -37,10 +41,10 @@ class Samples:
 class Sampler:
     def __init__(self, config: RunConfig, setup: Setup, start: StartingModel, size: Sequence[int] | None) -> None:
         """`size` is that of the run which is resumed."""
-        assert config.health is not None
+        self._settings = config.health or HealthSettings()
         self._setup, self._start, self._backend = setup, start, config.health_backend
         drawn = stream(setup.args.seed, "health").permutation(len(setup.dataset))
-        seen = max(_ROWS_SEEN, 2 * (config.health.num_prompts or 0))
+        seen = max(_ROWS_SEEN, 2 * (self._settings.num_prompts or 0))
         rows = [_tokenized(row, setup) for row in setup.dataset.with_format(None).select(drawn[:seen])]
         self._limit = min(filter(None, (setup.max_length, start.models.context_length)), default=None)
         self.size = list(size or self._choose_size(config, rows))
@@ -76,6 +80,7 @@ class Sampler:
         return Samples(
             SampleStatistics.of(ids, [response.ended for response in responses]),
             [self._setup.chat_tokenizer.decode(each, self._setup.is_chat) for each in ids],
+            [*map(list, ids)],
             fmean(kl for response in responses for kl in response.kl) if has_kl else None,
         )
 
@@ -86,13 +91,15 @@ class Sampler:
 
     def _choose_size(self, config: RunConfig, rows: Sequence[Any]) -> tuple[int, int]:
         """Twice the length of the data's responses, and 16 prompts; less of both in a short run."""
-        assert config.health is not None
         timeline, response = self._setup.timeline, chosen_length(config, self._setup)
         row_tokens = fmean(len(row["prompt_ids"]) for row in rows) + 2 * response
         budget = _SHARE_OF_RUN * timeline.max_steps * timeline.step_rows * row_tokens
-        count = config.health.num_prompts or (16 if budget >= 16 * _MIN_TOKENS else 8)
+        count = 16 if budget >= 16 * _MIN_TOKENS else 8
+        if config.target_kl:
+            count = max(count, min(round(_TOKENS_TO_STEER_BY / response), _MAX_PROMPTS))
+        count = self._settings.num_prompts or count
         tokens = max(_MIN_TOKENS, round(min(2 * response, budget / count, _MAX_TOKENS)))
-        return count, config.health.max_new_tokens or tokens
+        return count, self._settings.max_new_tokens or tokens
 
 
 def chosen_length(config: RunConfig, setup: Setup) -> float:

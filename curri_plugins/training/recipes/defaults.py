@@ -60,6 +60,7 @@ def inherit(options: argparse.Namespace, resumed: Path) -> None:
         "group_size": groups["size"] if groups and getattr(options, "groups", True) else None,
         "curriculum": True if settings.get("curriculum") else None,
         "reference_policy": policy and policy["name"],
+        "target_kl": settings.get("target_kl"),
         "test_size": state.get("test_size", 0),
         "pairs": conventions.pairs_of_stored_recipe if getattr(options, "recipe", None) == "stored" else None,
     }

@@ -1,7 +1,6 @@
 """From the flags of `curri train` to its callbacks."""
 
 import argparse
-import math
 from typing import Any
 
 from curri_plugins.base import ranks
@@ -21,6 +20,7 @@ from curri_plugins.training.callbacks.online import OnlineSamplingCallback
 from curri_plugins.training.callbacks.packing import PackingCallback
 from curri_plugins.training.callbacks.reference import ReferenceUpdateCallback
 from curri_plugins.training.callbacks.soft_labels import SoftLabelCallback
+from curri_plugins.training.callbacks.target import TargetKLCallback
 from curri_plugins.training.recipes.settings import (
     CURRICULUM,
     GROUPS,
@@ -44,6 +44,8 @@ def build_callbacks(options: argparse.Namespace, args: Any = None) -> list[Any]:
         callbacks.append(ReferenceUpdateCallback(_with_budget(options)))
     elif getattr(options, "no_health", False):
         _refuse_unused(given(options, "max_kl"), "with --no_health and no reference updates")
+    if "target_kl" in options:
+        callbacks.append(TargetKLCallback(options.target_kl))
     if not getattr(options, "no_packing", False):
         if compat.uses_liger_loss(args):
             ranks.warn("Packing: turned off, because of use_liger_kernel.")
@@ -66,10 +68,11 @@ def health_callbacks(options: argparse.Namespace) -> list[Any]:
 
 
 def _with_budget(options: argparse.Namespace) -> Any:
-    """The reference policy. One that could have a budget per token, and has none, gets `--max_kl`."""
+    """The reference policy. It gets `--max_kl` from the health checks, or else from here."""
     spec = getattr(options, "reference_policy", MethodSettings.reference_policy)
     policy = resolve("reference_policy", spec)
-    has_room = policy.entry and getattr(policy.instance, "max_kl", math.inf) is None and policy.traits.per == "token"
+    has_room = policy.entry and getattr(policy.instance, "max_kl", None) == "auto" and policy.traits.per == "token"
+    has_room = has_room and (getattr(options, "no_health", False) or policy.name == "kl_adaptive")
     if has_room and "max_kl" in options:
         return {"name": policy.name, **policy.options, "max_kl": options.max_kl}
     if getattr(options, "no_health", False):

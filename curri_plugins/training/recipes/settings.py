@@ -13,6 +13,7 @@ from curri_plugins.settings import (
     OfflineSamplingSettings,
     OnlineSamplingSettings,
     SoftLabelSettings,
+    TargetKLSettings,
 )
 
 DATA = (*flags_of(ReadingOptions), *flags_of(PairOptions))
@@ -22,7 +23,7 @@ ONLINE = tuple(name for name in flags_of(OnlineSamplingSettings) if name not in 
 GROUPS = ("groups", *flags_of(GroupSettings))
 HEALTH = (*flags_of(HealthSettings),)
 SECTIONS = {
-    "methods": (MethodSettings,),
+    "methods": (MethodSettings, TargetKLSettings),
     "data": (ReadingOptions, PairOptions),
     "curriculum; a plugin is a name, or '{name: ..., option: ...}'": (CurriculumSettings,),
     "groups, which are the default": (GroupSettings,),

@@ -14,19 +14,27 @@ from curri_plugins.curriculum.schedule import Stage, shuffled_passes
 from curri_plugins.models.randomness import global_generators_seeded
 from curri_plugins.plugins import calls
 from curri_plugins.plugins.protocols import ReferenceContext
-from curri_plugins.plugins.resolve import Plugin
 from curri_plugins.references.kl import estimate_kl
 from curri_plugins.references.moving import MovingReference
+from curri_plugins.training.config import RunConfig
 from curri_plugins.training.reference.images import kl_along_chosen
 from curri_plugins.training.setup import Setup
 
 REFERENCE_FILE = "reference.safetensors"
 _FAR_PAST = 10  # Times the threshold.
+_OWN_CHECKS = 10
+_OWN_CHECK = 1, 32  # Its batches and tokens.
 
 
 class Updates:
-    def __init__(self, policy: Plugin, reference: MovingReference, setup: Setup) -> None:
-        self._policy, self._reference, self._setup = policy, reference, setup
+    def __init__(self, config: RunConfig, reference: MovingReference, setup: Setup) -> None:
+        assert config.reference_policy is not None
+        self._policy, self._reference, self._setup = config.reference_policy, reference, setup
+        self._is_bounded = config.conventions.bounds_reference
+        traits, of_run = self._policy.traits, config.max_kl if self._is_bounded else None
+        self._max_kl, self._per = (of_run, "token") if traits.max_kl == "auto" else (traits.max_kl, traits.per)
+        self._measured: list[float] | None = None
+        """The step of the latest move that was checked against the budget, and its KL to the start."""
         self._count = 0
         self._warned: list[str] = []
         self._deferred = 0.0
@@ -40,26 +48,10 @@ class Updates:
         if why_idle and (warning := why_idle(self._setup.timeline.max_steps, has_stages)):
             ranks.warn(warning)
 
-    def after_step(self, step: int, stage: Stage, ends_round: bool) -> float:
-        """Returns the weight of the move. `step` counts from 1."""
-        setup = self._setup
-
-        @functools.cache
-        def estimate(batches: int, max_new_tokens: int, per: str, anchor: str) -> float:
-            # Whole optimizer steps, so that the prompts do not depend on how a step is divided among processes.
-            drawn = shuffled_passes(stage.rows, batches * setup.timeline.step_rows, stream(setup.args.seed, "kl", step))
-            if setup.has_images:
-                with self._reference.at(anchor), global_generators_seeded(derive_seed(setup.args.seed, "kl", step)):
-                    return kl_along_chosen(setup, np.sort(drawn), max_new_tokens, per)
-            column = setup.dataset.select_columns("prompt_ids").with_format(None)
-            prompts = [
-                prompt or setup.chat_tokenizer.encode("") for prompt in column[np.sort(drawn).tolist()]["prompt_ids"]
-            ]
-            seed = derive_seed(setup.args.seed, "kl samples", step)
-            with self._reference.at(anchor):
-                return estimate_kl(
-                    setup.models, prompts, seed=seed, max_new_tokens=max_new_tokens, per=per, is_chat=setup.is_chat
-                )
+    def after_step(self, step: int, stage: Stage, ends_round: bool, ran_away: bool) -> float:
+        """Returns the weight of the move. `step` counts from 1, and `ran_away` is what the health checks say."""
+        setup, estimate = self._setup, functools.cache(functools.partial(self._estimate, step, stage))
+        sizes = list[tuple[int, int]]()
 
         @checked
         def measure(
@@ -69,6 +61,7 @@ class Updates:
             per: Per = "token",
             to: Literal["reference", "start"] = "reference",
         ) -> float:
+            sizes.append((batches, max_new_tokens))
             start = "initial" if self._reference.moves else "current"
             kl = estimate(batches, max_new_tokens, per, start if to == "start" else "current")
             # KL to the reference falls at each move, however far the model has gone.
@@ -84,6 +77,11 @@ class Updates:
             alpha = calls.decide(self._policy, context)
         if len(decisions := set(ranks.gather(alpha))) > 1:
             raise CurriError(f"The {self._policy} must decide alike on all processes, but gave {sorted(decisions)}.")
+        if alpha and (sizes or self._is_check_due(step)):
+            batches, tokens = sizes[-1] if sizes else _OWN_CHECK
+            self._measured = [step, measure(batches=batches, max_new_tokens=tokens, per=self._per, to="start")]
+        if alpha and self._is_past_budget(step, ran_away):
+            return 0.0
         if alpha:
             self._count += 1
             setup.log.metrics["reference_updates"] = self._count
@@ -126,15 +124,51 @@ class Updates:
             "deferred": self._deferred,
             "moves": self._reference.moves,
             "warned": self._warned,
+            "measured": self._measured,
         }
 
     def restore(self, state: dict[str, Any], folder: Path) -> None:
         self._count, self._deferred = state["count"], state["deferred"]
-        self._warned = state["warned"]
+        self._warned, self._measured = state["warned"], state["measured"]
         self._reference.load(folder / REFERENCE_FILE, state["moves"])
         if self._setup.log.writes:
             files.link(folder / REFERENCE_FILE, self._path)
         self._written = self._reference.moves
+
+    def _estimate(self, step: int, stage: Stage, batches: int, max_new_tokens: int, per: str, anchor: str) -> float:
+        setup = self._setup
+        # Whole optimizer steps, so that the prompts do not depend on how a step is divided among processes.
+        drawn = shuffled_passes(stage.rows, batches * setup.timeline.step_rows, stream(setup.args.seed, "kl", step))
+        if setup.has_images:
+            with self._reference.at(anchor), global_generators_seeded(derive_seed(setup.args.seed, "kl", step)):
+                return kl_along_chosen(setup, np.sort(drawn), max_new_tokens, per)
+        rows, encode = setup.dataset.with_format(None).select(np.sort(drawn)), setup.chat_tokenizer.encode
+        prompts = [(row["prompt_ids"] if "prompt_ids" in row else encode(row)) or encode("") for row in rows]
+        seed = derive_seed(setup.args.seed, "kl samples", step)
+        with self._reference.at(anchor):
+            return estimate_kl(
+                setup.models, prompts, seed=seed, max_new_tokens=max_new_tokens, per=per, is_chat=setup.is_chat
+            )
+
+    def _is_check_due(self, step: int) -> bool:
+        """For a policy that measures nothing and may move at every step: now and then, and always near the budget."""
+        if self._measured is None:
+            return True
+        last, kl = self._measured
+        is_near = self._max_kl is not None and self._max_kl / 4 < kl <= self._max_kl
+        return is_near or step - last >= self._setup.timeline.max_steps / _OWN_CHECKS
+
+    def _is_past_budget(self, step: int, ran_away: bool) -> bool:
+        if self._max_kl is None or self._measured is None:
+            return False
+        if (kl := self._measured[1]) > self._max_kl:
+            why = f"KL to the starting model is {kl:.3g}, past max_kl={self._max_kl:g}"
+        elif ran_away and self._is_bounded:
+            why = "The health checks have found the model past its KL budget"
+        else:
+            return False
+        self._warn_once("kl_budget", step, f"{why}, so the reference stays where it is.")
+        return True
 
     def _note_kl(self, kl: float, step: int, stage: Stage) -> None:
         threshold = self._policy.traits.threshold
@@ -148,13 +182,7 @@ class Updates:
             self._warn_once("kl_overshoot", step, message)
 
     def _note_kl_to_start(self, kl: float, step: int, stage: Stage) -> None:
-        max_kl = self._policy.traits.max_kl
-        self._setup.log.event("kl_to_start", step, stage=stage.number, kl=kl, max_kl=max_kl)
-        if max_kl is not None and kl > max_kl:
-            message = (
-                f"KL to the starting model is {kl:.3g}, past max_kl={max_kl:g}, so the reference stays where it is."
-            )
-            self._warn_once("kl_budget", step, message)
+        self._setup.log.event("kl_to_start", step, stage=stage.number, kl=kl, max_kl=self._max_kl)
 
     def _warn_once(self, kind: str, step: int, message: str) -> None:
         if kind not in self._warned:
