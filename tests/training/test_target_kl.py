@@ -17,6 +17,7 @@ from curri_plugins import (
     online_dataset,
 )
 from tests import rewarded, tiny
+from tests.training.test_settings import other_trainer
 
 
 class Rates(TrainerCallback):
@@ -51,6 +52,8 @@ def build(folder, kind, *callbacks, **args):
         data = tiny.pairs(12).rename_column("chosen", "completion").select_columns(["prompt", "completion"])
         given = {"train_dataset": data, "processing_class": tiny.tokenizer(), "callbacks": list(callbacks)}
         return trl.SFTTrainer(tiny.model(), tiny.config(folder, trl.SFTConfig, **args), **given)
+    if kind == "KTO":
+        return other_trainer("kto", folder, *callbacks, **args)
     if kind == "online":
         callbacks += OnlineSamplingCallback("on_policy", tiny.likes_a, max_new_tokens=4), GroupCallback()
         args["data"] = online_dataset(rewarded.prompts(12))
@@ -62,7 +65,7 @@ def build(folder, kind, *callbacks, **args):
 @pytest.mark.parametrize(
     ("kind", "target", "args"),
     [
-        *((kind, 0.02, {}) for kind in ("pairs", "lora", "online", "moving", "GRPO", "RLOO", "SFT")),
+        *((kind, 0.02, {}) for kind in ("pairs", "lora", "online", "moving", "GRPO", "RLOO", "SFT", "KTO")),
         ("pairs", 0.1, {"warmup_steps": 5, "lr_scheduler_type": "cosine"}),
         ("pairs", 0.02, {"bf16": True}),
     ],

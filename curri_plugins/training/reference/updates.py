@@ -1,6 +1,7 @@
 """The reference policy's part in a run: ask it after each step, and move the reference when it says so."""
 
 import functools
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any, Literal
 
@@ -79,7 +80,9 @@ class Updates:
             raise CurriError(f"The {self._policy} must decide alike on all processes, but gave {sorted(decisions)}.")
         if alpha and (sizes or self._is_check_due(step)):
             batches, tokens = sizes[-1] if sizes else _OWN_CHECK
-            self._measured = [step, measure(batches=batches, max_new_tokens=tokens, per=self._per, to="start")]
+            # With no bound it is only for the log, and a model that we cannot sample from may still train.
+            with suppress(CurriError) if self._max_kl is None else nullcontext():
+                self._measured = [step, measure(batches=batches, max_new_tokens=tokens, per=self._per, to="start")]
         if alpha and self._is_past_budget(step, ran_away):
             return 0.0
         if alpha:
