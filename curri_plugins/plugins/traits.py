@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, fields
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from curri_plugins.migrations import Conventions
 from curri_plugins.plugins.protocols import Example, Loss, PairPicker, RowResult, Source, Traversal
@@ -70,9 +70,9 @@ class ReferencePolicyTraits(CommonTraits):
     why_idle: Callable[[int, bool], str | None] | None = None
     """Given `max_steps` and whether the run has stages, a warning if it would never move."""
     threshold: float | None = None
-    per: str = "token"
+    per: Literal["token", "sequence"] = "token"
     """What it holds its KL checks to, for the run's log."""
-    max_kl: float | str | None = "auto"
+    max_kl: float | Literal["auto"] | None = "auto"
     """Past this KL to the start, the reference stays. `"auto"` is the run's budget, and None lifts the bound."""
 
 

@@ -96,7 +96,7 @@ class RunConfig:
         policy = self.reference_policy.traits if self.reference_policy else None
         given = self.health and self.health.max_kl, policy and policy.per == "token" and policy.max_kl
         unless_given = max(_MAX_KL, 2 * self.target_kl) if isinstance(self.target_kl, float | int) else _MAX_KL
-        return next((each for each in given if each and not isinstance(each, str)), unless_given)
+        return next((each for each in given if each and each != "auto"), unless_given)
 
     @property
     def reads_data(self) -> bool:

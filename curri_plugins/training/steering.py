@@ -35,8 +35,8 @@ class Steering:
         self._peak = float(shape.max())
         if self._peak <= 0:
             raise CurriError("The schedule's learning rate is 0 throughout. Lower warmup_steps.")
-        target = auto_target(chosen_length(config, setup)) if config.target_kl == "auto" else config.target_kl
-        self._rule = Rule(float(target or 0), shape / self._peak)
+        target = min(auto_target(chosen_length(config, setup)), config.max_kl / 2)
+        self._rule = Rule(config.target_kl if isinstance(config.target_kl, float | int) else target, shape / self._peak)
         first_rate = _FIRST_RATE_OF_ADAPTER if adapters.is_peft(setup.model) else _FIRST_RATE
         self._progress = Progress(first_rate, setup.state.global_step)
         self._responses: drift.Responses = []
@@ -56,7 +56,7 @@ class Steering:
         else:
             self._sample()
             self._measure_floor()
-        self._setup.log.add_settings(target_kl=self._rule.target)
+        self._setup.log.add_settings(target_kl=float(f"{self._rule.target:.3g}"))
         self._apply()
 
     def after_step(self, step: int) -> None:
@@ -87,7 +87,7 @@ class Steering:
         is_short = progress.step >= self._setup.timeline.max_steps and progress.kl < target / 2
         ranks.notify(
             f"The model is {progress.kl:.2g} nats per token from its start, for a target of {target:.2g}."
-            + " The loss leads no farther in this many steps, and larger ones would only add noise." * is_short
+            + " It stays short, since its loss has converged or the run has too few steps." * is_short
             + f" Its steps add up to those of learning_rate={rate:.2g}."
         )
 

@@ -59,7 +59,10 @@ SET_UPS = {
     "pissa": {"peft": lambda: tiny.lora(init_lora_weights="pissa")},
     "another reference": {"attaches": True, "ref_model": lambda: tiny.model(seed=1)},
     "synced": {"attaches": True, "args": {"sync_ref_model": True, "ref_model_sync_steps": 2}},
-    "moving": {"attaches": True, "others": lambda: [ReferenceUpdateCallback("interval", every=2), PackingCallback()]},
+    "moving": {
+        "attaches": True,
+        "others": lambda: [ReferenceUpdateCallback("interval", every=2, max_kl=None), PackingCallback()],
+    },
     "moving lora": {"peft": tiny.lora, "others": lambda: [ReferenceUpdateCallback("interval", every=2)]},
     "groups": {"attaches": True, "others": lambda: [GroupCallback()]},
 }

@@ -135,7 +135,14 @@ def test_a_loss_that_has_converged_is_left_there(tmp_path, capsys):
     trainer = build(tmp_path, "online", TargetKLCallback(0.5), beta=10.0, max_steps=60)
     trainer.train()
     assert plain_kl(trainer.model) < 0.5 / 2
-    assert "The loss leads no farther" in capsys.readouterr().out
+    assert "It stays short, since its loss has converged" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("max_kl", "tokens", "target"), [(None, 4, 0.5), (None, 20, 0.25), (0.2, 4, 0.1)])
+def test_auto_goes_by_the_responses_length_and_the_budget(tmp_path, max_kl, tokens, target):
+    callbacks = TargetKLCallback(), HealthCallback(max_kl=max_kl)
+    build(tmp_path, "GRPO", *callbacks, max_steps=1, max_completion_length=tokens).train()
+    assert tiny.plan(tmp_path)["settings"]["target_kl"] == target
 
 
 def test_with_no_signal_the_rate_does_not_climb(tmp_path):

@@ -6,7 +6,7 @@ from typing import Any
 from curri_plugins.evaluation.report.figures import describe_learning_rate
 from curri_plugins.evaluation.report.runs import RunFiles
 
-_NUMBERS = (("β", "beta"), ("seed", "seed"))
+_NUMBERS = (("KL target", "target_kl"), ("β", "beta"), ("seed", "seed"))
 
 
 def facts_of(run: RunFiles) -> dict[str, str]:

@@ -35,7 +35,7 @@ class GRPOAdapter(Adapter):
         self, config: RunConfig, setup: Setup, selection: Selection, curriculum: Curriculum | None
     ) -> RewardSource:
         """TRL's own shuffle does not resume exactly after the first epoch, so a run that must takes ours."""
-        sampler = _sampler(setup.loader) if config.reads_data else None
+        sampler: Any = _sampler(setup.loader) if config.reads_data else None
         if type(sampler) is RepeatSampler and sampler.shuffle:
             return GenerationSource(self.trainer, setup, selection, curriculum)
         return RewardSource(self.trainer, setup, selection)

@@ -53,7 +53,7 @@ def unchanged(kl: float | None, learning_rate: float, steps: int) -> str | None:
     return (
         f"{UNCHANGED}. It is {max(kl, 0):.1g} nats per token from its start. {steps:,} steps at "
         f"learning_rate={learning_rate:g} are too little. Raise the learning rate, by 10 to 100 times; LoRA needs "
-        "about 1e-4."
+        "about 1e-4. A KL target finds the rate for you: --target_kl, or TargetKLCallback."
     )
 
 

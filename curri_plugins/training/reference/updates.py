@@ -33,7 +33,8 @@ class Updates:
         self._policy, self._reference, self._setup = config.reference_policy, reference, setup
         self._is_bounded = config.conventions.bounds_reference
         traits, of_run = self._policy.traits, config.max_kl if self._is_bounded else None
-        self._max_kl, self._per = (of_run, "token") if traits.max_kl == "auto" else (traits.max_kl, traits.per)
+        self._max_kl = of_run if traits.max_kl == "auto" else traits.max_kl
+        self._per: Per = "token" if traits.max_kl == "auto" else traits.per
         self._measured: list[float] | None = None
         """The step of the latest move that was checked against the budget, and its KL to the start."""
         self._count = 0
@@ -78,7 +79,7 @@ class Updates:
             alpha = calls.decide(self._policy, context)
         if len(decisions := set(ranks.gather(alpha))) > 1:
             raise CurriError(f"The {self._policy} must decide alike on all processes, but gave {sorted(decisions)}.")
-        if alpha and (sizes or self._is_check_due(step)):
+        if alpha and (self._is_bounded or self._max_kl) and (sizes or self._is_check_due(step)):
             batches, tokens = sizes[-1] if sizes else _OWN_CHECK
             # With no bound it is only for the log, and a model that we cannot sample from may still train.
             with suppress(CurriError) if self._max_kl is None else nullcontext():
