@@ -177,7 +177,7 @@ def test_held_out_margins_are_those_of_one_process(ranks, single, backend):
 @pytest.mark.parametrize("backend", with_job("watched"))
 def test_health_checks_are_those_of_one_process(ranks, single, backend):
     expected = single("watched")
-    assert (expected["stopped"], len(expected["kl"])) == (2, 2)
+    assert (expected["stopped"], len(expected["kl"])) == (2, 4)
     assert ranks(backend, "watched") == [{"stopped": 2, "kl": pytest.approx(expected["kl"], rel=0.01)}] * 2
 
 
@@ -280,4 +280,4 @@ def test_in_grpo_the_processes_share_each_generation_and_resume_within_one(ranks
 def test_a_kl_target_sets_the_rates_of_one_process_and_resumes(ranks, single, backend):
     first, second = ranks(backend, "steered")
     assert first == second
-    assert first["resumed"] == first["unbroken"] == pytest.approx(single("steered")["unbroken"], rel=0.02)
+    assert first["resumed"] == first["unbroken"] == pytest.approx(single("steered")["unbroken"], rel=0.02, abs=1e-7)

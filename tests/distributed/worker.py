@@ -247,7 +247,7 @@ def watched(folder, **options):
 
     def train(resume):
         unset_hf_deepspeed_config()
-        plugins = {"prompt_scorer": "length", "reference_policy": {"name": "interval", "every": 1}}
+        plugins = {"prompt_scorer": "length", "reference_policy": {"name": "interval", "every": 1, "max_kl": None}}
         health = HealthCallback(2, max_kl=1e-7, stop=True, num_prompts=3, max_new_tokens=4)
         trainer = attach(scenarios.build(folder, rows=8, plugins=plugins, **GENTLE | options), health)
         trainer.train(resume)

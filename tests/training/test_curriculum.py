@@ -117,7 +117,7 @@ def test_the_steps_are_the_trainers_own(tmp_path, args, pacing):
 
 def test_by_default_each_epoch_has_every_row_and_every_stage(tmp_path, capsys):
     data, levels = levelled(16, 16, 16)
-    callbacks = CurriculumCallback(column("level"), grid=(3, 1)), ReferenceUpdateCallback("per_stage")
+    callbacks = CurriculumCallback(column("level"), grid=(3, 1)), ReferenceUpdateCallback("per_stage", max_kl=None)
     trainer = tiny.trainer(tmp_path, *callbacks, data=data, num_train_epochs=2, per_device_train_batch_size=8)
     watch = Watch(trainer)
     trainer.train()
