@@ -197,7 +197,11 @@ def test_health_checks_leave_a_stream_that_ends_and_begins_again_alone(tmp_path)
         given = {"train_dataset": prompts(6).to_iterable_dataset()}
         return train(tmp_path, *callbacks, given=given, max_steps=5, accelerator_config={"dispatch_batches": False})
 
-    (_, plain), (trainer, watched) = run(), run(HealthCallback())
+    try:
+        _, plain = run()
+    except NotImplementedError:
+        pytest.skip("this release of TRL takes no stream in GRPO")
+    trainer, watched = run(HealthCallback())
     assert watched.calls == plain.calls
     assert len(tiny.logged(trainer, "curri/tied_share")) == 5
 
