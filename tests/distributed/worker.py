@@ -401,4 +401,5 @@ if __name__ == "__main__":
     for job in jobs:
         unset_hf_deepspeed_config()  # Or the last job would have the next model initialised by ZeRO, to other values.
         Path(folder, f"{job}-{RANK}.json").write_text(json.dumps(globals()[job](Path(folder, job), **settings)))
-    dist.destroy_process_group()
+    dist.barrier()
+    os._exit(0)  # Now and then, a native thread that outlives the interpreter aborts a process whose work is done.
