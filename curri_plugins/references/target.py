@@ -56,10 +56,10 @@ class Rule:
 
     def ends_window(self, progress: Progress, step: int) -> bool:
         """They are short at first, and always long enough to be told from rounding."""
-        steps, length = len(self.shape), step - progress.step
-        is_long = length >= min(progress.step / 3, steps / _WINDOWS)
-        is_clear = self._step_kl * self._steps_worth(progress.step, step) > _ABOVE_FLOOR * progress.floor
-        return step >= steps or (is_long and is_clear)
+        if step >= (steps := len(self.shape)):
+            return True
+        is_long = step - progress.step >= min(progress.step / 3, steps / _WINDOWS)
+        return is_long and self._step_kl * self._steps_worth(progress.step, step) > _ABOVE_FLOOR * progress.floor
 
     def is_lost_in_rounding(self, floor: float) -> bool:
         return self.target < _ABOVE_FLOOR * floor

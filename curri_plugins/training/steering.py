@@ -35,8 +35,9 @@ class Steering:
         self._peak = float(shape.max())
         if self._peak <= 0:
             raise CurriError("The schedule's learning rate is 0 throughout. Lower warmup_steps.")
-        target = min(auto_target(chosen_length(config, setup)), config.max_kl / 2)
-        self._rule = Rule(config.target_kl if isinstance(config.target_kl, float | int) else target, shape / self._peak)
+        if not isinstance(target := config.target_kl, float | int):
+            target = min(auto_target(chosen_length(config, setup)), config.max_kl / 2)
+        self._rule = Rule(target, shape / self._peak)
         first_rate = _FIRST_RATE_OF_ADAPTER if adapters.is_peft(setup.model) else _FIRST_RATE
         self._progress = Progress(first_rate, setup.state.global_step)
         self._responses: drift.Responses = []
