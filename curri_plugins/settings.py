@@ -140,7 +140,7 @@ class ReferenceUpdateSettings:
 @dataclass(frozen=True)
 class TargetKLSettings:
     target_kl: Positive | Literal["auto"] = setting(
-        "auto", "sets the learning rate, to end so many nats per token from the start; auto is 5 a response, up to 0.5"
+        "auto", "sets the learning rate, to end so many nats per token from the start; auto is 3 a response, up to 0.5"
     )
 
 

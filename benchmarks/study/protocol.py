@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from benchmarks.study import people, solvable
+from benchmarks.study import people, sentiment, solvable
 
 Settings = dict[str, Any]
 
@@ -177,6 +177,19 @@ def _cloze() -> Task:
     return replace(task, config=config, arms=arms, search=search, trials=12)
 
 
+def _sentiment() -> Task:
+    """With soft labels at this scale and β, the loss has the metric's own optimum."""
+    prompts = sentiment.TRAINING_PROMPTS + 2 * sentiment.HELD_OUT_PROMPTS
+    config = _PLAIN | {
+        "test_size": sentiment.HELD_OUT_PROMPTS / prompts,
+        "max_length": sentiment.STEM + sentiment.LENGTH,
+    }
+    config |= {"max_steps": 167, "per_device_train_batch_size": 6, "learning_rate": 1e-5, "beta": sentiment.BETA}
+    arms = {"groups": Arm(_GROUPS | {"reward_scale": 1}, None)}
+    search = {"learning_rate": (2.5e-6, 4e-5), "beta": (sentiment.BETA,), "length": (1,)}
+    return Task("Sentiment", sentiment.prepare, sentiment.Objective, config, arms, search, 5, 5, baselines=())
+
+
 def _same_settings(task: Task, title: str, new_tokens: int, shuffled: dict[str, Settings]) -> Task:
     """The default curriculum against shuffling, with no search: both get the settings that were tuned for shuffling."""
     scorer = {"prompt_scorer": {"name": "perplexity_spread", "max_new_tokens": new_tokens}}
@@ -234,3 +247,4 @@ TASKS = {
 TASKS |= _orders(TASKS)
 _TARGETS = {"exact": 1, "noisy": 0.5, "truthfulqa": 0.15}
 TASKS |= {f"target_{name}": _with_targets(TASKS[f"order_{name}"], target) for name, target in _TARGETS.items()}
+TASKS["sentiment"] = _with_targets(_sentiment(), 0.4)

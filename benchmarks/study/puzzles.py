@@ -72,6 +72,6 @@ def log_probs(model: Any, tokenizer: Any, rows: list[files.Record]) -> torch.Ten
     texts = [row["prompt"] + row["answer"] + tokenizer.eos_token for row in rows]
     batch = tokenizer(texts, padding=True, padding_side="right", return_tensors="pt")
     starts = torch.tensor([*map(len, tokenizer([row["prompt"] for row in rows]).input_ids)])
-    found = model(batch.input_ids[:, :-1].to(model.device), use_cache=False).logits.log_softmax(-1).cpu()
+    found = model(batch.input_ids[:, :-1].to(model.device), use_cache=False).logits.float().log_softmax(-1).cpu()
     is_answer = batch.attention_mask.bool() & (torch.arange(batch.input_ids.shape[1]) >= starts[:, None])
     return (found.gather(-1, batch.input_ids[:, 1:, None])[..., 0] * is_answer[:, 1:]).sum(1)

@@ -41,6 +41,9 @@ def summarise(task: Task, result: files.Record, folder: Path) -> files.Record:
         against = {other: mean_with_interval(values[name] - values[other]) for other in others}
         arms[name] = {key: arm[key] for key in _KEPT} | {"control": control, "against": against}
         arms[name]["kl_by_seed"] = [run["health"]["kl"] for run in runs.get(name, ())]
+        if parts := getattr(task.metric(str(folder / "model")), "parts", None):
+            arms[name]["parts"] = [parts(run["values"]) for run in runs.get(name, ())]
+            arms[name]["parts_at_start"] = [parts(run["start"]) for run in runs.get(name, ())]
     versions = {name: metadata.version(name) for name in ("torch", "transformers", "trl")}
     about = {name: result[name] for name in ("prompts", "search", "trials", "seeds", "start")}
     return about | {"versions": versions | {"python": platform.python_version()}, "arms": arms}

@@ -1,12 +1,14 @@
 """Tasks with a reward of 0 or 1. `compare` has no GRPO, so they have a runner of their own.
 
 Every arm gets the same search, at the full budget of sampled responses. An arm with a curriculum is then also run
-on parts of that budget, each with the whole schedule of the learning rate.
+on parts of that budget, each with the whole schedule of the learning rate. In a task with KL targets, these take
+the place of the rate that was found: the tuned trial's own KL, a fifth of that, and `auto`.
 """
 
 import contextlib
 import functools
 import io
+import itertools
 import multiprocessing
 import random
 import tempfile
@@ -14,7 +16,7 @@ import time
 import warnings
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -27,12 +29,20 @@ from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer
 
 from benchmarks.study import puzzles
 from benchmarks.study.dynamic_sampling import DynamicSamplingTrainer
-from curri_plugins import CurriculumCallback, GroupCallback, OnlineSamplingCallback, PackingCallback, online_dataset
+from curri_plugins import (
+    CurriculumCallback,
+    GroupCallback,
+    OnlineSamplingCallback,
+    PackingCallback,
+    TargetKLCallback,
+    online_dataset,
+)
 from curri_plugins.base import files
 from curri_plugins.base.seeds import digest
 from curri_plugins.evaluation.comparing.statistics import mean_with_interval
 
 RESPONSES = 4
+_KL_PROMPTS = 64
 CONTROLS = {"dpo": None, "dpo+curriculum": "dpo", "grpo": None, "grpo+curriculum": "grpo", "grpo+dynamic": "grpo"}
 
 
@@ -54,6 +64,8 @@ class Task:
     budgets: tuple[float, ...] = (1 / 2, 2 / 3)
     seeds: int = 5
     lora_layers: tuple[int, ...] = ()
+    has_targets: bool = False
+    bf16: bool = False
 
     def rows(self) -> dict[str, list[files.Record]]:
         """Drawn apart. There are so few of the shortest prompts that those are in every split."""
@@ -66,6 +78,13 @@ TASKS = {
     "verifiable": Task("Sorting", puzzles.prepare_sorter, puzzles.lists, 800, 1000, 400, 16, 11, (3e-4, 5e-4, 8e-4)),
     "sums": Task("Sums", puzzles.prepare_adder, puzzles.sums, 300, 150, 45, 4, 7, (5e-4, 1.5e-3), **_CHEAP),
 }
+_IN_BF16: dict[str, Any] = {"steps": 30, "learning_rates": (1.5e-4, 5e-4, 1.5e-3), "bf16": True}
+TASKS |= {
+    "target_verifiable": replace(TASKS["verifiable"], title="Sorting: a KL target", arms=("grpo",), has_targets=True),
+    "target_sums": replace(TASKS["sums"], title="Sums: a KL target", arms=("dpo",), has_targets=True, **_IN_BF16),
+}
+_GIVEN_RATES = (1e-7, 1e-6, 1e-4, 1e-3, 1e-2)
+"""To the runs with a KL target, one for each seed."""
 
 
 @dataclass(frozen=True)
@@ -76,6 +95,13 @@ class Job:
     seed: int = 0
     """0 is a trial's, which is read on the validation prompts."""
     budget: float = 1
+    target_kl: float | str | None = None
+
+    @property
+    def name(self) -> str:
+        if self.target_kl:
+            return f"target_{self.target_kl}"
+        return self.arm if self.budget == 1 else f"{self.arm} at {self.budget:.0%}"
 
 
 def run(task: Task, folder: Path, tune_only: bool, processes: int) -> files.Record | None:
@@ -105,7 +131,11 @@ def run(task: Task, folder: Path, tune_only: bool, processes: int) -> files.Reco
                 for budget in (1, *(task.budgets if arm.endswith("curriculum") else ()))
             ]
         )
-    return _summarise(task, results, fmean(_pass_rates(*_load(folder), task.rows()["test"])))
+        if task.has_targets:
+            kl = float(f"{results[tuned := best(*task.arms)]['kl']:.1g}")
+            targets, seeds = (kl, float(f"{kl / 5:.2g}"), "auto"), list(enumerate(_GIVEN_RATES[: task.seeds], 1))
+            run_all([replace(tuned, learning_rate=r, seed=s, target_kl=each) for each in targets for s, r in seeds])
+    return _summarise(task, results, fmean(_pass_rates(*_load(folder, task.bf16), task.rows()["test"])))
 
 
 def _stored(task: Task, folder: Path, job: Job) -> files.Record:
@@ -120,7 +150,7 @@ def _stored(task: Task, folder: Path, job: Job) -> files.Record:
 
 
 def train(task: Task, folder: Path, job: Job, output: str) -> files.Record:
-    (model, tokenizer), rows, sampled = _load(folder), task.rows(), list[float]()
+    (model, tokenizer), rows, sampled = _load(folder, task.bf16), task.rows(), list[float]()
 
     def reward(completions: list[str], answer: list[str], completion_ids: list[list[int]], **_: Any) -> list[float]:
         sampled.extend(rewards := puzzles.is_right(completions, answer, completion_ids))
@@ -128,12 +158,13 @@ def train(task: Task, folder: Path, job: Job, output: str) -> files.Record:
 
     args = {"max_steps": round(task.steps * job.budget), "learning_rate": job.learning_rate, "beta": job.beta}
     args |= {"warmup_steps": task.steps // 20, "seed": job.seed, "save_strategy": "no", "logging_steps": task.steps}
-    args |= {"use_cpu": True, "bf16": False, "gradient_checkpointing": False, "disable_tqdm": True, "report_to": []}
+    args |= {"use_cpu": True, "bf16": task.bf16, "gradient_checkpointing": False, "disable_tqdm": True, "report_to": []}
     lora = task.lora_layers and LoraConfig(
         r=16, lora_alpha=32, target_modules=rf".*\.({'|'.join(map(str, task.lora_layers))})\..*_proj"
     )
     given = {"train_dataset": online_dataset(rows["train"]), "processing_class": tokenizer, "peft_config": lora or None}
     callbacks: list[Any] = [CurriculumCallback()] if job.arm.endswith("curriculum") else []
+    callbacks += [TargetKLCallback(job.target_kl)] if job.target_kl else []
     set_seed(job.seed)
     if job.arm.startswith("dpo"):
         sampler = {"name": "on_policy", "candidates": RESPONSES}
@@ -149,17 +180,34 @@ def train(task: Task, folder: Path, job: Job, output: str) -> files.Record:
         trainer = kind(model, reward, config, callbacks=callbacks, **given)
     began = time.perf_counter()
     trainer.train()
-    groups = np.reshape(sampled, (-1, RESPONSES))
+    groups, held_out = np.reshape(sampled, (-1, RESPONSES)), rows["test" if job.seed else "validation"]
     return {
         "seconds": time.perf_counter() - began,
         "responses": len(sampled),
         "tied_share": float((np.ptp(groups, axis=1) == 0).mean()),
-        "values": _pass_rates(trainer.model, tokenizer, rows["test" if job.seed else "validation"]),
+        "values": _pass_rates(trainer.model, tokenizer, held_out),
+        "kl": _kl(trainer.model.eval(), *_load(folder, task.bf16), held_out[:_KL_PROMPTS], task.new_tokens),
     }
 
 
-def _load(folder: Path) -> tuple[Any, Any]:
-    return AutoModelForCausalLM.from_pretrained(folder / "model"), AutoTokenizer.from_pretrained(folder / "model")
+def _load(folder: Path, bf16: bool = False) -> tuple[Any, Any]:
+    model = AutoModelForCausalLM.from_pretrained(folder / "model", dtype="bfloat16" if bf16 else "float32")
+    return model, AutoTokenizer.from_pretrained(folder / "model")
+
+
+@torch.no_grad()
+def _kl(model: Any, start: Any, tokenizer: Any, rows: list[files.Record], new_tokens: int) -> float:
+    """In nats per token, along the model's own responses. It uses nothing of ours."""
+    found, prompts = [], tokenizer([row["prompt"] for row in rows]).input_ids
+    for _, same_length in itertools.groupby(sorted(prompts, key=len), len):
+        given = torch.tensor([*same_length])
+        options = {"do_sample": True, "temperature": 1.0, "top_k": 0, "top_p": 1.0, "max_new_tokens": new_tokens}
+        ids = model.generate(given, attention_mask=torch.ones_like(given), **options)
+        ends = (ids[:, given.shape[1] :] == tokenizer.eos_token_id).long()
+        logits = (each(ids[:, :-1], logits_to_keep=ends.shape[1]).logits.float() for each in (model, start))
+        ours, theirs = (each.log_softmax(-1) for each in logits)
+        found += (ours.exp() * (ours - theirs)).sum(-1)[ends.cumsum(1) == ends].tolist()
+    return fmean(found)
 
 
 @torch.no_grad()
@@ -171,14 +219,16 @@ def _summarise(task: Task, results: dict[Job, files.Record], start: float) -> fi
     """An arm on a part of the budget is held against its control on the whole."""
     runs: dict[str, list[Job]] = {}
     for job in sorted((job for job in results if job.seed), key=lambda job: (task.arms.index(job.arm), job.budget)):
-        runs.setdefault(job.arm if job.budget == 1 else f"{job.arm} at {job.budget:.0%}", []).append(job)
+        runs.setdefault(job.name, []).append(job)
     values = {name: np.array([results[job]["values"] for job in jobs]) for name, jobs in runs.items()}
     arms = {}
     for name, jobs in runs.items():
-        first, control = jobs[0], CONTROLS[jobs[0].arm]
-        trials = [job for job in results if job.arm == first.arm and not job.seed]
+        first = jobs[0]
+        control = first.arm if first.target_kl else CONTROLS[first.arm]
+        trials = [job for job in results if job.arm == first.arm and not (job.seed or first.target_kl)]
         arms[name] = dict(zip(("mean", "interval"), mean_with_interval(values[name]), strict=True)) | {
             "parameters": {"learning_rate": first.learning_rate, "beta": first.beta},
+            "kl_by_seed": [results[job]["kl"] for job in jobs],
             "by_seed": values[name].mean(1).tolist(),
             **{key: fmean(results[job][key] for job in jobs) for key in ("responses", "tied_share", "seconds")},
             "control": control,

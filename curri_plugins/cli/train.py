@@ -11,6 +11,7 @@ from curri_plugins.cli.summary import summarise
 from curri_plugins.models.chat_template import explaining_refusals
 from curri_plugins.training import compat
 from curri_plugins.training.callbacks.held_out import HeldOutCallback
+from curri_plugins.training.callbacks.target import DefaultTargetKLCallback
 from curri_plugins.training.recipes import builder, config, defaults, inputs
 from curri_plugins.training.recipes.launch import launch
 from curri_plugins.training.recipes.methods import build_callbacks, health_callbacks
@@ -33,8 +34,9 @@ def run(options: argparse.Namespace) -> tuple[Any, str] | None:
         script, args = recipe.script, recipe.args
         if resumed := _choose_checkpoint(recipe):
             _inherit(recipe, settings, resumed)
+        lacks_rate = not (resumed or "target_kl" in options or _is_given("learning_rate", options, settings))
         with explaining_refusals():
-            trainer = _build_trainer(recipe, is_fresh=resumed is None)
+            trainer = _build_trainer(recipe, is_fresh=resumed is None, lacks_rate=lacks_rate)
     except (ValueError, ImportError) as error:
         raise CurriError(str(error)) from error
     output = trainer.train(resume_from_checkpoint=resumed and str(resumed))
@@ -77,18 +79,24 @@ def _choose_checkpoint(recipe: config.Recipe) -> Path | None:
 
 def _inherit(recipe: config.Recipe, settings: dict[str, Any], resumed: Path) -> None:
     defaults.inherit(recipe.options, resumed)
-    flags = (flag.partition("=")[0].lstrip("-").replace("-", "_") for flag in recipe.options.others)
-    if "num_train_epochs" not in (*settings, *flags):
+    if not _is_given("num_train_epochs", recipe.options, settings):
         stored = checkpoint.trainer_state(resumed) | (checkpoint.load(resumed) or {})  # The trainer's is rounded up.
         recipe.args.num_train_epochs = stored["num_train_epochs"]
 
 
-def _build_trainer(recipe: config.Recipe, is_fresh: bool) -> Any:
+def _is_given(name: str, options: argparse.Namespace, settings: dict[str, Any]) -> bool:
+    """Of TRL's settings."""
+    return name in (*settings, *(flag.partition("=")[0].lstrip("-").replace("-", "_") for flag in options.others))
+
+
+def _build_trainer(recipe: config.Recipe, is_fresh: bool, lacks_rate: bool) -> Any:
     options, args = recipe.options, recipe.args
     training, test, is_held_out = _read_splits(recipe)
     inputs.warn_of_leaks(training, test)
     defaults.give_way_to_data(options, training)
     callbacks = [*build_callbacks(options, args), *health_callbacks(options)]
+    if lacks_rate:
+        callbacks.append(DefaultTargetKLCallback())
     if is_held_out:
         rows = test.remove_columns(["chosen", "rejected"]) if "judge" in options else test
         callbacks.append(HeldOutCallback(rows, getattr(options, "test_size", None)))

@@ -10,21 +10,28 @@ import numpy as np
 
 from curri_plugins.base.arrays import Scores
 
-_NATS_PER_RESPONSE, _MOST_PER_TOKEN = 5.0, 0.5
-_STEP_SHARE = 0.35
+_NATS_PER_RESPONSE, _MOST_PER_TOKEN = 3.0, 0.5
+_STEP_SHARE = 0.5
 """Of target / steps: the most that a step at the peak may move the policy. More would reach the target by noise."""
 _MOMENTUM = 0.9
-_WINDOWS = 16
-_ABOVE_FLOOR = 10
-_RAMP, _RISE, _FALL = 10.0, 2.0, 10.0
+_WINDOWS = 10
+_ABOVE_FLOOR = 5
+_RAMP, _RISE, _FALL = 100.0, 2.0, 10.0
 """The most that the rate changes after a window: until it is first found, and from then on."""
-_POWER = 0.75
+_POWER = 0.85
 """KL to this power grows with the sum of the rates: 0.5 if all steps pull one way, and 1 for a random walk."""
 _MEMORY = 0.5
+_LEAST_PACE = 0.25
+"""Of an even one. A run that arrives early goes on, since to stop would keep the noise of its last steps."""
 
 
 def auto_target(response_tokens: float) -> float:
     return min(_NATS_PER_RESPONSE / response_tokens, _MOST_PER_TOKEN)
+
+
+def least_target(floor: float) -> float:
+    """One that can be told from rounding."""
+    return _ABOVE_FLOOR * floor
 
 
 @dataclass
@@ -55,14 +62,9 @@ class Rule:
     """The trainer's schedule, for each step, with a peak of 1."""
 
     def ends_window(self, progress: Progress, step: int) -> bool:
-        """They are short at first, and always long enough to be told from rounding."""
-        if step >= (steps := len(self.shape)):
-            return True
-        is_long = step - progress.step >= min(progress.step / 3, steps / _WINDOWS)
-        return is_long and self._step_kl * self._steps_worth(progress.step, step) > _ABOVE_FLOOR * progress.floor
-
-    def is_lost_in_rounding(self, floor: float) -> bool:
-        return self.target < _ABOVE_FLOOR * floor
+        """Each is as long as all before it, up to a share of the run."""
+        steps = len(self.shape)
+        return step >= steps or step - progress.step >= min(progress.step, steps / _WINDOWS)
 
     def update(self, progress: Progress, step: int, window_kl: float, kl: float) -> float:
         """Sets the next rate. Returns the KL of one step of the window."""
@@ -73,10 +75,12 @@ class Rule:
         progress.step, progress.kl, progress.total = step, kl, progress.total + spent
         if not (window_kl and worth):  # With no gradient, nothing says how far a step would go.
             return 0.0
-        safe = math.sqrt(self._step_kl * worth / window_kl)
+        # Rounding adds to what is measured. The rate changes only as far as is sure.
+        wanted, least_kl = self._step_kl * worth, window_kl - 2 * progress.floor
+        safe = math.sqrt(wanted / min(max(wanted, least_kl), window_kl))
         change, most = min(safe, self._needed(progress) / progress.rate), _RISE if progress.is_found else _RAMP
         progress.rate *= min(max(change, 1 / _FALL), most)
-        progress.is_found |= change < most and window_kl > 2 * progress.floor
+        progress.is_found |= change < most and least_kl > 0
         return window_kl / worth * float(shape.mean()) ** 2
 
     def equivalent_rate(self, progress: Progress) -> float:
@@ -95,9 +99,8 @@ class Rule:
 
     def _needed(self, progress: Progress) -> float:
         """The rate at which the rest of the schedule covers the rest of the way."""
-        left, schedule = self.target**_POWER - progress.kl**_POWER, float(self.shape[progress.step :].sum())
-        if left <= 0:
-            return 0.0
-        if progress.gained <= 0 or not schedule or progress.kl < _ABOVE_FLOOR * progress.floor:
-            return math.inf
-        return left * progress.spent / (progress.gained * schedule)
+        whole, schedule = self.target**_POWER, float(self.shape[progress.step :].sum())
+        if progress.gained <= 0 or not schedule or progress.kl < least_target(progress.floor) / 2:
+            return progress.rate if progress.kl > self.target else math.inf
+        pace = max((whole - progress.kl**_POWER) / schedule, _LEAST_PACE * whole / float(self.shape.sum()))
+        return pace * progress.spent / progress.gained

@@ -24,6 +24,7 @@ from curri_plugins.training.run import Run
 from curri_plugins.training.setup import Setup
 from curri_plugins.training.state.log import RunLog
 from curri_plugins.training.state.timeline import Timeline
+from curri_plugins.training.steering import why_not_steered
 
 _STREAM_ROWS_SEEN = 256
 
@@ -86,6 +87,7 @@ def build_run(
     finding.check_was_loaded(model, reference)
     if getattr(args, "sync_ref_model", False) and args.save_strategy != "no":
         ranks.warn("TRL does not save the reference that sync_ref_model moves, so this run cannot resume exactly.")
+    config.drop_target(why_not_steered(trainer.lr_scheduler))
     timeline, given = _measure_rows(adapter, config, loader)
     has_scale = stored and stored["settings"] is not None
     setup = Setup(
@@ -116,9 +118,9 @@ def _probe(config: RunConfig, setup: Setup, reference: Any, moving: MovingRefere
         return None
     if (why := why_no_samples(setup)) is None:
         return Probe(config, setup, finding.unchanging(setup.model, reference, setup.args), moving)
-    if config.target_kl:
-        raise CurriError(f"TargetKLCallback cannot sample with {why}, and so cannot measure a KL. Remove it.")
-    ranks.warn(f"The health checks cannot sample with {why}. They read only the logs, and so measure no KL.")
+    config.drop_target(f"cannot sample with {why}, and so cannot measure a KL. Train without that")
+    if config.health:
+        ranks.warn(f"The health checks cannot sample with {why}. They read only the logs, and so measure no KL.")
     return None
 
 
@@ -147,7 +149,7 @@ def _measure_rows(adapter: Adapter, config: RunConfig, loader: Any) -> tuple[Tim
         adapter.check_can_order(loader)
     timeline, whole = adapter.timeline.of(loader, trainer.args, trainer.state), trainer.train_dataset
     if not isinstance(served, Dataset):
-        if config.reads_data:
+        if config.curriculum or config.labelled_by or config.moves_reference:
             raise CurriError(
                 f"The callbacks need rows that can be counted and indexed, not a streaming or other "
                 f"{type(served).__name__}. Load a datasets.Dataset, without streaming=True."

@@ -4,7 +4,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from curri_plugins.base import files
+from curri_plugins.base import files, ranks
+from curri_plugins.base.errors import CurriError
 from curri_plugins.curriculum.config import CurriculumConfig
 from curri_plugins.migrations import Conventions
 from curri_plugins.models.generation import backend
@@ -45,6 +46,8 @@ class RunConfig:
     """It changes no weight, so it is not among the settings that a resumed run must keep."""
     health_generator: Plugin | None = None
     target_kl: float | str | None = None
+    target_gives_way: bool = False
+    """Whether it is a default that nobody asked for."""
     packs: bool = False
     held_out: Iterable[files.Record] | None = None
     test_size: float | None = None
@@ -63,6 +66,15 @@ class RunConfig:
         if self.curriculum:
             stored = (state["settings"] or {}).get("curriculum") if state else None
             self.curriculum = self.curriculum.for_run(self.samples, stored)
+
+    def drop_target(self, why: str | None) -> None:
+        """If there is a reason why the KL target cannot work."""
+        if not (why and self.target_kl):
+            return
+        if not self.target_gives_way:
+            raise CurriError(f"TargetKLCallback {why}, or remove it.")
+        ranks.warn(f"The run has TRL's default learning rate, since a KL target {why}, or give --learning_rate.")
+        self.target_kl = None
 
     @property
     def reward_scale(self) -> float | str | None:

@@ -31,6 +31,10 @@ from curri_plugins.training.steering import Steering
 
 _SAME_EVERYWHERE = {"selector", "reference_policy", "loss"}
 """The kinds of plugin whose state is read as a checkpoint is written."""
+_NO_START = (
+    "needs the starting model, and cannot copy sharded weights. Use LoRA or a reference that starts as the model does "
+    "and is not synced or precomputed (in GRPO and RLOO, a beta above 0)"
+)
 
 
 class Run:
@@ -106,9 +110,14 @@ class Run:
             self.updates.warn_if_idle(
                 source.has_rounds or bool((planned := self.selection.schedule) and planned.stages[1:])
             )
-        for name, part in (("probe", self._probe), ("steering", self.steering)):
-            if part:
-                part.start(*((stored[0][name], stored[1]) if stored else (None, None)))
+        if self._probe:
+            self._probe.start(*((stored[0]["probe"], stored[1]) if stored else (None, None)))
+            if self.steering and self._probe.starting_model.kind is None:
+                self.config.drop_target(_NO_START)
+                self.steering = None
+                setup.log.add_settings(target_kl=None)
+        if self.steering:
+            self.steering.start(*((stored[0]["steering"], stored[1]) if stored else (None, None)))
         if self.monitor:
             self.monitor.start()
         self._note_plugin_states()

@@ -13,7 +13,7 @@ from curri_plugins.base import files, ranks
 from curri_plugins.base.errors import CurriError
 from curri_plugins.models.weights import adapters
 from curri_plugins.references import drift
-from curri_plugins.references.target import Progress, Rule, auto_target
+from curri_plugins.references.target import Progress, Rule, auto_target, least_target
 from curri_plugins.training.config import RunConfig
 from curri_plugins.training.health.probe import Probe
 from curri_plugins.training.health.sampler import chosen_length
@@ -21,23 +21,22 @@ from curri_plugins.training.setup import Setup
 
 _FILE = "position.safetensors"
 _FIRST_RATE, _FIRST_RATE_OF_ADAPTER = 1e-6, 1e-5
-_SAMPLES_AT = (0.25, 0.6, 1)
+_SAMPLES_AT = (0.25, 0.6)
 """The shares of the run after which the responses are sampled anew, since the policy has come to write others."""
 
 
 class Steering:
     def __init__(self, config: RunConfig, setup: Setup, probe: Probe, scheduler: Any) -> None:
-        self._setup, self._probe = setup, probe
-        self._scheduler = _steerable(scheduler)
+        """`scheduler` is one that `why_not_steered` accepts."""
+        self._config, self._setup, self._probe = config, setup, probe
+        self._scheduler = _unwrapped(scheduler)
         self._given = given = [group["initial_lr"] for group in self._scheduler.optimizer.param_groups]
         self._ratios = [rate / max(given) if max(given) else 1 for rate in given]
         shape = np.array([*map(self._scheduler.lr_lambdas[self._ratios.index(1)], range(setup.timeline.max_steps))])
         self._peak = float(shape.max())
         if self._peak <= 0:
             raise CurriError("The schedule's learning rate is 0 throughout. Lower warmup_steps.")
-        if not isinstance(target := config.target_kl, float | int):
-            target = min(auto_target(chosen_length(config, setup)), config.max_kl / 2)
-        self._rule = Rule(target, shape / self._peak)
+        self._shape = shape / self._peak
         first_rate = _FIRST_RATE_OF_ADAPTER if adapters.is_peft(setup.model) else _FIRST_RATE
         self._progress = Progress(first_rate, setup.state.global_step)
         self._responses: drift.Responses = []
@@ -46,17 +45,13 @@ class Steering:
 
     def start(self, state: files.Record | None, folder: Path | None) -> None:
         """`state` is its own in the checkpoint that is resumed."""
-        if self._probe.starting_model.kind is None:
-            raise CurriError(
-                "TargetKLCallback needs the starting model, and cannot copy sharded weights. Use LoRA, or a reference "
-                "that starts as the model does and is not synced or precomputed; in GRPO and RLOO, a beta above 0."
-            )
         if state and folder:
             self._progress, self._responses = Progress(**state["progress"]), state["responses"]
             self._roots = load_file(folder / _FILE)["roots"]
         else:
             self._sample()
             self._measure_floor()
+        self._rule = Rule(self._choose_target(), self._shape)
         self._setup.log.add_settings(target_kl=float(f"{self._rule.target:.3g}"))
         self._apply()
 
@@ -64,14 +59,17 @@ class Steering:
         progress, log, steps = self._progress, self._setup.log, self._setup.timeline.max_steps
         if not self._rule.ends_window(progress, step):
             return
-        is_stale = any(progress.step < share * steps <= step for share in _SAMPLES_AT)
-        position, rewards = self._locate(), self._setup.rewards
-        window_kl = 0.0 if rewards and rewards.is_all_tied else position.kl_from(self._roots)
-        step_kl = self._rule.update(progress, step, window_kl, position.kl)
-        self._roots = position.roots
-        if is_stale:
-            self._sample()
-        log.pending_metrics |= {"kl_to_start": progress.kl, "step_kl": step_kl}
+        if step >= steps:  # Nothing is left to steer.
+            self._rule.update(progress, step, 0, self._probe.sample()[0].kl or 0)
+        else:
+            is_stale = any(progress.step < share * steps <= step for share in _SAMPLES_AT)
+            position, rewards = self._locate(), self._setup.rewards
+            window_kl = 0.0 if rewards and rewards.is_all_tied else position.kl_from(self._roots)
+            log.pending_metrics["step_kl"] = self._rule.update(progress, step, window_kl, position.kl)
+            self._roots = position.roots
+            if is_stale:
+                self._sample()
+        log.pending_metrics["kl_to_start"] = progress.kl
         self._apply()
 
     def state_dict(self) -> files.Record:
@@ -88,7 +86,7 @@ class Steering:
         is_short = progress.step >= self._setup.timeline.max_steps and progress.kl < target / 2
         ranks.notify(
             f"The model is {progress.kl:.2g} nats per token from its start, for a target of {target:.2g}."
-            + " It stays short, since its loss has converged or the run has too few steps." * is_short
+            + (" It stays short, since its loss has converged or the run has too few steps." if is_short else "")
             + f" Its steps add up to those of learning_rate={rate:.2g}."
         )
 
@@ -110,13 +108,21 @@ class Steering:
         args, dtype = self._setup.args, self._setup.model.dtype
         dtype = torch.bfloat16 if args.bf16 else torch.float16 if args.fp16 else dtype
         dtype = torch.float16 if args.tf32 and dtype == torch.float32 else dtype  # It has as many digits.
-        with drift.rounded_otherwise(self._probe.starting_model.models, dtype):
-            self._progress.floor = floor = self._locate().kl_from(self._roots)
-        if self._rule.is_lost_in_rounding(floor):
+        if dtype.itemsize < 4:
+            with drift.rounded_otherwise(self._probe.starting_model.models, dtype):
+                self._progress.floor = self._locate().kl_from(self._roots)
+
+    def _choose_target(self) -> float:
+        config, floor = self._config, self._progress.floor
+        if not isinstance(target := config.target_kl, float | int):
+            wanted = auto_target(chosen_length(config, self._setup))
+            return min(max(wanted, least_target(floor)), config.max_kl / 2)
+        if target < least_target(floor):
             raise CurriError(
-                f"Rounding to {dtype} alone moves this model by {floor:.1g} nats per token, too much to steer to "
-                f"target_kl={self._rule.target:.2g}. Raise the target, or train in float32."
+                f"Rounding to 16 bits alone moves this model by {floor:.1g} nats per token, too much to steer to "
+                f"target_kl={target:.2g}. Raise the target, or train in float32."
             )
+        return target
 
     def _apply(self) -> None:
         scheduler = self._scheduler
@@ -127,15 +133,19 @@ class Steering:
             group["lr"] = rate
 
 
-def _steerable(scheduler: Any) -> Any:
-    """Beneath Accelerate's wrapper. Only a schedule that is a function of the step tells what is still to come."""
-    scheduler = getattr(scheduler, "scheduler", scheduler)
-    if not isinstance(scheduler, LambdaLR):
-        raise CurriError(
-            f"TargetKLCallback cannot steer a {type(scheduler).__name__}. Use an lr_scheduler_type such as linear or "
-            "cosine, no layer-wise optimizer, and no scheduler in DeepSpeed's configuration."
+def why_not_steered(scheduler: Any) -> str | None:
+    """Only a schedule that is a function of the step tells what is still to come."""
+    if not isinstance(scheduler := _unwrapped(scheduler), LambdaLR):
+        return (
+            f"cannot steer a {type(scheduler).__name__}. Use an lr_scheduler_type such as linear or cosine, no "
+            "layer-wise optimizer, and no scheduler in DeepSpeed's configuration"
         )
     optimizer = getattr(scheduler.optimizer, "optimizer", scheduler.optimizer)
     if hasattr(optimizer, "eval") or any(group.get("relative_step") for group in optimizer.param_groups):
-        raise CurriError(f"{type(optimizer).__name__} chooses its own steps, so TargetKLCallback cannot. Use AdamW.")
-    return scheduler
+        return f"cannot steer {type(optimizer).__name__}, which chooses its own steps. Use AdamW"
+    return None
+
+
+def _unwrapped(scheduler: Any) -> Any:
+    """From Accelerate's wrapper."""
+    return getattr(scheduler, "scheduler", scheduler)

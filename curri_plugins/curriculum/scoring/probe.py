@@ -36,7 +36,7 @@ _ROWS_PER_CHUNK = 64  # For each rank, between two writes to the cache.
 _SECONDS_BETWEEN_SAVES = 60
 _GROUP_SIZE = 8
 _SCALE = 2.0  # lora_alpha / r.
-_MIN_LEARNING_RATE = 1e-5
+_MIN_LEARNING_RATE, _TRLS_LEARNING_RATE = 1e-5, 1e-6
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,8 @@ class Training:
     @classmethod
     def of_run(cls, learning_rate: float, beta: float, batch_size: int, max_length: Any, is_lora: bool) -> "Training":
         # At the learning rates of full fine-tuning, an adapter would move the model by less than its rounding.
-        floor = 0 if is_lora else _MIN_LEARNING_RATE
+        # TRL's default is such a rate, and stands in the arguments of a run that a KL target steers.
+        floor = 0 if is_lora and learning_rate > _TRLS_LEARNING_RATE else _MIN_LEARNING_RATE
         return cls(max(float(learning_rate), floor), float(beta), batch_size, max_length)
 
 

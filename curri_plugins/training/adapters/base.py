@@ -134,5 +134,5 @@ class SFTAdapter(Adapter):
 
 
 class KTOAdapter(Adapter):
-    features = frozenset({"curriculum", "health"})
+    features = frozenset({"curriculum", "health", "reference"})
     sampling_hint = ", which KTO allows only with loss_type='apo_zero_unpaired': its KL term needs a fixed order"

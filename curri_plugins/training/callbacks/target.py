@@ -19,3 +19,11 @@ class TargetKLCallback(CurriCallback):
 
     def configure(self, config: RunConfig) -> None:
         config.target_kl = self._settings.target_kl
+
+
+class DefaultTargetKLCallback(TargetKLCallback):
+    """That of `curri train` when it is given no learning rate. It gives way in a run that it cannot steer."""
+
+    def configure(self, config: RunConfig) -> None:
+        super().configure(config)
+        config.target_gives_way = True

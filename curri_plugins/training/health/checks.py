@@ -46,15 +46,22 @@ def runaway_kl(kl: float | None, max_kl: float) -> str | None:
     )
 
 
-def unchanged(kl: float | None, learning_rate: float, steps: int) -> str | None:
-    """At the end of a run."""
+def unchanged(kl: float | None, learning_rate: float | None, steps: int) -> str | None:
+    """At the end of a run. One with a KL target has no `learning_rate`."""
     if kl is None or kl >= UNCHANGED_KL:
         return None
+    found = f"{UNCHANGED}. It is {max(kl, 0):.1g} nats per token from its start."
+    if learning_rate is None:
+        return f"{found} Train for more than {steps:,} steps, or raise target_kl."
     return (
-        f"{UNCHANGED}. It is {max(kl, 0):.1g} nats per token from its start. {steps:,} steps at "
-        f"learning_rate={learning_rate:g} are too little. Raise the learning rate, by 10 to 100 times; LoRA needs "
-        "about 1e-4. A KL target finds the rate for you: --target_kl, or TargetKLCallback."
+        f"{found} {steps:,} steps at learning_rate={learning_rate:g} are too little. Raise the learning rate, by 10 to "
+        "100 times; LoRA needs about 1e-4. A KL target finds the rate for you: --target_kl, or TargetKLCallback."
     )
+
+
+def for_a_target(message: str) -> str:
+    """The same advice, where a KL target sets the learning rate."""
+    return message.replace("the learning rate", "target_kl")
 
 
 def length_drift(found: SampleStatistics, start: SampleStatistics, data: SampleStatistics | None) -> str | None:

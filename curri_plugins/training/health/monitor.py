@@ -128,7 +128,8 @@ class Monitor:
         start, sampler = self._at_start or self._keep_start(probe, *first), probe.sampler
         setup = self._setup
         is_over = setup.state.global_step >= setup.timeline.max_steps and self._has_signal
-        unchanged = checks.unchanged(found.kl, setup.args.learning_rate, setup.timeline.max_steps) if is_over else None
+        rate = None if self._config.target_kl else setup.args.learning_rate
+        unchanged = checks.unchanged(found.kl, rate, setup.timeline.max_steps) if is_over else None
         return found.record(), {
             "not_learning": unchanged,
             "repetition": checks.repetition(found.statistics, start, sampler.data),
@@ -145,6 +146,7 @@ class Monitor:
     def _report(self, step: int, troubles: Mapping[str, str | None]) -> None:
         for name, message in troubles.items():
             if message and (name not in self.warned or message.startswith(UNCHANGED)):
+                message = checks.for_a_target(message) if self._config.target_kl else message
                 self.warned.append(name)
                 self.wants_stop |= self._settings.stop
                 self._setup.log.event("health", step, check=name, message=message)

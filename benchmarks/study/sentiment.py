@@ -1,0 +1,118 @@
+"""Generated text with a real reward model: a small pretrained model goes on from a sentence's stem, cheerfully.
+
+All stems have one length, so that `max_length` takes off the end token that TRL would append to a cut-off response.
+"""
+
+import functools
+import random
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
+from vaderSentiment.vaderSentiment import SentimentIntensityAnalyzer
+
+from benchmarks.study import people, vocabulary
+from curri_plugins import load_preferences
+from curri_plugins.base import files
+from curri_plugins.base.seeds import digest
+
+CLASSIFIER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+BETA = 0.059
+STEM, LENGTH = 9, 10
+"""In tokens."""
+TRAINING_PROMPTS, HELD_OUT_PROMPTS = 500, 150
+RESPONSES = 6
+
+_VOCABULARY, _CLIP, _SAMPLES = 5000, 4, 3
+_REWARDS: dict[str, float] = {}
+
+
+@torch.no_grad()
+def judge(prompts: list[str], completions: list[str]) -> list[float]:
+    """The classifier's logit for positive less that for negative, clipped, from −1 to 1."""
+    texts = [prompt + completion for prompt, completion in zip(prompts, completions, strict=True)]
+    (model, tokenizer), new = _classifier(), sorted({*texts} - _REWARDS.keys(), key=len)
+    for start in range(0, len(new), 32):
+        logits = model(**tokenizer(some := new[start : start + 32], padding=True, return_tensors="pt")).logits
+        _REWARDS.update(zip(some, (logits.diff()[:, 0].clamp(-_CLIP, _CLIP) / _CLIP).tolist(), strict=True))
+    return [_REWARDS[text] for text in texts]
+
+
+@functools.cache
+def _classifier() -> tuple[Any, Any]:
+    return AutoModelForSequenceClassification.from_pretrained(CLASSIFIER), AutoTokenizer.from_pretrained(CLASSIFIER)
+
+
+def prepare(public: Path, folder: Path, data: Path) -> None:
+    """Write the starting model, and its judged responses: those whose text gives back the tokens that were sampled."""
+    whole = AutoTokenizer.from_pretrained(people.MODEL)
+    stems = sorted({stem.strip() for stem in load_preferences(public / "cloze_norms.jsonl", "list")["prompt"]})
+    stems = [stem for stem in stems if len(whole(stem).input_ids) == STEM]
+    stems = random.Random(0).sample(stems, TRAINING_PROMPTS + 2 * HELD_OUT_PROMPTS)
+    model, tokenizer = vocabulary.load_trimmed(people.MODEL, [*stems, *map(whole.decode, range(_VOCABULARY))])
+    model.save_pretrained(folder), tokenizer.save_pretrained(folder)
+    torch.manual_seed(0)
+    rows = []
+    for stem in stems:
+        responses: list[str] = []
+        while len(responses) < RESPONSES:
+            drawn = _sample(model, torch.tensor(tokenizer([stem] * 2 * RESPONSES).input_ids)).tolist()
+            texts = (tokenizer.decode(ids[STEM:], skip_special_tokens=True) for ids in drawn)
+            responses += [
+                text for text, ids in zip(texts, drawn, strict=True) if tokenizer(stem + text).input_ids == ids
+            ]
+        del responses[RESPONSES:]
+        rows.append({"prompt": stem, "responses": responses, "scores": judge([stem] * RESPONSES, responses)})
+    files.write_lines(data, rows)
+
+
+@torch.no_grad()
+def _sample(model: Any, ids: Tensor) -> Tensor:
+    """At temperature 1. Two models that are near each other draw mostly the same from the same random numbers."""
+    cache, new = None, ids
+    for _ in range(LENGTH):
+        output = model(new, past_key_values=cache, use_cache=True, logits_to_keep=1)
+        logits, cache = output.logits[:, -1].float(), output.past_key_values
+        new = (logits - torch.rand_like(logits).log().neg().log()).argmax(-1, keepdim=True)
+        ids = torch.cat([ids, new], 1)
+    return ids
+
+
+@dataclass(frozen=True)
+class Objective:
+    """The metric: reward − β · KL to the start, of sampled responses. `parts` has what it was made of."""
+
+    start: str
+
+    @torch.no_grad()
+    def __call__(self, model: Any, tokenizer: Any, prompts: list[str]) -> list[float]:
+        repeated = [prompt for prompt in prompts for _ in range(_SAMPLES)]
+        ids = _sample(model, torch.tensor(tokenizer(repeated).input_ids))
+        completions = tokenizer.batch_decode(ids[:, STEM:], skip_special_tokens=True)
+        rewards = torch.tensor(judge(repeated, completions))
+        kl = torch.cat([_kl(model, _start(self.start), some) for some in ids.split(32)])
+        values = (rewards - BETA * kl).view(-1, _SAMPLES).mean(1).tolist()
+        lexicon = SentimentIntensityAnalyzer()
+        second = fmean(lexicon.polarity_scores(text)["compound"] for text in completions)
+        files.write_json(self._path(values), {"reward": float(rewards.mean()), "kl": float(kl.mean()), "vader": second})
+        return values
+
+    def parts(self, values: list[float]) -> files.Record:
+        """Of the measurement that gave `values`: its mean reward, KL of a response, and score by a lexicon."""
+        return files.read_json(self._path(values))
+
+    def _path(self, values: list[float]) -> Path:
+        return Path(self.start).with_name("measured") / f"{digest(values)}.json"
+
+
+_start = functools.cache(AutoModelForCausalLM.from_pretrained)
+
+
+def _kl(model: Any, start: Any, ids: Tensor) -> Tensor:
+    """Exact at each position, and summed over a response."""
+    ours, theirs = (each(ids[:, :-1], logits_to_keep=LENGTH).logits.float().log_softmax(-1) for each in (model, start))
+    return (ours.exp() * (ours - theirs)).sum((1, 2))
