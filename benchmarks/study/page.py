@@ -4,10 +4,11 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import fmean
 
 from matplotlib.figure import Figure
 
-from benchmarks.study import solvable, verifiable
+from benchmarks.study import sentiment, solvable, verifiable
 from benchmarks.study.protocol import BASELINES, TASKS
 from curri_plugins.base import files
 from curri_plugins.base.rendering import BLUE, GREY
@@ -19,6 +20,7 @@ EVIDENCE = Path(__file__).resolve().parents[2] / "docs" / "evidence.md"
 _TITLES = {name: task.title for tasks in (verifiable.TASKS, TASKS) for name, task in tasks.items()}
 _IN_SHORT = {*BASELINES, "curriculum", "kl_adaptive", "on_policy", "mix_p", "groups", "replay", "replay_t1"}
 _IN_SHORT |= {"kl_budget", "margin", "margin+drop", "curriculum+kl", "groups_hard", "all_pairs_long"}
+_PARTS = {"reward": "reward", "vader": "VADER's score"}
 
 
 @dataclass(frozen=True)
@@ -44,14 +46,15 @@ class Unit:
 def unit_of(task: str) -> Unit:
     if task in verifiable.TASKS:
         return Unit("pass rate, %", 100, 1)
-    return Unit("gap", -1, 3) if TASKS[task].metric is solvable.NegativeGap else Unit("accuracy, %", 100, 1)
+    units = {solvable.NegativeGap: Unit("gap", -1, 3), sentiment.Objective: Unit("reward − β · KL", 1, 3)}
+    return units.get(TASKS[task].metric, Unit("accuracy, %", 100, 1))
 
 
 def table(task: str, summary: files.Record, is_full: bool) -> str:
+    if "target_auto" in summary["arms"] and not is_full:
+        return _table_of_targets(unit_of(task), summary)
     if task in verifiable.TASKS:
         return _table_of_pass_rates(unit_of(task), summary, is_full)
-    if task.startswith("target_") and not is_full:
-        return _table_of_targets(unit_of(task), summary)
     unit, baselines, rows = unit_of(task), TASKS[task].baselines, []
     header = ["arm", unit.name, *(f"against `{name}`" for name in baselines)]
     has_controls = is_full or not baselines
@@ -82,12 +85,15 @@ def _table_of_pass_rates(unit: Unit, summary: files.Record, is_full: bool) -> st
 
 
 def _table_of_targets(unit: Unit, summary: files.Record) -> str:
-    rows, start = [], summary["start"]["mean"]
+    rows, tuned = [], summary["arms"]["target_auto"]["control"]
+    start = summary["start"]["mean"] if isinstance(summary["start"], dict) else summary["start"]
     for name, arm in summary["arms"].items():
-        kls, gain = arm["kl_by_seed"], (arm["mean"] - start) / (summary["arms"]["groups"]["mean"] - start)
+        kls, gain = arm["kl_by_seed"], (arm["mean"] - start) / (summary["arms"][tuned]["mean"] - start)
         row = [f"`{name}`", f"{min(kls):.2g} to {max(kls):.2g}", unit.value(arm["mean"])]
-        rows.append([*row, unit.difference(arm["against"].get("groups")), f"{100 * gain:.0f}"])
-    return _markdown(["arm", "KL a token, by seed", unit.name, "against tuned", "% of its gain"], rows)
+        parts = [f"{fmean(run[part] for run in arm['parts']):.2f}" for part in _PARTS] if "parts" in arm else []
+        rows.append([*row, unit.difference(arm["against"].get(tuned)), f"{100 * gain:.0f}", *parts])
+    header = ["arm", "KL a token, by seed", unit.name, "against tuned", "% of its gain"]
+    return _markdown([*header, *(_PARTS.values() if parts else ())], rows)
 
 
 def _markdown(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
@@ -108,6 +114,19 @@ def plot(task: str, summary: files.Record, path: Path) -> None:
     axes.set(xlabel=f"{unit.name} on the test prompts: each seed, and the mean", ylim=(-0.6, len(arms) - 0.4))
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(axis="y", alpha=0.15)
+    figure.savefig(path, dpi=90)
+
+
+def plot_against_kl(summary: files.Record, path: Path) -> None:
+    """The reward that was trained on, and a score that was not, for each run and for the starting model."""
+    figure, arms = Figure(figsize=(8, 3), layout="constrained"), summary["arms"]
+    points = {"start": next(iter(arms.values()))["parts_at_start"]} | {name: arm["parts"] for name, arm in arms.items()}
+    for axes, (part, label) in zip(figure.subplots(1, len(_PARTS)), _PARTS.items(), strict=True):
+        for name, runs in points.items():
+            axes.plot([run["kl"] for run in runs], [run[part] for run in runs], ".", label=name)
+        axes.set(xlabel="KL of a response on the test prompts, in nats", ylabel=label)
+        axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(frameon=False, fontsize="small")
     figure.savefig(path, dpi=90)
 
 
@@ -134,6 +153,9 @@ def write(results: Path) -> None:
     """Only the project's own results go into its manual."""
     files.write_bytes(results / "README.md", full_tables(results).encode())
     for name, summary in summaries(results).items():
-        plot(name, summary, results / f"{name}.png")
+        if any("parts" in arm for arm in summary["arms"].values()):
+            plot_against_kl(summary, results / f"{name}.png")
+        else:
+            plot(name, summary, results / f"{name}.png")
     if results.resolve() == RESULTS:
         files.write_bytes(EVIDENCE, with_tables(EVIDENCE.read_text(encoding="utf-8"), results).encode())

@@ -33,7 +33,7 @@ def check_data(config: RunConfig, setup: Setup) -> None:
     dataset = setup.given_dataset
     if config.moves_reference and setup.trainer_samples and setup.has_images:
         raise CurriError("ReferenceUpdateCallback cannot sample for prompts with images, and so measures no KL.")
-    has_prompts = setup.has_images or setup.trainer_samples
+    has_prompts = setup.has_images or setup.trainer_samples or "prompt_ids" in dataset.column_names
     if not setup.is_dpo and (config.labelled_by or (config.moves_reference and not has_prompts)):
         raise CurriError(
             f"{config.labelled_by or 'ReferenceUpdateCallback'} needs a DPOTrainer on text, whose rows have "

@@ -198,8 +198,30 @@ def test_prompts_that_differ_in_case_or_spacing_are_held_out_together(curri):
     assert (len(held), len(set(held))) == (9, 3)
 
 
+@pytest.mark.parametrize("flags", [[], ["--use_peft"], ["--bf16", True]], ids=str)
+def test_with_no_learning_rate_a_kl_target_finds_one_and_a_resumed_run_keeps_to_it(curri, flags):
+    prompts = write("lists", 96)
+    train = [*TRAIN, "--dataset_name", "data.jsonl", "--save_steps", 5, *flags]
+    metrics = curri(*train)["metrics"]
+    assert 1 / 5 < metrics["curri/kl_to_start"] / tiny.plan("out")["settings"]["target_kl"] < 2
+    unbroken = margins(load("out"), prompts, False)
+    assert (unbroken - margins(load("model"), prompts, False)).min() > 1
+    curri(*train, "--resume_from_checkpoint", "out/checkpoint-5")
+    assert torch.equal(margins(load("out"), prompts, False), unbroken)
+
+
+def test_a_target_that_nobody_asked_for_gives_way(curri):
+    train = [*TRAIN, "--dataset_name", "ranked.csv", "--lr_scheduler_type", "reduce_lr_on_plateau", "--test_size", 0.25]
+    train += ["--eval_strategy", "epoch", "--logging_steps", 1]
+    assert "cannot steer a ReduceLROnPlateau" in curri(*train, "--target_kl", "auto", status=2)
+    curri(*train)
+    assert tiny.metrics("out", "learning_rate") == [1e-6] * 2
+    curri(*train, "--resume_from_checkpoint", "true", "--num_train_epochs", 2)
+    assert tiny.plan("out")["settings"]["target_kl"] is None
+
+
 def test_a_run_that_moves_nothing_says_so_and_why(curri):
-    summary = curri(*TRAIN, "--dataset_name", "ranked.csv", "--use_peft")["summary"]
+    summary = curri(*TRAIN, "--dataset_name", "ranked.csv", "--use_peft", "--learning_rate", 1e-6)["summary"]
     assert summary[1].startswith("The model did not change.")
     assert "learning_rate=1e-06" in summary[1]
     curri("export", "out", "merged")

@@ -208,6 +208,13 @@ def test_the_curriculum_orders_other_trainers(tmp_path, name, attached):
         assert math.isfinite(trainer.evaluate()["eval_loss"])
 
 
+def test_ktos_reference_moves(tmp_path):
+    trainer = other_trainer("kto", tmp_path, ReferenceUpdateCallback("interval", every=3))
+    trainer.train()
+    assert [abs(loss - 0.5) < 1e-6 for loss in tiny.logged(trainer)] == [True, False, False] * 2
+    assert tiny.same(tiny.weights(trainer.ref_model), tiny.weights(trainer.model))
+
+
 def test_other_trainers_get_one_axis_or_a_refusal(tmp_path):
     with pytest.warns(CurriWarning, match="one axis"):
         other_trainer("sft", tmp_path, CurriculumCallback(scenarios.SPREAD)).train()

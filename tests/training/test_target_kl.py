@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 import trl
-from transformers import TrainerCallback
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig, TrainerCallback
 
 from curri_plugins import (
     CurriError,
@@ -16,6 +16,7 @@ from curri_plugins import (
     TargetKLCallback,
     online_dataset,
 )
+from curri_plugins.base.errors import HealthWarning
 from tests import rewarded, tiny
 from tests.training.test_settings import other_trainer
 
@@ -57,6 +58,8 @@ def build(folder, kind, *callbacks, **args):
     if kind == "online":
         callbacks += OnlineSamplingCallback("on_policy", tiny.likes_a, max_new_tokens=4), GroupCallback()
         args["data"] = online_dataset(rewarded.prompts(12))
+    if kind == "stream":
+        args["data"] = tiny.pairs(24).to_iterable_dataset()
     if kind == "moving":
         callbacks += (ReferenceUpdateCallback("interval", every=4),)
     return tiny.trainer(folder, *callbacks, peft=tiny.lora() if kind == "lora" else None, **args)
@@ -76,6 +79,20 @@ def test_the_run_ends_within_twice_the_target(tmp_path, kind, target, args):
     trainer.train()
     assert target / 2 < tiny.logged(trainer, "curri/kl_to_start")[-1] < 2 * target
     assert target / 2 < plain_kl(trainer.model) < 2 * target
+
+
+def test_under_qlora_the_run_ends_within_twice_the_target(tmp_path):
+    pytest.importorskip("bitsandbytes")
+    tiny.model(hidden_size=64, intermediate_size=128).save_pretrained(tmp_path / "base")
+    config = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=torch.float32)
+    policy = AutoModelForCausalLM.from_pretrained(tmp_path / "base", quantization_config=config, device_map="cpu")
+    (trainer := build(tmp_path, "lora", TargetKLCallback(0.05), policy=policy, max_steps=16)).train()
+    assert 0.05 / 2 < tiny.logged(trainer, "curri/kl_to_start")[-1] < 2 * 0.05
+
+
+def test_the_health_checks_advise_on_the_target_and_not_on_the_rate(tmp_path):
+    with pytest.warns(HealthWarning, match="or raise target_kl"):
+        build(tmp_path, "pairs", TargetKLCallback(1e-5), HealthCallback(), max_steps=4).train()
 
 
 def test_the_given_rate_does_not_matter_and_the_log_shows_the_one_in_use(tmp_path, capsys):
@@ -106,7 +123,7 @@ def test_the_schedules_shape_and_the_groups_ratios_stay(tmp_path):
     assert len(changes) < 24
 
 
-@pytest.mark.parametrize("kind", ["pairs", "lora", "moving", "GRPO"])
+@pytest.mark.parametrize("kind", ["pairs", "lora", "moving", "GRPO", "stream"])
 def test_it_resumes_exactly(tmp_path, kind):
     def run(resume):
         trainer = build(tmp_path, kind, TargetKLCallback(0.02), HealthCallback(), max_steps=12, save_steps=1)
@@ -138,7 +155,7 @@ def test_a_loss_that_has_converged_is_left_there(tmp_path, capsys):
     assert "It stays short, since its loss has converged" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize(("max_kl", "tokens", "target"), [(None, 4, 0.5), (None, 20, 0.25), (0.2, 4, 0.1)])
+@pytest.mark.parametrize(("max_kl", "tokens", "target"), [(None, 4, 0.5), (None, 20, 0.15), (0.2, 4, 0.1)])
 def test_auto_goes_by_the_responses_length_and_the_budget(tmp_path, max_kl, tokens, target):
     callbacks = TargetKLCallback(), HealthCallback(max_kl=max_kl)
     build(tmp_path, "GRPO", *callbacks, max_steps=1, max_completion_length=tokens).train()
@@ -156,7 +173,7 @@ def test_with_no_signal_the_rate_does_not_climb(tmp_path):
     [
         ((), {"lr_scheduler_type": "reduce_lr_on_plateau", "eval_strategy": "steps"}, "steer a ReduceLROnPlateau"),
         ((HealthCallback(max_kl=1e-9),), {}, "past the budget, max_kl=1e-09"),
-        ((), {"bf16": True}, "Rounding to torch.bfloat16 alone"),
+        ((), {"bf16": True}, "Rounding to 16 bits alone"),
     ],
 )
 def test_what_cannot_be_steered_is_refused(tmp_path, callbacks, args, message):

@@ -48,14 +48,15 @@ def build_trainer(recipe: Recipe, training: Any, evaluated: Any = None, callback
     policy = {"model": model.model_name_or_path, "peft_config": trl.get_peft_config(model)}
     if base := base_of_adapter(model.model_name_or_path):
         policy = _load_adapter(model, base, args)
-    if trl.is_conversational(next(iter(training), {})):
-        options = {name: loading[name] for name in ("revision", "trust_remote_code")}
-        tokenizer = policy.get("processing_class") or AutoProcessor.from_pretrained(model.model_name_or_path, **options)
-        if tokenizer.chat_template is None:
-            ranks.notify(
-                "The data is chats, and the model has no chat template. It gets a plain one, and is saved with it."
-            )
-            tokenizer.chat_template, policy["processing_class"] = PLAIN_TEMPLATE, tokenizer
+    options = {name: loading[name] for name in ("revision", "trust_remote_code")}
+    tokenizer = policy.get("processing_class") or AutoProcessor.from_pretrained(model.model_name_or_path, **options)
+    if not trl.is_conversational(first := next(iter(training), {})):
+        _note_unused_template(first, tokenizer)
+    elif tokenizer.chat_template is None:
+        ranks.notify(
+            "The data is chats, and the model has no chat template. It gets a plain one, and is saved with it."
+        )
+        tokenizer.chat_template, policy["processing_class"] = PLAIN_TEMPLATE, tokenizer
     is_guarded = base and inputs.reading_options(recipe.options).conventions.continues_initialised_adapter
     # TRL adds its reference adapter by this configuration, and PiSSA and its kin would change the base weights again.
     with compat.replaced(policy["model"].active_peft_config, init_lora_weights=True) if is_guarded else nullcontext():
@@ -70,6 +71,16 @@ def build_trainer(recipe: Recipe, training: Any, evaluated: Any = None, callback
             name for name, buffer in buffers if buffer.dtype == torch.bool
         ]
     return trainer
+
+
+def _note_unused_template(row: Any, processor: Any) -> None:
+    """Plain text may be meant as it is: with the template already applied, or for a base model to go on from."""
+    text, special = (
+        str(row.get("prompt") or row.get("chosen")),
+        getattr(processor, "tokenizer", processor).all_special_tokens,
+    )
+    if processor.chat_template and not any(token in text for token in special):
+        ranks.notify("The data is plain text, so the model's chat template is not used. For a chat model, add --chat.")
 
 
 def _warn_of_truncation(rows: Any, max_length: int | None) -> None:

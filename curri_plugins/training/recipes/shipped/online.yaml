@@ -1,9 +1,7 @@
 # For a judge: the best and the worst of four samples, with soft labels, in three rounds of four epochs.
 #
 #   curri train --recipe online --model_name_or_path my/model \
-#     --dataset_name prompts.jsonl --judge my/reward-model --learning_rate 1e-6
-#
-# Try a few learning rates on held-out prompts.
+#     --dataset_name prompts.jsonl --judge my/reward-model
 output_dir: runs/online
 beta: 0.1
 num_train_epochs: 12
