@@ -33,6 +33,8 @@ class Conventions:
     """A conversation in `messages` has a prompt: all before its last answer."""
     bounds_reference: bool = True
     """A reference stops moving at the run's KL budget, even if its policy was given none."""
+    reads_streams_lazily: bool = True
+    """A stream that needs our loader is not read whole before the first step, and so is not shuffled."""
     pairs: str = "auto"
     pairs_of_stored_recipe: str | None = None
     """It also holds where groups are asked for."""
@@ -52,6 +54,7 @@ class Conventions:
             continues_initialised_adapter=False,
             finds_prompts=False,
             bounds_reference=False,
+            reads_streams_lazily=False,
             pairs="top",
             pairs_of_stored_recipe="top",
             quoting="csv",

@@ -32,7 +32,7 @@ def summarise(trainer: Any, options: argparse.Namespace) -> list[str]:
 
 def _describe_data(dataset: Any, run: RunFiles) -> str:
     if not isinstance(dataset, Dataset):
-        return "a stream of pairs"
+        return "a stream"
     prompts, groups = f"{_count_prompts(dataset):,} prompts", run.settings["groups"]
     if run.settings["online"]:
         rounds = len(run.of_kind("round"))

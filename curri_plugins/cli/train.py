@@ -111,6 +111,7 @@ def _build_trainer(recipe: config.Recipe, is_fresh: bool, lacks_rate: bool) -> A
 def _read_splits(recipe: config.Recipe) -> tuple[Any, Any, bool]:
     """The rows to train on, those to evaluate on, and whether these were taken out of those."""
     options, script, args = recipe.options, recipe.script, recipe.args
+    options.has_max_steps = args.max_steps > 0  # Without it, the trainer takes no stream.
     training = builder.read_split(recipe, script.dataset_train_split)
     has_no_test_split = inputs.has_no_test_split(script.dataset_name, args.eval_strategy)
     if getattr(options, "test_size", 0) or has_no_test_split:

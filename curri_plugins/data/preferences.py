@@ -1,14 +1,15 @@
 """`load_preferences`."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
-from datasets import Dataset
+from datasets import Dataset, IterableDataset
 
 from curri_plugins.base.checks import check_choice
 from curri_plugins.base.errors import CurriError, suggest, warn
 from curri_plugins.base.scores import as_score
-from curri_plugins.base.text import Row
+from curri_plugins.base.text import Row, is_chat
 from curri_plugins.data import examples, filtering, names
 from curri_plugins.data.options import Columns, PairOptions, Quoting, ReadingOptions
 from curri_plugins.data.pairing import LIST, PAIRINGS, Pairing
@@ -16,6 +17,8 @@ from curri_plugins.data.reading import OnDrop, Reading
 from curri_plugins.data.scores import difficulty_of
 from curri_plugins.plugins.protocols import Example, Pair, Ranking
 from curri_plugins.plugins.resolve import Plugin, Spec, resolve
+
+_STREAM_ROWS_TRIED = 1000
 
 
 class NoUsablePair(CurriError):
@@ -35,13 +38,13 @@ def load_preferences(
     chat_template_kwargs: Mapping[str, Any] | None = None,
     filters: Sequence[Spec] = (),
     quoting: Quoting = "auto",
-) -> Dataset:
+) -> Dataset | IterableDataset:
     """Read preference data as `prompt`, `chosen`, `rejected` and, where known, `score_chosen` and `score_rejected`.
 
     Ties and unusable rows are dropped, and a `CurriWarning` counts them by reason.
 
     Args:
-        source: A file, a folder, a hub name or a `Dataset`.
+        source: A file, a folder, a hub name or a `Dataset`; or an `IterableDataset`, which gives another.
         pairs: How to pair a prompt's ranked responses: `"top"` (the best with each other one), `"best_worst"`,
             `"adjacent"`, `"all"`, or `"balanced"` (the fewest pairs that hold every response). `"list"` is
             `"best_worst"` with the whole list in `responses` and `scores`, for `GroupCallback`. `"auto"` is `"top"`,
@@ -58,38 +61,19 @@ def load_preferences(
         quoting: Of a table: `"csv"` if quotes enclose cells, or `"none"` if they are text.
     """
     reading = ReadingOptions(split, columns, chat, encoding, chat_template_kwargs, quoting)
-    return read_preferences(source, reading, PairOptions(pairs, keep, reader, filters))
+    read = stream_preferences if isinstance(source, IterableDataset) else read_preferences
+    return read(source, reading, PairOptions(pairs, keep, reader, filters))
 
 
 def read_preferences(
     source: Any, options: ReadingOptions, wanted: PairOptions, on_drop: OnDrop | None = None
 ) -> Dataset:
-    check_choice("pairs", wanted.pairs, PAIRINGS)
-    keep, filters = (
-        [wanted.keep] if isinstance(wanted.keep, str) else wanted.keep,
-        filtering.resolve_filters(wanted.filters),
-    )
-    reading = Reading(source, options, keep)
-    reading.on_drop = on_drop
-    plugin = (
-        reading.choose_reader(wanted.prefers_lists or wanted.pairs == "list")
-        if wanted.reader is None
-        else resolve("reader", wanted.reader)
-    )
-    pairs = _Pairs(reading, wanted, plugin)
-    rows = _Rows(reading, [*keep, *wanted.carry])
-    dataset = reading.build(rows.of(pairs.filtered(filters) if filters or on_drop else pairs.all()))
-    if dataset is None:
-        left_out = reading.report() or "nothing"
-        raise NoUsablePair(f"The data holds no usable pair, read as {plugin.name!r}. Left out: {left_out}.")
-    if absent := [name for name in keep if name not in dataset.column_names]:
-        raise CurriError(f"keep= names {absent[0]!r}, which no row has. {suggest(absent[0], reading.records.first)}")
-    if wanted.pairs == "list" and 0 < rows.listed < len(dataset):
-        dataset = dataset.map(_as_list, keep_in_memory=True)
+    rows = _Rows(source, options, wanted, on_drop)
+    reading, dataset = rows.reading, rows.build()
     if reading.dropped:
         kind = "lists" if "responses" in dataset.column_names else "pairs"
         warn(f"Read {len(dataset):,} {kind}. Left out: {reading.report()}.")
-    pairs.pairing.warn_of_unused()
+    rows.pairs.pairing.warn_of_unused()
     if 0 < rows.scored < len(dataset) and wanted.pairs != "list":
         warn(f"{len(dataset) - rows.scored:,} of the {len(dataset):,} pairs have no scores, which score_gap needs.")
     if rows.contrary:
@@ -97,6 +81,31 @@ def read_preferences(
             f"In {rows.contrary:,} pairs the rejected response has the higher score. The label decides which is better."
         )
     return dataset
+
+
+def stream_preferences(source: IterableDataset, options: ReadingOptions, wanted: PairOptions) -> IterableDataset:
+    """The same rows, read as they are needed. The first are read at once, so that a wrong layout is refused now."""
+    head = _Rows(source.take(_STREAM_ROWS_TRIED), options, wanted).build()
+    options = replace(options, chat=is_chat(head[0]))
+    arguments = {"source": source, "options": options, "wanted": wanted, "columns": tuple(head.column_names)}
+    dataset = IterableDataset.from_generator(_stream, gen_kwargs=arguments)
+    dataset.info.description, dataset.info.dataset_name = head.info.description, head.info.dataset_name
+    return dataset
+
+
+def _stream(source: IterableDataset, options: ReadingOptions, wanted: PairOptions, columns: Any) -> Iterator[Row]:
+    # Unlike a plain loop, `iter` gives the whole source even in one of a data loader's workers.
+    records = (
+        dict(zip(batch, each, strict=True)) for batch in source.iter(64) for each in zip(*batch.values(), strict=True)
+    )
+    rows, count = _Rows(records, options, wanted), 0
+    try:
+        for row in rows.reading.streamed(rows, columns):
+            count += 1
+            yield {**row, **_as_list(row)} if "responses" in columns else row
+    finally:
+        if rows.reading.dropped and count > 1:  # A trainer looks at the first row, several times.
+            warn(f"Read {count:,} rows of the stream. Left out: {rows.reading.report()}.")
 
 
 class _Pairs:
@@ -135,12 +144,38 @@ class _Pairs:
 
 
 class _Rows:
-    def __init__(self, reading: Reading, keep: Sequence[str]) -> None:
-        self._reading, self._keep = reading, keep
-        self.scored = self.contrary = self.listed = 0
+    """One pass over a source, as the trainer's rows."""
 
-    def of(self, pairs: Iterable[Pair]) -> Iterator[Row]:
-        for pair in pairs:
+    def __init__(
+        self, source: Any, options: ReadingOptions, wanted: PairOptions, on_drop: OnDrop | None = None
+    ) -> None:
+        check_choice("pairs", wanted.pairs, PAIRINGS)
+        self._wanted, self._filters = wanted, filtering.resolve_filters(wanted.filters)
+        self._named = [wanted.keep] if isinstance(wanted.keep, str) else wanted.keep
+        self.reading = reading = Reading(source, options, self._named)
+        reading.on_drop = on_drop
+        self._reader = (
+            reading.choose_reader(wanted.prefers_lists or wanted.pairs == "list")
+            if wanted.reader is None
+            else resolve("reader", wanted.reader)
+        )
+        self.pairs = _Pairs(reading, wanted, self._reader)
+        self.scored = self.contrary = self._listed = 0
+
+    def build(self) -> Dataset:
+        if (dataset := self.reading.build(self)) is None:
+            left_out = self.reading.report() or "nothing"
+            raise NoUsablePair(f"The data holds no usable pair, read as {self._reader.name!r}. Left out: {left_out}.")
+        if absent := [name for name in self._named if name not in dataset.column_names]:
+            hint = suggest(absent[0], self.reading.records.first)
+            raise CurriError(f"keep= names {absent[0]!r}, which no row has. {hint}")
+        if self._wanted.pairs == "list" and 0 < self._listed < len(dataset):
+            return dataset.map(_as_list, keep_in_memory=True)
+        return dataset
+
+    def __iter__(self) -> Iterator[Row]:
+        is_filtered = self._filters or self.reading.on_drop
+        for pair in self.pairs.filtered(self._filters) if is_filtered else self.pairs.all():
             scores = _scores(pair)
             row: dict[str, Any] = {"prompt": pair.prompt, "chosen": pair.chosen, "rejected": pair.rejected}
             if scores[0] is not None and scores[1] is not None:
@@ -148,10 +183,10 @@ class _Rows:
                 self.scored += 1
                 self.contrary += scores[0] < scores[1]
             if listed := pair.record.get(LIST):
-                self.listed += 1
+                self._listed += 1
                 row["responses"], row["scores"] = [text for text, _ in listed], [float(score) for _, score in listed]
-            kept = {name: names.lookup(pair.record, name) for name in self._keep}
-            kept |= self._reading.prompt_columns(pair.prompt, pair.record, pair.chosen, pair.rejected)
+            kept = {name: names.lookup(pair.record, name) for name in (*self._named, *self._wanted.carry)}
+            kept |= self.reading.prompt_columns(pair.prompt, pair.record, pair.chosen, pair.rejected)
             if (category := pair.record.get("category")) is not None:
                 kept["category"] = category
             kept |= difficulty_of(pair.record)

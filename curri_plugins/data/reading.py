@@ -17,7 +17,7 @@ from curri_plugins.data.options import ReadingOptions
 from curri_plugins.data.records import Records
 from curri_plugins.data.sheets import Trimmed
 from curri_plugins.data.sources import read_source
-from curri_plugins.data.table import build_dataset
+from curri_plugins.data.table import blank_row, build_dataset
 from curri_plugins.plugins.protocols import Example, Pair, Ranking, ReadingContext
 from curri_plugins.plugins.registry import OURS, catalogue
 from curri_plugins.plugins.resolve import Plugin, resolve
@@ -136,6 +136,15 @@ class Reading:
         dataset.info.description = f"{READ} {'; '.join(notes)}".strip()
         dataset.info.dataset_name = self._name
         return dataset
+
+    def streamed(self, rows: Iterable[Row], columns: Iterable[str]) -> Iterator[Row]:
+        """Each with at least these columns. What has been yielded cannot be made into a chat afterwards."""
+        blank = blank_row(columns)
+        with self.records.locating_errors():
+            for row in map(self._in_one_form, rows):
+                if len(self._forms) > 1:
+                    raise CurriError("only some rows of the stream are chats. Pass chat=True to make them all so.")
+                yield blank | dict(row)
 
     def report(self) -> str:
         return "; ".join(f"{count:,} {reason}" for reason, count in self.dropped.most_common())

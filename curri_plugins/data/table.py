@@ -57,9 +57,13 @@ def write_dataset(dataset: Dataset, path: Path) -> None:
                 file.writelines(f"{json.dumps(row, ensure_ascii=False, default=str)}\n" for row in dataset)
 
 
-def _unspool(spool: str, columns: tuple[str, ...]) -> Iterator[Row]:
+def blank_row(columns: Iterable[str]) -> dict[str, Any]:
     # TRL unpacks `chat_template_kwargs`, so a row without them needs an empty dict.
-    blank: dict[str, Any] = {column: {} if column == "chat_template_kwargs" else None for column in columns}
+    return {column: {} if column == "chat_template_kwargs" else None for column in columns}
+
+
+def _unspool(spool: str, columns: tuple[str, ...]) -> Iterator[Row]:
+    blank = blank_row(columns)
     with Path(spool).open("rb") as file:
         yield from (blank | json.loads(line) for line in file)
 

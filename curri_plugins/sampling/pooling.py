@@ -11,7 +11,6 @@ import numpy as np
 import xxhash
 from datasets import Dataset
 
-from curri_plugins.base import ranks
 from curri_plugins.base.arrays import Rows, Scores
 from curri_plugins.base.errors import CurriError
 from curri_plugins.base.limits import MAX_RESPONSES
@@ -91,13 +90,9 @@ class Pairs:
             pool_of_row[rows] = number
         return Pools.of(iter(pools)), pool_of_row
 
-    def pool(self, needs_scores: bool) -> Pools:
-        """A pool for each prompt, where that neither loses a stated preference nor invents one."""
-        apart = Counter[str]()
-        pools = Pools.of(pool for rows in self._by_prompt() for pool in self._pool(rows, needs_scores, apart))
-        for reason, count in apart.items():
-            ranks.warn(f"{count:,} prompts {reason}.")
-        return pools
+    def pool(self, needs_scores: bool, apart: Counter[str]) -> Pools:
+        """A pool for each prompt, where that neither loses a preference nor invents one. `apart` counts the others."""
+        return Pools.of(pool for rows in self._by_prompt() for pool in self._pool(rows, needs_scores, apart))
 
     def widest(self, pool: Pool) -> int:
         """The row that best stands for `pool`: that of its best response, and of its worst too if there is one."""

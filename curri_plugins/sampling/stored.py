@@ -1,6 +1,7 @@
 """A dataset's own responses as groups. They are tokenized when a batch needs them."""
 
 import math
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol
@@ -173,14 +174,10 @@ def pool(
     dataset: Dataset, loss: Plugin, with_responses: bool = False, label_wins: bool = True
 ) -> tuple[Dataset, Pools]:
     """A row for each group of the pairs in `dataset`, with its `scores` or else its `ranks`; and those groups."""
-    pairs, needs_scores = Pairs(dataset, label_wins), loss.traits.needs_scores
-    unscored = np.flatnonzero(~np.isfinite(pairs.scores).all(1))
-    if len(unscored) and needs_scores and loss.traits.on_ranks is None:
-        raise CurriError(
-            f"The {loss} needs scores, but {len(unscored):,} of the {len(dataset):,} pairs have none, first row "
-            f"{unscored[0]} (from 0). Add score_chosen and score_rejected, or use GroupCallback(labels='hard')."
-        )
-    pools = pairs.pool(needs_scores)
+    pairs, apart = checked_pairs(dataset, loss, label_wins), Counter[str]()
+    pools = pairs.pool(loss.traits.needs_scores, apart)
+    for reason, count in apart.items():
+        ranks.warn(f"{count:,} prompts {reason}.")
     without = pools.has_scores.count(False)
     by_rank = f" {without:,} have no usable scores, so only the order of their responses counts." if without else ""
     ranks.notify(f"Pooled {len(dataset):,} pairs into {len(pools):,} groups.{by_rank}")
@@ -192,6 +189,17 @@ def pool(
         members = (pools[index].members for index in range(len(pools)))
         rows = rows.add_column("responses", [[texts[each // 2][SIDES[each % 2]] for each in some] for some in members])
     return rows, pools
+
+
+def checked_pairs(dataset: Dataset, loss: Plugin, label_wins: bool) -> Pairs:
+    pairs = Pairs(dataset, label_wins)
+    unscored = np.flatnonzero(~np.isfinite(pairs.scores).all(1))
+    if len(unscored) and loss.traits.needs_scores and loss.traits.on_ranks is None:
+        raise CurriError(
+            f"The {loss} needs scores, but {len(unscored):,} of the {len(dataset):,} pairs have none, first row "
+            f"{unscored[0]} (from 0). Add score_chosen and score_rejected, or use GroupCallback(labels='hard')."
+        )
+    return pairs
 
 
 def check_lists(dataset: Dataset) -> int:

@@ -104,6 +104,7 @@ def build_run(
         log=log,
         scale=RewardScale(**stored["reward_scale"]) if stored and has_scale else RewardScale(config.reward_scale),
         dates=dates,
+        is_stream=not isinstance(loader.dataset, Dataset),
         trainer_samples=adapter.samples,
         rewards=RewardRecord(log, timeline.max_steps) if config.samples else None,
     )
@@ -149,11 +150,14 @@ def _measure_rows(adapter: Adapter, config: RunConfig, loader: Any) -> tuple[Tim
         adapter.check_can_order(loader)
     timeline, whole = adapter.timeline.of(loader, trainer.args, trainer.state), trainer.train_dataset
     if not isinstance(served, Dataset):
-        if config.curriculum or config.labelled_by or config.moves_reference:
+        if config.curriculum or config.sampling or config.soft_labels:
             raise CurriError(
-                f"The callbacks need rows that can be counted and indexed, not a streaming or other "
-                f"{type(served).__name__}. Load a datasets.Dataset, without streaming=True."
+                f"{'CurriculumCallback' if config.curriculum else config.labelled_by} needs rows that can be counted "
+                f"and indexed, not a streaming or other {type(served).__name__}. Load a datasets.Dataset, without "
+                "streaming=True."
             )
+        if adapter.grouped:
+            return timeline, adapter.grouped.head
         stream = getattr(served, "dataset", served)  # Beneath a process's share of it.
         first = ranks.on_main(lambda: list(itertools.islice(stream, _STREAM_ROWS_SEEN)))
         return timeline, Dataset.from_list(first)

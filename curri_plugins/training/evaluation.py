@@ -19,7 +19,7 @@ from curri_plugins.sampling.rounds import Round
 from curri_plugins.sampling.scale import RewardScale
 from curri_plugins.training import compat
 from curri_plugins.training.batches.loader import Feed
-from curri_plugins.training.batches.stored import group_rows
+from curri_plugins.training.batches.stored import group_rows, served_as_groups
 from curri_plugins.training.config import GroupConfig, RunConfig
 from curri_plugins.training.setup import build_models
 
@@ -48,10 +48,11 @@ def open_loader(
     if groups is None or dataset is None:
         return stock(asked), {}
     grouped = group_rows(trainer, dataset, config)
-    with compat.replaced(trainer, eval_dataset={asked: grouped.dataset} if is_named else grouped.dataset):
+    with served_as_groups(trainer, "eval_dataset", dataset, grouped, config, asked if is_named else None):
         loader = stock(asked if is_named else None)
-    feed = Feed(loader, groups)
-    feed.serve(feed.examples(grouped.groups, trainer.args.seed, "evaluation"))
+    if grouped.head is None:
+        feed = Feed(loader, groups)
+        feed.serve(feed.examples(grouped.groups, trainer.args.seed, "evaluation"))
     return loader, {}
 
 

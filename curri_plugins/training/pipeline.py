@@ -52,7 +52,7 @@ class Pipeline:
         self.run.selection.report(results)
         self.run.source.finish_step(step, supplied)
         if cache := self.run.adapter.reference_cache:
-            cache.share("train")
+            cache.share("train", keeps=not self.run.setup.is_stream)
 
     def _update(self) -> None:
         """The learning rate, the reference, and then the health checks."""

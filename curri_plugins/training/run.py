@@ -242,7 +242,7 @@ class Run:
         settings = config.describe() | {
             "data": setup.fingerprint.tokens,
             "scores": setup.hash_scores(column) if reads_scores else None,
-            "rows_per_epoch": setup.timeline.epoch_rows,
+            "rows_per_epoch": None if setup.is_stream else setup.timeline.epoch_rows,
             "global_batch": setup.timeline.step_rows,
             "seed": [setup.args.seed, setup.order_seed],
         }

@@ -42,6 +42,8 @@ class Setup:
     scale: RewardScale
     dates: dict[str, str]
     """What the chat template's calls of `strftime_now` give."""
+    is_stream: bool
+    """If so, its first rows stand for it as `dataset` and `given_dataset`."""
     trainer_samples: bool
     rewards: RewardRecord | None
     """Where the responses are sampled."""

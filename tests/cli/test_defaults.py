@@ -261,3 +261,16 @@ def test_a_base_model_gets_a_plain_chat_template_and_keeps_it(curri):
         turns, add_generation_prompt=True, tokenize=False
     )
     assert rendered == "User: a\n\nAssistant: b</s>\n\nUser: c\n\nAssistant:"
+
+
+@pytest.mark.parametrize("layout", ["lists", "scored_pairs"])
+def test_a_stream_is_trained_on_as_groups_with_a_kl_target_and_resumes(curri, layout):
+    Path("data").mkdir()
+    prompts = write(layout, name="data/train.jsonl")
+    train = [*TRAIN, "--dataset_name", "data", "--dataset_streaming", "--max_steps", 8, "--save_steps", 5]
+    assert curri(*train)["summary"][0] == "Trained on a stream, for 8 steps."
+    assert tiny.plan("out")["settings"]["groups"]
+    unbroken = margins(load("out"), prompts, False)
+    assert (unbroken - margins(load("model"), prompts, False)).min() > 1
+    curri(*train, "--resume_from_checkpoint", "out/checkpoint-5")
+    assert torch.equal(margins(load("out"), prompts, False), unbroken)

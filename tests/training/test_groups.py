@@ -274,11 +274,6 @@ def test_bad_input_fails_before_the_weights_change(tmp_path, callbacks, data, ar
     assert tiny.same(tiny.weights(policy), tiny.weights(tiny.model()))
 
 
-def test_groups_need_rows_that_can_be_indexed(tmp_path):
-    with pytest.raises(CurriError, match="streaming"):
-        attach(tiny.trainer(tmp_path, GroupCallback(), data=LISTS.to_iterable_dataset(), max_steps=1)).train()
-
-
 def test_other_scores_or_settings_on_resume_are_refused(tmp_path):
     def build(scale=1, **options):
         data = Dataset.from_list([row | {"scores": [scale * s for s in row["scores"]]} for row in LISTS])

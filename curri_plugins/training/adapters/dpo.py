@@ -8,7 +8,7 @@ from curri_plugins.sampling.scale import RewardScale
 from curri_plugins.training import compat, evaluation
 from curri_plugins.training.adapters.base import Adapter, Measures, Method
 from curri_plugins.training.batches.source import Supplied
-from curri_plugins.training.batches.stored import group_rows
+from curri_plugins.training.batches.stored import group_rows, served_as_groups
 from curri_plugins.training.config import RunConfig
 from curri_plugins.training.objective.objective import Objective
 from curri_plugins.training.objective.reference_cache import ReferenceCache
@@ -53,8 +53,9 @@ class DPOAdapter(Adapter):
         if config.groups is None or config.online:
             self.grouped = None
             return stock()
-        self.grouped = group_rows(self.trainer, self.trainer.train_dataset, config)
-        with compat.replaced(self.trainer, train_dataset=self.grouped.dataset):
+        trainer = self.trainer
+        self.grouped = grouped = group_rows(trainer, trainer.train_dataset, config)
+        with served_as_groups(trainer, "train_dataset", trainer.train_dataset, grouped, config):
             return stock()
 
     def eval_loader(self, stock: Method, asked: Any, config: RunConfig) -> tuple[Any, dict[str, float]]:

@@ -9,7 +9,7 @@ from datasets import Dataset
 
 from curri_plugins.base.errors import CurriError
 from curri_plugins.base.seeds import stream
-from curri_plugins.sampling.groups import Groups, draw
+from curri_plugins.sampling.groups import Choose, Groups, draw
 from curri_plugins.training.batches.collating import Example, GroupCollator
 from curri_plugins.training.config import GroupConfig
 
@@ -24,6 +24,17 @@ def serve(loader: Any, rows: Any, collate: Callable[..., Any]) -> None:
     inner = loader.base_dataloader
     options = {name: getattr(inner, name) for name in _LOADER_OPTIONS}
     loader.base_dataloader = type(inner)(rows, batch_sampler=inner.batch_sampler, collate_fn=collate, **options)
+
+
+def drawing(size: int | None, *name: Any) -> Choose:
+    """From a group that is larger than `size`, by the random stream of that `name`."""
+
+    def choose(rewards: Sequence[float], replayed: int) -> Sequence[int]:
+        if size is None or len(rewards) <= size:
+            return range(len(rewards))
+        return draw(rewards, replayed, size, stream("group", *name))
+
+    return choose
 
 
 @dataclass(frozen=True)
@@ -42,12 +53,7 @@ class Examples(Sequence[Example]):
         return len(self.dataset)  # Accelerate works out an epoch's tail from this.
 
     def __getitem__(self, index: Any) -> Any:
-        def choose(rewards: Sequence[float], replayed: int) -> Sequence[int]:
-            if self.size is None or len(rewards) <= self.size:
-                return range(len(rewards))
-            return draw(rewards, replayed, self.size, stream("group", *self.name, int(index)))
-
-        group = self.groups.get(int(index) % self.stride, choose)
+        group = self.groups.get(int(index) % self.stride, drawing(self.size, *self.name, int(index)))
         return self.dataset[group.row], group
 
 

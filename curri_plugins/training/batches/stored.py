@@ -1,14 +1,17 @@
 """The dataset's own responses: its pairs as they are, with soft labels, or as groups."""
 
-from dataclasses import dataclass
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
 from typing import Any
 
-from datasets import Dataset
+from datasets import Dataset, IterableDataset
 
 from curri_plugins.base.errors import CurriError
 from curri_plugins.models.chat_tokenizer import ChatTokenizer
 from curri_plugins.sampling import stored
 from curri_plugins.training import compat
+from curri_plugins.training.batches import streams
+from curri_plugins.training.batches.collating import GroupCollator
 from curri_plugins.training.batches.loader import Feed
 from curri_plugins.training.batches.source import GroupSource
 from curri_plugins.training.config import RunConfig
@@ -22,15 +25,17 @@ class GroupedRows:
     dataset: Dataset
     """A row for each group. The trainer counts its steps by these."""
     groups: stored.StoredGroups
+    head: Dataset | None = None
+    """Of a stream: its first rows, of which those are the groups."""
 
 
 def group_rows(trainer: Any, dataset: Any, config: RunConfig) -> GroupedRows:
     settings, is_scored = config.groups, bool(config.curriculum and config.curriculum.pair_scorer)
     assert settings is not None
+    if isinstance(dataset, IterableDataset):
+        return replace(group_rows(trainer, head := streams.head(dataset), config), head=head)
     if not isinstance(dataset, Dataset) or not compat.TOKEN_COLUMNS.issubset(dataset.column_names):
-        raise CurriError(
-            "Groups need a DPOTrainer on text, and a datasets.Dataset that it has tokenized, without streaming=True."
-        )
+        raise CurriError("Groups need a DPOTrainer on text, and a dataset that it has tokenized.")
     if stored.is_listed(dataset):
         lists = stored.Lists(dataset, ChatTokenizer(trainer.processing_class).follow(dataset))
         return GroupedRows(dataset, stored.Ranked(lists) if settings.is_listwise else lists)
@@ -38,6 +43,19 @@ def group_rows(trainer: Any, dataset: Any, config: RunConfig) -> GroupedRows:
         raise CurriError("ListwiseCallback needs a row for each prompt. Use load_preferences(..., pairs='list').")
     rows, pools = stored.pool(dataset, settings.loss, is_scored, config.conventions.label_wins)
     return GroupedRows(rows, stored.Pooled(dataset.with_format(None), pools))
+
+
+def served_as_groups(
+    trainer: Any, attribute: str, rows: Any, grouped: GroupedRows, config: RunConfig, key: str | None = None
+) -> AbstractContextManager[Any]:
+    """While the trainer builds a loader of the `rows` that it has as `attribute`, or under `key` there."""
+    settings, served, collator = config.groups, grouped.dataset, trainer.data_collator
+    if settings and grouped.head is not None:
+        args, chat_tokenizer = trainer.args, ChatTokenizer(trainer.processing_class).follow(grouped.head)
+        seed, is_endless = args.seed if args.data_seed is None else args.data_seed, attribute == "train_dataset"
+        served = streams.GroupStream(rows, settings, chat_tokenizer, config.conventions.label_wins, seed, is_endless)
+        collator = GroupCollator(collator, True, settings.is_listwise)
+    return compat.replaced(trainer, data_collator=collator, **{attribute: {key: served} if key else served})
 
 
 class StoredSource(GroupSource):
@@ -54,7 +72,7 @@ class StoredSource(GroupSource):
             self._groups = stored.LabelledPairs(
                 setup.dataset, labels.column, setup.scale, config.conventions.label_wins
             )
-        is_fed = self._groups is not None or curriculum is not None
+        is_fed = not setup.is_stream and (self._groups is not None or curriculum is not None)
         super().__init__(setup, selection, curriculum, Feed(setup.loader, config.groups, True) if is_fed else None)
 
     def start(self, steps: range) -> None:

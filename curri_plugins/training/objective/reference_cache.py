@@ -73,10 +73,10 @@ class ReferenceCache:
         found = [table.known[key] if key in table.known else computed[key] for key in keys]
         return torch.tensor(found, device=inputs["input_ids"].device)
 
-    def share(self, mode: str) -> None:
-        """The next pass deals the rows to other ranks."""
+    def share(self, mode: str, keeps: bool = True) -> None:
+        """The next pass deals the rows to other ranks. A stream's values are not kept, since they have no bound."""
         table = self._tables[mode]
-        for fresh in ranks.gather(table.fresh):
+        for fresh in ranks.gather(table.fresh) if keeps else ():
             table.known.update(fresh)
         table.fresh = {}
 

@@ -50,7 +50,8 @@ def build_trainer(recipe: Recipe, training: Any, evaluated: Any = None, callback
         policy = _load_adapter(model, base, args)
     options = {name: loading[name] for name in ("revision", "trust_remote_code")}
     tokenizer = policy.get("processing_class") or AutoProcessor.from_pretrained(model.model_name_or_path, **options)
-    if not trl.is_conversational(first := next(iter(training), {})):
+    first: dict[str, Any] = next(iter(training), {})
+    if not trl.is_conversational(first):
         _note_unused_template(first, tokenizer)
     elif tokenizer.chat_template is None:
         ranks.notify(

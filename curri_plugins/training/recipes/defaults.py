@@ -5,8 +5,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from datasets import Dataset
-
 from curri_plugins.base import ranks
 from curri_plugins.base.text import IMAGE_COLUMNS
 from curri_plugins.migrations import Conventions
@@ -42,11 +40,8 @@ def give_way_to_settings(options: argparse.Namespace, args: Any) -> None:
 
 
 def give_way_to_data(options: argparse.Namespace, dataset: Any) -> None:
-    if not isinstance(dataset, Dataset):
-        _give_way(options, ["streaming"])
-    else:
-        unfit = {*IMAGE_COLUMNS, *compat.REFERENCE_COLUMNS}
-        _give_way(options, [f"the column {name}" for name in dataset.column_names if name in unfit])
+    unfit = {*IMAGE_COLUMNS, *compat.REFERENCE_COLUMNS}
+    _give_way(options, [f"the column {name}" for name in next(iter(dataset), {}) if name in unfit])
 
 
 def inherit(options: argparse.Namespace, resumed: Path) -> None:

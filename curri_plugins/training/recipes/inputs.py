@@ -19,7 +19,7 @@ from curri_plugins.data.auditing.audit import serious_findings
 from curri_plugins.data.filtering import resolve_filters
 from curri_plugins.data.formats import is_workbook
 from curri_plugins.data.options import PairOptions, ReadingOptions
-from curri_plugins.data.preferences import NoUsablePair, read_preferences
+from curri_plugins.data.preferences import NoUsablePair, read_preferences, stream_preferences
 from curri_plugins.data.prompt_index import question_key
 from curri_plugins.data.prompt_parts import LeftOut
 from curri_plugins.data.prompts import read_prompts
@@ -27,10 +27,11 @@ from curri_plugins.data.readers.pairs import is_in_trls_format
 from curri_plugins.data.reading import Reading
 from curri_plugins.data.sources import looks_like_hub_name
 from curri_plugins.models.chat_template import split_off_prompt
-from curri_plugins.training.recipes.settings import DATA, given, wants_groups
+from curri_plugins.training.recipes.settings import DATA, given, wants_curriculum, wants_groups
 
 _IMAGES = {*IMAGE_COLUMNS, "file_name", "file_names"}
 _DEFAULT_SHARE, _MIN_TO_SPLIT, _MAX_HELD_OUT = 0.05, 100, 500
+_STREAM_ROWS_AUDITED = 1000
 _READ = {*map(names.squashed, (*names.ANY_PROMPT, *names.SYSTEM, *names.TOOLS, *names.RESPONSE, *names.RESPONSES))}
 
 
@@ -62,12 +63,13 @@ def read_data(name: str, split: str | None, options: argparse.Namespace, **loadi
 
 
 def convert(dataset: Any, options: argparse.Namespace) -> Any:
-    """Streams and images cannot go through our loader, so they are left as they are if TRL can train on them."""
+    """Images cannot go through our loader, and a stream of pairs need not. They stay if TRL can train on them."""
     first: dict[str, Any] = next(iter(dataset), {})
     reading = dataclasses.replace(reading_options(options), split=None)
-    must_stay = not isinstance(dataset, datasets.Dataset) or bool(_IMAGES & first.keys())
-    must_stay = must_stay or not reading.conventions.reads_history
-    if not must_stay or given(options, "judge", *DATA) or not is_in_trls_format(first):
+    is_grouped = reading.conventions.reads_streams_lazily and wants_groups(options)
+    may_stay = not (isinstance(dataset, datasets.Dataset) or is_grouped) or bool(_IMAGES & first.keys())
+    may_stay = may_stay or not reading.conventions.reads_history
+    if not may_stay or given(options, "judge", *DATA) or not is_in_trls_format(first):
         return _read(dataset, reading, options, keeps_all=True)
     if not isinstance(dataset, datasets.Dataset):  # Of any other, the run itself will warn.
         left_out = LeftOut(known=_IMAGES)
@@ -100,20 +102,33 @@ def read_pairs(
         chosen["carry"] = [records.spellings.get(key, key) for key in records.first if names.squashed(key) not in _READ]
     chosen["filters"] = resolve_filters(chosen.get("filters", ()))
     wanted = PairOptions(**chosen)
+    is_lazy = isinstance(source, datasets.IterableDataset) and _can_stream(options)
+    read = stream_preferences if is_lazy else read_preferences
     try:
-        dataset = read_preferences(source, reading, wanted)
-        for line in serious_findings(source, reading, wanted) if reports_faults and ranks.is_main() else ():
+        dataset, audited = read(source, reading, wanted), source.take(_STREAM_ROWS_AUDITED) if is_lazy else source
+        for line in serious_findings(audited, reading, wanted) if reports_faults and ranks.is_main() else ():
             warn(f"{line} For more, run curri audit.")
         return dataset
     except NoUsablePair:
         if not (is_trls and "score_chosen" in records.first):
             raise
     unscored = {**(reading.columns or {}), "score_chosen": None, "score_rejected": None}
-    dataset = read_preferences(source, dataclasses.replace(reading, columns=unscored), wanted)
+    dataset = read(source, dataclasses.replace(reading, columns=unscored), wanted)
     ranks.warn(
         "Every pair is a tie by its scores, so the scores are left out, and the pairs used as they are labelled."
     )
     return dataset
+
+
+def _can_stream(options: argparse.Namespace) -> bool:
+    """Otherwise a stream is read whole, to disk."""
+    needs_all = wants_curriculum(options) or any(given(options, "picker", "label_column", "test_size").values())
+    needs_all |= getattr(options, "labels", "hard") != "hard" and not wants_groups(options)
+    return (
+        getattr(options, "has_max_steps", False)
+        and reading_options(options).conventions.reads_streams_lazily
+        and not needs_all
+    )
 
 
 def with_prompts(dataset: Any) -> Any:
