@@ -4,12 +4,14 @@ import argparse
 import contextlib
 import json
 import multiprocessing
+import os
 import sys
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from statistics import median
 from typing import Any
 
+from benchmarks.shrinking import shrink
 from benchmarks.worker import measure
 
 # A benchmark's sides, each a function and its arguments.
@@ -21,19 +23,16 @@ BENCHMARKS: dict[str, dict[str, tuple[Any, ...]]] = {
     "batching": {side: ("sampling:score", side) for side in ("ours", "generate_batch")},
     "vllm": {side: ("sampling:against_vllm", side) for side in ("ours", "vllm")},
     "lora": {side: ("sampling:under_lora", side) for side in ("mix_p", "on_policy")},
-    # The stock trainer does the same work in every pass, so one stands for three.
-    "training": {
-        "packed": ("training:train", "packed", 1),
-        "stock": ("training:train", "stock", 1),
-        "packed_thrice": ("training:train", "packed", 1, 3),
-    },
-    "tuned": {side: ("training:train", side, 2, 1, True) for side in ("packed", "tuned")},
+    "pairs": {side: ("training:pairs", side) for side in ("ours", "tuned", "defaults")},
+    "epochs": {side: ("training:pairs", side, 3) for side in ("ours", "tuned")},
+    "no_checkpoints": {side: ("training:pairs", side, 1, False) for side in ("ours", "tuned")},
+    "groups": {side: ("training:groups", side) for side in ("ours", "tuned")},
+    "start": {side: ("starting:first_step", side, 5000) for side in ("ours", "trl")},
+    "stream": {"ours": ("starting:stream",)},
     "online": {side: ("sampling:online", side) for side in ("mix_p", "on_policy", "trl")},
     "kl": {"check": ("sampling:kl_check",)},
-    "groups": {side: ("groups:train", side) for side in ("groups", "stock")},
-    "conversations": {side: ("groups:conversations", side) for side in ("groups", "stock")},
 }
-BY_DEFAULT = ["scoring", "lora", "training", "online"]
+BY_DEFAULT = ["pairs", "online"]
 
 Run = dict[str, dict[str, Any]]
 """One repeat's measurements, by `benchmark/side`."""
@@ -43,26 +42,24 @@ def _speed(run: Run, side: str, seconds: str = "seconds") -> float:
     return run[side]["work"] / run[side][seconds]
 
 
+def _against(title: str, target: str, ours: str, theirs: str) -> list[tuple[str, str, Any]]:
+    return [
+        (title, target, lambda r: _speed(r, ours) / _speed(r, theirs)),
+        ("  our peak memory over theirs", "≤ 1", lambda r: r[ours]["peak_gb"] / r[theirs]["peak_gb"]),
+        ("  their tokens over ours", "", lambda r: r[theirs]["tokens"] / r[ours]["tokens"]),
+    ]
+
+
 FIGURES = [
-    (
-        "training, one pass: against stock",
-        "≥ 2.7",
-        lambda r: _speed(r, "training/packed") / _speed(r, "training/stock"),
-    ),
-    ("  its peak memory", "≤ 0.6", lambda r: r["training/packed"]["peak_gb"] / r["training/stock"]["peak_gb"]),
-    ("training, three passes", "≥ 3.3", lambda r: _speed(r, "training/packed_thrice") / _speed(r, "training/stock")),
-    ("training, one pass: against tuned TRL", "≥ 1.3", lambda r: _speed(r, "tuned/packed") / _speed(r, "tuned/tuned")),
-    (
-        "groups: responses a second, against stock",
-        "≥ 2",
-        lambda r: _speed(r, "groups/groups") / _speed(r, "groups/stock"),
-    ),
-    ("  their peak memory", "≤ 1", lambda r: r["groups/groups"]["peak_gb"] / r["groups/stock"]["peak_gb"]),
-    (
-        "conversations: prompts a second",
-        "≥ 4",
-        lambda r: _speed(r, "conversations/groups") / _speed(r, "conversations/stock"),
-    ),
+    *_against("pairs: against TRL at its best", "≥ 1.8", "pairs/ours", "pairs/tuned"),
+    *_against("pairs: against TRL's defaults", "", "pairs/ours", "pairs/defaults"),
+    *_against("pairs, three epochs: at its best", "", "epochs/ours", "epochs/tuned"),
+    *_against("pairs, no checkpointing: at its best", "", "no_checkpoints/ours", "no_checkpoints/tuned"),
+    *_against("groups: against TRL at its best", "≥ 3", "groups/ours", "groups/tuned"),
+    *_against("on_policy: against OnlineDPOTrainer", "≥ 2.5", "online/on_policy", "online/trl"),
+    *_against("mix_p: against OnlineDPOTrainer", "≥ 2", "online/mix_p", "online/trl"),
+    ("time to the first step, over TRL's", "≤ 1", lambda r: r["start/ours"]["seconds"] / r["start/trl"]["seconds"]),
+    ("a stream: GB added by 900,000 more rows", "0", lambda r: r["stream/ours"]["added_gb"]),
     (
         "scoring: against generate and a pass",
         "≥ 6",
@@ -74,19 +71,17 @@ FIGURES = [
         lambda r: _speed(r, "scoring/ours") / _speed(r, "scoring/generate", "generate_seconds"),
     ),
     ("  generate_batch", "> 1", lambda r: _speed(r, "batching/ours") / _speed(r, "batching/generate_batch")),
-    ("sampling in bf16: against vLLM", "≥ 1.1", lambda r: _speed(r, "vllm/ours") / _speed(r, "vllm/vllm")),
+    ("sampling: against vLLM", "≥ 1.1", lambda r: _speed(r, "vllm/ours") / _speed(r, "vllm/vllm")),
     (
         "Mix-P under LoRA: time over on_policy's",
         "≤ 1.6",
         lambda r: _speed(r, "lora/on_policy") / _speed(r, "lora/mix_p"),
     ),
-    ("Mix-P run: against OnlineDPOTrainer", "≥ 1.6", lambda r: _speed(r, "online/mix_p") / _speed(r, "online/trl")),
-    ("  on_policy", "≥ 2", lambda r: _speed(r, "online/on_policy") / _speed(r, "online/trl")),
     # A check takes 4 steps' worth of prompts, and comes after 50 steps' worth of pairs.
     (
         "KL checks, % of packed training",
         "≤ 5",
-        lambda r: 100 * (4 / _speed(r, "kl/check")) / (50 / _speed(r, "training/packed")),
+        lambda r: 100 * (4 / _speed(r, "kl/check")) / (50 / _speed(r, "pairs/ours")),
     ),
     ("planning 1,000,000 pairs: seconds", "< 10", lambda r: r["planning/1m"]["seconds"]),
     ("  GB added", "< 1", lambda r: r["planning/1m"]["added_gb"]),
@@ -119,10 +114,10 @@ def report(records: list[dict[str, Any]]) -> None:
         for run in runs.values():
             with contextlib.suppress(KeyError):  # A side that was not asked for, or that failed.
                 values.append(figure(run))
-        found = (
-            f"{median(values):9.2f}  {min(values):.2f} to {max(values):.2f} in {len(values)}" if values else "  not run"
-        )
-        print(f"{title:42}{target:>8}{found}")
+        if values:
+            print(
+                f"{title:42}{target:>8}{median(values):9.2f}  {min(values):.2f} to {max(values):.2f} in {len(values)}"
+            )
     print(f"\n{'':28}{'seconds':>9}{'work':>10}{'peak GB':>9}")
     for name in dict.fromkeys(record["name"] for record in records):
         seconds, work, peak = (
@@ -136,13 +131,13 @@ def main() -> int:
     parser.add_argument(
         "data",
         type=Path,
-        help="JSONL with the strings prompt, chosen and rejected; for groups and conversations, ranked responses",
+        help="JSONL with the strings prompt, chosen and rejected; for groups, ranked responses",
     )
     parser.add_argument("--only", nargs="+", choices=BENCHMARKS, default=BY_DEFAULT)
-    parser.add_argument("--no-chat", action="store_true", help="for groups, leave out the chat template")
-    parser.add_argument("--bf16", action="store_true", help="weights in bf16 on a CPU too")
+    parser.add_argument("--layers", type=int, help="a model with so many, and a vocabulary in proportion")
+    parser.add_argument("--bf16", action="store_true", help="weights in bf16")
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--scale", type=int, default=1, help="multiplies the number of rows; try 16 on a GPU")
+    parser.add_argument("--scale", type=int, default=1, help="multiplies the size of a batch; try 2 on a GPU")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--random-1b", action="store_true", help="the model's architecture at 1B, with random weights")
     parser.add_argument(
@@ -155,10 +150,13 @@ def main() -> int:
         "model_name": options.model,
         "scale": options.scale,
         "random_1b": options.random_1b,
-        **({"chat": False} if options.no_chat else {}),
-        **({"bf16": True} if options.bf16 else {}),
+        "bf16": options.bf16,
     }
-    label = {**settings, "data": options.data.name}
+    label = {**settings, "data": options.data.name, "layers": options.layers}
+    if options.layers:
+        folder = options.results.with_name(f"{options.data.stem}-{options.layers}-layers")
+        settings |= {"model_name": str(folder), "data": shrink(options.model, options.data, options.layers, folder)}
+    os.environ["THP_MEM_ALLOC_ENABLE"] = "1"  # Huge pages for every side. Page faults would cost TRL more than us.
     options.results.parent.mkdir(parents=True, exist_ok=True)
     options.results.touch()
     records = [r for r in map(json.loads, options.results.read_text().splitlines()) if r["settings"] == label]

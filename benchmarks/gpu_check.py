@@ -1,4 +1,4 @@
-"""The trainer tests on CUDA, and the benchmarks on a random 1B model in bf16, with no network: `make gpu-check`.
+"""The trainer tests on CUDA, and the benchmarks on a random 1B model, with no network: `make gpu-check`.
 
 Each part has ten minutes. `--download` fetches, on a machine with a network, the wheels that the other one lacks.
 """
@@ -13,6 +13,7 @@ import subprocess
 import sys
 import time
 from importlib import metadata
+from importlib.util import find_spec
 from pathlib import Path
 
 from packaging.requirements import Requirement
@@ -20,24 +21,21 @@ from packaging.utils import canonicalize_name
 
 ROOT = Path(__file__).resolve().parents[1]
 SECONDS = 570
+_ENGINE = ["tests/models", "tests/training/test_packing.py", "tests/training/test_costs.py"]
+_STEERED = ["tests/training/test_target_kl.py", "tests/training/test_grpo.py"]
 TESTS = {
-    "engine-tests": ["tests/models", "tests/training/test_packing.py", "tests/training/test_costs.py"],
-    "trainer-tests": [
-        "tests/training",
-        "--ignore=tests/training/test_packing.py",
-        "--ignore=tests/training/test_costs.py",
-    ],
+    "engine-tests": _ENGINE,
+    "target-kl-and-grpo": _STEERED,
+    "trainer-tests": ["tests/training", *(f"--ignore={path}" for path in (*_ENGINE, *_STEERED))],
 }
 BENCHMARKS = {
-    "training": ["training"],
-    "sampling": ["scoring", "lora"],
+    "training": ["pairs"],
+    "sampling": ["scoring", "lora", "--bf16"],
     "online": ["online"],
+    "vllm": ["vllm", "--bf16"],
 }
+TWO_PROCESSES = "two-processes"
 _WORDS = 49_152
-_TEMPLATE = (
-    "{% for m in messages %}{{ m.role }} {{ m.content }} </s> {% endfor %}"
-    "{% if add_generation_prompt %}assistant {% endif %}"
-)
 
 
 def missing(installed: dict[str, str]) -> list[str]:
@@ -69,18 +67,13 @@ def download(options: argparse.Namespace) -> int:
 
 def write_workload(folder: Path, is_small: bool) -> None:
     """A tokenizer of made-up words, a configuration, and pairs with about UltraFeedback's lengths."""
-    from tokenizers import Tokenizer, models, pre_tokenizers
-    from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerFast
+    from transformers import LlamaConfig
 
-    rng, words = random.Random(0), [f"w{number}" for number in range((256 if is_small else _WORDS) - 4)]
-    vocabulary = {word: number for number, word in enumerate(["<pad>", "</s>", "user", "assistant", *words])}
-    core = Tokenizer(models.WordLevel(vocabulary, "<pad>"))
-    core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    special = {"pad_token": "<pad>", "eos_token": "</s>", "chat_template": _TEMPLATE}
-    PreTrainedTokenizerFast(tokenizer_object=core, **special).save_pretrained(folder)
+    from benchmarks.shrinking import write_model
+
     sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 1}
-    config = LlamaConfig(vocab_size=len(vocabulary), pad_token_id=0, eos_token_id=1, bos_token_id=None, **sizes)
-    AutoModelForCausalLM.from_config(config).save_pretrained(folder)  # `--random-1b` replaces its sizes.
+    config = LlamaConfig(vocab_size=256 if is_small else _WORDS, **sizes)  # `--random-1b` replaces its sizes.
+    rng, words = random.Random(0), write_model(config, folder)
     with (folder / "pairs.jsonl").open("w") as file:
         for _ in range(400):
             lengths = {
@@ -97,7 +90,12 @@ def command(part: str, folder: Path, is_rehearsal: bool) -> list[str]:
     if part in TESTS:
         return ["pytest", "-q", "-n", "auto", "--maxprocesses", "8", "--disable-warnings", "--tb=short", *TESTS[part]]
     write_workload(model := folder / "model", is_rehearsal)
-    size = ["--repeats", "1"] if is_rehearsal else ["--random-1b", "--scale", "4"]
+    if part == TWO_PROCESSES:
+        train = ["train", "--model_name_or_path", model, "--dataset_name", model / "pairs.jsonl", "--chat"]
+        train += ["--output_dir", folder / "run", "--max_steps", 2 if is_rehearsal else 20]
+        launch = ["torch.distributed.run", "--nproc-per-node", 2, "--master-addr", "127.0.0.1", "-m", "curri_plugins"]
+        return [*map(str, launch + train)]
+    size = ["--repeats", "1"] if is_rehearsal else ["--random-1b", "--scale", "2"]
     given = [model / "pairs.jsonl", "--model", model, "--results", folder / "benchmarks.jsonl"]
     return ["benchmarks", *map(str, given), *size, "--only", *BENCHMARKS[part]]
 
@@ -128,9 +126,15 @@ def check(options: argparse.Namespace) -> int:
     environment |= {"CUDA_VISIBLE_DEVICES": ""} if options.rehearse else {"CURRI_TEST_DEVICE": "cuda"}
     versions = {name: metadata.version(name) for name in ("torch", "transformers", "trl", "peft")}
     outcomes = []
-    for part in options.parts or [*TESTS, *BENCHMARKS]:
+    lacks = {"vllm": not find_spec("vllm"), TWO_PROCESSES: not options.rehearse and torch.cuda.device_count() < 2}
+    for part in options.parts or [*TESTS, *BENCHMARKS, TWO_PROCESSES]:
+        if lacks.get(part):
+            print(f"{part}: not run, since this machine lacks what it needs.")
+            continue
         began, log = time.perf_counter(), folder / f"{part}.log"
-        outcomes.append(run(command(part, folder, options.rehearse), log, environment))
+        cards = {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0,1")}
+        given = environment | (cards if part == TWO_PROCESSES and not options.rehearse else {})
+        outcomes.append(run(command(part, folder, options.rehearse), log, given))
         record = {"card": card, **versions, "outcome": outcomes[-1], "seconds": round(time.perf_counter() - began)}
         (folder / f"{part}.json").write_text(json.dumps(record, indent=2))
         print(f"{part} on {card}: {outcomes[-1]}, in {record['seconds']} s. See {log}", flush=True)
@@ -139,7 +143,7 @@ def check(options: argparse.Namespace) -> int:
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu_check", description=__doc__)
-    parser.add_argument("--parts", nargs="+", choices=[*TESTS, *BENCHMARKS], help="by default all")
+    parser.add_argument("--parts", nargs="+", choices=[*TESTS, *BENCHMARKS, TWO_PROCESSES], help="by default all")
     parser.add_argument("--output", type=Path, default=Path("runs/gpu-check"))
     parser.add_argument("--rehearse", action="store_true", help="on the CPU, to see that the parts run")
     parser.add_argument("--download", type=Path, metavar="FILE", help="what `pip list` prints on the other machine")

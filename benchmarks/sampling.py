@@ -11,7 +11,7 @@ from peft import LoraConfig, get_peft_model
 from transformers import ContinuousBatchingConfig, GenerationConfig
 from trl import DPOConfig, DPOTrainer
 
-from benchmarks.workload import BATCH, ON_GPU, Workload, timed, typical_prompts, warm_up
+from benchmarks.workload import BATCH, ON_GPU, STEPS, Workload, timed, typical_prompts, warm_up
 from curri_plugins import (
     OnlineSamplingCallback,
     PackingCallback,
@@ -100,20 +100,25 @@ def _generate_batch(model: Any, tokenizer: Any, prompts: list[Any]) -> dict[str,
 
 
 def against_vllm(workload: Workload, side: str) -> dict[str, Any]:
-    """Tokens with their log-probabilities, in bf16. The warm-up is a short call of the same kind, on other prompts."""
+    """Tokens with their log-probabilities. The warm-up is a short call of the same kind, on other prompts."""
     chat_tokenizer = ChatTokenizer(workload.tokenizer())
     prompts = [tuple(chat_tokenizer.encode(prompt)) for prompt in typical_prompts(workload, 3 * workload.scale)]
     if side == "vllm":
         from vllm import LLM, SamplingParams
 
-        llm = LLM(workload.model_name, dtype="bfloat16", max_model_len=2048, enforce_eager=not ON_GPU)
+        llm = LLM(
+            workload.model_name,
+            dtype="bfloat16" if workload.bf16 else "float32",
+            max_model_len=2048,
+            enforce_eager=not ON_GPU,
+        )
 
         def sample(some: list[Any], tokens: int) -> int:
             settings = SamplingParams(n=SAMPLES, max_tokens=tokens, logprobs=0)
             found = llm.generate([{"prompt_token_ids": list(ids)} for ids in some], settings, use_tqdm=False)
             return sum(len(output.token_ids) for each in found for output in each.outputs)
     else:
-        engine = Engine(Network(workload.model(bf16=True)), None, chat_tokenizer.end_tokens)
+        engine = Engine(Network(workload.model()), None, chat_tokenizer.end_tokens)
 
         def sample(some: list[Any], tokens: int) -> int:
             requests = [Request(ids, seed, tokens, is_chat=True) for seed, ids in enumerate(some * SAMPLES)]
@@ -153,9 +158,9 @@ def kl_check(workload: Workload) -> dict[str, Any]:
 
 
 def online(workload: Workload, side: str) -> dict[str, Any]:
-    """Two rounds, so that Mix-P really mixes in the second. The work is the number of pairs."""
+    """All sides sample at every step. The work is the number of pairs."""
     model, reference, tokenizer = workload.model(), workload.model(), workload.tokenizer()
-    prompts = typical_prompts(workload, workload.scale)
+    prompts = typical_prompts(workload, STEPS * workload.scale)
     warm_up(model)
     warm_up(reference)
 
@@ -163,7 +168,7 @@ def online(workload: Workload, side: str) -> dict[str, Any]:
         return [len(set(completion[0]["content"])) / 10 for completion in completions]
 
     with tempfile.TemporaryDirectory() as folder:
-        settings = workload.trainer_settings(folder) | {"num_train_epochs": 2, "learning_rate": 1e-5}
+        settings = workload.trainer_settings(folder) | {"num_train_epochs": 1, "learning_rate": 1e-5}
         settings["gradient_checkpointing"] = False  # With it, the peer would generate without a cache.
         sampling: dict[str, Any] = {"max_new_tokens": 64, "temperature": 0.7}
         if side == "trl":
@@ -178,10 +183,10 @@ def online(workload: Workload, side: str) -> dict[str, Any]:
             trainer = DPOTrainer(
                 model, reference, DPOConfig(**settings), train_dataset=dataset, processing_class=tokenizer
             )
-            attach(trainer, OnlineSamplingCallback(side, judge, **sampling), PackingCallback())
+            attach(trainer, OnlineSamplingCallback(side, judge, resample_every="step", **sampling), PackingCallback())
         seconds, _ = timed(trainer.train)
     return {
         "seconds": seconds,
-        "work": 2 * len(prompts),
+        "work": len(prompts),
         "mixed_share": trainer.state.log_history[-1].get("curri/mixed_share"),
     }

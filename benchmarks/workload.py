@@ -15,6 +15,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 ON_GPU = torch.cuda.is_available()
 MAX_LENGTH = 1024
 BATCH = 4
+STEPS = 20
+_PAIRS_PER_PROMPT = 2
 
 _ONE_BILLION = {
     "hidden_size": 2048,
@@ -32,13 +34,16 @@ class Workload:
     model_name: str
     scale: int
     random_1b: bool
-    chat: bool = True
     bf16: bool = False
-    """Of the weights on a CPU. On a GPU they always are."""
+    """Of the weights. On a GPU, training is under autocast anyway, as TRL's is by default."""
 
-    def model(self, bf16: bool = False) -> Any:
+    @property
+    def batch(self) -> int:
+        return BATCH * self.scale
+
+    def model(self) -> Any:
         torch.manual_seed(0)
-        device, dtype = "cuda" if ON_GPU else "cpu", torch.bfloat16 if ON_GPU or bf16 or self.bf16 else torch.float32
+        device, dtype = "cuda" if ON_GPU else "cpu", torch.bfloat16 if self.bf16 else torch.float32
         if self.random_1b:
             config = AutoConfig.from_pretrained(self.model_name, **_ONE_BILLION)
             with torch.device(device):
@@ -65,7 +70,7 @@ class Workload:
     def trainer_settings(self, folder: str) -> dict[str, Any]:
         return {
             "output_dir": folder,
-            "per_device_train_batch_size": BATCH,
+            "per_device_train_batch_size": self.batch,
             "max_length": MAX_LENGTH,
             "bf16": ON_GPU,
             "dataloader_pin_memory": ON_GPU,
@@ -78,8 +83,8 @@ class Workload:
 Batch = Sequence[dict[str, Any]]
 
 
-def batches_of(rows: Sequence[dict[str, Any]]) -> list[Batch]:
-    return [rows[start : start + BATCH] for start in range(0, len(rows) - BATCH + 1, BATCH)]
+def batches_of(rows: Sequence[dict[str, Any]], size: int = BATCH) -> list[Batch]:
+    return [rows[start : start + size] for start in range(0, len(rows) - size + 1, size)]
 
 
 def typical(batches: Sequence[Batch], count: int, *measures: Callable[[Batch], float]) -> list[dict[str, Any]]:
@@ -97,6 +102,26 @@ def typical(batches: Sequence[Batch], count: int, *measures: Callable[[Batch], f
 def typical_prompts(workload: Workload, batches: int) -> list[list[dict[str, str]]]:
     measures = (lambda batch: sum(r["lengths"][0] for r in batch), lambda batch: max(r["lengths"][0] for r in batch))
     return [row["prompt"] for row in typical(batches_of(workload.rows()), batches, *measures)]
+
+
+def write_like(workload: Workload, path: Path, count: int) -> None:
+    """Many distinct pairs, with the lengths and the words of the workload's."""
+    rng, records = random.Random(0), [json.loads(line) for line in workload.data.read_text().splitlines()]
+    words = [word for record in records for side in ("prompt", "chosen", "rejected") for word in record[side].split()]
+    rng.shuffle(words)
+    text = " ".join(words)
+
+    def like(model: str) -> str:
+        start = rng.randrange(len(text) - len(model))
+        return text[start : start + len(model)]
+
+    with path.open("w") as file:
+        for number in range(count):
+            if number % _PAIRS_PER_PROMPT == 0:
+                record = rng.choice(records)
+                prompt = f"{number} {like(record['prompt'])}"
+            row = {"prompt": prompt, "chosen": like(record["chosen"]), "rejected": like(record["rejected"])}
+            print(json.dumps(row | {"score_chosen": rng.randint(5, 9), "score_rejected": rng.randint(1, 5)}), file=file)
 
 
 def timed(work: Callable[[], Any]) -> tuple[float, Any]:

@@ -1,10 +1,12 @@
 """An OpenAI-compatible server, through the official client."""
 
 import asyncio
+import email.utils
 import json
 import os
 import random
 import re
+import time
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
@@ -230,6 +232,8 @@ def _pause(error: Exception, attempt: int) -> float:
     for header, unit in (("retry-after-ms", 0.001), ("retry-after", 1)):
         if re.fullmatch(r"\d+(\.\d+)?", value := headers.get(header, "")):
             return min(unit * float(value), 60)
+    if date := email.utils.parsedate_tz(headers.get("retry-after", "")):
+        return min(max(email.utils.mktime_tz(date) - time.time(), 0), 60)
     return min(2 ** (attempt - 2), 8) * random.SystemRandom().uniform(0.75, 1)
 
 

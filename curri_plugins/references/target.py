@@ -20,6 +20,8 @@ _RAMP, _RISE, _FALL = 100.0, 2.0, 10.0
 """The most that the rate changes after a window: until it is first found, and from then on."""
 _POWER = 0.85
 """KL to this power grows with the sum of the rates: 0.5 if all steps pull one way, and 1 for a random walk."""
+_FIRST_RATE, _FIRST_RATE_OF_ADAPTER = 1e-4, 2e-3
+"""Over the root of a step's KL. The pretrained models that we tried need two to four times as much."""
 _MEMORY = 0.5
 _LEAST_PACE = 0.25
 """Of an even one. A run that arrives early goes on, since to stop would keep the noise of its last steps."""
@@ -60,6 +62,9 @@ class Rule:
     target: float
     shape: Scores
     """The trainer's schedule, for each step, with a peak of 1."""
+
+    def first_rate(self, is_adapter: bool) -> float:
+        return (_FIRST_RATE_OF_ADAPTER if is_adapter else _FIRST_RATE) * math.sqrt(self._step_kl)
 
     def ends_window(self, progress: Progress, step: int) -> bool:
         """Each is as long as all before it, up to a share of the run."""

@@ -20,7 +20,6 @@ from curri_plugins.training.health.sampler import chosen_length
 from curri_plugins.training.setup import Setup
 
 _FILE = "position.safetensors"
-_FIRST_RATE, _FIRST_RATE_OF_ADAPTER = 1e-6, 1e-5
 _SAMPLES_AT = (0.25, 0.6)
 """The shares of the run after which the responses are sampled anew, since the policy has come to write others."""
 
@@ -37,8 +36,7 @@ class Steering:
         if self._peak <= 0:
             raise CurriError("The schedule's learning rate is 0 throughout. Lower warmup_steps.")
         self._shape = shape / self._peak
-        first_rate = _FIRST_RATE_OF_ADAPTER if adapters.is_peft(setup.model) else _FIRST_RATE
-        self._progress = Progress(first_rate, setup.state.global_step)
+        self._progress = Progress(0.0, setup.state.global_step)
         self._responses: drift.Responses = []
         self._roots = np.zeros(0)
         """Where the latest window ended."""
@@ -52,6 +50,8 @@ class Steering:
             self._sample()
             self._measure_floor()
         self._rule = Rule(self._choose_target(), self._shape)
+        if not state:
+            self._progress.rate = self._rule.first_rate(adapters.is_peft(self._setup.model))
         self._setup.log.add_settings(target_kl=float(f"{self._rule.target:.3g}"))
         self._apply()
 

@@ -165,7 +165,7 @@ def test_auto_goes_by_the_responses_length_and_the_budget(tmp_path, max_kl, toke
 def test_with_no_signal_the_rate_does_not_climb(tmp_path):
     callbacks = TargetKLCallback(), (rates := Rates())
     rewarded.build(tmp_path, lambda prompts, **_: [0.0] * len(prompts), *callbacks, weight_decay=0.1).train()
-    assert max(step[0] for step in rates.seen) == 1e-6
+    assert max(step[0] for step in rates.seen) == rates.seen[0][0]
 
 
 @pytest.mark.parametrize(

@@ -170,7 +170,7 @@ class _Call:
             outputs.router_logits = tuple(_take(logits, self.indices.flatten()) for logits in routers)
 
     def enter_head(self, module: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
-        return ((args[0][self.wanted_logits],), kwargs) if self._skips_logits else None
+        return ((args[0][self._wanted_on(args[0])],), kwargs) if self._skips_logits else None
 
     def leave_head(self, module: nn.Module, args: Any, logits: Tensor | None) -> Tensor | None:
         return _spread(logits, self.wanted_logits) if self._skips_logits and logits is not None else None
@@ -181,6 +181,11 @@ class _Call:
                 if isinstance(value, Tensor) and value.dim() >= 2:
                     outputs[name] = _spread(value[0], self.labelled)
         self.packed = self.labelled = None
+
+    def _wanted_on(self, states: Tensor) -> Tensor:
+        """Under `device_map`, the head may be on another device than the batch."""
+        assert self.wanted_logits is not None
+        return self.wanted_logits.to(states.device)
 
     @property
     def _skips_logits(self) -> bool:

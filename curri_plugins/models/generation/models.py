@@ -7,8 +7,10 @@ from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any, TypeVar
 
 import torch
+from accelerate import PartialState
 
 from curri_plugins.base import ranks
+from curri_plugins.base.errors import CurriError
 from curri_plugins.models.chat_tokenizer import ChatTokenizer
 from curri_plugins.models.generation import backend as backends
 from curri_plugins.models.generation import likelihood
@@ -56,6 +58,11 @@ class Models:
         sharded = [network.module for network in self.engine.networks if sharding.is_sharded(network.module)]
         # A backend reads the shards itself, and has taken the memory.
         gathers = bool(sharded) and self._gather and not backend and all(ranks.gather(self._has_room_for(sharded)))
+        if sharded and not gathers and self.policy.device.type != PartialState().device.type:
+            raise CurriError(
+                "The weights are offloaded, and cannot be gathered on the device to sample. Turn the offload off; or "
+                "give a learning rate, and remove the health checks and whatever else samples."
+            )
         self.in_lockstep, self._backend = bool(sharded) and not gathers, backend
         try:
             with ExitStack() as stack:
@@ -156,10 +163,9 @@ class Models:
             return network(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False).logits[0].cpu()
 
     def _has_room_for(self, modules: Sequence[torch.nn.Module]) -> bool:
-        if self.policy.device.type != "cuda":
-            return True
-        size = sum(map(sharding.whole_size, dict.fromkeys(modules)))
-        return size < 0.7 * memory.free(self.policy.device)  # The caches need the rest.
+        """On the device that runs them. Offloaded weights lie on another."""
+        size, device = sum(map(sharding.whole_size, dict.fromkeys(modules))), PartialState().device
+        return device.type == "cpu" or size < 0.7 * memory.free(device)  # The caches need the rest.
 
     @contextmanager
     def _lockstep(self) -> Iterator[None]:

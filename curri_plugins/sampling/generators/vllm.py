@@ -17,6 +17,7 @@ from curri_plugins.base.errors import CurriError, suggest
 from curri_plugins.base.seeds import derive_seed, digest
 from curri_plugins.models.generation.backend import Drawn, Failed, Settings
 from curri_plugins.models.generation.rows import Request
+from curri_plugins.models.network import Network
 from curri_plugins.models.randomness import global_generators_seeded
 from curri_plugins.models.weights import sharding
 from curri_plugins.plugins.protocols import POLICY, GenerationContext, GenerationRequest, Sample
@@ -39,6 +40,7 @@ _OPTIONS: dict[str, dict[str, Any]] = {
 }
 """Of each mode, with the defaults of `GRPOConfig`."""
 _MAX_SEQUENCES = 256
+_MAX_PROMPTS = 1024  # A server refuses a request for more.
 _OLDEST_TRL = Version("1.20")  # Its weights go to vLLM without being merged in place, which would round them.
 _SET_BY_TRAINING = ("_name_or_path", "architectures", "dtype", "transformers_version", "use_cache")
 
@@ -141,20 +143,35 @@ class _Backend:
         """Not by TRL's `generate`, in which the other ranks would wait in vain after the first has had an error."""
         shares = ranks.gather([list(request.prompt) for request in requests])
         prompts, options = [prompt for share in shares for prompt in share], _sampling(settings)
-        found = ranks.on_main(
-            lambda: self._engine.vllm_client.generate(prompts, max_tokens=limit, logprobs=0, **options)
-        )
+
+        def generate() -> list[Drawn]:
+            parts = (prompts[start : start + _MAX_PROMPTS] for start in range(0, len(prompts), _MAX_PROMPTS))
+            found = (self._engine.vllm_client.generate(part, max_tokens=limit, logprobs=0, **options) for part in parts)
+            return [drawn for each in found for drawn in _drawn(each["completion_ids"], each["logprobs"])]
+
         start = sum(map(len, shares[: ranks.index()]))
-        return _drawn(found["completion_ids"], found["logprobs"])[start : start + len(requests)]
+        return ranks.on_main(generate)[start : start + len(requests)]
 
     def _start(self, policy: Any, tokenizer: Any) -> Any:
         from trl.generation.vllm_generation import VLLMGeneration
 
-        if self._options["mode"] == "colocate" and not policy.name_or_path:
-            raise CurriError("vLLM loads the model by its name, and this one has none. Save it, and load that folder.")
-        sizes = {"max_num_seqs": _MAX_SEQUENCES} if self._options["mode"] == "colocate" else {}
-        with _explaining("did not start"):
-            return VLLMGeneration(policy, _accelerator(policy), tokenizer, **self._options, **sizes, logprobs=0)
+        name, options = Network(policy).base.name_or_path, dict(self._options)
+        if options["mode"] == "colocate":
+            if not name:
+                raise CurriError("vLLM loads the model by its name, and it has none. Save it, and load that folder.")
+            options |= {"max_num_seqs": _MAX_SEQUENCES, "trust_remote_code": _runs_remote_code(policy)}
+        given, policy.name_or_path = policy.name_or_path, name  # An adapter's is its own folder.
+        try:
+            with _explaining("did not start"):
+                return VLLMGeneration(policy, _accelerator(policy), tokenizer, **options, logprobs=0)
+        finally:
+            policy.name_or_path = given
+
+
+def _runs_remote_code(policy: Any) -> bool:
+    """The user has then loaded it with `trust_remote_code`, which vLLM needs too for the same repository."""
+    base = Network(policy).base
+    return any(type(each).__module__.startswith("transformers_modules.") for each in (base, base.config))
 
 
 @contextmanager

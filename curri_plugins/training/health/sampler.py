@@ -22,8 +22,8 @@ _ROWS_SEEN = 256
 _SHARE_OF_RUN = 1 / 400
 """What a check may sample, of the tokens that the run trains on."""
 _MIN_TOKENS, _MAX_TOKENS = 24, 256
-_TOKENS_TO_STEER_BY, _MAX_PROMPTS = 256, 64
-"""A KL target needs more prompts where the responses are short."""
+_TOKENS_TO_STEER_BY, _MAX_PROMPTS, _ROWS_PER_PROMPT = 256, 64, 40
+"""A KL target follows more prompts where the responses are short, if the run is long enough to pay for them."""
 _TEXT_PROMPT = 32  # Tokens.
 
 
@@ -96,7 +96,8 @@ class Sampler:
         budget = _SHARE_OF_RUN * timeline.max_steps * timeline.step_rows * row_tokens
         count = 16 if budget >= 16 * _MIN_TOKENS else 8
         if config.target_kl:
-            count = max(count, min(round(_TOKENS_TO_STEER_BY / response), _MAX_PROMPTS))
+            affordable = round(timeline.max_steps * timeline.step_rows / _ROWS_PER_PROMPT)
+            count = max(count, min(round(_TOKENS_TO_STEER_BY / response), _MAX_PROMPTS, max(affordable, 16)))
         count = self._settings.num_prompts or count
         tokens = max(_MIN_TOKENS, round(min(2 * response, budget / count, _MAX_TOKENS)))
         return count, self._settings.max_new_tokens or tokens

@@ -103,6 +103,8 @@ def _load_adapter(model: Any, base: str, args: Any) -> dict[str, Any]:
         )
     loading, args.model_init_kwargs = args.model_init_kwargs, None
     revision, loading = loading["revision"], loading | {"revision": None}
+    if args.world_size > 1 or args.deepspeed:  # As in TRL's trainers: each process has the model on its own device.
+        loading["device_map"] = None
     adapted = add_adapter(create_model_from_path(base, **loading), name, is_trainable=True, revision=revision)
     adapted.name_or_path = name
     return {"model": adapted, "processing_class": load_tokenizer("model", name)}
