@@ -5,12 +5,15 @@ import re
 import shutil
 import statistics
 from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 from peft import get_peft_model
 from transformers import AutoModelForCausalLM
 
 from curri_plugins import load_preferences
+from curri_plugins.training.recipes import builder
 from tests import tiny
 from tests.data.test_layouts import SAMPLES
 
@@ -110,6 +113,15 @@ def test_an_adapter_is_trained_further_and_is_the_baseline(curri):
     found = evaluate(curri, "out")
     assert (found["baseline"], found["kl"]["per_token"]) == ("adapter", pytest.approx(0, abs=1e-6))
     assert evaluate(curri, "out", "--baseline", "model")["kl"]["per_token"] > 0.01
+
+
+@pytest.mark.parametrize(("processes", "given"), [(1, {}), (2, {"device_map": None})])
+def test_in_a_distributed_run_an_adapters_base_is_not_spread_over_the_devices(curri, monkeypatch, processes, given):
+    get_peft_model(AutoModelForCausalLM.from_pretrained("model"), tiny.lora()).save_pretrained("adapter")
+    monkeypatch.setattr(builder, "create_model_from_path", load := mock.Mock(wraps=builder.create_model_from_path))
+    args = SimpleNamespace(model_init_kwargs={"revision": None}, world_size=processes, deepspeed=None)
+    builder._load_adapter(SimpleNamespace(model_name_or_path="adapter", use_peft=False), "model", args)
+    load.assert_called_once_with("model", revision=None, **given)
 
 
 def test_two_runs_are_each_measured_against_their_start(curri):

@@ -20,7 +20,7 @@ JOBS = {
     "ddp": [
         *("offline", "online", "moved", "resumed", "from_one_process", "slow", "failing", "on_broken_vllm"),
         *("stepwise", "stepwise_resumed", "picked", "listwise", *COMMON),
-        *("replay_attached", "selected", "selected_groups", "grpo"),
+        *("replay_attached", "selected", "selected_groups", "grpo", "balanced"),
     ],
     "fsdp": [
         *("online", "online_lora", "lockstep", "moved", "resumed", "resumed_lora", "resumed_from_shards", "stepwise"),
@@ -130,7 +130,8 @@ def test_every_row_is_covered_and_the_tail_is_filled_from_the_current_cell(ranks
     expected = single("offline")
     together = [a + b for a, b in zip(first["steps"], second["steps"], strict=True)]
     assert {row for step in together for row in step} == set(range(21))
-    assert [step[: len(alone)] for step, alone in zip(together, expected["steps"], strict=True)] == expected["steps"]
+    for step, alone in zip(together, expected["steps"], strict=True):
+        assert sorted(step[: len(alone)]) == sorted(alone)
     assert set(together[-1]) <= {row for step in expected["steps"][-4:] for row in step}
     stages = [[log["curri/stage"] for log in found["history"]] for found in (first, second, expected)]
     assert stages[0] == stages[1] == stages[2]
@@ -166,6 +167,23 @@ def test_two_processes_share_the_work_and_train_as_one(ranks, single, backend, j
 def test_other_pairs_and_groups_train_as_on_one_process(ranks, single, backend, job):
     assert_same_run(*ranks(backend, job), single(job))
     assert ranks(backend, job)[0]["eval_loss"] == pytest.approx(single(job)["eval_loss"], abs=2e-4)
+
+
+@pytest.mark.xdist_group("ddp")
+def test_packing_evens_out_the_processes_and_changes_no_step_and_a_stream_is_shared_as_a_dataset_is(ranks):
+    first, second = ranks("ddp", "balanced")
+
+    def long_rows(run):
+        return [
+            [sum(row % 2 for row in rows) for rows in step]
+            for step in zip(first[run]["steps"], second[run]["steps"], strict=True)
+        ]
+
+    assert max(abs(a - b) for a, b in long_rows("stock")) > 1 >= max(abs(a - b) for a, b in long_rows("packed"))
+    assert first["packed"]["losses"] == pytest.approx(first["stock"]["losses"], abs=1e-4)
+    assert first["resumed"]["policy"] == first["packed"]["policy"]
+    for found in (first, second):
+        assert found["stream"] == found["lists"]
 
 
 @pytest.mark.parametrize("backend", with_job("held_out"))

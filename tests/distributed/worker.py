@@ -20,7 +20,9 @@ from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 from curri_plugins import (
     CurriculumCallback,
     CurriError,
+    GroupCallback,
     HealthCallback,
+    PackingCallback,
     TargetKLCallback,
     attach,
     load_preferences,
@@ -272,6 +274,25 @@ def steered(folder, **options):
     if dist.is_initialized():
         dist.barrier()
     return {"unbroken": unbroken, "resumed": train(str(folder / "checkpoint-4"))}
+
+
+def balanced(folder, **options):
+    """Long and short rows, with the trainer's own shuffle and with a stream of groups."""
+
+    def train(*callbacks, resume=None, data=None):
+        long = tiny.pairs(16).map(lambda row, n: {"chosen": row["chosen"] + " c" * 30 * (n % 2)}, with_indices=True)
+        settings = GENTLE | {"per_device_train_batch_size": 4, "max_steps": 4, "save_steps": 3} | options
+        trainer = tiny.trainer(folder, *callbacks, data=data or long, **settings)
+        watch = tiny.Watch(trainer, paired=data is None)
+        trainer.train(resume)
+        dist.barrier()
+        return {"steps": watch.steps, "losses": tiny.logged(trainer), "policy": checksum(trainer.model)}
+
+    found = {"stock": train(), "packed": train(PackingCallback())}
+    found["resumed"] = train(PackingCallback(), resume=str(folder / "checkpoint-3"))
+    options["train_sampling_strategy"], lists = "sequential", load_preferences(tiny.rankings(16), "list")
+    found["lists"] = train(GroupCallback(), data=lists)
+    return found | {"stream": train(GroupCallback(), data=lists.to_iterable_dataset(4))}
 
 
 def replay(folder, **options):

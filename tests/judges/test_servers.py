@@ -3,10 +3,15 @@
 import asyncio
 import signal
 import threading
+import time
+from email.utils import formatdate
+from types import SimpleNamespace
 
+import openai
 import pytest
 
 from curri_plugins import CurriError, CurriWarning, GenerationContext, GenerationRequest, testing
+from curri_plugins.judges.client import _pause
 from curri_plugins.judges.resolve import resolve_judge
 from curri_plugins.migrations import Conventions
 from curri_plugins.plugins import calls
@@ -208,3 +213,10 @@ def test_a_reward_server_gets_plain_text_as_its_trainer_had_it(stand_in, tmp_pat
     resumed.follow_conventions(Conventions.of_format(2))
     resumed(["t0"], [" c"])
     assert stand_in.requests[-1]["input"] == "t0 c"
+
+
+@pytest.mark.parametrize(("seconds", "pause"), [(20, 20), (-5, 0), (600, 60)])
+def test_retry_after_may_be_a_date(seconds, pause):
+    error = openai.APIStatusError.__new__(openai.APIStatusError)
+    error.response = SimpleNamespace(headers={"retry-after": formatdate(time.time() + seconds, usegmt=True)})
+    assert _pause(error, 1) == pytest.approx(pause, abs=2)

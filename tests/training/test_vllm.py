@@ -3,6 +3,7 @@ from importlib.util import find_spec
 
 import pytest
 import torch
+from peft import get_peft_model
 
 from curri_plugins import (
     CurriError,
@@ -16,8 +17,9 @@ from curri_plugins import (
 )
 from curri_plugins.curriculum.scorers.perplexity import PerplexitySpread
 from curri_plugins.models.generation.engine import Engine
+from curri_plugins.plugins.resolve import resolve
 from tests import scenarios, tiny
-from tests.vllm_stand_in import named
+from tests.vllm_stand_in import Client, named
 
 MODES = {
     "colocate": "vllm",
@@ -159,3 +161,27 @@ def test_a_generator_that_cannot_follow_the_weights_is_refused():
 def test_without_vllm_the_extra_is_named():
     with pytest.raises(CurriError, match=r"\[vllm\]"):
         OnlineSamplingCallback("on_policy", tiny.likes_a, generator="vllm")
+
+
+def test_a_server_gets_no_more_prompts_at_once_than_it_takes(tmp_path, vllm, monkeypatch):
+    def generate(self, prompts, **settings):
+        sizes.append(len(prompts))
+        return stock(self, prompts, **settings)
+
+    sizes, stock = [], Client.generate
+    monkeypatch.setattr(Client, "generate", generate)
+    monkeypatch.setattr("curri_plugins.sampling.generators.vllm._MAX_PROMPTS", 3)
+    online(tmp_path, generator=MODES["server"], num_train_epochs=1).train()
+    assert sizes == [3, 3, 2]
+    assert len(tiny.round_pairs(tmp_path, 1)) == 4
+
+
+@pytest.mark.parametrize("is_remote", [False, True])
+def test_it_starts_from_an_adapters_base_model_and_trusts_only_code_that_already_runs(tmp_path, vllm, is_remote):
+    base = named(tiny.model())
+    if is_remote:
+        base.__class__ = type("Remote", (type(base),), {"__module__": "transformers_modules.tiny"})
+    (policy := get_peft_model(base, tiny.lora())).name_or_path = "adapter"
+    with resolve("generator", "vllm").instance.sampling_backend.following(policy, tiny.tokenizer()):
+        assert (vllm[0].options["model"], vllm[0].options["trust_remote_code"]) == ("tiny", is_remote)
+    assert policy.name_or_path == "adapter"

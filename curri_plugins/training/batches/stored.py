@@ -4,13 +4,17 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 from datasets import Dataset, IterableDataset
+from torch.utils.data import BatchSampler
 
+from curri_plugins.base import ranks
 from curri_plugins.base.errors import CurriError
+from curri_plugins.models.attention.route import text_config
 from curri_plugins.models.chat_tokenizer import ChatTokenizer
 from curri_plugins.sampling import stored
 from curri_plugins.training import compat
-from curri_plugins.training.batches import streams
+from curri_plugins.training.batches import balancing, streams
 from curri_plugins.training.batches.collating import GroupCollator
 from curri_plugins.training.batches.loader import Feed
 from curri_plugins.training.batches.source import GroupSource
@@ -74,6 +78,7 @@ class StoredSource(GroupSource):
             )
         is_fed = not setup.is_stream and (self._groups is not None or curriculum is not None)
         super().__init__(setup, selection, curriculum, Feed(setup.loader, config.groups, True) if is_fed else None)
+        self._costs = _costs(config, setup)
 
     def start(self, steps: range) -> None:
         if self._groups is not None:
@@ -87,3 +92,22 @@ class StoredSource(GroupSource):
             epoch = step // self.setup.timeline.epoch_steps
             self._examples = self._feed.examples(self._groups, self.setup.order_seed, epoch)
         self._serve_epoch(step)
+        loader, args = self.setup.loader, self.setup.args
+        batches = getattr(loader.batch_sampler, "batch_sampler", None)  # Beneath a process's share of it.
+        is_plain = type(batches) is BatchSampler and not isinstance(batches.sampler, balancing.BalancedSampler)
+        if self._costs is not None and batches and is_plain:
+            count = args.world_size * args.gradient_accumulation_steps
+            loader.set_sampler(
+                balancing.BalancedSampler(batches.sampler, self._costs, self.setup.timeline.step_rows, count)
+            )
+
+
+def _costs(config: RunConfig, setup: Setup) -> np.ndarray | None:
+    """None unless it pays to deal a step's rows anew, and its loss is a plain mean over them."""
+    if not (config.packs and ranks.count() > 1 and setup.is_dpo) or setup.is_stream:
+        return None
+    has_batch_terms = hasattr(text_config(setup.model), "output_router_logits") or setup.args.loss_type != ["sigmoid"]
+    columns = compat.TOKEN_COLUMNS | ({"scores", "ranks"} & {*setup.dataset.column_names} if config.groups else set())
+    return (
+        None if has_batch_terms else balancing.token_counts(setup.dataset.select_columns([*columns]), setup.max_length)
+    )

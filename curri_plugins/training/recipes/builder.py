@@ -5,7 +5,6 @@ from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
-import pyarrow.compute as pc
 import torch
 import trl
 from datasets import Dataset
@@ -17,6 +16,7 @@ from curri_plugins.base.errors import CurriError
 from curri_plugins.models.chat_template import PLAIN_TEMPLATE
 from curri_plugins.models.loading import add_adapter, base_of_adapter, load_tokenizer
 from curri_plugins.training import compat
+from curri_plugins.training.batches.balancing import lengths
 from curri_plugins.training.recipes import inputs
 from curri_plugins.training.recipes.config import Recipe
 
@@ -85,13 +85,9 @@ def _note_unused_template(row: Any, processor: Any) -> None:
 
 
 def _warn_of_truncation(rows: Any, max_length: int | None) -> None:
-    def lengths(column: str) -> Any:
-        batches = rows.select_columns(column).with_format("arrow").iter(4096)
-        return np.concatenate([pc.list_value_length(batch[column]) for batch in batches])
-
     if isinstance(rows, Dataset) and len(rows) and compat.TOKEN_COLUMNS.issubset(rows.column_names):
-        longest = lengths("prompt_ids") + np.maximum(lengths("chosen_ids"), lengths("rejected_ids"))
-        inputs.warn_of_truncation(longest, max_length)
+        prompts, *sides = (lengths(rows, f"{part}_ids") for part in ("prompt", "chosen", "rejected"))
+        inputs.warn_of_truncation(prompts + np.maximum(*sides), max_length)
 
 
 def _load_adapter(model: Any, base: str, args: Any) -> dict[str, Any]:
