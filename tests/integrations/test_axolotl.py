@@ -100,6 +100,11 @@ def test_axolotls_own_check_refuses_a_bad_block(curri, changes, message):
         load_cfg(configure(curri, **changes))
 
 
+def test_axolotl_stops_if_the_plugin_cannot_be_imported():
+    with pytest.raises(ModuleNotFoundError):
+        load_cfg(configure(OFF, plugins=["absent_package.integrations.axolotl.CurriPlugin"]))
+
+
 @pytest.mark.parametrize("adapter", ["lora", None])
 def test_packing_alone_has_plain_axolotls_losses_from_fewer_tokens(adapter):
     found = []
