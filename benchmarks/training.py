@@ -59,10 +59,10 @@ def groups(workload: Workload, side: str) -> dict[str, Any]:
     for row in load_preferences(workload.data, "list", chat=True).shuffle(0):
         if len(lists) < STEPS * size and length(row["prompt"], *row["responses"]) <= MAX_LENGTH:
             lists.append({name: row[name] for name in ("prompt", "responses", "scores")})
-    if side == "ours":
-        dataset, settings = load_preferences(lists, "list"), {"per_device_train_batch_size": size}
-    else:
-        dataset, settings = load_preferences(lists, "all"), {}
+    dataset = load_preferences(lists, "list" if side == "ours" else "all")
+    settings = {"per_device_train_batch_size": size}
+    if side != "ours":  # About as many steps as we take.
+        settings = {"gradient_accumulation_steps": max(1, round(len(dataset) / workload.batch / STEPS))}
         lengths = [length(row["prompt"], row["chosen"], row["rejected"]) for row in dataset]
         dataset = dataset.select(sorted(range(len(dataset)), key=lengths.__getitem__, reverse=True))
     return _train(workload, side, dataset, [GroupCallback(), PackingCallback()], settings) | {"work": len(lists)}
@@ -80,6 +80,7 @@ def _train(workload: Workload, side: str, dataset: Any, callbacks: Sequence[Any]
     with (
         tempfile.TemporaryDirectory() as folder,
         mock.patch("trl.trainer.utils._use_triton", return_value=ON_GPU or side != "defaults"),
+        mock.patch("trl.trainer.dpo_trainer.hash_module", return_value=folder),  # Once a run, as our own check is.
     ):
         settings = workload.trainer_settings(folder) | {"num_train_epochs": 1, "train_sampling_strategy": "sequential"}
         if side == "tuned":

@@ -78,7 +78,10 @@ def _choose_checkpoint(recipe: config.Recipe) -> Path | None:
 
 
 def _inherit(recipe: config.Recipe, settings: dict[str, Any], resumed: Path) -> None:
+    wants_rate = "target_kl" not in recipe.options and _is_given("learning_rate", recipe.options, settings)
     defaults.inherit(recipe.options, resumed)
+    if wants_rate and "target_kl" in recipe.options:
+        ranks.warn("The checkpoint's KL target goes on setting the learning rate, so the one given has no effect.")
     if not _is_given("num_train_epochs", recipe.options, settings):
         stored = checkpoint.trainer_state(resumed) | (checkpoint.load(resumed) or {})  # The trainer's is rounded up.
         recipe.args.num_train_epochs = stored["num_train_epochs"]

@@ -15,10 +15,13 @@ from curri_plugins.data.options import Columns, PairOptions, Quoting, ReadingOpt
 from curri_plugins.data.pairing import LIST, PAIRINGS, Pairing
 from curri_plugins.data.reading import OnDrop, Reading
 from curri_plugins.data.scores import difficulty_of
+from curri_plugins.data.sources import every_row
 from curri_plugins.plugins.protocols import Example, Pair, Ranking
 from curri_plugins.plugins.resolve import Plugin, Spec, resolve
 
 _STREAM_ROWS_TRIED = 1000
+_SCATTERED = ("response_rows", "oasst_messages")
+"""Layouts in which a prompt's rows may be anywhere, so that a stream must be read whole."""
 
 
 class NoUsablePair(CurriError):
@@ -83,9 +86,14 @@ def read_preferences(
     return dataset
 
 
-def stream_preferences(source: IterableDataset, options: ReadingOptions, wanted: PairOptions) -> IterableDataset:
+def stream_preferences(
+    source: IterableDataset, options: ReadingOptions, wanted: PairOptions
+) -> Dataset | IterableDataset:
     """The same rows, read as they are needed. The first are read at once, so that a wrong layout is refused now."""
-    head = _Rows(source.take(_STREAM_ROWS_TRIED), options, wanted).build()
+    first = _Rows(source.take(_STREAM_ROWS_TRIED), options, wanted)
+    if first.reader.name in _SCATTERED:
+        return read_preferences(source, options, wanted)
+    head = first.build()
     options = replace(options, chat=is_chat(head[0]))
     arguments = {"source": source, "options": options, "wanted": wanted, "columns": tuple(head.column_names)}
     dataset = IterableDataset.from_generator(_stream, gen_kwargs=arguments)
@@ -94,11 +102,7 @@ def stream_preferences(source: IterableDataset, options: ReadingOptions, wanted:
 
 
 def _stream(source: IterableDataset, options: ReadingOptions, wanted: PairOptions, columns: Any) -> Iterator[Row]:
-    # Unlike a plain loop, `iter` gives the whole source even in one of a data loader's workers.
-    records = (
-        dict(zip(batch, each, strict=True)) for batch in source.iter(64) for each in zip(*batch.values(), strict=True)
-    )
-    rows, count = _Rows(records, options, wanted), 0
+    rows, count = _Rows(every_row(source), options, wanted), 0
     try:
         for row in rows.reading.streamed(rows, columns):
             count += 1
@@ -154,18 +158,18 @@ class _Rows:
         self._named = [wanted.keep] if isinstance(wanted.keep, str) else wanted.keep
         self.reading = reading = Reading(source, options, self._named)
         reading.on_drop = on_drop
-        self._reader = (
+        self.reader = (
             reading.choose_reader(wanted.prefers_lists or wanted.pairs == "list")
             if wanted.reader is None
             else resolve("reader", wanted.reader)
         )
-        self.pairs = _Pairs(reading, wanted, self._reader)
+        self.pairs = _Pairs(reading, wanted, self.reader)
         self.scored = self.contrary = self._listed = 0
 
     def build(self) -> Dataset:
         if (dataset := self.reading.build(self)) is None:
             left_out = self.reading.report() or "nothing"
-            raise NoUsablePair(f"The data holds no usable pair, read as {self._reader.name!r}. Left out: {left_out}.")
+            raise NoUsablePair(f"The data holds no usable pair, read as {self.reader.name!r}. Left out: {left_out}.")
         if absent := [name for name in self._named if name not in dataset.column_names]:
             hint = suggest(absent[0], self.reading.records.first)
             raise CurriError(f"keep= names {absent[0]!r}, which no row has. {hint}")

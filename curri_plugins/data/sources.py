@@ -3,13 +3,14 @@
 import itertools
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import datasets
 
 from curri_plugins.base.errors import CurriError
+from curri_plugins.base.text import Row
 from curri_plugins.data import formats
 from curri_plugins.data.formats import Located
 from curri_plugins.data.sheets import Header
@@ -49,6 +50,13 @@ def read_source(
     if not isinstance(source, Iterable) or isinstance(source, Mapping) or hasattr(source, "iloc"):
         raise CurriError(f"A {type(source).__name__} cannot be read. Pass a file, a folder, a hub name or a Dataset.")
     return ((f"row {number} (from 0)", record) for number, record in enumerate(source))
+
+
+def every_row(stream: datasets.IterableDataset) -> Iterator[Row]:
+    """A plain loop would give only some of its shards, in one of a data loader's workers."""
+    return (
+        dict(zip(batch, row, strict=True)) for batch in stream.iter(64) for row in zip(*batch.values(), strict=True)
+    )
 
 
 def looks_like_hub_name(name: str) -> bool:

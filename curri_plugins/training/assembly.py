@@ -87,7 +87,8 @@ def build_run(
     finding.check_was_loaded(model, reference)
     if getattr(args, "sync_ref_model", False) and args.save_strategy != "no":
         ranks.warn("TRL does not save the reference that sync_ref_model moves, so this run cannot resume exactly.")
-    config.drop_target(why_not_steered(trainer.lr_scheduler))
+    if config.target_kl:
+        config.drop_target(why_not_steered(trainer.lr_scheduler, trainer.state.max_steps))
     timeline, given = _measure_rows(adapter, config, loader)
     has_scale = stored and stored["settings"] is not None
     setup = Setup(

@@ -6,6 +6,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from curri_plugins.base import files, identity, ranks
+from curri_plugins.base.errors import CurriError
 from curri_plugins.data import prompt_index
 from curri_plugins.models.generation import budget
 from curri_plugins.models.weights import adapters, renamed
@@ -110,14 +111,7 @@ class Run:
             self.updates.warn_if_idle(
                 source.has_rounds or bool((planned := self.selection.schedule) and planned.stages[1:])
             )
-        if self._probe:
-            self._probe.start(*((stored[0]["probe"], stored[1]) if stored else (None, None)))
-            if self.steering and self._probe.starting_model.kind is None:
-                self.config.drop_target(_NO_START)
-                self.steering = None
-                setup.log.add_settings(target_kl=None)
-        if self.steering:
-            self.steering.start(*((stored[0]["steering"], stored[1]) if stored else (None, None)))
+        self._start_measuring(*stored or (None, None))
         if self.monitor:
             self.monitor.start()
         self._note_plugin_states()
@@ -189,6 +183,23 @@ class Run:
         self.source.release()
         if self.steering:
             self.steering.release()
+
+    def _start_measuring(self, state: files.Record | None, folder: Path | None) -> None:
+        if not self._probe:
+            return
+        try:
+            self._probe.start(state and state["probe"], folder)
+            why = None if self._probe.starting_model.kind else _NO_START
+            if self.steering and not why:
+                self.steering.start(state and state["steering"], folder)
+        except CurriError as error:
+            if self.monitor or not self.config.target_gives_way:
+                raise
+            why, self._probe = f"cannot sample. {str(error).rstrip('.')}", None
+        if self.steering and why:
+            self.config.drop_target(why)
+            self.steering = None
+            self.setup.log.add_settings(target_kl=None)
 
     def _open_log(self) -> None:
         setup = self.setup

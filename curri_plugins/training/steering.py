@@ -33,8 +33,6 @@ class Steering:
         self._ratios = [rate / max(given) if max(given) else 1 for rate in given]
         shape = np.array([*map(self._scheduler.lr_lambdas[self._ratios.index(1)], range(setup.timeline.max_steps))])
         self._peak = float(shape.max())
-        if self._peak <= 0:
-            raise CurriError("The schedule's learning rate is 0 throughout. Lower warmup_steps.")
         self._shape = shape / self._peak
         self._progress = Progress(0.0, setup.state.global_step)
         self._responses: drift.Responses = []
@@ -133,7 +131,7 @@ class Steering:
             group["lr"] = rate
 
 
-def why_not_steered(scheduler: Any) -> str | None:
+def why_not_steered(scheduler: Any, steps: int) -> str | None:
     """Only a schedule that is a function of the step tells what is still to come."""
     if not isinstance(scheduler := _unwrapped(scheduler), LambdaLR):
         return (
@@ -143,6 +141,8 @@ def why_not_steered(scheduler: Any) -> str | None:
     optimizer = getattr(scheduler.optimizer, "optimizer", scheduler.optimizer)
     if hasattr(optimizer, "eval") or any(group.get("relative_step") for group in optimizer.param_groups):
         return f"cannot steer {type(optimizer).__name__}, which chooses its own steps. Use AdamW"
+    if not any(shape(step) > 0 for step in range(steps) for shape in scheduler.lr_lambdas):
+        return "cannot steer a schedule that is 0 throughout. Lower warmup_steps"
     return None
 
 

@@ -9,12 +9,15 @@ import random
 import shlex
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from curri_plugins import CurriError
+from curri_plugins.models.generation.engine import Engine
 from tests import tiny
 
 TRAIN = ("train", "--model_name_or_path", "model", "--output_dir", "out")
@@ -218,6 +221,13 @@ def test_a_target_that_nobody_asked_for_gives_way(curri):
     assert tiny.metrics("out", "learning_rate") == [1e-6] * 2
     curri(*train, "--resume_from_checkpoint", "true", "--num_train_epochs", 2)
     assert tiny.plan("out")["settings"]["target_kl"] is None
+    assert curri(*TRAIN, "--dataset_name", "ranked.csv", "--max_steps", 1, "--warmup_steps", 1)["steps"] == 1
+
+
+def test_so_it_does_for_a_model_that_cannot_be_sampled_from(curri, monkeypatch):
+    monkeypatch.setattr(Engine, "sample", mock.Mock(side_effect=CurriError("No cache.")))
+    curri(*TRAIN, "--dataset_name", "ranked.csv", "--no_health", "--logging_steps", 1)
+    assert tiny.metrics("out", "learning_rate")[0] == 1e-6
 
 
 def test_a_run_that_moves_nothing_says_so_and_why(curri):

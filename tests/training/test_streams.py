@@ -83,12 +83,30 @@ def test_an_endless_stream_is_read_as_needed_and_nothing_piles_up(tmp_path):
     assert len(load_file(tmp_path / "checkpoint-6" / "curri" / "reference_log_probs.safetensors")["keys"]) == 0
 
 
-def test_workers_lose_no_row(tmp_path):
-    data = load_preferences(RANKINGS.to_iterable_dataset(num_shards=4), "list")
+def test_workers_change_no_row_however_uneven_the_shards(tmp_path):
+    def shards(rows):
+        yield from (row for some in rows for row in lists.select(some))
+
+    lists = load_preferences(RANKINGS, "list")
+    data = IterableDataset.from_generator(shards, gen_kwargs={"rows": [range(10), range(10, 12)]})
     trainer = tiny.trainer(tmp_path, GroupCallback(), data=data, max_steps=6, dataloader_num_workers=2)
     watch = tiny.Watch(trainer, paired=False)
     trainer.train()
-    assert set(watch.rows) == set(range(12))
+    assert list(dict.fromkeys(watch.rows)) == list(range(12))
+
+
+def test_the_same_trainer_resumes_a_shuffled_stream(tmp_path):
+    data = load_preferences(RANKINGS, "list").to_iterable_dataset().shuffle(0)
+    unbroken = tiny.weights((trainer := run(tmp_path, data, GroupCallback(), max_steps=9, save_steps=8)).model)
+    trainer.train(str(tmp_path / "checkpoint-8"))
+    assert tiny.same(tiny.weights(trainer.model), unbroken)
+
+
+def test_a_layout_whose_rows_may_be_anywhere_is_read_whole():
+    rows = Dataset.from_list(
+        [{"prompt": f"p{n}", "response": f"r{s}", "score": s} for s in (0, 1) for n in range(1100)]
+    )
+    assert len(load_preferences(rows.to_iterable_dataset(), "list")) == 1100
 
 
 def test_what_needs_all_rows_is_refused(tmp_path):

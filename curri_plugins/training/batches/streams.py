@@ -7,12 +7,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from datasets import Dataset
-from torch.utils.data import IterableDataset
+from torch.utils.data import IterableDataset, get_worker_info
 
 from curri_plugins.base import ranks
 from curri_plugins.base.errors import CurriError
 from curri_plugins.base.limits import MAX_RESPONSES
 from curri_plugins.base.text import Row
+from curri_plugins.data.sources import every_row
 from curri_plugins.models.chat_tokenizer import ChatTokenizer
 from curri_plugins.sampling import stored
 from curri_plugins.training.batches.collating import Example
@@ -38,8 +39,9 @@ def chunks(rows: Iterable[Row]) -> Iterator[Dataset]:
         yield _as_dataset(chunk)
 
 
-def head(rows: Iterable[Row]) -> Dataset:
+def head(rows: Any) -> Dataset:
     """The first chunk. It stands for the stream in whatever is settled before the first step."""
+    rows.set_epoch(0)
     if (chunk := next(chunks(rows), None)) is None:
         raise CurriError("The stream has no rows, or TRL drops them all because their prompts fill max_length.")
     return chunk
@@ -63,17 +65,19 @@ class GroupStream(IterableDataset[Example]):
     """The trainer takes a stream for one long epoch, and could not skip past its end to resume."""
 
     def __iter__(self) -> Iterator[Example]:
+        if (worker := get_worker_info()) and worker.id:  # Each would repeat its own shards, the small ones more often.
+            return
         warned: set[str] = set()
         for epoch in itertools.count() if self.is_endless else [0]:
             count = 0
             self.rows.set_epoch(epoch)
-            for chunk in chunks(self.rows):
+            for chunk in chunks(every_row(self.rows)):
                 groups = self._groups(chunk, warned)
                 for index in range(len(groups)):
                     yield {}, groups.get(index, drawing(self.settings.size, self.seed, epoch, count + index))
                 count += len(groups)
-            if not count:  # A loader may have more workers than the stream has shards.
-                return
+            if not count:
+                raise CurriError("The stream gave no rows when it was read again. Give one that can be.")
 
     def _groups(self, chunk: Dataset, warned: set[str]) -> stored.StoredGroups:
         if stored.is_listed(chunk):

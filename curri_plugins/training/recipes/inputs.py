@@ -105,7 +105,8 @@ def read_pairs(
     is_lazy = isinstance(source, datasets.IterableDataset) and _can_stream(options)
     read = stream_preferences if is_lazy else read_preferences
     try:
-        dataset, audited = read(source, reading, wanted), source.take(_STREAM_ROWS_AUDITED) if is_lazy else source
+        dataset = read(source, reading, wanted)
+        audited = source if isinstance(dataset, datasets.Dataset) else source.take(_STREAM_ROWS_AUDITED)
         for line in serious_findings(audited, reading, wanted) if reports_faults and ranks.is_main() else ():
             warn(f"{line} For more, run curri audit.")
         return dataset
@@ -122,13 +123,10 @@ def read_pairs(
 
 def _can_stream(options: argparse.Namespace) -> bool:
     """Otherwise a stream is read whole, to disk."""
-    needs_all = wants_curriculum(options) or any(given(options, "picker", "label_column", "test_size").values())
-    needs_all |= getattr(options, "labels", "hard") != "hard" and not wants_groups(options)
-    return (
-        getattr(options, "has_max_steps", False)
-        and reading_options(options).conventions.reads_streams_lazily
-        and not needs_all
-    )
+    needs_all = wants_curriculum(options) or getattr(options, "test_size", 0)
+    has_groups = wants_groups(options) or getattr(options, "listwise", False)
+    is_allowed = getattr(options, "has_max_steps", False) and reading_options(options).conventions.reads_streams_lazily
+    return is_allowed and has_groups and not needs_all
 
 
 def with_prompts(dataset: Any) -> Any:
