@@ -2,7 +2,8 @@
 
 Every arm gets the same search, at the full budget of sampled responses. An arm with a curriculum is then also run
 on parts of that budget, each with the whole schedule of the learning rate. In a task with KL targets, these take
-the place of the rate that was found: the tuned trial's own KL, a fifth of that, and `auto`.
+the place of the rate that was found: the tuned trial's own KL, `auto`, and a fifth of the first, which in 16 bits
+would be lost in rounding.
 """
 
 import contextlib
@@ -133,7 +134,8 @@ def run(task: Task, folder: Path, tune_only: bool, processes: int) -> files.Reco
         )
         if task.has_targets:
             kl = float(f"{results[tuned := best(*task.arms)]['kl']:.1g}")
-            targets, seeds = (kl, float(f"{kl / 5:.2g}"), "auto"), list(enumerate(_GIVEN_RATES[: task.seeds], 1))
+            targets = (kl, "auto") if task.bf16 else (kl, float(f"{kl / 5:.2g}"), "auto")
+            seeds = list(enumerate(_GIVEN_RATES[: task.seeds], 1))
             run_all([replace(tuned, learning_rate=r, seed=s, target_kl=each) for each in targets for s, r in seeds])
     return _summarise(task, results, fmean(_pass_rates(*_load(folder, task.bf16), task.rows()["test"])))
 

@@ -305,6 +305,9 @@ def test_real_trees_and_questions_against_a_plain_count(shared_data):
 
 @pytest.mark.parametrize("pairs", ["top", "best_worst"])
 def test_it_audits_the_pairs_that_are_trained_on(pairs):
-    found = audit(Path(__file__).parents[2] / "integration_examples" / "ranked.csv", pairs=pairs)
+    """The best response is the longest, and the others are in the opposite order."""
+    responses = ["word " * count for count in (20, 2, 4, 6)]
+    rows = [{"prompt": f"question {n}", "responses": responses, "scores": [3, 2, 1, 0]} for n in range(40)]
+    found = audit(rows, pairs=pairs)
     assert found["statistics"]["longer_wins"] == 1
     assert found["findings"]["longer_wins"]["count"] > 0
