@@ -27,7 +27,8 @@ BENCHMARKS: dict[str, dict[str, tuple[Any, ...]]] = {
     "epochs": {side: ("training:pairs", side, 3) for side in ("ours", "tuned")},
     "no_checkpoints": {side: ("training:pairs", side, 1, False) for side in ("ours", "tuned")},
     "groups": {side: ("training:groups", side) for side in ("ours", "tuned")},
-    "start": {side: ("starting:first_step", side, 5000) for side in ("ours", "trl")},
+    "start": {side: ("starting:first_step", side, 10_000) for side in ("ours", "trl")},
+    "watched_start": {"ours": ("starting:first_step", "watched", 10_000)},
     "stream": {"ours": ("starting:stream",)},
     "online": {side: ("sampling:online", side) for side in ("mix_p", "on_policy", "trl")},
     "kl": {"check": ("sampling:kl_check",)},
@@ -59,6 +60,7 @@ FIGURES = [
     *_against("on_policy: against OnlineDPOTrainer", "≥ 2.5", "online/on_policy", "online/trl"),
     *_against("mix_p: against OnlineDPOTrainer", "≥ 2", "online/mix_p", "online/trl"),
     ("time to the first step, over TRL's", "≤ 1", lambda r: r["start/ours"]["seconds"] / r["start/trl"]["seconds"]),
+    ("  with a KL target and health checks", "", lambda r: _speed(r, "start/trl") / _speed(r, "watched_start/ours")),
     ("a stream: GB added by 900,000 more rows", "0", lambda r: r["stream/ours"]["added_gb"]),
     (
         "scoring: against generate and a pass",

@@ -25,13 +25,14 @@ class _Begun(BaseException):
 
 
 def first_step(workload: Workload, side: str, count: int) -> dict[str, Any]:
-    """From a file of pairs that no cache knows. `curri train` has its defaults, and TRL the same rows as chats."""
+    """From a file of pairs that no cache knows. `curri train` is `watched` by default, for which it first samples."""
     with tempfile.TemporaryDirectory() as folder, mock.patch.object(DPOTrainer, "training_step", side_effect=_Begun):
         write_like(workload, path := Path(folder, "pairs.jsonl"), count)
         datasets.config.HF_DATASETS_CACHE, output, began = Path(folder), f"{folder}/out", time.perf_counter()
         with contextlib.suppress(_Begun):
-            if side == "ours":
+            if side != "trl":
                 given = ["--model_name_or_path", workload.model_name, "--dataset_name", str(path)]
+                given += [] if side == "watched" else ["--no_health", "--learning_rate", "1e-6"]
                 main(["train", *given, "--output_dir", output, "--chat"])
             else:
                 dataset = datasets.load_dataset("json", data_files=str(path), split="train").map(_as_chat)

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+from collections.abc import Sized
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,9 @@ from curri_plugins.training.recipes.launch import launch
 from curri_plugins.training.recipes.methods import build_callbacks, health_callbacks
 from curri_plugins.training.state import checkpoint
 from curri_plugins.training.state.lock import RunLock
+
+_MANY_ROWS, _MAX_PROCESSES = 5000, 8
+"""From so many rows, TRL tokenizes faster on several processes."""
 
 
 def run(options: argparse.Namespace) -> tuple[Any, str] | None:
@@ -105,6 +109,8 @@ def _build_trainer(recipe: config.Recipe, is_fresh: bool, lacks_rate: bool) -> A
         callbacks.append(HeldOutCallback(rows, getattr(options, "test_size", None)))
     if "judge" in options and test is not None:
         args.eval_on_start = is_fresh  # A reward means little without the starting model's.
+    if args.dataset_num_proc is None and isinstance(training, Sized) and len(training) >= _MANY_ROWS:
+        args.dataset_num_proc = min(os.cpu_count() or 1, _MAX_PROCESSES)
     trainer = builder.build_trainer(recipe, training, test, callbacks)
     if is_held_out and not len(trainer.eval_dataset):
         raise CurriError(f"Every held-out prompt fills max_length={args.max_length}. Raise it.")
