@@ -1,9 +1,7 @@
 """Tasks with a reward of 0 or 1. `compare` has no GRPO, so they have a runner of their own.
 
 Every arm gets the same search, at the full budget of sampled responses. An arm with a curriculum is then also run
-on parts of that budget, each with the whole schedule of the learning rate. In a task with KL targets, these take
-the place of the rate that was found: the tuned trial's own KL, `auto`, and a fifth of the first, which in 16 bits
-would be lost in rounding.
+on parts of that budget, each with the whole schedule of the learning rate.
 """
 
 import contextlib
@@ -65,7 +63,8 @@ class Task:
     budgets: tuple[float, ...] = (1 / 2, 2 / 3)
     seeds: int = 5
     lora_layers: tuple[int, ...] = ()
-    has_targets: bool = False
+    targets: tuple[float, ...] = ()
+    """KL targets, as multiples of the tuned trial's own KL. `auto` is tried with them."""
     bf16: bool = False
 
     def rows(self) -> dict[str, list[files.Record]]:
@@ -81,8 +80,10 @@ TASKS = {
 }
 _IN_BF16: dict[str, Any] = {"steps": 30, "learning_rates": (1.5e-4, 5e-4, 1.5e-3), "bf16": True}
 TASKS |= {
-    "target_verifiable": replace(TASKS["verifiable"], title="Sorting: a KL target", arms=("grpo",), has_targets=True),
-    "target_sums": replace(TASKS["sums"], title="Sums: a KL target", arms=("dpo",), has_targets=True, **_IN_BF16),
+    "target_verifiable": replace(
+        TASKS["verifiable"], title="Sorting: a KL target", arms=("grpo",), targets=(5, 1, 0.2)
+    ),
+    "target_sums": replace(TASKS["sums"], title="Sums: a KL target", arms=("dpo",), targets=(1,), **_IN_BF16),
 }
 _GIVEN_RATES = (1e-7, 1e-6, 1e-4, 1e-3, 1e-2)
 """To the runs with a KL target, one for each seed."""
@@ -132,9 +133,9 @@ def run(task: Task, folder: Path, tune_only: bool, processes: int) -> files.Reco
                 for budget in (1, *(task.budgets if arm.endswith("curriculum") else ()))
             ]
         )
-        if task.has_targets:
+        if task.targets:
             kl = float(f"{results[tuned := best(*task.arms)]['kl']:.1g}")
-            targets = (kl, "auto") if task.bf16 else (kl, float(f"{kl / 5:.2g}"), "auto")
+            targets = [*(float(f"{kl * share:.2g}") for share in task.targets), "auto"]
             seeds = list(enumerate(_GIVEN_RATES[: task.seeds], 1))
             run_all([replace(tuned, learning_rate=r, seed=s, target_kl=each) for each in targets for s, r in seeds])
     return _summarise(task, results, fmean(_pass_rates(*_load(folder, task.bf16), task.rows()["test"])))
