@@ -2,7 +2,7 @@
 
 FOLDER has `truthfulqa_answers.csv` and `gsm8k_solutions.jsonl`. Plain DPO runs go from too low a learning rate to
 collapse. Whether one has degenerated is decided apart from the callback: on other prompts, by transformers' `generate`,
-in words and not tokens, and with another model as the reader. `--cost` times runs with the callback and without.
+in words and not tokens, and with another model as the reader. `--cost` times the checks instead.
 """
 
 import argparse
@@ -11,8 +11,9 @@ import json
 import tempfile
 import warnings
 from pathlib import Path
-from statistics import fmean, median
+from statistics import median
 from typing import Any
+from unittest import mock
 
 import torch
 from datasets import disable_progress_bars
@@ -24,6 +25,7 @@ import curri_plugins as curri
 from benchmarks.workload import timed
 from curri_plugins.base import files
 from curri_plugins.training.health.checks import DEGENERATE
+from curri_plugins.training.steering import Steering
 
 READER = "openai-community/gpt2"
 PYTHIA, GPT2, SMOL = "EleutherAI/pythia-14m", "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -130,19 +132,24 @@ def sweep(options: argparse.Namespace) -> None:
 
 
 def cost(options: argparse.Namespace) -> None:
-    def seconds(steps: int, *callbacks: Any) -> float:
-        with tempfile.TemporaryDirectory() as folder:
-            settings = {"learning_rate": 1e-6, "seed": options.seed, "max_steps": steps}
-            return timed(build(PYTHIA, options.data / TRUTHFUL, folder, *callbacks, **settings)[0].train)[0]
+    """The callbacks' own time, over the rest of the same run."""
+    own: list[float] = []
 
-    seconds(5, curri.HealthCallback())
-    ratios, shares = [], []
-    for _ in range(3):
-        plain, watched = seconds(options.cost), seconds(options.cost, callback := curri.HealthCallback())
-        ratios.append(watched / plain)
-        shares.append(callback.monitor.seconds / plain)
-    for title, values in (("watched over plain", ratios), ("the checks' own time over plain", shares)):
-        print(f"{title}: {fmean(values):.3f} ({min(values):.3f} to {max(values):.3f})")
+    def counted(method: Any) -> Any:
+        return lambda *arguments: own.append(timed(lambda: method(*arguments))[0])
+
+    def share(steps: int) -> float:
+        own.clear()
+        callbacks = [health := curri.HealthCallback(), *([curri.TargetKLCallback()] if options.target_kl else [])]
+        steering = {name: counted(getattr(Steering, name)) for name in ("start", "after_step")}
+        with tempfile.TemporaryDirectory() as folder, mock.patch.multiple(Steering, **steering):
+            settings = {"learning_rate": 1e-6, "seed": options.seed, "max_steps": steps}
+            whole = timed(build(PYTHIA, options.data / TRUTHFUL, folder, *callbacks, **settings)[0].train)[0]
+        return (spent := sum(own) + health.monitor.seconds) / (whole - spent)
+
+    share(2)
+    shares = [share(options.cost) for _ in range(3)]
+    print(f"{median(shares):.1%} ({min(shares):.1%} to {max(shares):.1%})")
 
 
 def main() -> None:
@@ -150,6 +157,7 @@ def main() -> None:
     parser.add_argument("data", type=Path)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--cost", type=int, metavar="STEPS")
+    parser.add_argument("--target_kl", action="store_true", help="with --cost, a KL target too")
     parser.add_argument("--results", type=Path, default=Path("runs/health.jsonl"), help="what it holds is not rerun")
     options = parser.parse_args()
     warnings.simplefilter("ignore")

@@ -62,7 +62,7 @@ class Sampler:
     def sample(self, *sources: Source) -> list[Samples]:
         """All sources in one batch. KL is the policy's to the starting model."""
         models, count = self._start.models, len(self.requests)
-        has_kl = models.reference is not None
+        has_kl = models.reference is not None and self._setup.state.global_step > 0  # Before, the two are one.
 
         def work(share: Sequence[Request]) -> list[Generation]:
             return models.respond(share, Decoding(), measure_kl=has_kl)
