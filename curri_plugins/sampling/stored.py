@@ -10,7 +10,7 @@ import numpy as np
 from datasets import Dataset
 
 from curri_plugins.base import ranks
-from curri_plugins.base.arrays import Rows
+from curri_plugins.base.arrays import Rows, take
 from curri_plugins.base.errors import CurriError
 from curri_plugins.base.limits import MAX_RESPONSES
 from curri_plugins.base.scores import as_score
@@ -181,7 +181,7 @@ def pool(
     without = pools.has_scores.count(False)
     by_rank = f" {without:,} have no usable scores, so only the order of their responses counts." if without else ""
     ranks.notify(f"Pooled {len(dataset):,} pairs into {len(pools):,} groups.{by_rank}")
-    rows = dataset.select([pairs.widest(pools[index]) for index in range(len(pools))], keep_in_memory=True)
+    rows = take(dataset, [pairs.widest(pools[index]) for index in range(len(pools))])
     rows = rows.remove_columns([name for name in (*LIST_COLUMNS, "ranks") if name in rows.column_names])
     rows = rows.add_column("ranks" if without else "scores", [pools[index].rewards for index in range(len(pools))])
     if with_responses:

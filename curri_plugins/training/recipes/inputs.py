@@ -10,6 +10,7 @@ import datasets
 import numpy as np
 
 from curri_plugins.base import ranks
+from curri_plugins.base.arrays import take
 from curri_plugins.base.checks import Share, check
 from curri_plugins.base.errors import CurriError, warn
 from curri_plugins.base.seeds import digest, stream
@@ -209,7 +210,7 @@ def shuffled(openings: Iterable[str], seed: int) -> list[str]:
 
 
 def select(dataset: Any, are_kept: Iterable[bool]) -> Any:
-    return dataset.select([row for row, is_kept in enumerate(are_kept) if is_kept]).flatten_indices()
+    return take(dataset, [row for row, is_kept in enumerate(are_kept) if is_kept])
 
 
 def opening(prompt: Any) -> Any:
