@@ -132,7 +132,7 @@ def sweep(options: argparse.Namespace) -> None:
 
 
 def cost(options: argparse.Namespace) -> None:
-    """The callbacks' own time, over the rest of the same run."""
+    """The callbacks' own time, over the rest of the same packed run."""
     own: list[float] = []
 
     def counted(method: Any) -> Any:
@@ -140,12 +140,14 @@ def cost(options: argparse.Namespace) -> None:
 
     def share(steps: int) -> float:
         own.clear()
-        callbacks = [health := curri.HealthCallback(), *([curri.TargetKLCallback()] if options.target_kl else [])]
+        callbacks = [health := curri.HealthCallback(), curri.PackingCallback()]
+        callbacks += [curri.TargetKLCallback()] if options.target_kl else []
         steering = {name: counted(getattr(Steering, name)) for name in ("start", "after_step")}
         with tempfile.TemporaryDirectory() as folder, mock.patch.multiple(Steering, **steering):
             settings = {"learning_rate": 1e-6, "seed": options.seed, "max_steps": steps}
             whole = timed(build(PYTHIA, options.data / TRUTHFUL, folder, *callbacks, **settings)[0].train)[0]
-        return (spent := sum(own) + health.monitor.seconds) / (whole - spent)
+        print(f"{(spent := sum(own) + health.monitor.seconds):.1f} of {whole:.1f} seconds", flush=True)
+        return spent / (whole - spent)
 
     share(2)
     shares = [share(options.cost) for _ in range(3)]

@@ -32,7 +32,7 @@ class Unit:
     digits: int
 
     def value(self, found: float) -> str:
-        return f"{self.scale * found:.{self.digits}f}"
+        return f"{self.scale * found:.{self.digits}f}".replace("-", "−")
 
     def difference(self, found: Sequence | None) -> str:
         """Bold where the interval excludes 0."""
