@@ -124,7 +124,7 @@ def read_pairs(
 
 def _can_stream(options: argparse.Namespace) -> bool:
     """Otherwise a stream is read whole, to disk."""
-    needs_all = wants_curriculum(options) or getattr(options, "test_size", 0)
+    needs_all = wants_curriculum(options) or bool(vars(options).get("test_size"))
     has_groups = wants_groups(options) or getattr(options, "listwise", False)
     is_allowed = getattr(options, "has_max_steps", False) and reading_options(options).conventions.reads_streams_lazily
     return is_allowed and has_groups and not needs_all
