@@ -175,7 +175,7 @@ def test_packing_evens_out_the_processes_and_changes_no_step_and_a_stream_is_sha
 
     def long_rows(run):
         return [
-            [sum(row % 2 for row in rows) for rows in step]
+            [sum(row < 8 for row in rows) for rows in step]
             for step in zip(first[run]["steps"], second[run]["steps"], strict=True)
         ]
 

@@ -280,7 +280,7 @@ def balanced(folder, **options):
     """Long and short rows, with the trainer's own shuffle and with a stream of groups."""
 
     def train(*callbacks, resume=None, data=None):
-        long = tiny.pairs(16).map(lambda row, n: {"chosen": row["chosen"] + " c" * 30 * (n % 2)}, with_indices=True)
+        long = tiny.pairs(16).map(lambda row, n: {"chosen": row["chosen"] + " c" * 30 * (n < 8)}, with_indices=True)
         settings = GENTLE | {"per_device_train_batch_size": 4, "max_steps": 4, "save_steps": 3} | options
         trainer = tiny.trainer(folder, *callbacks, data=data or long, **settings)
         watch = tiny.Watch(trainer, paired=data is None)
