@@ -1,5 +1,5 @@
 import itertools
-from collections import Counter
+import warnings
 
 import numpy as np
 import pytest
@@ -7,16 +7,18 @@ from datasets import Dataset
 from hypothesis import given
 from hypothesis import strategies as st
 
+from curri_plugins import CurriWarning
+from curri_plugins.plugins.resolve import resolve
+from curri_plugins.sampling import stored
 from curri_plugins.sampling.groups import draw
-from curri_plugins.sampling.pooling import Pairs
 
 
-def pool(pairs, scores=None, needs_scores=False, apart=None):
+def pool(pairs, scores=None, needs_scores=False):
     """Each group, as the reward of each of its responses."""
     rows = [{"prompt": "p", "chosen": chosen, "rejected": rejected} for chosen, rejected in pairs]
     for row, (high, low) in zip(rows, scores or (), strict=False):
         row |= {"score_chosen": high, "score_rejected": low}
-    pools = Pairs(Dataset.from_list(rows)).pool(needs_scores, Counter() if apart is None else apart)
+    _, pools = stored.pool(Dataset.from_list(rows), resolve("loss", "regression" if needs_scores else "lipo"))
     found = (pools[index] for index in range(len(pools)))
     return [[(pairs[m // 2][m % 2], r) for m, r in zip(each.members, each.rewards, strict=True)] for each in found]
 
@@ -30,15 +32,16 @@ def closure(pairs):
 
 @given(st.lists(st.tuples(*[st.sampled_from("abcde")] * 2), min_size=1, max_size=7))
 def test_pooling_loses_no_preference_and_invents_none(pairs):
-    groups = pool(pairs)
+    with warnings.catch_warnings(action="ignore"):
+        groups = pool(pairs)
     implied = {(a, b) for group in groups for (a, high), (b, low) in itertools.permutations(group, 2) if high > low}
     assert set(pairs) <= implied <= closure(pairs)
 
 
 @pytest.mark.parametrize("pairs", [["ab", "bc", "ca"], ["ab", "cd"], ["ab", "ba"]])
 def test_what_makes_no_ranking_stays_apart(pairs):
-    assert pool(pairs, apart=(apart := Counter())) == [[(better, 1), (worse, 0)] for better, worse in pairs]
-    assert ["no single ranking" in reason for reason in apart.elements()] == [True]
+    with pytest.warns(CurriWarning, match="1 prompts have preferences that make no single ranking"):
+        assert pool(pairs) == [[(better, 1), (worse, 0)] for better, worse in pairs]
 
 
 def test_scores_pool_pairs_that_were_never_compared():
@@ -47,8 +50,8 @@ def test_scores_pool_pairs_that_were_never_compared():
 
 def test_scores_on_no_common_scale_are_not_mixed():
     pairs, scores = ["ab", "bc"], [(1, 0), (1, 0)]
-    assert pool(pairs, scores, True, apart := Counter()) == [[("a", 1), ("b", 0)], [("b", 1), ("c", 0)]]
-    assert ["scores that disagree" in reason for reason in apart.elements()] == [True]
+    with pytest.warns(CurriWarning, match="scores that disagree"):
+        assert pool(pairs, scores, needs_scores=True) == [[("a", 1), ("b", 0)], [("b", 1), ("c", 0)]]
     assert pool(pairs, scores) == [[("a", 2), ("b", 1), ("c", 0)]]
 
 
