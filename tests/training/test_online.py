@@ -356,3 +356,16 @@ def test_bad_input_fails_before_anything_is_sampled(tmp_path, make, message):
     with pytest.raises(CurriError, match=message):
         make(tmp_path).train()
     assert not (tmp_path / "_curri" / "rounds").exists()
+
+
+def test_a_rounds_pair_scorer_gets_each_pairs_own_columns(tmp_path):
+    seen, prompts = [], tiny.prompts(8)
+
+    def scorer(rows, context):
+        seen.extend((row["prompt"], row["number"]) for row in rows)
+        return [row["number"] for row in rows]
+
+    data = online_dataset([{"prompt": prompt, "number": number} for number, prompt in enumerate(prompts)])
+    sampling = online("on_policy")
+    tiny.trainer(tmp_path, sampling, CurriculumCallback(pair_scorer=scorer, grid=(1, 2)), data=data).train()
+    assert set(seen) == set(zip(prompts, range(8), strict=True))

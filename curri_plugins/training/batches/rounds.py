@@ -11,7 +11,7 @@ from datasets import Dataset, concatenate_datasets
 from tqdm.auto import tqdm
 
 from curri_plugins.base import files, ranks
-from curri_plugins.base.arrays import Rows
+from curri_plugins.base.arrays import Rows, take
 from curri_plugins.base.errors import CurriError
 from curri_plugins.base.seeds import derive_seed, digest, stream
 from curri_plugins.base.text import as_completion
@@ -238,8 +238,8 @@ class RoundSource(SampledSource):
         kept = [name for name in dataset.column_names if name not in makers and (wanted is None or name in wanted)]
         if not kept:
             return own
-        others = dataset.select_columns(kept).select([group.row for group in self._groups])
-        return concatenate_datasets([others.flatten_indices(keep_in_memory=True), own], axis=1)
+        others = take(dataset.select_columns(kept), [group.row for group in self._groups], keep_in_memory=True)
+        return concatenate_datasets([others, own], axis=1)
 
 
 def _side_columns(side: str, index: int) -> dict[str, Callable[[Group], Any]]:
