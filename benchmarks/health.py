@@ -146,7 +146,8 @@ def cost(options: argparse.Namespace) -> None:
         with tempfile.TemporaryDirectory() as folder, mock.patch.multiple(Steering, **steering):
             settings = {"learning_rate": 1e-6, "seed": options.seed, "max_steps": steps}
             whole = timed(build(PYTHIA, options.data / TRUTHFUL, folder, *callbacks, **settings)[0].train)[0]
-        print(f"{(spent := sum(own) + health.monitor.seconds):.1f} of {whole:.1f} seconds", flush=True)
+        spent = sum(own) + health.monitor.seconds
+        print(f"{spent:.1f} of {whole:.1f} seconds", flush=True)
         return spent / (whole - spent)
 
     share(2)
