@@ -121,7 +121,7 @@ def plan(parser: argparse.ArgumentParser) -> None:
     flags.add("per_device_train_batch_size", "(default: 8)", int, metavar="N")
     flags.add("gradient_accumulation_steps", "(default: 1)", int, metavar="N")
     flags.add("num_processes", "(default: 1)", int, metavar="N")
-    flags.add("num_train_epochs", "(default: 1)", float, metavar="N")
+    flags.add("num_train_epochs", "(default: 1, or up to 8 for a small file under a KL target)", float, metavar="N")
     flags.add("max_steps", "in place of epochs", int, metavar="N")
     flags.add("max_length", "rows whose prompt fills it are dropped (default: 1024)", int, metavar="N")
     flags.add("seed", "(default: 42)", int, metavar="N")

@@ -146,6 +146,8 @@ def _read(options: argparse.Namespace) -> Any:
     if parser:  # With neither a config nor a recipe, it is the curriculum that is asked about.
         options.curriculum = wants_curriculum(options) or "output" in options
         defaults.give_way_to_settings(options, parser.parse_known_args([])[0])
+    has_target = "target_kl" in config or "learning_rate" not in options
+    lacks_epochs = "num_train_epochs" not in options
     configuration.fill_in(options, defaults.trl_defaults(options))
     configuration.fill_in(
         options, sizing.DEFAULTS | {"max_length": config.get("max_length", sizing.DEFAULTS["max_length"]) or math.inf}
@@ -155,7 +157,9 @@ def _read(options: argparse.Namespace) -> Any:
     configuration.fill_in(options, {"data_seed": options.seed})
     defaults.give_way_to_data(options, dataset)
     if getattr(options, "test_size", 0) or inputs.has_no_test_split(name, config.get("eval_strategy") or "no"):
-        return inputs.hold_out(dataset, options, options.data_seed)[0]
+        dataset = inputs.hold_out(dataset, options, options.data_seed)[0]
+    if has_target and lacks_epochs:
+        options.num_train_epochs = defaults.epochs_with_target(options, dataset) or options.num_train_epochs
     return dataset
 
 

@@ -38,9 +38,8 @@ def run(options: argparse.Namespace) -> tuple[Any, str] | None:
         script, args = recipe.script, recipe.args
         if resumed := _choose_checkpoint(recipe):
             _inherit(recipe, settings, resumed)
-        lacks_rate = not (resumed or "target_kl" in options or _is_given("learning_rate", options, settings))
         with explaining_refusals():
-            trainer = _build_trainer(recipe, is_fresh=resumed is None, lacks_rate=lacks_rate)
+            trainer = _build_trainer(recipe, settings, is_fresh=resumed is None)
     except (ValueError, ImportError) as error:
         raise CurriError(str(error)) from error
     output = trainer.train(resume_from_checkpoint=resumed and str(resumed))
@@ -96,14 +95,16 @@ def _is_given(name: str, options: argparse.Namespace, settings: dict[str, Any]) 
     return name in (*settings, *(flag.partition("=")[0].lstrip("-").replace("-", "_") for flag in options.others))
 
 
-def _build_trainer(recipe: config.Recipe, is_fresh: bool, lacks_rate: bool) -> Any:
+def _build_trainer(recipe: config.Recipe, settings: dict[str, Any], is_fresh: bool) -> Any:
     options, args = recipe.options, recipe.args
     training, test, is_held_out = _read_splits(recipe)
     inputs.warn_of_leaks(training, test)
     defaults.give_way_to_data(options, training)
     callbacks = [*build_callbacks(options, args), *health_callbacks(options)]
-    if lacks_rate:
+    if lacks_rate := is_fresh and not ("target_kl" in options or _is_given("learning_rate", options, settings)):
         callbacks.append(DefaultTargetKLCallback())
+    if is_fresh and (lacks_rate or "target_kl" in options) and not _is_given("num_train_epochs", options, settings):
+        args.num_train_epochs = defaults.epochs_with_target(options, training) or args.num_train_epochs
     if is_held_out:
         rows = test.remove_columns(["chosen", "rejected"]) if "judge" in options else test
         callbacks.append(HeldOutCallback(rows, getattr(options, "test_size", None)))

@@ -10,7 +10,7 @@ import numpy as np
 
 from curri_plugins.base.arrays import Scores
 
-_NATS_PER_RESPONSE, _MOST_PER_TOKEN = 3.0, 0.5
+_NATS_PER_RESPONSE, _MOST_PER_TOKEN = 3.0, 1.0
 _STEP_SHARE = 0.5
 """Of target / steps: the most that a step at the peak may move the policy. More would reach the target by noise."""
 _MOMENTUM = 0.9

@@ -12,12 +12,14 @@ from curri_plugins.base import files, identity, ranks
 from curri_plugins.base.errors import CurriError
 from curri_plugins.models.weights import adapters, quantized
 from curri_plugins.references.moving import MovingReference
+from curri_plugins.references.target import auto_target
 from curri_plugins.sampling.scale import RewardScale
 from curri_plugins.training import compat
 from curri_plugins.training.adapters import Adapter
 from curri_plugins.training.config import RunConfig
 from curri_plugins.training.data_checks import check_data
 from curri_plugins.training.health.probe import Probe, why_no_samples
+from curri_plugins.training.health.sampler import chosen_length
 from curri_plugins.training.reference import finding
 from curri_plugins.training.rewards import RewardRecord
 from curri_plugins.training.run import Run
@@ -112,7 +114,10 @@ def build_run(
     check_data(config, setup)
     moving = _use_reference(reference, callbacks, config, setup) if config.reference_users else None
     adapter.begin(config, setup.scale)
-    return Run(config, setup, adapter, moving, _probe(config, setup, reference, moving))
+    probe = _probe(config, setup, reference, moving)
+    if config.target_kl == "auto":
+        config.auto_target = auto_target(chosen_length(config, setup))
+    return Run(config, setup, adapter, moving, probe)
 
 
 def _probe(config: RunConfig, setup: Setup, reference: Any, moving: MovingReference | None) -> Probe | None:

@@ -46,6 +46,8 @@ class RunConfig:
     """It changes no weight, so it is not among the settings that a resumed run must keep."""
     health_generator: Plugin | None = None
     target_kl: float | str | None = None
+    auto_target: float = 0.0
+    """What `"auto"` comes to for this run's responses, before any budget."""
     target_gives_way: bool = False
     """Whether it is a default that nobody asked for."""
     packs: bool = False
@@ -107,8 +109,8 @@ class RunConfig:
         """The run's budget of KL to the start, in nats per token, whichever callback was given it."""
         policy = self.reference_policy.traits if self.reference_policy else None
         given = self.health and self.health.max_kl, policy and policy.per == "token" and policy.max_kl
-        unless_given = max(_MAX_KL, 2 * self.target_kl) if isinstance(self.target_kl, float | int) else _MAX_KL
-        return next((each for each in given if each and each != "auto"), unless_given)
+        target = self.target_kl if isinstance(self.target_kl, float | int) else self.auto_target
+        return next((each for each in given if each and each != "auto"), max(_MAX_KL, 2 * target))
 
     @property
     def reads_data(self) -> bool:

@@ -13,10 +13,9 @@ from curri_plugins.base import files, ranks
 from curri_plugins.base.errors import CurriError
 from curri_plugins.models.weights import adapters
 from curri_plugins.references import drift
-from curri_plugins.references.target import Progress, Rule, auto_target, least_target
+from curri_plugins.references.target import Progress, Rule, least_target
 from curri_plugins.training.config import RunConfig
 from curri_plugins.training.health.probe import Probe
-from curri_plugins.training.health.sampler import chosen_length
 from curri_plugins.training.setup import Setup
 
 _FILE = "position.safetensors"
@@ -113,8 +112,7 @@ class Steering:
     def _choose_target(self) -> float:
         config, floor = self._config, self._progress.floor
         if not isinstance(target := config.target_kl, float | int):
-            wanted = auto_target(chosen_length(config, self._setup))
-            return min(max(wanted, least_target(floor)), config.max_kl / 2)
+            return min(max(config.auto_target, least_target(floor)), config.max_kl / 2)
         if target < least_target(floor):
             raise CurriError(
                 f"Rounding to 16 bits alone moves this model by {floor:.1g} nats per token, too much to steer to "

@@ -359,6 +359,14 @@ def test_it_measures_what_evaluate_does(judge, trainers):
     assert found == pytest.approx(result["reward"]["model"] if judge else result["preference_accuracy"]["rate"])
 
 
+def test_an_arm_with_a_kl_target_has_the_epochs_of_curri_train(curri):
+    given = {name: value for name, value in BASE.items() if name not in ("num_train_epochs", "groups", "prompt_scorer")}
+    Path("run.yaml").write_text(yaml.safe_dump(given | {"per_device_train_batch_size": 64}))
+    curri("compare", "--config", "run.yaml", "--arms", "config", "target_kl", "--trials", 1, "--seeds", 0)
+    tuned = (yaml.safe_load(Path(f"out/_compare/{arm}.yaml").read_text()) for arm in ("config", "target_kl"))
+    assert [each["num_train_epochs"] for each in tuned] == [1, 8]
+
+
 def test_an_arm_with_a_kl_target_is_not_searched_and_names_the_rate_that_it_found(curri, trainers):
     Path("run.yaml").write_text(yaml.safe_dump(BASE | {"logging_steps": 1}))
     found = curri("compare", "--config", "run.yaml", "--arms", "config", "target_kl", "--trials", 2, "--seeds", 1)

@@ -3,6 +3,7 @@
 That is saving, gradient checkpointing, `max_length`, padding, the logging interval, packing and health checks.
 """
 
+import argparse
 import itertools
 import json
 import random
@@ -13,11 +14,13 @@ from unittest import mock
 
 import pytest
 import torch
+from datasets import Dataset
 from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from curri_plugins import CurriError
 from curri_plugins.models.generation.engine import Engine
+from curri_plugins.training.recipes import defaults
 from tests import tiny
 
 TRAIN = ("train", "--model_name_or_path", "model", "--output_dir", "out")
@@ -204,7 +207,7 @@ def test_prompts_that_differ_in_case_or_spacing_are_held_out_together(curri):
 @pytest.mark.parametrize("flags", [[], ["--use_peft"], ["--bf16", True]], ids=str)
 def test_with_no_learning_rate_a_kl_target_finds_one_and_a_resumed_run_keeps_to_it(curri, flags):
     prompts = write("lists", 96)
-    train = [*TRAIN, "--dataset_name", "data.jsonl", "--save_steps", 5, *flags]
+    train = [*TRAIN, "--dataset_name", "data.jsonl", "--save_steps", 5, "--num_train_epochs", 1, *flags]
     metrics = curri(*train)["metrics"]
     assert 1 / 5 < metrics["curri/kl_to_start"] / tiny.plan("out")["settings"]["target_kl"] < 2
     unbroken = margins(load("out"), prompts, False)
@@ -213,9 +216,35 @@ def test_with_no_learning_rate_a_kl_target_finds_one_and_a_resumed_run_keeps_to_
     assert torch.equal(margins(load("out"), prompts, False), unbroken)
 
 
+@pytest.mark.parametrize(
+    ("layout", "given", "epochs"),
+    [
+        ("lists", {}, 3),
+        ("pairs", {"target_kl": 0.1}, 3),
+        ("lists", {"learning_rate": 1e-4}, 1),
+        ("lists", {"num_train_epochs": 2}, 2),
+        ("pairs", {"no_groups": True}, 1),
+    ],
+    ids=str,
+)
+def test_under_a_target_a_small_file_of_groups_gets_more_epochs_as_planned(curri, monkeypatch, layout, given, epochs):
+    monkeypatch.setattr(defaults, "_PROMPTS_SEEN", 24)
+    write(layout, 8)
+    settings = {"model_name_or_path": "model", "dataset_name": "data.jsonl", "per_device_train_batch_size": 64}
+    Path("run.yaml").write_text(json.dumps(settings | given))
+    assert sum(stage["steps"] for stage in curri("plan", "--config", "run.yaml")["stages"]) == epochs
+    assert curri("train", "--config", "run.yaml", "--output_dir", "out")["steps"] == epochs
+
+
+@pytest.mark.parametrize(("prompts", "epochs"), [(5, 8), (400, 4), (1000, 2), (1100, 1), (5000, 1)])
+def test_the_epochs_go_by_distinct_prompts(prompts, epochs):
+    rows = Dataset.from_dict({"prompt": [str(number // 2) for number in range(2 * prompts)]})
+    assert defaults.epochs_with_target(argparse.Namespace(), rows) == epochs
+
+
 def test_a_target_that_nobody_asked_for_gives_way(curri):
     train = [*TRAIN, "--dataset_name", "ranked.csv", "--lr_scheduler_type", "reduce_lr_on_plateau", "--test_size", 0.25]
-    train += ["--eval_strategy", "epoch", "--logging_steps", 1]
+    train += ["--eval_strategy", "epoch", "--logging_steps", 1, "--num_train_epochs", 1]
     assert "cannot steer a ReduceLROnPlateau" in curri(*train, "--target_kl", "auto", status=2)
     curri(*train)
     assert tiny.metrics("out", "learning_rate") == [1e-6] * 2

@@ -155,11 +155,15 @@ def test_a_loss_that_has_converged_is_left_there(tmp_path, capsys):
     assert "It stays short, since its loss has converged" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize(("max_kl", "tokens", "target"), [(None, 4, 0.5), (None, 20, 0.15), (0.2, 4, 0.1)])
-def test_auto_goes_by_the_responses_length_and_the_budget(tmp_path, max_kl, tokens, target):
+@pytest.mark.parametrize(
+    ("max_kl", "tokens", "target", "budget"),
+    [(None, 2, 1, 2), (None, 4, 0.75, 1.5), (None, 20, 0.15, 1), (0.2, 4, 0.1, 0.2)],
+)
+def test_auto_goes_by_the_responses_length_and_the_budget(tmp_path, max_kl, tokens, target, budget):
     callbacks = TargetKLCallback(), HealthCallback(max_kl=max_kl)
     build(tmp_path, "GRPO", *callbacks, max_steps=1, max_completion_length=tokens).train()
     assert tiny.plan(tmp_path)["settings"]["target_kl"] == target
+    assert callbacks[1].monitor.state_dict()["max_kl"] == budget
 
 
 def test_with_no_signal_the_rate_does_not_climb(tmp_path):

@@ -4,9 +4,9 @@ import argparse
 import os
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from curri_plugins.base.errors import CurriError, suggest
 from curri_plugins.training.recipes import config, defaults
@@ -63,6 +63,12 @@ class Arm:
     def trials(self, wanted: int) -> int:
         """A steered arm runs only with its own settings."""
         return min(wanted, 1) if self.is_steered else wanted
+
+    def fitted_to(self, rows: Any) -> Self:
+        """With the epochs that `curri train` would choose for them."""
+        lacks_length = self.is_steered and not self.settings.keys() & {"num_train_epochs", "max_steps"}
+        epochs = lacks_length and defaults.epochs_with_target(self.recipe().options, rows)
+        return replace(self, settings=self.settings | {"num_train_epochs": epochs}) if epochs else self
 
     def recipe(self, **changes: Any) -> config.Recipe:
         saving = {} if self.settings.get("save_strategy", "steps") == "steps" else {"save_strategy": "no"}

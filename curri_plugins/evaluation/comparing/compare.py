@@ -117,9 +117,10 @@ def _prepare(base: Arm, arms: Sequence[Arm], metric: Metric, search: Mapping[str
     args = base.recipe().args
     space, held_out = Space.around([arm.recipe().args for arm in arms], search), splits.split(base)
     measured = [splits.content(each.rows) for each in (held_out.validation, held_out.test)]
-    training, folders = {}, {}
+    training, folders = {arm.name: held_out.training_rows(arm) for arm in arms}, {}
+    arms = [arm.fitted_to(training[arm.name]) for arm in arms]
     for arm in arms:
-        training[arm.name], recipe = held_out.training_rows(arm), arm.recipe()
+        recipe = arm.recipe()
         if not arm.is_stock:
             build_callbacks(recipe.options, recipe.args)  # Refuses now what its first run would.
         identity = identify(arm, training[arm.name], metric, measured, vars(space))

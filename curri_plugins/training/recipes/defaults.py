@@ -5,13 +5,18 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from datasets import Dataset
+
 from curri_plugins.base import ranks
+from curri_plugins.base.seeds import digest
 from curri_plugins.base.text import IMAGE_COLUMNS
 from curri_plugins.migrations import Conventions
+from curri_plugins.models.chat_template import split_off_prompt
 from curri_plugins.training import compat
 from curri_plugins.training.recipes.settings import asks_for_groups, given, wants_groups
 from curri_plugins.training.state import checkpoint
 
+_PROMPTS_SEEN, _MOST_EPOCHS = 1600, 8
 _FOR_GROUPS = {
     "ld_alpha": None,
     "use_weighting": False,
@@ -24,6 +29,18 @@ _FOR_GROUPS = {
 def trl_defaults(options: argparse.Namespace) -> dict[str, Any]:
     """One epoch. A run that draws its pairs keeps TRL's three, since they are its rounds."""
     return {} if given(options, "judge", "picker") else {"num_train_epochs": 1.0}
+
+
+def epochs_with_target(options: argparse.Namespace, dataset: Any) -> float | None:
+    """A small file of groups gets several, since a few steps go the distance in a poor direction."""
+    if "judge" in options or not (wants_groups(options) and isinstance(dataset, Dataset)):
+        return None
+    prompts = set[str]()
+    for row in dataset:
+        prompts.add(digest((row if "prompt" in row else split_off_prompt(row))["prompt"]))
+        if len(prompts) == _PROMPTS_SEEN:
+            break
+    return float(min(round(_PROMPTS_SEEN / len(prompts)), _MOST_EPOCHS))
 
 
 def give_way_to_settings(options: argparse.Namespace, args: Any) -> None:
