@@ -5,8 +5,7 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from benchmarks.study import page, running, verifiable
-from benchmarks.study.protocol import TASKS
+from benchmarks.study import page, papers, protocol, running, verifiable, whole
 from curri_plugins.base import files
 
 # For the processes of --devices, with glibc. Page faults would take nearly half of a stock run's time.
@@ -14,7 +13,7 @@ _KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    known = [*TASKS, *verifiable.TASKS]
+    known = [whole.NAME, *protocol.TASKS, *papers.TASKS, *verifiable.TASKS]
     parser = argparse.ArgumentParser(prog="python -m benchmarks.study", description=__doc__)
     parser.add_argument("tasks", nargs="*", metavar="TASK", help=f"{', '.join(known)}. With none, only the tables")
     parser.add_argument("--data", type=Path, default=Path("data"), help="the folder of the files that people labelled")
@@ -35,10 +34,12 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 
 def _run(name: str, options: argparse.Namespace) -> files.Record | None:
-    folder = options.runs / name
+    folder, processes = options.runs / name, len(options.devices or ["cpu"])
+    if name == whole.NAME:
+        return whole.run(options.runs, options.data, options.tune_only, processes)
     if name in verifiable.TASKS:
-        return verifiable.run(verifiable.TASKS[name], folder, options.tune_only, len(options.devices or ["cpu"]))
-    task = TASKS[name]
+        return verifiable.run(verifiable.TASKS[name], folder, options.tune_only, processes)
+    task = (protocol.TASKS | papers.TASKS)[name]
     result = running.run(task, folder, options.data, 0 if options.tune_only else task.seeds, options.devices)
     return None if options.tune_only else running.summarise(task, result, folder)
 

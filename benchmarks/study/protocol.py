@@ -1,4 +1,4 @@
-"""The study's tasks and arms. A task is one call of `compare`."""
+"""The tasks on which each method is tuned, and their arms. A task is one call of `compare`."""
 
 import random
 from collections.abc import Callable
@@ -41,48 +41,38 @@ _PLAIN = {
     "bf16": False,
     "gradient_checkpointing": False,
     "logging_steps": 50,
-    "no_health": True,  # On models this small, the checks would rule out the best runs of most arms.
+    "no_health": True,  # The checks run, and rule no trial out: the best of stock TRL may well be degenerate.
 }
-_CURRICULUM = {"curriculum": True, "pacing": "proportional"}
-"""One traversal over the whole run, as in the paper."""
+_TRAVERSAL = {"curriculum": True, "pacing": "proportional"}
+"""Of the grid, once over the whole run."""
 _GROUPS = {"groups": True, "group_size": 8}
 
 
-def _stored_arms(groups: Settings, new_tokens: int, every: int, budget: float) -> dict[str, Arm]:
+def _stored_arms(groups: Settings, new_tokens: int, every: int) -> dict[str, Arm]:
     """The papers' methods get all pairs, which is the better baseline."""
     sampling = {"max_new_tokens": new_tokens}
-    curriculum = _CURRICULUM | {"prompt_scorer": {"name": "perplexity_spread", **sampling}}
+    traversal = _TRAVERSAL | {"prompt_scorer": {"name": "perplexity_spread", **sampling}}
     policy = {"name": "kl_adaptive", "every": every, "max_kl": None, **sampling}
     moving, pairs = {"reference_policy": policy}, {"pairs": "all"}
     return {
-        "curriculum": Arm(pairs | curriculum, ALL_PAIRS),
+        "curriculum": Arm(pairs | traversal, ALL_PAIRS),
         "kl_adaptive": Arm(pairs | moving, ALL_PAIRS),
-        "kl_budget": Arm(pairs | {"reference_policy": policy | {"max_kl": budget}}, "kl_adaptive"),
-        "curriculum+kl": Arm(pairs | curriculum | moving, ALL_PAIRS),
+        "kl_budget": Arm(pairs | {"reference_policy": policy | {"max_kl": 0.5}}, "kl_adaptive"),
+        "curriculum+kl": Arm(pairs | traversal | moving, ALL_PAIRS),
         "groups": Arm(groups, ALL_PAIRS),
         **{loss: Arm(groups | {"group_loss": loss}, "groups") for loss in ("regression", "infonca", "lipo")},
-        "groups+curriculum": Arm(groups | curriculum, "groups"),
-        "groups+kl": Arm(groups | moving, "groups"),
+        "groups+curriculum": Arm(groups | traversal, "groups"),
     }
 
 
-def _margin_arms(learning_rate: float, beta: float) -> dict[str, Arm]:
+def _dropping(learning_rate: float, beta: float) -> dict[str, Arm]:
     """The scorer's own settings are fixed, so that all trials share its scores."""
     scorer = {"name": "held_out_margin", "learning_rate": learning_rate, "beta": beta}
-    margin = _CURRICULUM | {"pairs": "all", "pair_scorer": scorer}
-    return {
-        "margin": Arm(margin | {"grid": [1, 3]}, ALL_PAIRS),
-        "margin+drop": Arm(margin | {"grid": [1, 1], "drop_hardest": 0.3}, ALL_PAIRS),
-    }
-
-
-def _but_pairs(arm: Arm) -> Settings:
-    """Its methods, for an arm that does not train on stored pairs."""
-    return {name: value for name, value in arm.changes.items() if name != "pairs"}
+    margin = _TRAVERSAL | {"pairs": "all", "pair_scorer": scorer, "grid": [1, 1], "drop_hardest": 0.3}
+    return {"margin+drop": Arm(margin, ALL_PAIRS)}
 
 
 def _only(arms: dict[str, Arm], names: str) -> dict[str, Arm]:
-    """The solvable task has every method. The slower ones have those with a claim to make there."""
     return {name: arms[name] for name in names.split()}
 
 
@@ -108,23 +98,14 @@ def _online(judge: Any, batch: int = 32, rounds: int = 3) -> Settings:
 
 def _solvable_arms(judge: Any) -> dict[str, Arm]:
     """A step has about 64 responses. Each prompt has six judged: all at the start, or two in each of three rounds."""
-    stored = _stored_arms(_SOFT | _GROUPS | {"per_device_train_batch_size": 11}, solvable.LENGTH, 12, 0.5)
-    mix_p, hot = {"sampler": "mix_p"}, {"temperature": 1.0}
-    papers = _but_pairs(stored.pop("curriculum+kl"))
-    replay = _online(judge, batch=16) | _GROUPS
-    at_once = (
-        _online(judge, rounds=1)
-        | stored["groups"].changes
-        | {"sampler": {"name": "on_policy", "candidates": solvable.RESPONSES}}
-    )
-    return stored | {
+    stored = _stored_arms(_SOFT | _GROUPS | {"per_device_train_batch_size": 11}, solvable.LENGTH, 12)
+    mix_p, hot, replay = {"sampler": "mix_p"}, {"temperature": 1.0}, _online(judge, batch=16) | _GROUPS
+    return _only(stored, "kl_adaptive kl_budget groups regression infonca lipo groups+curriculum") | {
         "on_policy": Arm(_online(judge), BEST_WORST),
         "mix_p": Arm(_online(judge) | mix_p, "on_policy"),
-        "both_papers": Arm(_online(judge) | mix_p | papers, "on_policy"),
         "replay": Arm(replay, "on_policy"),
         "replay_t1": Arm(replay | hot, "replay"),
         "replay_t1+mix_p": Arm(replay | hot | mix_p, "replay_t1"),
-        "groups_t1": Arm(at_once | hot, "groups"),
     }
 
 
@@ -151,15 +132,8 @@ def _people(title: str, read: Any, file: str, names: str, is_flipped: bool = Fal
         people.prepare(model, data, read(public / file, random.Random(0)), is_flipped)
 
     config = _PLAIN | {"max_steps": 70, "per_device_train_batch_size": 18, "learning_rate": 1e-4, "beta": 0.1}
-    arms = _stored_arms(_GROUPS | {"reward_scale": 1, "per_device_train_batch_size": 6}, 8, 14, 0.5) | _margin_arms(
-        1e-4, 0.1
-    )
-    hard = arms["groups"].changes | {"labels": "hard", "reward_scale": None}
-    arms |= {
-        "groups_hard": Arm(hard, ALL_PAIRS),
-        "groups_hard+curriculum": Arm(hard | _but_pairs(arms["curriculum"]), "groups_hard"),
-        "groups_hard+drop": Arm(hard | _but_pairs(arms["margin+drop"]), "groups_hard"),
-    }
+    arms = _stored_arms(_GROUPS | {"reward_scale": 1, "per_device_train_batch_size": 6}, 8, 14) | _dropping(1e-4, 0.1)
+    arms["groups_hard"] = Arm(arms["groups"].changes | {"labels": "hard", "reward_scale": None}, ALL_PAIRS)
     search = {"learning_rate": (1e-5, 1e-3), "beta": (0.01, 3), "length": (0.5, 1, 2)}
     return Task(title, prepare, people.Accuracy, config, _only(arms, names), search, 9, 5)
 
@@ -232,16 +206,13 @@ def _orders(tasks: dict[str, Task]) -> dict[str, Task]:
 
 
 _EXACT, _NOISY = solvable.exact_judge, solvable.noisy_judge
-_FLIPPED_ARMS = "curriculum margin margin+drop groups_hard groups_hard+curriculum groups_hard+drop"
 _TRUTHFULQA = people.truthfulqa, "truthfulqa_answers.csv"
 TASKS = {
     "exact": _solvable("The solvable task, with an exact judge", _EXACT, _solvable_arms(_EXACT)),
-    "noisy": _solvable(
-        "The solvable task, with a noisy judge", _NOISY, _solvable_arms(_NOISY) | _margin_arms(1e-3, 1.0)
-    ),
+    "noisy": _solvable("The solvable task, with a noisy judge", _NOISY, _solvable_arms(_NOISY) | _dropping(1e-3, 1.0)),
     "late": _solvable("The solvable task, in 36 rounds", _EXACT, _late_arms(_EXACT), (2,), baselines=()),
     "truthfulqa": _people("TruthfulQA", *_TRUTHFULQA, "curriculum+kl margin+drop groups groups_hard"),
-    "flipped": _people("TruthfulQA, flipped", *_TRUTHFULQA, _FLIPPED_ARMS, True),
+    "flipped": _people("TruthfulQA, flipped", *_TRUTHFULQA, "margin+drop groups_hard", True),
     "cloze": _cloze(),
 }
 TASKS |= _orders(TASKS)

@@ -4,10 +4,9 @@ All stems have one length, so that `max_length` takes off the end token that TRL
 """
 
 import functools
+import json
 import random
-from dataclasses import dataclass
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 
 import torch
@@ -16,9 +15,10 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 from vaderSentiment.vaderSentiment import SentimentIntensityAnalyzer
 
 from benchmarks.study import people, vocabulary
+from benchmarks.study.parts import COLD, WithParts
 from curri_plugins import load_preferences
 from curri_plugins.base import files
-from curri_plugins.base.seeds import digest
+from curri_plugins.base.seeds import stream
 
 CLASSIFIER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 BETA = 0.059
@@ -27,7 +27,7 @@ STEM, LENGTH = 9, 10
 TRAINING_PROMPTS, HELD_OUT_PROMPTS = 500, 150
 RESPONSES = 6
 
-_VOCABULARY, _CLIP, _SAMPLES = 5000, 4, 3
+_VOCABULARY, _CLIP, _SAMPLES, _SPREAD = 5000, 4, 3, 0.6
 _REWARDS: dict[str, float] = {}
 
 
@@ -42,12 +42,18 @@ def judge(prompts: list[str], completions: list[str]) -> list[float]:
     return [_REWARDS[text] for text in texts]
 
 
+def noisy_judge(prompts: list[str], completions: list[str]) -> list[float]:
+    """Its noise is as wide as the spread of a prompt's rewards."""
+    noise = stream(0, json.dumps([prompts, completions])).normal(0, _SPREAD, len(prompts))
+    return (judge(prompts, completions) + noise).tolist()
+
+
 @functools.cache
 def _classifier() -> tuple[Any, Any]:
     return AutoModelForSequenceClassification.from_pretrained(CLASSIFIER), AutoTokenizer.from_pretrained(CLASSIFIER)
 
 
-def prepare(public: Path, folder: Path, data: Path) -> None:
+def prepare(public: Path, folder: Path, data: Path, prompts: int | None = None) -> None:
     """Write the starting model, and its judged responses: those whose text gives back the tokens that were sampled."""
     whole = AutoTokenizer.from_pretrained(people.MODEL)
     stems = sorted({stem.strip() for stem in load_preferences(public / "cloze_norms.jsonl", "list")["prompt"]})
@@ -57,7 +63,7 @@ def prepare(public: Path, folder: Path, data: Path) -> None:
     model.save_pretrained(folder), tokenizer.save_pretrained(folder)
     torch.manual_seed(0)
     rows = []
-    for stem in stems:
+    for stem in stems[:prompts]:
         responses: list[str] = []
         while len(responses) < RESPONSES:
             drawn = _sample(model, torch.tensor(tokenizer([stem] * 2 * RESPONSES).input_ids)).tolist()
@@ -71,42 +77,44 @@ def prepare(public: Path, folder: Path, data: Path) -> None:
 
 
 @torch.no_grad()
-def _sample(model: Any, ids: Tensor) -> Tensor:
-    """At temperature 1. Two models that are near each other draw mostly the same from the same random numbers."""
+def _sample(model: Any, ids: Tensor, temperature: float = 1.0) -> Tensor:
+    """Two models that are near each other draw mostly the same from the same random numbers."""
     cache, new = None, ids
     for _ in range(LENGTH):
         output = model(new, past_key_values=cache, use_cache=True, logits_to_keep=1)
-        logits, cache = output.logits[:, -1].float(), output.past_key_values
+        logits, cache = output.logits[:, -1].float() / temperature, output.past_key_values
         new = (logits - torch.rand_like(logits).log().neg().log()).argmax(-1, keepdim=True)
         ids = torch.cat([ids, new], 1)
     return ids
 
 
-@dataclass(frozen=True)
-class Objective:
-    """The metric: reward − β · KL to the start, of sampled responses. `parts` has what it was made of."""
-
-    start: str
+class Objective(WithParts):
+    """The metric: reward − β · KL to the start, of sampled responses. `vader` is their score by a lexicon."""
 
     @torch.no_grad()
-    def __call__(self, model: Any, tokenizer: Any, prompts: list[str]) -> list[float]:
-        repeated = [prompt for prompt in prompts for _ in range(_SAMPLES)]
-        ids = _sample(model, torch.tensor(tokenizer(repeated).input_ids))
-        completions = tokenizer.batch_decode(ids[:, STEM:], skip_special_tokens=True)
-        rewards = torch.tensor(judge(repeated, completions))
-        kl = torch.cat([_kl(model, _start(self.start), some) for some in ids.split(32)])
-        values = (rewards - BETA * kl).view(-1, _SAMPLES).mean(1).tolist()
-        lexicon = SentimentIntensityAnalyzer()
-        second = fmean(lexicon.polarity_scores(text)["compound"] for text in completions)
-        files.write_json(self._path(values), {"reward": float(rewards.mean()), "kl": float(kl.mean()), "vader": second})
-        return values
+    def measure(self, model: Any, tokenizer: Any, prompts: list[str]) -> dict[str, Tensor]:
+        ids, completions, rewards = _judged(model, tokenizer, [prompt for prompt in prompts for _ in range(_SAMPLES)])
+        kl, lexicon = (
+            torch.cat([_kl(model, _start(self.start), some) for some in ids.split(32)]),
+            SentimentIntensityAnalyzer(),
+        )
+        vader = torch.tensor([lexicon.polarity_scores(text)["compound"] for text in completions])
+        parts = {"value": rewards - BETA * kl, "reward": rewards, "kl": kl, "vader": vader}
+        return {name: each.view(-1, _SAMPLES).mean(1) for name, each in parts.items()}
 
-    def parts(self, values: list[float]) -> files.Record:
-        """Of the measurement that gave `values`: its mean reward, KL of a response, and score by a lexicon."""
-        return files.read_json(self._path(values))
 
-    def _path(self, values: list[float]) -> Path:
-        return Path(self.start).with_name("measured") / f"{digest(values)}.json"
+class ObjectiveAndCold(Objective):
+    @torch.no_grad()
+    def measure(self, model: Any, tokenizer: Any, prompts: list[str]) -> dict[str, Tensor]:
+        return super().measure(model, tokenizer, prompts) | {"cold_reward": _judged(model, tokenizer, prompts, COLD)[2]}
+
+
+def _judged(
+    model: Any, tokenizer: Any, prompts: list[str], temperature: float = 1.0
+) -> tuple[Tensor, list[str], Tensor]:
+    ids = _sample(model, torch.tensor(tokenizer(prompts).input_ids), temperature)
+    completions = tokenizer.batch_decode(ids[:, STEM:], skip_special_tokens=True)
+    return ids, completions, torch.tensor(judge(prompts, completions))
 
 
 _start = functools.cache(AutoModelForCausalLM.from_pretrained)

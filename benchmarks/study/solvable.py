@@ -17,6 +17,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from torch import Tensor
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
+from benchmarks.study.parts import COLD, WithParts
 from curri_plugins.base import files
 from curri_plugins.base.seeds import stream
 
@@ -91,22 +92,23 @@ def log_probs(model: Any, prompts: Tensor, temperature: float = 1.0) -> Tensor:
     return of_tokens.masked_fill(_IS_PADDING, 0).sum(-1)[:, _IS_RESPONSE]
 
 
-@dataclass(frozen=True)
-class NegativeGap:
+class NegativeGap(WithParts):
     """The metric: the policy's reward − β · KL to the start, less the optimum's. That is −β · KL(policy ‖ optimum)."""
 
-    start: str
-
-    def __call__(self, model: Any, tokenizer: Any, prompts: list[str]) -> list[float]:
-        policy = log_probs(model, as_ids(prompts))
-        return (BETA * policy.exp() * (_optimum(self.start, tuple(prompts)) - policy)).sum(1).tolist()
+    def measure(self, model: Any, tokenizer: Any, prompts: list[str]) -> dict[str, Tensor]:
+        (start, rewards), ids = _known(self.start, tuple(prompts)), as_ids(prompts)
+        policy, optimum = log_probs(model, ids), (start + rewards / BETA).log_softmax(1)
+        each = {"value": BETA * (optimum - policy), "reward": rewards, "kl": policy - start}
+        cold = {"cold_reward": (log_probs(model, ids, COLD).exp() * rewards).sum(1)}
+        return {name: (policy.exp() * values).sum(1) for name, values in each.items()} | cold
 
 
 @functools.cache
-def _optimum(start: str, texts: tuple[str, ...]) -> Tensor:
+def _known(start: str, texts: tuple[str, ...]) -> tuple[Tensor, Tensor]:
+    """Every response's log-probability under the starting model, and its reward."""
     prompts = as_ids(texts)
     rewards = reward(prompts[:, None].expand(-1, len(ALL_RESPONSES), -1), ALL_RESPONSES.expand(len(prompts), -1, -1))
-    return (log_probs(LlamaForCausalLM.from_pretrained(start), prompts) + rewards / BETA).log_softmax(1)
+    return log_probs(LlamaForCausalLM.from_pretrained(start), prompts), rewards
 
 
 def as_ids(texts: Any) -> Tensor:

@@ -7,7 +7,6 @@ on parts of that budget, each with the whole schedule of the learning rate.
 import contextlib
 import functools
 import io
-import itertools
 import multiprocessing
 import random
 import tempfile
@@ -26,7 +25,7 @@ from peft import LoraConfig
 from transformers import AutoModelForCausalLM, AutoTokenizer, set_seed
 from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer
 
-from benchmarks.study import puzzles
+from benchmarks.study import distance, puzzles
 from benchmarks.study.dynamic_sampling import DynamicSamplingTrainer
 from curri_plugins import (
     CurriculumCallback,
@@ -41,7 +40,6 @@ from curri_plugins.base.seeds import digest
 from curri_plugins.evaluation.comparing.statistics import mean_with_interval
 
 RESPONSES = 4
-_KL_PROMPTS = 64
 CONTROLS = {"dpo": None, "dpo+curriculum": "dpo", "grpo": None, "grpo+curriculum": "grpo", "grpo+dynamic": "grpo"}
 
 
@@ -138,7 +136,7 @@ def run(task: Task, folder: Path, tune_only: bool, processes: int) -> files.Reco
             targets = [*(float(f"{kl * share:.2g}") for share in task.targets), "auto"]
             seeds = list(enumerate(_GIVEN_RATES[: task.seeds], 1))
             run_all([replace(tuned, learning_rate=r, seed=s, target_kl=each) for each in targets for s, r in seeds])
-    return _summarise(task, results, fmean(_pass_rates(*_load(folder, task.bf16), task.rows()["test"])))
+    return _summarise(task, results, fmean(measure(task, folder, _load(folder, task.bf16)[0], "test")["values"]))
 
 
 def _stored(task: Task, folder: Path, job: Job) -> files.Record:
@@ -183,39 +181,28 @@ def train(task: Task, folder: Path, job: Job, output: str) -> files.Record:
         trainer = kind(model, reward, config, callbacks=callbacks, **given)
     began = time.perf_counter()
     trainer.train()
-    groups, held_out = np.reshape(sampled, (-1, RESPONSES)), rows["test" if job.seed else "validation"]
+    groups = np.reshape(sampled, (-1, RESPONSES))
     return {
         "seconds": time.perf_counter() - began,
         "responses": len(sampled),
         "tied_share": float((np.ptp(groups, axis=1) == 0).mean()),
-        "values": _pass_rates(trainer.model, tokenizer, held_out),
-        "kl": _kl(trainer.model.eval(), *_load(folder, task.bf16), held_out[:_KL_PROMPTS], task.new_tokens),
+        **measure(task, folder, trainer.model, "test" if job.seed else "validation"),
+    }
+
+
+@torch.no_grad()
+def measure(task: Task, folder: Path, model: Any, split: str) -> files.Record:
+    """Each prompt's pass rate, and the KL to the start."""
+    (start, tokenizer), rows = _load(folder, task.bf16), task.rows()[split]
+    return {
+        "values": puzzles.log_probs(model.eval(), tokenizer, rows).exp().tolist(),
+        "kl": distance.kl(model, start, tokenizer, [row["prompt"] for row in rows], task.new_tokens),
     }
 
 
 def _load(folder: Path, bf16: bool = False) -> tuple[Any, Any]:
     model = AutoModelForCausalLM.from_pretrained(folder / "model", dtype="bfloat16" if bf16 else "float32")
     return model, AutoTokenizer.from_pretrained(folder / "model")
-
-
-@torch.no_grad()
-def _kl(model: Any, start: Any, tokenizer: Any, rows: list[files.Record], new_tokens: int) -> float:
-    """In nats per token, along the model's own responses. It uses nothing of ours."""
-    found, prompts = [], tokenizer([row["prompt"] for row in rows]).input_ids
-    for _, same_length in itertools.groupby(sorted(prompts, key=len), len):
-        given = torch.tensor([*same_length])
-        options = {"do_sample": True, "temperature": 1.0, "top_k": 0, "top_p": 1.0, "max_new_tokens": new_tokens}
-        ids = model.generate(given, attention_mask=torch.ones_like(given), **options)
-        ends = (ids[:, given.shape[1] :] == tokenizer.eos_token_id).long()
-        logits = (each(ids[:, :-1], logits_to_keep=ends.shape[1]).logits.float() for each in (model, start))
-        ours, theirs = (each.log_softmax(-1) for each in logits)
-        found += (ours.exp() * (ours - theirs)).sum(-1)[ends.cumsum(1) == ends].tolist()
-    return fmean(found)
-
-
-@torch.no_grad()
-def _pass_rates(model: Any, tokenizer: Any, rows: list[files.Record]) -> list[float]:
-    return puzzles.log_probs(model.eval(), tokenizer, rows).exp().tolist()
 
 
 def _summarise(task: Task, results: dict[Job, files.Record], start: float) -> files.Record:

@@ -6,7 +6,7 @@ import os
 import pytest
 import torch
 
-from benchmarks.study import page, protocol, puzzles, running, solvable, verifiable
+from benchmarks.study import overview, page, papers, protocol, puzzles, running, scripts, solvable, verifiable, whole
 from benchmarks.study.__main__ import main
 from curri_plugins.base import files
 
@@ -39,11 +39,11 @@ def test_every_online_arm_has_six_responses_to_a_prompt_judged(tmp_path):
 
 
 def test_every_control_is_an_arm_of_its_task():
-    for task in protocol.TASKS.values():
+    for task in (protocol.TASKS | papers.TASKS).values():
         assert {arm.control for arm in task.arms.values()} <= {*task.arms, *task.baselines, None}
 
 
-def test_from_the_command_to_a_table_and_a_plot(tmp_path, monkeypatch):
+def test_from_the_command_to_a_table(tmp_path, monkeypatch):
     task = protocol.TASKS["exact"]
     task = dataclasses.replace(shrunk(task, {"groups": task.arms["groups"]}), config=task.config | {"max_steps": 12})
     monkeypatch.setitem(protocol.TASKS, "exact", task)
@@ -57,15 +57,40 @@ def test_from_the_command_to_a_table_and_a_plot(tmp_path, monkeypatch):
     difference = arms["groups"]["mean"] - arms["stock_all_pairs"]["mean"]
     assert arms["groups"]["against"]["stock_all_pairs"][0] == pytest.approx(difference)
     assert f"| `groups` | {-arms['groups']['mean']:.3f} |" in (results / "README.md").read_text()
-    assert (results / "exact.png").stat().st_size > 1000
 
 
 def test_the_published_tables_are_those_of_the_results():
     text = page.EVIDENCE.read_text()
     assert (page.RESULTS / "README.md").read_text() == page.full_tables(page.RESULTS)
-    assert page.summaries(page.RESULTS)
-    for name, summary in page.summaries(page.RESULTS).items():
-        assert page.table(name, summary, is_full=False) in text
+    for name, table in overview.TABLES.items():
+        assert f"<!-- {name} -->\n{table(page.summaries(page.RESULTS))}\n" in text
+
+
+def test_the_script_and_the_command_train_on_the_same_prompts_and_tuning_reads_no_test_prompt(tmp_path, monkeypatch):
+    read, task = [], protocol.TASKS["exact"]
+
+    def metric(model, tokenizer, prompts):
+        read.append(set(prompts))
+        return first_logit(model, tokenizer, prompts)
+
+    monkeypatch.setattr(solvable, "TRAINING_PROMPTS", 8)
+    monkeypatch.setattr(solvable, "HELD_OUT_PROMPTS", 4)
+    task = dataclasses.replace(
+        task, metric=lambda start: metric, config=task.config | {"max_steps": 2, "test_size": 0.25}
+    )
+    monkeypatch.setitem(whole.TASKS, "exact", scripts.Stored(task, "all", solvable.LENGTH))
+    monkeypatch.setattr(whole, "TRIALS", 3)
+    monkeypatch.setattr(whole, "SEEDS", 2)
+    assert whole.run_task(tmp_path, tmp_path, True, "exact") is None
+    held_out = {name: set(prompts) for name, prompts in files.read_json(tmp_path / "exact/held_out.json").items()}
+    assert read == [held_out["validation"]] * 4
+    found = whole.run_task(tmp_path, tmp_path, False, "exact")
+    assert read[4:] == [held_out["test"]] * 6
+    trained_on = {row["prompt"] for row in files.read_lines(tmp_path / "exact/training.jsonl")}
+    assert len(trained_on | held_out["test"] | held_out["validation"]) == 2 * len(trained_on) == 16
+    assert found["parameters"] == max(found["trials"], key=lambda trial: trial["value"])["parameters"]
+    tuned, ours = found["arms"]["tuned"], found["arms"]["no_settings"]
+    assert ours["against_tuned"][0] == pytest.approx(ours["mean"] - tuned["mean"])
 
 
 def test_every_verifiable_arm_samples_its_budget_and_the_pass_rate_is_exact(tmp_path, monkeypatch):

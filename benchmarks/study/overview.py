@@ -1,0 +1,134 @@
+"""The short tables of `docs/evidence.md`, each from the results of several tasks."""
+
+from collections.abc import Callable, Mapping, Sequence
+from statistics import fmean
+
+from benchmarks.study import whole
+from benchmarks.study.cells import PARTS, against_control, markdown, share_of_gain, span, unit_of
+from curri_plugins.base import files
+
+Summaries = Mapping[str, files.Record]
+
+_NAMES = {
+    "exact": "solvable",
+    "noisy": "solvable, noisy",
+    "sentiment": "sentiment",
+    "truthfulqa": "TruthfulQA",
+    "flipped": "TruthfulQA, flipped",
+    "cloze": "cloze",
+    "verifiable": "sorting",
+    "sums": "sums",
+}
+
+
+def _label(task: str) -> str:
+    return f"{_NAMES[task]}: {unit_of(task).name}"
+
+
+def _whole(found: Summaries) -> dict[str, files.Record]:
+    return {task: summary for task in _NAMES if (summary := found[whole.NAME]["tasks"].get(task))}
+
+
+def quality(found: Summaries) -> str:
+    rows = []
+    for task, summary in _whole(found).items():
+        unit, arms = unit_of(task), summary["arms"]
+        means = [summary["start"], *(arm["mean"] for arm in arms.values())]
+        rows.append([_label(task), *map(unit.value, means), unit.difference(arms[whole.NAME]["against_tuned"])])
+    return markdown(["task", "start", "TRL's defaults", "tuned", "`curri train`", "against tuned"], rows)
+
+
+def cost(found: Summaries) -> str:
+    rows = []
+    for task, summary in _whole(found).items():
+        arms, trials = summary["arms"], summary["trials"]
+        calls, seconds = ({name: arm[key] for name, arm in arms.items()} for key in ("responses", "seconds"))
+        seconds["tuned"] = sum(trial["seconds"] for trial in trials)
+        if task == "verifiable":  # Stored responses are judged once for all trials.
+            calls["tuned"] = sum(trial["responses"] for trial in trials)
+        row = [_NAMES[task], " / ".join(f"{arm['kl']:.2f}" for arm in arms.values())]
+        row += [" / ".join(f"{value:,.0f}" for value in each.values()) for each in (calls, seconds)]
+        rows.append([*row, f"1/{seconds['tuned'] / seconds[whole.NAME]:.0f}"])
+    return markdown(["defaults / tuned / ours", "KL a token", "judge calls", "seconds", "our share of the time"], rows)
+
+
+def groups(found: Summaries) -> str:
+    rows = []
+    for task in ("exact", "noisy", "truthfulqa", "flipped", "cloze"):
+        unit, arms = unit_of(task), found[task]["arms"]
+        ours = arms.get("groups") or arms["groups_hard"]
+        means = (arm["mean"] for arm in (arms["stock_best_worst"], arms[ours["control"]], ours))
+        rows.append([_label(task), *map(unit.value, means), unit.difference(against_control(ours))])
+    return markdown(["task", "best against worst", "all pairs", "groups", "against all pairs"], rows)
+
+
+def following(found: Summaries) -> str:
+    rows, arms = [], ("{}+curriculum", "{}+curriculum at 67%", "{}+curriculum at 50%", "{}+dynamic")
+    for task in ("verifiable", "sums"):
+        for trainer in ("dpo", "grpo"):
+            cells = _differences(found, task, [arm.format(trainer) for arm in arms])
+            shuffled = unit_of(task).value(found[task]["arms"][trainer]["mean"])
+            rows.append([f"{_NAMES[task]}, {trainer.upper()}", shuffled, *cells])
+    header = ["pass rate, %", "shuffled", "curriculum", "on 67% of the samples", "on 50%", "dropping tied groups"]
+    return markdown(header, rows)
+
+
+def ordering(found: Summaries) -> str:
+    arms = "pairs+curriculum", "groups+curriculum"
+    rows = [[_label(task), *_differences(found, f"order_{task}", arms)] for task in ("exact", "noisy", "truthfulqa")]
+    return markdown(["against shuffling", "pairs", "groups"], rows)
+
+
+def targets(found: Summaries) -> str:
+    rows = []
+    for task in ("exact", "noisy", "sentiment", "truthfulqa", "sums", "verifiable"):
+        summary = found.get(f"target_{task}") or found[task]
+        tuned, *steered = summary["arms"].items()
+        near = min(steered[:-1], key=lambda each: abs(float(each[0][7:]) - fmean(tuned[1]["kl_by_seed"])))
+        row = [_label(task), span(tuned[1]["kl_by_seed"]), near[0].removeprefix("target_")]
+        for _, arm in (near, steered[-1]):
+            row.append(f"{unit_of(task).difference(against_control(arm))} ({share_of_gain(summary, arm)}%)")
+        rows.append(row)
+    return markdown(["task", "tuned run's KL", "target", "against tuned (of its gain)", "with `auto`"], rows)
+
+
+def grid(found: Summaries) -> str:
+    conditions = {
+        "solvable, 1 epoch": ("curriculum_solvable", "1_epoch"),
+        "solvable, 3 epochs": ("curriculum_solvable", "3_epochs"),
+        "sentiment, 1 epoch": ("curriculum_sentiment", "1_epoch"),
+    }
+    return _of_a_paper(found, conditions, ("best_worst", "grid", "grid+kl", "reversed+kl"), ("reward",))
+
+
+def samplers(found: Summaries) -> str:
+    conditions = {
+        f"{task}, {condition.replace('_', ' with ')}": (f"mix_p_{task}", condition)
+        for task in ("solvable", "sentiment")
+        for condition in ("saturated", "noisy_replay")
+    }
+    return _of_a_paper(found, conditions, ("mix_p", "weak_mix_p", "both_papers"), ("reward", "cold_reward"))
+
+
+def _of_a_paper(
+    found: Summaries, conditions: Mapping[str, tuple[str, str]], arms: Sequence[str], parts: Sequence[str]
+) -> str:
+    rows = []
+    for label, (task, condition) in conditions.items():
+        names = [f"{condition}.{arm}" for arm in arms]
+        rows.append([label, unit_of(task).name, *_differences(found, task, names)])
+        rows += [["", PARTS[part].name, *_differences(found, task, names, part)] for part in (*parts, "kl")]
+    return markdown(["", "difference in", *(f"`{arm}`" for arm in arms)], rows)
+
+
+def _differences(found: Summaries, task: str, names: Sequence[str], part: str | None = None) -> list[str]:
+    """Of each arm from its control, in the task's metric or a part of it. An arm that was not run has none."""
+    arms = (found[task]["arms"].get(name) for name in names)
+    if part:
+        return [PARTS[part].difference(arm and arm["parts_against"][part]) for arm in arms]
+    return [unit_of(task).difference(arm and against_control(arm)) for arm in arms]
+
+
+TABLES: dict[str, Callable[[Summaries], str]] = {
+    table.__name__: table for table in (quality, cost, groups, following, ordering, targets, grid, samplers)
+}
