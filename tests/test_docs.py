@@ -70,7 +70,7 @@ def test_the_code_of_a_page_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shorten("DPOConfig", max_steps=1, max_length=140)
     shorten("GRPOConfig", max_steps=1, per_device_train_batch_size=8)
-    for folder in (MODEL, "merged"):
+    for folder in (MODEL, "out", "merged"):
         tiny.model().save_pretrained(folder)
         tiny.tokenizer().save_pretrained(folder)
     Path("ranked.csv").write_text(

@@ -27,6 +27,7 @@ from curri_plugins.training.callbacks.health import HealthCallback
 from curri_plugins.training.callbacks.online import OnlineSamplingCallback
 from curri_plugins.training.callbacks.packing import PackingCallback
 from curri_plugins.training.callbacks.reference import ReferenceUpdateCallback
+from curri_plugins.training.callbacks.target import TargetKLCallback
 
 POLICY = "distilbert/distilgpt2"
 JUDGE = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
@@ -71,8 +72,6 @@ def run(options: argparse.Namespace) -> tuple[Any, str]:
             options.output_dir,
             num_train_epochs=rounds,
             per_device_train_batch_size=4 if options.quick else 8,
-            learning_rate=3e-5,
-            lr_scheduler_type="constant",
             max_length=64,
             pad_to_multiple_of=None,
             bf16=False,
@@ -84,7 +83,13 @@ def run(options: argparse.Namespace) -> tuple[Any, str]:
             report_to=[],
             seed=options.seed,
         ),
-        callbacks=[*_methods(judge, options.all_methods), PackingCallback(), HealthCallback(), _Progress()],
+        callbacks=[
+            *_methods(judge, options.all_methods),
+            TargetKLCallback(),
+            PackingCallback(),
+            HealthCallback(),
+            _Progress(),
+        ],
     )
     trainer.remove_callback(PrinterCallback)
     before = _sample_and_judge(trainer, judge, prompts)

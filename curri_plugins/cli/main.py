@@ -85,7 +85,9 @@ class _Parser(argparse.ArgumentParser):
 
 
 def build_parser() -> argparse.ArgumentParser:
-    parser = _Parser(prog="curri", description="A curriculum, reference updates and Mix-P for TRL's DPO.")
+    parser = _Parser(
+        prog="curri", description="Check preference data, train a model on it with TRL, and see whether it worked."
+    )
     parser.add_argument("--version", action="version", version=metadata.version("curri-plugins"))
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, (summary, examples) in COMMANDS.items():

@@ -20,11 +20,12 @@ def summarise(trainer: Any, options: argparse.Namespace) -> list[str]:
 
     def lines() -> list[str]:
         run = read_run(folder, "")
+        spare = ", and needs none of the checkpoints there" if any(folder.glob("checkpoint-*")) else ""
         return [
             f"Trained on {_describe_data(trainer.train_dataset, run)}, for {trainer.state.global_step:,} steps.",
             describe_health(run),
             _describe_held_out(trainer.eval_dataset, run),
-            f"The model is in {folder}. Next: {shlex.join(_next_command(folder, options))}",
+            f"The model is in {folder}{spare}. Next: {shlex.join(_next_command(folder, options))}",
         ]
 
     return ranks.on_main(lines)

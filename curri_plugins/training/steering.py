@@ -21,6 +21,10 @@ from curri_plugins.training.setup import Setup
 _FILE = "position.safetensors"
 _SAMPLES_AT = (0.25, 0.6)
 """The shares of the run after which the responses are sampled anew, since the policy has come to write others."""
+_FELL_SHORT = (
+    " That is no fault: the loss has converged, or the run has few steps."
+    " If the answers have changed too little, add data or epochs."
+)
 
 
 class Steering:
@@ -83,8 +87,8 @@ class Steering:
         is_short = progress.step >= self._setup.timeline.max_steps and progress.kl < target / 2
         ranks.notify(
             f"The model is {progress.kl:.2g} nats per token from its start, for a target of {target:.2g}."
-            + (" It stays short, since its loss has converged or the run has too few steps." if is_short else "")
-            + f" Its steps add up to those of learning_rate={rate:.2g}."
+            + (_FELL_SHORT if is_short else "")
+            + f" A fixed learning_rate={rate:.2g} would move it about as far."
         )
 
     def release(self) -> None:

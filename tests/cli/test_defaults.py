@@ -266,7 +266,7 @@ def test_a_run_that_moves_nothing_says_so_and_why(curri):
     curri("export", "out", "merged")
     card = Path("merged/README.md").read_text()
     assert "**The model did not change.**" in card
-    assert "sound" not in card
+    assert "neither loop" not in card
 
 
 def test_no_held_out_row_is_dropped_with_the_last_batch_and_a_tie_is_no_loss(curri):

@@ -126,7 +126,7 @@ def test_the_verdict_is_on_the_best_model_if_that_is_loaded_at_the_end(tmp_path)
     evaluation = {"eval_strategy": "steps", "eval_steps": 2, "given": {"eval_dataset": tiny.pairs(4)}}
     best = {"save_steps": 2, "save_strategy": "steps", "load_best_model_at_end": True}
     trainer = train_watched(tmp_path, 2, ruin, policy=policy, **evaluation | best)
-    assert re.search("samples look sound at step 2.*step 6 runaway_kl", page_of(tmp_path)[0])
+    assert re.search("samples neither loop nor drift in length at step 2.*step 6 runaway_kl", page_of(tmp_path)[0])
     assert read_run(tmp_path, "").validation("loss", ".4f") == f"{min(tiny.logged(trainer, 'eval_loss')):.4f}"
 
 
@@ -179,5 +179,5 @@ def test_a_large_kl_with_sound_samples_is_reported_as_that(tmp_path):
     health = HealthCallback(max_kl=1e-3, max_new_tokens=8)
     tiny.trainer(tmp_path, health, learning_rate=2e-3, loss_type=["sigmoid", "sft"]).train()
     text = page_of(tmp_path)[0]
-    assert "which is past its KL budget. Its samples look sound" in text
+    assert "which is past its KL budget. Its samples neither loop" in text
     assert "degenerate" not in text

@@ -152,7 +152,7 @@ def test_a_loss_that_has_converged_is_left_there(tmp_path, capsys):
     trainer = build(tmp_path, "online", TargetKLCallback(0.5), beta=10.0, max_steps=60)
     trainer.train()
     assert plain_kl(trainer.model) < 0.5 / 2
-    assert "It stays short, since its loss has converged" in capsys.readouterr().out
+    assert "the loss has converged" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

@@ -37,7 +37,11 @@ def judge_run(run: RunFiles) -> Verdict:
         title = "The model is not learning" if is_idle else "Not evaluated yet"
         if accuracy := run.validation("rewards/accuracies", ".1%"):
             state = f"Accuracy on the trainer's evaluation set is {accuracy}. {state}"
-        return Verdict("bad" if is_idle else "unsure", title, f"{state} For a verdict, run curri evaluate.")
+        return Verdict(
+            "bad" if is_idle else "unsure",
+            title,
+            f"{state} For a verdict, run curri evaluate on prompts that it has not seen.",
+        )
     text, (low, high), level_at = found
     if evaluation.get("trained_on", {}).get("model"):
         return Verdict("unsure", "Evaluated on prompts that it was trained on", f"{text} {state}")
@@ -80,7 +84,7 @@ def describe_health(run: RunFiles) -> str:
         moved = f"{moved[:-1]}, which is past its KL budget."
     if not health.get("step"):
         return f"{moved} No health check has looked at its samples."
-    return f"{moved} Its samples look sound at step {health['step']:,}."
+    return f"{moved} Its samples neither loop nor drift in length at step {health['step']:,}."
 
 
 def _why_unchanged(run: RunFiles) -> str | None:
