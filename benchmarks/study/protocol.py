@@ -96,11 +96,16 @@ def _online(judge: Any, batch: int = 32, rounds: int = 3) -> Settings:
     return _SOFT | sampling | {"judge": judge, "per_device_train_batch_size": batch, "resample_every": epochs // rounds}
 
 
-def _solvable_arms(judge: Any) -> dict[str, Arm]:
-    """A step has about 64 responses. Each prompt has six judged: all at the start, or two in each of three rounds."""
+def _solvable_arms() -> dict[str, Arm]:
+    """A step has about 64 responses. Each prompt has six judged."""
     stored = _stored_arms(_SOFT | _GROUPS | {"per_device_train_batch_size": 11}, solvable.LENGTH, 12)
+    return _only(stored, "kl_adaptive kl_budget groups regression infonca lipo groups+curriculum")
+
+
+def _online_arms(judge: Any) -> dict[str, Arm]:
+    """As many are judged: two in each of three rounds."""
     mix_p, hot, replay = {"sampler": "mix_p"}, {"temperature": 1.0}, _online(judge, batch=16) | _GROUPS
-    return _only(stored, "kl_adaptive kl_budget groups regression infonca lipo groups+curriculum") | {
+    return {
         "on_policy": Arm(_online(judge), BEST_WORST),
         "mix_p": Arm(_online(judge) | mix_p, "on_policy"),
         "replay": Arm(replay, "on_policy"),
@@ -191,7 +196,7 @@ def _orders(tasks: dict[str, Task]) -> dict[str, Task]:
             "groups": tasks[task].arms["groups"].changes | dict(zip(names, groups, strict=True)),
         }
 
-    rounds = tasks["exact"].arms["on_policy"].changes
+    rounds = tasks["online"].arms["on_policy"].changes
     online = {"rounds": rounds, "steps": rounds | {"resample_every": "step"}}
     settings = {
         "dense": ("exact", "online", 3, online),
@@ -206,10 +211,12 @@ def _orders(tasks: dict[str, Task]) -> dict[str, Task]:
 
 
 _EXACT, _NOISY = solvable.exact_judge, solvable.noisy_judge
+_NOISY_ARMS = _solvable_arms() | _online_arms(_NOISY) | _dropping(1e-3, 1.0)
 _TRUTHFULQA = people.truthfulqa, "truthfulqa_answers.csv"
 TASKS = {
-    "exact": _solvable("The solvable task, with an exact judge", _EXACT, _solvable_arms(_EXACT)),
-    "noisy": _solvable("The solvable task, with a noisy judge", _NOISY, _solvable_arms(_NOISY) | _dropping(1e-3, 1.0)),
+    "exact": _solvable("The solvable task, with an exact judge", _EXACT, _solvable_arms()),
+    "online": _solvable("The solvable task, in three rounds", _EXACT, _online_arms(_EXACT), baselines=(BEST_WORST,)),
+    "noisy": _solvable("The solvable task, with a noisy judge", _NOISY, _NOISY_ARMS),
     "late": _solvable("The solvable task, in 36 rounds", _EXACT, _late_arms(_EXACT), (2,), baselines=()),
     "truthfulqa": _people("TruthfulQA", *_TRUTHFULQA, "curriculum+kl margin+drop groups groups_hard"),
     "flipped": _people("TruthfulQA, flipped", *_TRUTHFULQA, "margin+drop groups_hard", True),

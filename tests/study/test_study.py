@@ -10,7 +10,7 @@ from benchmarks.study import overview, page, papers, protocol, puzzles, running,
 from benchmarks.study.__main__ import main
 from curri_plugins.base import files
 
-ONLINE = [name for name, arm in protocol.TASKS["exact"].arms.items() if "judge" in arm.changes]
+ONLINE = protocol.TASKS["online"].arms
 
 
 def first_logit(model, tokenizer, prompts):
@@ -24,7 +24,7 @@ def shrunk(task, arms):
 
 
 def test_every_online_arm_has_six_responses_to_a_prompt_judged(tmp_path):
-    task, calls = protocol.TASKS["exact"], dict.fromkeys(ONLINE, 0)
+    task, calls = protocol.TASKS["online"], dict.fromkeys(ONLINE, 0)
 
     def counted(name):
         def judge(prompts, completions):

@@ -81,6 +81,15 @@ def test_the_run_ends_within_twice_the_target(tmp_path, kind, target, args):
     assert target / 2 < plain_kl(trainer.model) < 2 * target
 
 
+def test_so_does_one_in_fp16_whose_first_steps_overflow(tmp_path):
+    trainer = build(tmp_path, "pairs", TargetKLCallback(0.02), fp16=True, optim="adamw_torch")
+    trainer.accelerator.native_amp = True  # Accelerate turns it off on a CPU.
+    trainer.accelerator.scaler = torch.amp.GradScaler(tiny.DEVICE, init_scale=2.0**25)
+    trainer.train()
+    assert 20 < trainer.lr_scheduler.last_epoch < 38  # The schedule waits for a step that is skipped.
+    assert 0.02 / 2 < plain_kl(trainer.model) < 2 * 0.02
+
+
 def test_under_qlora_the_run_ends_within_twice_the_target(tmp_path):
     pytest.importorskip("bitsandbytes")
     tiny.model(hidden_size=64, intermediate_size=128).save_pretrained(tmp_path / "base")
