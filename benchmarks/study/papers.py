@@ -11,7 +11,7 @@ from curri_plugins.sampling.samplers import BEYOND_POLICY, POLICY, MixP
 _THREE_ROUNDS = {"max_steps": None, "num_train_epochs": 6, "resample_every": 2, "per_device_train_batch_size": 8}
 _PAIRS_BATCH = 32
 _FEW_PROMPTS = 340
-"""Of the generated text online, where the judge takes most of the time. About a third are trained on."""
+"""Of the generated text online, where the judge takes most of the time. Most are held out."""
 
 
 class WeakMixP(MixP):
