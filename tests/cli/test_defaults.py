@@ -154,7 +154,7 @@ def test_with_no_setting_it_holds_prompts_out_and_says_what_it_did(curri):
     assert held_out.startswith("On 7 held-out prompts, its preference accuracy is")
     assert following.endswith("Next: curri evaluate out")
     assert curri("evaluate", "out", "--max_new_tokens", 2)["preference_accuracy"]["count"] == 7 * 3
-    assert curri("plan", "data.jsonl", "--recipe", "recommended")["steps"] == 17
+    assert curri("plan", "data.jsonl", "--recipe", "recommended")["steps"] == 8 * 17  # With no learning rate.
 
 
 @pytest.mark.parametrize(

@@ -20,8 +20,8 @@ def train(curri, recipe, *flags):
 
 def test_the_recommended_recipe_trains_on_whole_groups(curri):
     steps, _ = train(curri, ["--recipe", "recommended"], "--per_device_train_batch_size", 4, "--logging_steps", 1)
-    assert steps == 12 / 4
-    assert 4 * sum(tiny.metrics("out", "curri/group_size")) == 48
+    assert steps == 8 * 12 / 4  # A file this small gets 8 epochs.
+    assert 4 * sum(tiny.metrics("out", "curri/group_size")) == 8 * 48
 
 
 def test_with_a_judge_the_default_has_three_rounds_and_replays_earlier_ones(curri):
