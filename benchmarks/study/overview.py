@@ -83,10 +83,12 @@ def targets(found: Summaries) -> str:
     rows = []
     for task in ("exact", "noisy", "sentiment", "truthfulqa", "sums", "verifiable"):
         summary = found.get(f"target_{task}") or found[task]
-        tuned, *steered = summary["arms"].items()
-        near = min(steered[:-1], key=lambda each: abs(float(each[0][7:]) - fmean(tuned[1]["kl_by_seed"])))
-        row = [_label(task), span(tuned[1]["kl_by_seed"]), near[0].removeprefix("target_")]
-        for _, arm in (near, steered[-1]):
+        tuned, *_ = summary["arms"].values()
+        steered = {name.removeprefix("target_"): arm for name, arm in summary["arms"].items() if arm is not tuned}
+        auto = steered.pop("auto")
+        near = min(steered, key=lambda target: abs(float(target) - fmean(tuned["kl_by_seed"])))
+        row = [_label(task), span(tuned["kl_by_seed"]), near]
+        for arm in (steered[near], auto):
             row.append(f"{unit_of(task).difference(against_control(arm))} ({share_of_gain(summary, arm)}%)")
         rows.append(row)
     return markdown(["task", "tuned run's KL", "target", "against tuned (of its gain)", "with `auto`"], rows)

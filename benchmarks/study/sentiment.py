@@ -94,10 +94,8 @@ class Objective(WithParts):
     @torch.no_grad()
     def measure(self, model: Any, tokenizer: Any, prompts: list[str]) -> dict[str, Tensor]:
         ids, completions, rewards = _judged(model, tokenizer, [prompt for prompt in prompts for _ in range(_SAMPLES)])
-        kl, lexicon = (
-            torch.cat([_kl(model, _start(self.start), some) for some in ids.split(32)]),
-            SentimentIntensityAnalyzer(),
-        )
+        kl = torch.cat([_kl(model, _start(self.start), some) for some in ids.split(32)])
+        lexicon = SentimentIntensityAnalyzer()
         vader = torch.tensor([lexicon.polarity_scores(text)["compound"] for text in completions])
         parts = {"value": rewards - BETA * kl, "reward": rewards, "kl": kl, "vader": vader}
         return {name: each.view(-1, _SAMPLES).mean(1) for name, each in parts.items()}

@@ -4,16 +4,10 @@ Every arm gets the same search, at the full budget of sampled responses. An arm 
 on parts of that budget, each with the whole schedule of the learning rate.
 """
 
-import contextlib
 import functools
-import io
-import multiprocessing
 import random
-import tempfile
 import time
-import warnings
 from collections.abc import Callable, Sequence
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import fmean
@@ -27,6 +21,7 @@ from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer
 
 from benchmarks.study import distance, puzzles
 from benchmarks.study.dynamic_sampling import DynamicSamplingTrainer
+from benchmarks.study.jobs import once, workers
 from curri_plugins import (
     CurriculumCallback,
     GroupCallback,
@@ -108,7 +103,7 @@ def run(task: Task, folder: Path, tune_only: bool, processes: int) -> files.Reco
     """It goes on from the last run that finished in `folder`."""
     if not (folder / "model" / "model.safetensors").exists():
         task.prepare(folder / "model")
-    with ProcessPoolExecutor(processes, multiprocessing.get_context("spawn"), torch.set_num_threads, (1,)) as pool:
+    with workers(processes) as pool:
         results: dict[Job, files.Record] = {}
 
         def run_all(jobs: Sequence[Job]) -> None:
@@ -141,11 +136,8 @@ def run(task: Task, folder: Path, tune_only: bool, processes: int) -> files.Reco
 
 def _stored(task: Task, folder: Path, job: Job) -> files.Record:
     settings = [task.prompts, task.held_out, task.steps, task.step_prompts, task.lora_layers, vars(job)]
-    if not (path := folder / "runs" / f"{job.arm}-{digest(settings)[:8]}.json").exists():
-        with tempfile.TemporaryDirectory() as output, contextlib.redirect_stdout(io.StringIO()):
-            warnings.simplefilter("ignore")
-            files.write_json(path, train(task, folder, job, output))
-    found = files.read_json(path)
+    path = folder / "runs" / f"{job.arm}-{digest(settings)[:8]}.json"
+    found = once(path, functools.partial(train, task, folder, job))
     print(f"{job}: {fmean(found['values']):.1%}, in {found['seconds']:.0f} seconds", flush=True)
     return found
 

@@ -3,22 +3,16 @@
 The search steps as that of `compare` does. Its seconds are those of training alone.
 """
 
-import contextlib
 import functools
-import io
-import multiprocessing
-import tempfile
-import warnings
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 
 import numpy as np
-import torch
 
 from benchmarks.study import protocol, sentiment, solvable, verifiable
+from benchmarks.study.jobs import once, workers
 from benchmarks.study.scripts import Online, Stored
 from curri_plugins.base import files
 from curri_plugins.evaluation.comparing import search
@@ -47,7 +41,7 @@ TASKS: dict[str, Stored | Online] = {
 
 def run(runs: Path, public_data: Path, tune_only: bool, processes: int) -> files.Record | None:
     """It goes on from the last run that finished in `runs`."""
-    with ProcessPoolExecutor(processes, multiprocessing.get_context("spawn"), torch.set_num_threads, (1,)) as pool:
+    with workers(processes) as pool:
         found = dict(
             zip(TASKS, pool.map(functools.partial(run_task, runs, public_data, tune_only), TASKS), strict=True)
         )
@@ -68,9 +62,8 @@ def run_task(runs: Path, public_data: Path, tune_only: bool, name: str) -> files
         "tuned": functools.partial(task.script, folder, best),
         NAME: functools.partial(task.command, folder),
     }
-    seeds = {
-        arm: range(1, 2 if arm == "defaults" else SEEDS + 1) for arm in arms
-    }  # TRL's defaults hardly move a model.
+    # TRL's defaults hardly move a model, so they get one seed.
+    seeds = {arm: range(1, 2 if arm == "defaults" else SEEDS + 1) for arm in arms}
     finals = {arm: [stored(folder, arm, seed, each) for seed in seeds[arm]] for arm, each in arms.items()}
     kept = [{key: trial[key] for key in ("parameters", "value", "seconds", "responses")} for trial in trials]
     return {"start": fmean(task.at_start(folder)), "parameters": best, "trials": kept, "arms": _summarise(finals)}
@@ -89,11 +82,7 @@ def tune(task: Stored | Online, folder: Path) -> list[files.Record]:
 
 def stored(folder: Path, name: str, seed: int, train: Callable[[int, str], files.Record]) -> files.Record:
     """Seed 0 is read on the validation prompts, and any other on the test prompts."""
-    if not (path := folder / NAME / f"{name}-seed-{seed}.json").exists():
-        with tempfile.TemporaryDirectory() as output, contextlib.redirect_stdout(io.StringIO()):
-            warnings.simplefilter("ignore")
-            files.write_json(path, train(seed, output))
-    found = files.read_json(path)
+    found = once(folder / NAME / f"{name}-seed-{seed}.json", functools.partial(train, seed))
     print(f"{folder.name}, {name}, seed {seed}: {found['seconds']:.0f} seconds", flush=True)
     return found
 
