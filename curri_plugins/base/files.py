@@ -13,7 +13,7 @@ from typing import Any
 
 from curri_plugins.base.errors import CurriError
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 
 RUN_FOLDER = "_curri"
 """In a run's `output_dir`. Hub pushes skip names that begin with an underscore."""

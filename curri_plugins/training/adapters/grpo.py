@@ -9,7 +9,8 @@ from trl.trainer.utils import RepeatSampler
 
 from curri_plugins.base.errors import CurriError
 from curri_plugins.training.adapters.base import Adapter
-from curri_plugins.training.batches.generations import GenerationSource, RewardSource
+from curri_plugins.training.batches.generations import GenerationSource
+from curri_plugins.training.batches.trainer_rewards import RewardSource
 from curri_plugins.training.config import RunConfig
 from curri_plugins.training.curriculum import Curriculum
 from curri_plugins.training.selection import Selection
