@@ -140,7 +140,7 @@ class ReferenceUpdateSettings:
 @dataclass(frozen=True)
 class TargetKLSettings:
     target_kl: Positive | Literal["auto"] = setting(
-        "auto", "sets the learning rate, to end so many nats per token from the start; auto is 3 a response, up to 0.5"
+        "auto", "sets the learning rate, so that the run ends at this KL to the initial model, in nats per token"
     )
 
 
@@ -173,4 +173,5 @@ class MethodSettings:
     listwise: bool = setting(False, "LiPO's loss on each prompt's whole list")
     no_packing: bool = setting(False, "take the stock forward pass")
     no_health: bool = setting(False, "do not watch the run")
+    keep_last: bool = setting(False, "keep the last epoch's weights, even if others do better on the held-out prompts")
     test_size: Share | None = setting(None, "the share of prompts to hold out; else 0.05 of 100 or more, up to 500")

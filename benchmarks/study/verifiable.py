@@ -56,8 +56,8 @@ class Task:
     budgets: tuple[float, ...] = (1 / 2, 2 / 3)
     seeds: int = 5
     lora_layers: tuple[int, ...] = ()
-    targets: tuple[float, ...] = ()
-    """KL targets, as multiples of the tuned trial's own KL. `auto` is tried with them."""
+    targets: tuple[float, ...] | None = None
+    """KL targets, as multiples of the tuned trial's own KL. `auto` is tried with them, unless this is None."""
     bf16: bool = False
 
     def rows(self) -> dict[str, list[files.Record]]:
@@ -71,12 +71,25 @@ TASKS = {
     "verifiable": Task("Sorting", puzzles.prepare_sorter, puzzles.lists, 800, 1000, 400, 16, 11, (3e-4, 5e-4, 8e-4)),
     "sums": Task("Sums", puzzles.prepare_adder, puzzles.sums, 300, 150, 45, 4, 7, (5e-4, 1.5e-3), **_CHEAP),
 }
-_IN_BF16: dict[str, Any] = {"steps": 30, "learning_rates": (1.5e-4, 5e-4, 1.5e-3), "bf16": True}
+
+
+def _against_auto(task: str, title: str, **changes: Any) -> Task:
+    """Tuned GRPO, and the same run with the default KL target in place of its learning rate."""
+    return replace(TASKS[task], title=f"{title}: a KL target", **{"arms": ("grpo",), "targets": ()} | changes)
+
+
+_IN_BF16: dict[str, Any] = {"arms": ("dpo",), "steps": 30, "learning_rates": (1.5e-4, 5e-4, 1.5e-3), "bf16": True}
 TASKS |= {
-    "target_verifiable": replace(
-        TASKS["verifiable"], title="Sorting: a KL target", arms=("grpo",), targets=(5, 1, 0.2)
+    "target_sorting_200": _against_auto(
+        "verifiable", "Sorting, 200 steps", steps=200, learning_rates=(3e-4, 5e-4, 8e-4, 1.3e-3)
     ),
-    "target_sums": replace(TASKS["sums"], title="Sums: a KL target", arms=("dpo",), targets=(1,), **_IN_BF16),
+    "target_verifiable": _against_auto("verifiable", "Sorting, 400 steps", targets=(1,)),
+    "target_sorting_800": _against_auto("verifiable", "Sorting, 800 steps", steps=800, seeds=3),
+    "target_sorting_3200": _against_auto(
+        "verifiable", "Sorting, 3,200 steps", steps=3200, learning_rates=(1.5e-4, 3e-4, 6e-4), seeds=3
+    ),
+    "target_sums_grpo": _against_auto("sums", "Sums, GRPO", learning_rates=(2e-4, 5e-4, 1.5e-3), seeds=3),
+    "target_sums": _against_auto("sums", "Sums, online DPO in bf16", seeds=3, **_IN_BF16),
 }
 _GIVEN_RATES = (1e-7, 1e-6, 1e-4, 1e-3, 1e-2)
 """To the runs with a KL target, one for each seed."""
@@ -126,7 +139,7 @@ def run(task: Task, folder: Path, tune_only: bool, processes: int) -> files.Reco
                 for budget in (1, *(task.budgets if arm.endswith("curriculum") else ()))
             ]
         )
-        if task.targets:
+        if task.targets is not None:
             kl = float(f"{results[tuned := best(*task.arms)]['kl']:.1g}")
             targets = [*(float(f"{kl * share:.2g}") for share in task.targets), "auto"]
             seeds = list(enumerate(_GIVEN_RATES[: task.seeds], 1))

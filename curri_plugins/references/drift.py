@@ -1,63 +1,96 @@
-"""How far the policy has moved, along given responses. It takes one forward pass of each model, and no sampling."""
+"""Measures how far the policy has moved, along given completions. Call these functions in a phase of the models."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from accelerate.utils.memory import should_reduce_batch_size
 from torch import Tensor
 
+from curri_plugins.base.errors import warn
 from curri_plugins.models.generation import likelihood
 from curri_plugins.models.generation.draw import exact_kl
 from curri_plugins.models.generation.models import Models
+from curri_plugins.models.network import Network
+from curri_plugins.models.precision import in_float32
 
-Responses = Sequence[Sequence[Sequence[int]]]
-"""Each one's prompt, and its own tokens."""
-
+# A snapshot lumps the vocabulary into this many buckets, so that it is small enough to keep across a step.
 _BUCKETS = 128
-_RESPONSES_PER_CHUNK = 256
+_COMPLETIONS_PER_CHUNK = 256
+# A relative change that is negligible in float32, but that upsets any coarser rounding later in the model.
+_NUDGE = 2**-16
 
 
-@dataclass(frozen=True)
-class Position:
-    kl: float
-    """To the models' reference, in nats per token."""
-    roots: np.ndarray
-    """(tokens, buckets): the square roots of the policy's probabilities, with the vocabulary lumped into buckets."""
-
-    def kl_from(self, roots: np.ndarray) -> float:
-        """To an earlier position on the same responses. It is exact to second order, but for the lumping."""
-        return float(2 * np.square(self.roots - roots, dtype=np.float64).sum(1).mean())
+class Completion(NamedTuple):
+    prompt: Sequence[int]
+    tokens: Sequence[int]
 
 
-def locate(models: Models, responses: Responses) -> Position:
-    """Call it in a phase. Every rank gets the same."""
+def kl_to_reference(models: Models, completions: Sequence[Completion]) -> np.ndarray:
+    """Return the exact KL(policy ‖ reference) at each token of the completions: (tokens,)."""
 
-    def work(share: Responses) -> list[np.ndarray]:
-        prompts, tokens = zip(*share, strict=True)
-        found = likelihood.per_token(models.engine.networks, prompts, tokens, _measure)
-        return [np.array(each, np.float32) for each in found]
+    def measure(tokens: Tensor, policy: Tensor, reference: Tensor) -> Tensor:
+        return exact_kl(policy, reference)
 
-    rows = np.concatenate(
-        [each for _, some in models.in_chunks(work, responses, _RESPONSES_PER_CHUNK) for each in some]
-    )
-    return Position(float(rows[:, 0].mean()), np.ascontiguousarray(rows[:, 1:]))
+    return _per_token(models, models.engine.networks, completions, measure)
+
+
+def snapshot(models: Models, completions: Sequence[Completion]) -> np.ndarray:
+    """Return the square roots of the policy's probabilities at each token of the completions: (tokens, buckets)."""
+
+    def measure(tokens: Tensor, logits: Tensor) -> Tensor:
+        padded = torch.nn.functional.pad(logits.softmax(-1), (0, -logits.shape[1] % _BUCKETS))
+        return padded.view(len(logits), -1, _BUCKETS).sum(1).sqrt()
+
+    return _per_token(models, [models.policy], completions, measure)
+
+
+def kl_between(before: np.ndarray, after: np.ndarray) -> float:
+    """Return the KL between two snapshots, in nats per token. It is exact to second order, apart from the buckets."""
+    return float(2 * np.square(after - before, dtype=np.float64).sum(1).mean())
+
+
+def rounding_floor(models: Models, completions: Sequence[Completion]) -> float:
+    """Return the KL that rounding alone produces. It is about 0 unless a kernel cannot compute in float32."""
+    plain = snapshot(models, completions)
+    with _nudged(models.policy):
+        return kl_between(plain, snapshot(models, completions))
 
 
 @contextmanager
-def rounded_otherwise(models: Models, dtype: torch.dtype) -> Iterator[None]:
-    """The policy's inputs change in their last bit, so every later rounding falls anew, as it does after a step."""
-
+def _nudged(network: Network) -> Iterator[None]:
     def nudge(module: Any, inputs: Any, output: Tensor) -> Tensor:
         signs = torch.randint(2, output.shape[-1:], generator=torch.Generator().manual_seed(0)) * 2 - 1
-        return (output * (1 + torch.finfo(dtype).eps / 2 * signs.to(output.device))).to(output.dtype)
+        size = max(_NUDGE, torch.finfo(output.dtype).eps / 2)
+        return (output * (1 + size * signs.to(output.device))).to(output.dtype)
 
-    with models.policy.base.get_input_embeddings().register_forward_hook(nudge):
+    with network.base.get_input_embeddings().register_forward_hook(nudge):
         yield
 
 
-def _measure(tokens: Tensor, policy: Tensor, reference: Tensor) -> Tensor:
-    padded = torch.nn.functional.pad(policy.softmax(-1), (0, -policy.shape[1] % _BUCKETS))
-    return torch.cat([exact_kl(policy, reference)[:, None], padded.view(len(policy), -1, _BUCKETS).sum(1).sqrt()], 1)
+def _per_token(
+    models: Models, networks: Sequence[Network], completions: Sequence[Completion], measure: Callable[..., Tensor]
+) -> np.ndarray:
+    """Split the completions among the processes. Each process gets the values of all tokens."""
+    policy = models.policy
+
+    def run(share: Sequence[Completion]) -> list[np.ndarray]:
+        prompts, tokens = zip(*share, strict=True)
+        return [np.array(values, np.float32) for values in likelihood.per_token(networks, prompts, tokens, measure)]
+
+    def run_in_float32(share: Sequence[Completion]) -> list[np.ndarray]:
+        if policy.runs_in_float32:
+            try:
+                with in_float32([network.module for network in networks], policy.device):
+                    return run(share)
+            except (RuntimeError, AssertionError) as error:  # Fused kernels raise either for an unexpected dtype.
+                if isinstance(error, torch.OutOfMemoryError) or should_reduce_batch_size(error):
+                    raise
+                policy.runs_in_float32 = False
+                warn(f"KL is measured in the precision of training, because the model fails in float32: {error}")
+        return run(share)
+
+    chunks = models.in_chunks(run_in_float32, completions, _COMPLETIONS_PER_CHUNK)
+    return np.concatenate([values for _, chunk in chunks for values in chunk])

@@ -6,6 +6,7 @@ from curri_plugins.base.seeds import derive_seed
 from curri_plugins.models.generation.draw import Decoding
 from curri_plugins.models.generation.models import Models
 from curri_plugins.models.generation.rows import Request, fit
+from curri_plugins.references.drift import Completion, kl_to_reference
 
 _PROMPTS_PER_CHUNK = 256
 
@@ -29,9 +30,10 @@ def estimate_kl(
         kept, token_budget = fit(prompt, max_new_tokens, models.context_length)
         requests.append(Request(tuple(kept), derive_seed(seed, number), token_budget, is_chat=is_chat))
 
-    def measure(share: Sequence[Request]) -> list[list[float]]:
-        return [response.kl for response in models.engine.sample(share, Decoding(), measure_kl=True)]
+    def sample(share: Sequence[Request]) -> list[Completion]:
+        return [Completion(each.request.prompt, each.token_ids) for each in models.engine.sample(share, Decoding())]
 
     with models.phase():
-        responses = [kl for _, chunk in models.in_chunks(measure, requests, _PROMPTS_PER_CHUNK) for kl in chunk]
-    return sum(map(sum, responses)) / (sum(map(len, responses)) if per == "token" else len(responses))
+        completions = [each for _, chunk in models.in_chunks(sample, requests, _PROMPTS_PER_CHUNK) for each in chunk]
+        per_token = kl_to_reference(models, completions)
+    return float(per_token.sum(dtype=float)) / (len(per_token) if per == "token" else len(completions))

@@ -1,111 +1,292 @@
-"""The rule that chooses a learning rate, so that a run ends a given KL from its start.
+"""The controller that chooses the learning rate for a KL target. It needs no model, only the measurements.
 
-A rate means nothing across models, but how far a step moves the policy means much the same everywhere.
+A learning rate means nothing across models, but the KL by which one optimizer step moves the policy means much the
+same everywhere. `StepSize` learns how the two relate, and `Distance` follows the KL to the initial model.
+`LearningRateController` takes the lowest rate that their limits allow.
+
+The square root of a small KL behaves like a length: it is proportional to the learning rate, and the lengths of
+several steps add up to at least the distance that they cover. Every "length" below is such a square root.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from curri_plugins.base.arrays import Scores
 
-_NATS_PER_RESPONSE, _MOST_PER_TOKEN = 3.0, 1.0
+# The most that one step may move the policy at the schedule's peak, in nats per trained token.
+MAX_STEP_KL = 0.01
+# Runs longer than this many steps take smaller ones, because the noise of the steps adds up.
+_LONG_RUN = 400
+# On offline data a step's KL is also at most this share of target / steps. Larger steps reach the target by noise.
 _STEP_SHARE = 0.5
-"""Of target / steps: the most that a step at the peak may move the policy. More would reach the target by noise."""
-_MOMENTUM = 0.9
-_WINDOWS = 10
+# `auto` on offline data, in nats per response, and its upper bound in nats per token.
+_NATS_PER_RESPONSE = 3.0
+_MAX_AUTO_TARGET = 1.0
+# A KL must be this many times the rounding floor to be measured well enough to steer by.
 _ABOVE_FLOOR = 5
-_RAMP, _RISE, _FALL = 100.0, 2.0, 10.0
-"""The most that the rate changes after a window: until it is first found, and from then on."""
+
+# Guesses at `StepSize.unit_rate` that are meant to be too low for any model. A few measurements correct them.
+_FIRST_UNIT_RATE = 1e-5
+_FIRST_UNIT_RATE_OF_ADAPTER = 2e-4
+# The most that one measurement raises the estimate. 16-bit weights round small updates away, which hides their size.
+_MAX_RISE = 10.0
+_MAX_RISE_IN_16_BITS = 3.0
+# Once the search has ended, this many steps in a row are measured. Adam's steps shrink quickly at first.
+_FIRST_MEASUREMENTS = 5
+# The weight of a measurement in the estimate, on a log scale: during those steps, and after them.
+_FIRST_GAIN = 0.7
+_GAIN = 0.3
+# A step whose length is within this factor of the estimate counts as steady, and doubles the time to the next check.
+_STEADY = 2.0
+_MAX_INTERVAL = 16
+# The estimate stays within this factor of its value after the first measurements. If steps shrink more than that, the
+# gradient is vanishing, and a rate that made up for it would be far too high when the gradient returns.
+_MAX_GROWTH = 8.0
+# A signal this many times weaker than recent ones says nothing about a normal step. One this much stronger is a spike.
+_SIGNAL_RANGE = 10.0
+_SIGNAL_MEMORY = 0.98
+# Adam takes several times its usual step after a spike, so the rate is divided by this before the step.
+_SPIKE_CUT = 4.0
+
+# The rate falls to 0 as KL nears this multiple of the target. That leaves a margin below twice the target.
+_CEILING = 1.5
+# One step may cover at most this share of the length that is left below the ceiling.
+_BRAKE = 0.25
+# KL is measured before the steps, if they all went one way, could cover this share of the length to twice the target.
+_UNCHECKED_SHARE = 0.7
+# KL is also measured after each such share of the schedule's sum.
+_WINDOW = 1 / 6
+# Adam's usual β₁: the model keeps moving for a while after the last step that had a gradient.
+_MOMENTUM = 0.9
+# KL to this power grows with the sum of the rates: 0.5 if all steps pull one way, and 1 for a random walk.
 _POWER = 0.85
-"""KL to this power grows with the sum of the rates: 0.5 if all steps pull one way, and 1 for a random walk."""
-_FIRST_RATE, _FIRST_RATE_OF_ADAPTER = 1e-4, 2e-3
-"""Over the root of a step's KL. The pretrained models that we tried need two to four times as much."""
-_MEMORY = 0.5
-_LEAST_PACE = 0.25
-"""Of an even one. A run that arrives early goes on, since to stop would keep the noise of its last steps."""
+# The weight that earlier windows keep in the estimate of that growth.
+_WINDOW_MEMORY = 0.5
+# Lower bound on progress, as a fraction of an even pace. A sudden stop would keep the noise of the last steps.
+_MIN_PACE = 0.25
+# The most that the steps lengthen from one window to the next, on the way to a target.
+_MAX_SPEED_UP = 2.0
 
 
 def auto_target(response_tokens: float) -> float:
-    return min(_NATS_PER_RESPONSE / response_tokens, _MOST_PER_TOKEN)
+    """Return the default target on offline data, in nats per token."""
+    return min(_NATS_PER_RESPONSE / response_tokens, _MAX_AUTO_TARGET)
 
 
-def least_target(floor: float) -> float:
-    """One that can be told from rounding."""
+def min_measurable(floor: float) -> float:
+    """Return the smallest KL that can be told from a rounding floor."""
     return _ABOVE_FLOOR * floor
 
 
 @dataclass
-class Progress:
-    """What a checkpoint keeps of the rule."""
+class StepSize:
+    """An estimate of how far one optimizer step moves the policy. A checkpoint stores its fields.
 
-    rate: float
-    """At the schedule's peak."""
+    A step's `signal` is the size of its largest advantage: 0 if all rewards tie, and 1 for a loss with no advantages.
+    """
+
+    unit_rate: float
+    """The learning rate at which a step would have a length of 1."""
+    max_unit_rate: float | None = None
+    measurements: int = 0
+    """How many there have been since the search for the first estimate ended."""
+    measured_step: int = 0
+    measured_share: float = 0.0
+    """The schedule's share of its peak at `measured_step`."""
+    interval: int = 1
+    recent_signal: float = 0.0
+
+    @classmethod
+    def first_guess(cls, is_adapter: bool) -> "StepSize":
+        return cls(_FIRST_UNIT_RATE_OF_ADAPTER if is_adapter else _FIRST_UNIT_RATE)
+
+    def is_spike(self, signal: float) -> bool:
+        return signal > _SIGNAL_RANGE * self.recent_signal > 0
+
+    def is_due(self, step: int, share: float, signal: float) -> bool:
+        """Whether to measure this step. Steps with no signal, or a weak one, are no evidence for a higher rate."""
+        if signal * _SIGNAL_RANGE <= self.recent_signal or not share:
+            return False
+        is_warming_up = share > 2 * self.measured_share
+        return is_warming_up or self.is_spike(signal) or step - self.measured_step >= self.interval
+
+    def note_signal(self, signal: float) -> None:
+        if self.is_spike(signal):
+            self.unit_rate /= _SPIKE_CUT
+            signal = min(signal, _SIGNAL_RANGE**2 * self.recent_signal)  # So that one outlier is soon forgotten.
+        if signal:
+            self.recent_signal = max(signal, _SIGNAL_MEMORY * self.recent_signal)
+
+    def update(self, step: int, share: float, learning_rate: float, kl: float, has_16_bit_weights: bool) -> None:
+        """Take in a measurement: a step at `learning_rate` moved the policy by `kl`."""
+        self.measured_step, self.measured_share = step, share
+        if not kl and not has_16_bit_weights:  # The step had no gradient after all.
+            return
+        max_rise = _MAX_RISE_IN_16_BITS if has_16_bit_weights else _MAX_RISE
+        change = min(learning_rate / math.sqrt(kl) / self.unit_rate, max_rise) if kl else max_rise
+        if not self.measurements:
+            self.unit_rate *= change
+            self.measurements = int(change < max_rise)
+            return
+        self.measurements += 1
+        is_early = self.measurements <= _FIRST_MEASUREMENTS
+        # One noisy batch moves the estimate only a little, but a step that was far too long is not repeated.
+        self.unit_rate *= min(change ** (_FIRST_GAIN if is_early else _GAIN), _STEADY * change)
+        if is_early:
+            return
+        self.max_unit_rate = self.max_unit_rate or _MAX_GROWTH * self.unit_rate
+        self.unit_rate = min(self.unit_rate, self.max_unit_rate)
+        if change < 1 / _STEADY**2:
+            self.interval = 1
+        elif 1 / _STEADY <= change <= _STEADY or self.unit_rate == self.max_unit_rate:
+            self.interval = min(2 * self.interval, _MAX_INTERVAL)
+
+
+@dataclass
+class Distance:
+    """The KL to the initial model, and how it has grown. A checkpoint stores its fields.
+
+    A window is the steps between two measurements.
+    """
+
     step: int
-    """The one after which the latest window ended."""
-    floor: float = 0.0
-    """The KL that rounding alone gives."""
+    """The step after which `kl` was measured."""
     kl: float = 0.0
-    is_found: bool = False
     gained: float = 0.0
+    """What recent windows added to `kl ** _POWER`."""
     spent: float = 0.0
-    """The recent windows' distance from the start, and their sum of learning rates."""
-    total: float = 0.0
-    """That sum over all windows."""
+    """The sum of those windows' learning rates."""
+    speed_limit: float | None = None
+    """The longest step of the current window, on the way to a target."""
+    window_spent: float = 0.0
+    window_length: float = 0.0
+    """The sum of the lengths of the current window's steps."""
+    window_has_signal: bool = False
+    momentum: float = 0.0
+    """The latest step's length, as a share of the length of a step that has a signal."""
+    halfway_kl: float | None = None
+    """The first measurement after half of the schedule's sum."""
 
 
-@dataclass(frozen=True)
-class Rule:
-    """The policy is measured at the end of each window of steps: against the start, and against the window's."""
+@dataclass
+class Totals:
+    """Sums over the steps that had a signal. A checkpoint stores its fields."""
+
+    steps: int = 0
+    learning_rate: float = 0.0
+    share: float = 0.0
+
+
+@dataclass
+class LearningRateController:
+    """Chooses the learning rate at the schedule's peak. Steps count from 1.
+
+    Args:
+        target: The KL to the initial model at which to end, in nats per token.
+        shape: The trainer's schedule, as each step's share of the peak.
+        samples: Whether the run trains on its own samples, where KL levels off while the model still learns.
+        aims_at_target: If not, the run takes steps of full length, and `target` only sets its ceiling.
+        max_kl: The run's budget.
+        floor: The KL that rounding alone produces.
+    """
 
     target: float
     shape: Scores
-    """The trainer's schedule, for each step, with a peak of 1."""
-
-    def first_rate(self, is_adapter: bool) -> float:
-        return (_FIRST_RATE_OF_ADAPTER if is_adapter else _FIRST_RATE) * math.sqrt(self._step_kl)
-
-    def ends_window(self, progress: Progress, step: int) -> bool:
-        """Each is as long as all before it, up to a share of the run."""
-        steps = len(self.shape)
-        return step >= steps or step - progress.step >= min(progress.step, steps / _WINDOWS)
-
-    def update(self, progress: Progress, step: int, window_kl: float, kl: float) -> float:
-        """Sets the next rate. Returns the KL of one step of the window."""
-        shape, worth = self.shape[progress.step : step], self._steps_worth(progress.step, step)
-        spent = progress.rate * float(shape.sum())
-        progress.gained = _MEMORY * progress.gained + kl**_POWER - progress.kl**_POWER
-        progress.spent = _MEMORY * progress.spent + spent
-        progress.step, progress.kl, progress.total = step, kl, progress.total + spent
-        if not (window_kl and worth):  # With no gradient, nothing says how far a step would go.
-            return 0.0
-        # Rounding adds to what is measured. The rate changes only as far as is sure.
-        wanted, least_kl = self._step_kl * worth, window_kl - 2 * progress.floor
-        safe = math.sqrt(wanted / min(max(wanted, least_kl), window_kl))
-        change, most = min(safe, self._needed(progress) / progress.rate), _RISE if progress.is_found else _RAMP
-        progress.rate *= min(max(change, 1 / _FALL), most)
-        progress.is_found |= change < most and least_kl > 0
-        return window_kl / worth * float(shape.mean()) ** 2
-
-    def equivalent_rate(self, progress: Progress) -> float:
-        """The fixed one whose steps add up to the same."""
-        return progress.total / float(self.shape[: progress.step].sum())
+    samples: bool
+    aims_at_target: bool
+    max_kl: float
+    floor: float
+    step_size: StepSize
+    distance: Distance
+    totals: Totals = field(default_factory=Totals)
 
     @property
-    def _step_kl(self) -> float:
+    def max_step_kl(self) -> float:
+        """The cap on the KL of one step at the schedule's peak."""
+        cap = MAX_STEP_KL * min(1, math.sqrt(_LONG_RUN / len(self.shape)))
+        return max(cap if self.samples else min(cap, self._even_step_kl), min_measurable(self.floor))
+
+    @property
+    def ceiling(self) -> float:
+        return min(_CEILING * self.target, self.max_kl)
+
+    def rate(self, signal: float = 0.0) -> float:
+        """Return the rate for the next step, given its `signal` if that is known."""
+        rate = self.step_size.unit_rate * self._step_length()
+        if self.step_size.is_spike(signal):
+            rate /= _SPIKE_CUT
+        return min(rate, self._rate_to_arrive()) if self.aims_at_target else rate
+
+    def continue_from(self, rate: float, step: int) -> None:
+        """Take over after `step` in a run whose steps were not measured, and that has come to `rate`."""
+        self.step_size.unit_rate = rate / (self._step_length() or math.sqrt(self.max_step_kl))
+        unmeasured = float(self.shape[self.distance.step : step].sum())
+        self.distance.window_spent = rate * unmeasured
+        self.distance.window_length = self._step_length() * unmeasured
+        self.totals.share = float(self.shape[: self.distance.step].sum())
+
+    def should_measure_step(self, step: int, share: float, signal: float) -> bool:
+        is_measurable = self.max_step_kl * share**2 > self.floor and self.rate() > 0
+        return is_measurable and self.step_size.is_due(step, share, signal)
+
+    def record_step(self, step: int, share: float, signal: float, kl: float | None, has_16_bit_weights: bool) -> None:
+        """Take in a finished step, with its KL if that was measured. It ran at `share * rate(signal)`."""
+        learning_rate, distance = share * self.rate(signal), self.distance
+        self.step_size.note_signal(signal)
+        if kl is not None:
+            above_floor = max(kl - self.floor, self.floor / 2) if kl else 0.0
+            self.step_size.update(step, share, learning_rate, above_floor, has_16_bit_weights)
+        distance.momentum = 1.0 if signal else _MOMENTUM * distance.momentum
+        distance.window_length += max(distance.momentum * learning_rate / self.step_size.unit_rate, math.sqrt(kl or 0))
+        distance.window_spent += learning_rate
+        if signal:
+            distance.window_has_signal = True
+            self.totals.steps += 1
+            self.totals.learning_rate += learning_rate
+            self.totals.share += share
+
+    def should_measure_distance(self, step: int) -> bool:
+        distance = self.distance
+        if step >= len(self.shape) or self.shape[distance.step : step].sum() >= _WINDOW * self.shape.sum():
+            return True
+        return distance.window_length > max(_UNCHECKED_SHARE * (math.sqrt(2 * self.target) - math.sqrt(distance.kl)), 0)
+
+    def record_distance(self, step: int, kl: float) -> None:
+        distance = self.distance
+        if distance.window_has_signal and (length := self.rate() / self.step_size.unit_rate):
+            distance.speed_limit = _MAX_SPEED_UP * length
+        distance.gained = _WINDOW_MEMORY * distance.gained + kl**_POWER - distance.kl**_POWER
+        distance.spent = _WINDOW_MEMORY * distance.spent + distance.window_spent
+        distance.step, distance.kl = step, kl
+        distance.window_spent = distance.window_length = 0.0
+        distance.window_has_signal = False
+        if distance.halfway_kl is None and self.shape[:step].sum() >= self.shape.sum() / 2:
+            distance.halfway_kl = kl
+
+    @property
+    def _even_step_kl(self) -> float:
         return _STEP_SHARE * self.target / len(self.shape)
 
-    def _steps_worth(self, first: int, last: int) -> float:
-        """A window's KL over that of one step at the peak. It goes by the rate's square, and momentum aligns steps."""
-        count = last - first
-        lags = np.arange(1, min(count, 100))
-        return float((count + 2 * ((count - lags) * _MOMENTUM**lags).sum()) * self.shape[first:last].mean() ** 2)
+    def _step_length(self) -> float:
+        """The longest step that is allowed at the schedule's peak."""
+        length = min(math.sqrt(self.max_step_kl), self._braking_length())
+        if not self.aims_at_target:
+            return length
+        return min(length, self.distance.speed_limit or math.sqrt(max(self._even_step_kl, min_measurable(self.floor))))
 
-    def _needed(self, progress: Progress) -> float:
-        """The rate at which the rest of the schedule covers the rest of the way."""
-        whole, schedule = self.target**_POWER, float(self.shape[progress.step :].sum())
-        if progress.gained <= 0 or not schedule or progress.kl < least_target(progress.floor) / 2:
-            return progress.rate if progress.kl > self.target else math.inf
-        pace = max((whole - progress.kl**_POWER) / schedule, _LEAST_PACE * whole / float(self.shape.sum()))
-        return pace * progress.spent / progress.gained
+    def _braking_length(self) -> float:
+        headroom = max(math.sqrt(self.ceiling) - math.sqrt(self.distance.kl), 0)
+        highest_share = float(np.max(self.shape[self.distance.step :], initial=0))
+        return _BRAKE * headroom / (highest_share or 1)
+
+    def _rate_to_arrive(self) -> float:
+        """The learning rate needed to reach the target by the last step."""
+        distance = self.distance
+        schedule_left = float(self.shape[distance.step :].sum())
+        if distance.gained <= 0 or not (schedule_left and distance.spent) or distance.kl < self.floor:
+            return math.inf
+        whole = self.target**_POWER
+        pace = max((whole - distance.kl**_POWER) / schedule_left, _MIN_PACE * whole / float(self.shape.sum()))
+        return pace * distance.spent / distance.gained

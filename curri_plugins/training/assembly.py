@@ -12,21 +12,19 @@ from curri_plugins.base import files, identity, ranks
 from curri_plugins.base.errors import CurriError
 from curri_plugins.models.weights import adapters, quantized
 from curri_plugins.references.moving import MovingReference
-from curri_plugins.references.target import auto_target
 from curri_plugins.sampling.scale import RewardScale
 from curri_plugins.training import compat
 from curri_plugins.training.adapters import Adapter
 from curri_plugins.training.config import RunConfig
 from curri_plugins.training.data_checks import check_data
 from curri_plugins.training.health.probe import Probe, why_no_samples
-from curri_plugins.training.health.sampler import chosen_length
+from curri_plugins.training.learning_rate import check_has_no_absolute_rate, why_not_steered
 from curri_plugins.training.reference import finding
 from curri_plugins.training.rewards import RewardRecord
 from curri_plugins.training.run import Run
 from curri_plugins.training.setup import Setup
 from curri_plugins.training.state.log import RunLog
 from curri_plugins.training.state.timeline import Timeline
-from curri_plugins.training.steering import why_not_steered
 
 _STREAM_ROWS_SEEN = 256
 
@@ -90,6 +88,7 @@ def build_run(
     if getattr(args, "sync_ref_model", False) and args.save_strategy != "no":
         ranks.warn("TRL does not save the reference that sync_ref_model moves, so this run cannot resume exactly.")
     if config.target_kl:
+        check_has_no_absolute_rate(args)
         config.drop_target(why_not_steered(trainer.lr_scheduler, trainer.state.max_steps))
     timeline, given = _measure_rows(adapter, config, loader)
     has_scale = stored and stored["settings"] is not None
@@ -115,8 +114,6 @@ def build_run(
     moving = _use_reference(reference, callbacks, config, setup) if config.reference_users else None
     adapter.begin(config, setup.scale)
     probe = _probe(config, setup, reference, moving)
-    if config.target_kl == "auto":
-        config.auto_target = auto_target(chosen_length(config, setup))
     return Run(config, setup, adapter, moving, probe)
 
 

@@ -1,6 +1,8 @@
 """One call of `train()`. Every optimizer step does five things, in the order of `Pipeline._step`."""
 
+import functools
 from collections.abc import Generator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -29,10 +31,18 @@ class Pipeline:
     def _step(self, step: int, loaded: list[Any]) -> Step:
         rows = self.run.selection.select(step)
         supplied = self.run.source.supply(step, rows, loaded)
-        results = yield from self._compute(supplied)
+        with self._steered(supplied):
+            results = yield from self._compute(supplied)
         self._report(step, supplied, results)
         yield None
         self._update()
+
+    def _steered(self, supplied: Supplied) -> AbstractContextManager[None]:
+        """Show the step's batches to the KL target, if there is one, before the weights change."""
+        if (steering := self.run.steering) is None:
+            return nullcontext()
+        show = functools.partial(steering.before_step, sampled=supplied.sampled)
+        return self.run.adapter.showing_batches(supplied.batches, show)
 
     def _compute(self, supplied: Supplied) -> Generator[list[Any] | None, None, Sequence[RowResult]]:
         """The trainer takes the batches through the loss, and steps its optimizer."""

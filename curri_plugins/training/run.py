@@ -23,6 +23,7 @@ from curri_plugins.training.config import RunConfig
 from curri_plugins.training.curriculum import SCORES_FILE, Curriculum
 from curri_plugins.training.health.monitor import Monitor
 from curri_plugins.training.health.probe import Probe
+from curri_plugins.training.learning_rate import follow_new_rate
 from curri_plugins.training.objective.reference_cache import CACHE_FILE
 from curri_plugins.training.reference.updates import REFERENCE_FILE, Updates
 from curri_plugins.training.selection import Selection
@@ -101,8 +102,6 @@ class Run:
             self._restore(*stored)
         elif step and self.config.reads_data:
             ranks.notify(f"The checkpoint was made without our callbacks. They start now, at step {step + 1}.")
-        if stored and self.monitor and stored[0]["health"]:
-            self.monitor.restore(stored[0]["health"])
         self._open_log()
         source, max_steps = self.source, setup.timeline.max_steps
         source.start(range(min(self.first_step, max_steps - 1), max_steps))
@@ -112,8 +111,11 @@ class Run:
                 source.has_rounds or bool((planned := self.selection.schedule) and planned.stages[1:])
             )
         self._start_measuring(*stored or (None, None))
+        if resumed_from and not self.steering:
+            rate, was_steered = (state["learning_rate"], bool(state["steering"])) if state else (None, False)
+            follow_new_rate(self.adapter.trainer.lr_scheduler, setup.args.learning_rate, rate, was_steered)
         if self.monitor:
-            self.monitor.start()
+            self.monitor.start(state and state["health"])
         self._note_plugin_states()
         self.is_open = True
 
@@ -142,6 +144,7 @@ class Run:
             "run": setup.log.run_id,
             "test_size": 0 if self.config.held_out is None else self.config.test_size,
             "num_train_epochs": setup.args.num_train_epochs,
+            "learning_rate": setup.args.learning_rate,
             "dates": setup.dates,
             "reward_scale": self._scale_before_sampling if samples_again else asdict(setup.scale),
             "settings": self._settings_that_must_hold() if self.config.reads_data else None,
@@ -283,6 +286,7 @@ class Run:
 
 
 def _without_budget(settings: files.Record) -> files.Record:
-    """A run that was stopped at its KL budget may go on with another. A fixed reference is as good as no policy."""
+    """A run may go on with another KL target or budget, as warnings advise. A fixed reference is as good as none."""
     policy = settings["reference_policy"] or {"name": "fixed"}
-    return settings | {"reference_policy": {name: value for name, value in policy.items() if name != "max_kl"}}
+    policy = {name: value for name, value in policy.items() if name != "max_kl"}
+    return settings | {"reference_policy": policy, "target_kl": None}

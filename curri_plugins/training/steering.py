@@ -1,153 +1,260 @@
-"""The KL target's part in a run: measure how far the policy has moved, and set the learning rate."""
+"""The KL target's part in a run: measure how far the policy moves, and set the learning rate by that."""
 
-import dataclasses
+import math
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import numpy as np
-import torch
 from safetensors.numpy import load_file, save
-from torch.optim.lr_scheduler import LambdaLR
 
 from curri_plugins.base import files, ranks
 from curri_plugins.base.errors import CurriError
+from curri_plugins.base.seeds import stream
+from curri_plugins.curriculum.learnability import is_tied
 from curri_plugins.models.weights import adapters
+from curri_plugins.plugins.protocols import RowResult
 from curri_plugins.references import drift
-from curri_plugins.references.target import Progress, Rule, least_target
+from curri_plugins.references.drift import Completion
+from curri_plugins.references.target import (
+    Distance,
+    LearningRateController,
+    StepSize,
+    Totals,
+    auto_target,
+    min_measurable,
+)
+from curri_plugins.training.batches import trained
 from curri_plugins.training.config import RunConfig
 from curri_plugins.training.health.probe import Probe
+from curri_plugins.training.health.sampler import chosen_length
+from curri_plugins.training.learning_rate import Schedule
 from curri_plugins.training.setup import Setup
 
 _FILE = "position.safetensors"
-_SAMPLES_AT = (0.25, 0.6)
-"""The shares of the run after which the responses are sampled anew, since the policy has come to write others."""
-_FELL_SHORT = (
-    " That is no fault: the loss has converged, or the run has few steps."
-    " If the answers have changed too little, add data or epochs."
-)
+# Samples are drawn anew once the policy has gone this share of the way to the target, as a square root of KL.
+_STALE_DISTANCE = 0.5
+# They are also drawn anew after this share of a short run, after so many steps, or after this share of a long run.
+_STALE_SHARE = 0.4
+_STALE_STEPS = 100
+_STALE_SHARE_OF_LONG_RUN = 0.05
+# KL has levelled off if it grew by less than this factor in the second half of the schedule's sum.
+_LEVELLED_OFF = 1.3
+
+
+@dataclass
+class _Step:
+    """An optimizer step that has begun."""
+
+    signal: float
+    share: float
+    """Its share of the schedule's peak."""
+    position: int
+    """The scheduler's count of steps before it."""
+    is_measured: bool
+
+
+@dataclass
+class _Samples:
+    """The policy's own responses, along which the KL to the initial model is measured."""
+
+    completions: list[Completion]
+    step: int
+    kl: float
+    """At the time of sampling."""
+    response_tokens: float
+    """The highest mean length that the samples have had."""
 
 
 class Steering:
+    """Measures the policy around optimizer steps, and hands the measurements to a `LearningRateController`."""
+
+    _controller: LearningRateController
+    _samples: _Samples
+
     def __init__(self, config: RunConfig, setup: Setup, probe: Probe, scheduler: Any) -> None:
-        """`scheduler` is one that `why_not_steered` accepts."""
         self._config, self._setup, self._probe = config, setup, probe
-        self._scheduler = _unwrapped(scheduler)
-        self._given = given = [group["initial_lr"] for group in self._scheduler.optimizer.param_groups]
-        self._ratios = [rate / max(given) if max(given) else 1 for rate in given]
-        shape = np.array([*map(self._scheduler.lr_lambdas[self._ratios.index(1)], range(setup.timeline.max_steps))])
-        self._peak = float(shape.max())
-        self._shape = shape / self._peak
-        self._progress = Progress(0.0, setup.state.global_step)
-        self._responses: drift.Responses = []
-        self._roots = np.zeros(0)
-        """Where the latest window ended."""
+        self._schedule = Schedule(scheduler, setup.timeline.max_steps)
+        trainable = (parameter for parameter in setup.model.parameters() if parameter.requires_grad)
+        self._has_16_bit_weights = any(parameter.element_size() < 4 for parameter in trainable)
+        self._data_tokens = 1 if config.samples else chosen_length(config, setup)
+        self._rewards_differ = True
+        """Whether any prompt of the latest sampling had rewards that differ. Offline, it stays true."""
+        self._step: _Step | None = None
+        self._trained: list[Completion] = []
+        """Some completions of the latest step that was measured."""
+        self._before = np.zeros(0, np.float32)
+        """The policy's snapshot on those completions, before that step."""
 
     def start(self, state: files.Record | None, folder: Path | None) -> None:
-        """`state` is its own in the checkpoint that is resumed."""
+        """Begin to steer. `state` is this component's in the checkpoint that is resumed."""
         if state and folder:
-            self._progress, self._responses = Progress(**state["progress"]), state["responses"]
-            self._roots = load_file(folder / _FILE)["roots"]
+            self._restore(state, folder)
         else:
-            self._sample()
-            self._measure_floor()
-        self._rule = Rule(self._choose_target(), self._shape)
-        if not state:
-            self._progress.rate = self._rule.first_rate(adapters.is_peft(self._setup.model))
-        self._setup.log.add_settings(target_kl=float(f"{self._rule.target:.3g}"))
-        self._apply()
+            self._sample(1)
+            step_size = StepSize.first_guess(adapters.is_peft(self._setup.model))
+            self._open(step_size, Distance(self._samples.step, self._samples.kl), Totals())
+        self._schedule.set_peak_rate(self._controller.rate())
+
+    def before_step(self, batches: Sequence[Any], sampled: Sequence[RowResult]) -> None:
+        """Look at a step's batches while the weights are still unchanged.
+
+        A save after SIGTERM can make the trainer repeat the step, so the controller hears of it only in `after_step`.
+        """
+        step, share = self._setup.state.global_step + 1, self._schedule.share
+        if sampled:
+            self._rewards_differ = not all(is_tied(result.rewards) for result in sampled)
+        signal = trained.signal(batches) if self._rewards_differ else 0.0
+        completions = []
+        if self._controller.should_measure_step(step, share, signal):
+            completions = trained.completions(batches, signal, stream(self._setup.args.seed, "step kl", step))
+        if completions:
+            self._trained = completions
+            self._before = self._snapshot()
+        self._step = _Step(signal, share, self._schedule.position, is_measured=bool(completions))
+        self._schedule.set_peak_rate(self._controller.rate(signal))
 
     def after_step(self, step: int) -> None:
-        progress, log, steps = self._progress, self._setup.log, self._setup.timeline.max_steps
-        if not self._rule.ends_window(progress, step):
-            return
-        if step >= steps:  # Nothing is left to steer.
-            self._rule.update(progress, step, 0, self._probe.sample()[0].kl or 0)
-        else:
-            is_stale = any(progress.step < share * steps <= step for share in _SAMPLES_AT)
-            position, rewards = self._locate(), self._setup.rewards
-            window_kl = 0.0 if rewards and rewards.is_all_tied else position.kl_from(self._roots)
-            log.pending_metrics["step_kl"] = self._rule.update(progress, step, window_kl, position.kl)
-            self._roots = position.roots
-            if is_stale:
-                self._sample()
-        log.pending_metrics["kl_to_start"] = progress.kl
-        self._apply()
+        controller, metrics = self._controller, self._setup.log.pending_metrics
+        begun, self._step = self._step, None
+        if begun and self._schedule.position > begun.position:
+            kl = drift.kl_between(self._before, self._snapshot()) if begun.is_measured else None
+            controller.record_step(step, begun.share, begun.signal, kl, self._has_16_bit_weights)
+            if kl is not None:
+                metrics["step_kl"] = max(kl - controller.floor, 0)
+        if controller.should_measure_distance(step):
+            metrics["kl_to_start"], furthest = self._measure_distance(step)
+            controller.record_distance(step, furthest)
+        self._schedule.set_peak_rate(controller.rate())
 
     def state_dict(self) -> files.Record:
-        return {"progress": dataclasses.asdict(self._progress), "responses": self._responses}
+        return {
+            "step_size": asdict(self._controller.step_size),
+            "distance": asdict(self._controller.distance),
+            "totals": asdict(self._controller.totals),
+            "samples": vars(self._samples),
+            "rewards_differ": self._rewards_differ,
+            "step": self._step and asdict(self._step),
+            "trained": self._trained,
+        }
 
     def large_files(self) -> dict[str, bytes]:
-        return {_FILE: save({"roots": self._roots}, {"version": str(files.FORMAT_VERSION)})}
+        return {_FILE: save({"roots": self._before}, {"version": str(files.FORMAT_VERSION)})}
 
     def close(self) -> None:
-        progress, target = self._progress, self._rule.target
-        if not progress.total:
+        totals = self._controller.totals
+        if not totals.share:  # The rewards' own warning says why no step had a signal.
+            self._setup.log.add_settings(learning_rate=None)
             return
-        self._setup.log.add_settings(learning_rate=(rate := self._rule.equivalent_rate(progress) / self._peak))
-        is_short = progress.step >= self._setup.timeline.max_steps and progress.kl < target / 2
-        ranks.notify(
-            f"The model is {progress.kl:.2g} nats per token from its start, for a target of {target:.2g}."
-            + (_FELL_SHORT if is_short else "")
-            + f" A fixed learning_rate={rate:.2g} would move it about as far."
-        )
+        rate = totals.learning_rate / totals.share / self._schedule.peak
+        self._setup.log.add_settings(learning_rate=rate)
+        ranks.notify(f"{self._describe_end()} The learning rate averaged {rate:.2g}, before the schedule's decay.")
 
     def release(self) -> None:
-        self._scheduler.base_lrs = self._given
+        self._schedule.release()
 
-    def _sample(self) -> None:
-        (samples,) = self._probe.sample()
-        prompts = (list(request.prompt) for request in self._probe.sampler.requests)
-        self._responses = [*zip(prompts, samples.token_ids, strict=True)]
-        position = self._locate()
-        self._progress.kl, self._roots = position.kl, position.roots
+    def _restore(self, state: files.Record, folder: Path) -> None:
+        self._samples = _Samples(**state["samples"])
+        self._samples.completions = [Completion(*each) for each in self._samples.completions]
+        self._trained = [Completion(*each) for each in state["trained"]]
+        self._rewards_differ = state["rewards_differ"]
+        self._step = state["step"] and _Step(**state["step"])
+        self._before = load_file(folder / _FILE)["roots"]
+        self._open(StepSize(**state["step_size"]), Distance(**state["distance"]), Totals(**state["totals"]))
+        if "unmeasured_rate" in state:
+            self._controller.continue_from(state["unmeasured_rate"], self._setup.state.global_step)
 
-    def _locate(self) -> drift.Position:
-        with self._probe.starting_model.at_hand():
-            return drift.locate(self._probe.starting_model.models, self._responses)
+    def _open(self, step_size: StepSize, distance: Distance, totals: Totals) -> None:
+        config = self._config
+        self._controller = LearningRateController(
+            target=self._choose_target(),
+            shape=self._schedule.shape,
+            samples=config.samples,
+            aims_at_target=self._aims_at_target,
+            max_kl=config.max_kl,
+            floor=self._probe.floor,
+            step_size=step_size,
+            distance=distance,
+            totals=totals,
+        )
 
-    def _measure_floor(self) -> None:
-        args, dtype = self._setup.args, self._setup.model.dtype
-        dtype = torch.bfloat16 if args.bf16 else torch.float16 if args.fp16 else dtype
-        dtype = torch.float16 if args.tf32 and dtype == torch.float32 else dtype  # It has as many digits.
-        if dtype.itemsize < 4:
-            with drift.rounded_otherwise(self._probe.starting_model.models, dtype):
-                self._progress.floor = self._locate().kl_from(self._roots)
+    @property
+    def _aims_at_target(self) -> bool:
+        return not (self._config.samples and self._config.target_kl == "auto")
 
     def _choose_target(self) -> float:
-        config, floor = self._config, self._progress.floor
-        if not isinstance(target := config.target_kl, float | int):
-            return min(max(config.auto_target, least_target(floor)), config.max_kl / 2)
-        if target < least_target(floor):
-            raise CurriError(
-                f"Rounding to 16 bits alone moves this model by {floor:.1g} nats per token, too much to steer to "
-                f"target_kl={target:.2g}. Raise the target, or train in float32."
-            )
+        config, floor = self._config, self._probe.floor
+        if isinstance(config.target_kl, float | int):
+            if config.target_kl < min_measurable(floor):
+                raise CurriError(
+                    f"Rounding alone changes this model's outputs by {floor:.1g} nats per token, which is too much to "
+                    f"steer to target_kl={config.target_kl:.2g}. Raise the target, or set a learning rate instead."
+                )
+            target = config.target_kl
+        else:
+            config.auto_target = auto_target(max(self._samples.response_tokens, self._data_tokens))
+            if self._aims_at_target and config.auto_target < min_measurable(floor):
+                config.auto_target = min_measurable(floor)
+                ranks.warn(
+                    f"The KL target is raised to {config.auto_target:.2g}, so that it can be told from rounding."
+                )
+            target = min(config.auto_target if self._aims_at_target else math.inf, config.max_kl / 2)
+        self._setup.log.add_settings(target_kl=float(f"{target:.3g}") if self._aims_at_target else "auto")
         return target
 
-    def _apply(self) -> None:
-        scheduler = self._scheduler
-        scheduler.base_lrs = [self._progress.rate / self._peak * ratio for ratio in self._ratios]
-        shares = (shape(scheduler.last_epoch) for shape in scheduler.lr_lambdas)
-        scheduler._last_lr = [rate * share for rate, share in zip(scheduler.base_lrs, shares, strict=True)]
-        for group, rate in zip(scheduler.optimizer.param_groups, scheduler._last_lr, strict=True):
-            group["lr"] = rate
+    def _snapshot(self) -> np.ndarray:
+        models = self._probe.policy
+        with models.phase():
+            return drift.snapshot(models, self._trained)
+
+    def _sample(self, min_response_tokens: float) -> None:
+        (samples,) = self._probe.sample()
+        response_tokens = max(min_response_tokens, samples.statistics.length)
+        self._samples = _Samples(samples.completions, self._setup.state.global_step, samples.kl or 0.0, response_tokens)
+
+    def _measure_distance(self, step: int) -> tuple[float, float]:
+        """Return the KL to the initial model along the policy's samples, and the KL to steer by."""
+        if self._are_samples_stale(step):
+            self._sample(self._samples.response_tokens)
+            self._controller.target = self._choose_target()
+            self._controller.max_kl = self._config.max_kl
+            kl = self._samples.kl
+        else:
+            kl = self._probe.kl_along(self._samples.completions)
+        # Samples that end at once do not reach the positions that training changes.
+        if self._trained and 2 * _mean_length(self._samples.completions) < self._reachable_length():
+            return kl, max(kl, self._probe.kl_along(self._trained))
+        return kl, kl
+
+    def _reachable_length(self) -> float:
+        return min(_mean_length(self._trained), self._probe.sampler.size[1])
+
+    def _are_samples_stale(self, step: int) -> bool:
+        steps, controller = self._setup.timeline.max_steps, self._controller
+        lifetime = min(_STALE_SHARE * steps, max(_STALE_STEPS, _STALE_SHARE_OF_LONG_RUN * steps))
+        moved = abs(math.sqrt(controller.distance.kl) - math.sqrt(self._samples.kl))
+        is_far = moved > _STALE_DISTANCE * math.sqrt(controller.target)
+        return is_far or step >= steps or step - self._samples.step >= lifetime
+
+    def _describe_end(self) -> str:
+        controller, steps = self._controller, self._setup.timeline.max_steps
+        distance = controller.distance
+        found = f"At step {distance.step:,}, KL to the initial model is {self._probe.describe_kl(distance.kl)}"
+        if not self._aims_at_target:
+            braked = f" The steps were made smaller to stay within max_kl={controller.max_kl:.2g}."
+            return f"{found}.{braked if distance.kl > controller.target else ''}"
+        found += f", for a target of {controller.target:.2g}."
+        if distance.step < steps or distance.kl >= controller.target / 2:
+            return found
+        if controller.totals.steps < steps / 2:
+            return f"{found} It ends short because only {controller.totals.steps:,} of {steps:,} steps had a signal."
+        found += f" It ends short because a step may move the model by only {controller.max_step_kl:.1g} nats per token"
+        if distance.kl < _LEVELLED_OFF * (distance.halfway_kl or 0):
+            return f"{found}, and at that size KL levelled off. A model can still improve while its KL is level."
+        return f"{found}. KL was still growing, so more steps would go further."
 
 
-def why_not_steered(scheduler: Any, steps: int) -> str | None:
-    """Only a schedule that is a function of the step tells what is still to come."""
-    if not isinstance(scheduler := _unwrapped(scheduler), LambdaLR):
-        return (
-            f"cannot steer a {type(scheduler).__name__}. Use an lr_scheduler_type such as linear or cosine, no "
-            "layer-wise optimizer, and no scheduler in DeepSpeed's configuration"
-        )
-    optimizer = getattr(scheduler.optimizer, "optimizer", scheduler.optimizer)
-    if hasattr(optimizer, "eval") or any(group.get("relative_step") for group in optimizer.param_groups):
-        return f"cannot steer {type(optimizer).__name__}, which chooses its own steps. Use AdamW"
-    if not any(shape(step) > 0 for step in range(steps) for shape in scheduler.lr_lambdas):
-        return "cannot steer a schedule that is 0 throughout. Lower warmup_steps"
-    return None
-
-
-def _unwrapped(scheduler: Any) -> Any:
-    """From Accelerate's wrapper."""
-    return getattr(scheduler, "scheduler", scheduler)
+def _mean_length(completions: Sequence[Completion]) -> float:
+    return fmean(len(each.tokens) for each in completions)

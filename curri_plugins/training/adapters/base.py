@@ -116,6 +116,12 @@ class Adapter:
             )
 
     @contextmanager
+    def showing_batches(self, batches: list[Any], show: Callable[[list[Any]], None]) -> Iterator[None]:
+        """Around the passes of a step. Calls `show` once, with the tokenized batches, before any weight changes."""
+        show(batches)
+        yield
+
+    @contextmanager
     def measuring(self, supplied: Supplied) -> Iterator[list[Measures]]:
         """Around the passes of a step. By its end, the list has an entry for each of this process's rows."""
         yield [(loss, None) for loss in self._losses_alone(supplied)]

@@ -1,6 +1,8 @@
 """`GRPOTrainer` and `RLOOTrainer`, which make their batches alike."""
 
 import json
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from datasets import Dataset
@@ -8,6 +10,7 @@ from transformers.utils import get_json_schema
 from trl.trainer.utils import RepeatSampler
 
 from curri_plugins.base.errors import CurriError
+from curri_plugins.training import compat
 from curri_plugins.training.adapters.base import Adapter
 from curri_plugins.training.batches.generations import GenerationSource
 from curri_plugins.training.batches.trainer_rewards import RewardSource
@@ -40,6 +43,20 @@ class GRPOAdapter(Adapter):
         if type(sampler) is RepeatSampler and sampler.shuffle:
             return GenerationSource(self.trainer, setup, selection, curriculum)
         return RewardSource(self.trainer, setup, selection)
+
+    @contextmanager
+    def showing_batches(self, batches: list[Any], show: Callable[[list[Any]], None]) -> Iterator[None]:
+        """The completions are all known only at the step's last batch, whose backward pass may update the weights."""
+        stock, prepared = self.trainer._prepare_inputs, []
+
+        def prepare_inputs(batch: Any) -> Any:
+            prepared.append(stock(batch))
+            if len(prepared) == len(batches):
+                show(prepared)
+            return prepared[-1]
+
+        with compat.replaced(self.trainer, _prepare_inputs=prepare_inputs):
+            yield
 
     def check_can_order(self, loader: Any) -> None:
         if type(sampler := _sampler(loader)) is not RepeatSampler:

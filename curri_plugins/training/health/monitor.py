@@ -40,15 +40,17 @@ class Monitor:
         self.latest: files.Record = {}
         """The latest check's record."""
 
-    def restore(self, state: files.Record) -> None:
+    def _restore(self, state: files.Record) -> None:
         self._progress, self.warned = checks.Progress(**state["progress"]), state["warned"]
         self._at_start = state["at_start"] and SampleStatistics(**state["at_start"])
         self._checked_step = state["checked_step"]
         if state["max_kl"] not in (self._config.max_kl, self._settings.max_kl):  # A new budget is enforced anew.
             self.warned = [name for name in self.warned if name != "runaway_kl"]
 
-    def start(self) -> None:
-        """After `restore`, if the run is resumed."""
+    def start(self, state: files.Record | None) -> None:
+        """`state` is this component's in the checkpoint that is resumed."""
+        if state:
+            self._restore(state)
         if (probe := self._probe) is None:
             return
         began, setup, models = time.perf_counter(), self._setup, probe.starting_model.models

@@ -11,7 +11,8 @@ from curri_plugins.base.seeds import derive_seed, stream
 from curri_plugins.base.text import Row
 from curri_plugins.models.generation.draw import Decoding
 from curri_plugins.models.generation.rows import Generation, Request, fit
-from curri_plugins.plugins.protocols import POLICY, Source
+from curri_plugins.plugins.protocols import Source
+from curri_plugins.references.drift import Completion
 from curri_plugins.settings import HealthSettings
 from curri_plugins.training.config import RunConfig
 from curri_plugins.training.health.samples import SampleStatistics
@@ -22,8 +23,6 @@ _ROWS_SEEN = 256
 _SHARE_OF_RUN = 1 / 400
 """What a check may sample, of the tokens that the run trains on."""
 _MIN_TOKENS, _MAX_TOKENS = 24, 256
-_TOKENS_TO_STEER_BY, _MAX_PROMPTS, _ROWS_PER_PROMPT = 256, 64, 40
-"""A KL target follows more prompts where the responses are short, if the run is long enough to pay for them."""
 _TEXT_PROMPT = 32  # Tokens.
 
 
@@ -31,8 +30,9 @@ _TEXT_PROMPT = 32  # Tokens.
 class Samples:
     statistics: SampleStatistics
     texts: list[str]
-    token_ids: list[list[int]]
-    kl: float | None
+    completions: list[Completion]
+    kl: float | None = None
+    """To the initial model, in nats per token."""
 
     def record(self) -> files.Record:
         return {"kl": self.kl, **vars(self.statistics), "samples": self.texts}
@@ -60,28 +60,23 @@ class Sampler:
         """Of the data's own responses to the same prompts."""
 
     def sample(self, *sources: Source) -> list[Samples]:
-        """All sources in one batch. KL is the policy's to the starting model."""
+        """Sample from all sources in one batch."""
         models, count = self._start.models, len(self.requests)
-        has_kl = models.reference is not None and self._setup.state.global_step > 0  # Before, the two are one.
 
         def work(share: Sequence[Request]) -> list[Generation]:
-            return models.respond(share, Decoding(), measure_kl=has_kl)
+            return models.respond(share, Decoding())
 
         requests = [replace(request, source=source) for source in sources for request in self.requests]
         with self._start.at_hand(self._backend):
             responses = [response for _, chunk in models.in_chunks(work, requests, 256) for response in chunk]
-        return [
-            self._describe(responses[number * count : (number + 1) * count], has_kl and source == POLICY)
-            for number, source in enumerate(sources)
-        ]
+        return [self._describe(responses[start : start + count]) for start in range(0, len(responses), count)]
 
-    def _describe(self, responses: Sequence[Generation], has_kl: bool) -> Samples:
+    def _describe(self, responses: Sequence[Generation]) -> Samples:
         ids = [response.token_ids for response in responses]
         return Samples(
             SampleStatistics.of(ids, [response.ended for response in responses]),
             [self._setup.chat_tokenizer.decode(each, self._setup.is_chat) for each in ids],
-            [*map(list, ids)],
-            fmean(kl for response in responses for kl in response.kl) if has_kl else None,
+            [Completion(request.prompt, tokens) for request, tokens in zip(self.requests, ids, strict=True)],
         )
 
     def _request(self, prompt: Sequence[int], number: int) -> Request:
@@ -90,15 +85,16 @@ class Sampler:
         return Request(tuple(kept), seed, new_tokens, is_chat=self._setup.is_chat)
 
     def _choose_size(self, config: RunConfig, rows: Sequence[Any]) -> tuple[int, int]:
-        """Twice the length of the data's responses, and 16 prompts; less of both in a short run."""
+        """16 prompts, with the length limit of a run that samples.
+
+        On offline data, the limit is twice the length of the data's responses, and a short run gets less of both.
+        """
         timeline, response = self._setup.timeline, chosen_length(config, self._setup)
+        if config.samples:
+            return self._settings.num_prompts or 16, self._settings.max_new_tokens or int(min(response, _MAX_TOKENS))
         row_tokens = fmean(len(row["prompt_ids"]) for row in rows) + 2 * response
         budget = _SHARE_OF_RUN * timeline.max_steps * timeline.step_rows * row_tokens
-        count = 16 if budget >= 16 * _MIN_TOKENS else 8
-        if config.target_kl:
-            affordable = round(timeline.max_steps * timeline.step_rows / _ROWS_PER_PROMPT)
-            count = max(count, min(round(_TOKENS_TO_STEER_BY / response), _MAX_PROMPTS, max(affordable, 16)))
-        count = self._settings.num_prompts or count
+        count = self._settings.num_prompts or (16 if budget >= 16 * _MIN_TOKENS else 8)
         tokens = max(_MIN_TOKENS, round(min(2 * response, budget / count, _MAX_TOKENS)))
         return count, self._settings.max_new_tokens or tokens
 

@@ -32,8 +32,7 @@ class Updates:
         assert config.reference_policy is not None
         self._policy, self._reference, self._setup = config.reference_policy, reference, setup
         self._is_bounded = config.conventions.bounds_reference
-        traits, of_run = self._policy.traits, config.max_kl if self._is_bounded else None
-        self._max_kl = of_run if traits.max_kl == "auto" else traits.max_kl
+        self._config, traits = config, self._policy.traits
         self._per: Per = "token" if traits.max_kl == "auto" else traits.per
         self._measured: list[float] | None = None
         """The step of the latest move that was checked against the budget, and its KL to the start."""
@@ -44,6 +43,13 @@ class Updates:
         self._written: int | None = None
         """The move after which the reference was last written to the run's folder."""
         self._path = setup.log.folder / REFERENCE_FILE
+
+    @property
+    def _max_kl(self) -> Any:
+        """The run's budget can change, since an automatic KL target goes by the length of the samples."""
+        if (own := self._policy.traits.max_kl) != "auto":
+            return own
+        return self._config.max_kl if self._is_bounded else None
 
     def warn_if_idle(self, has_stages: bool) -> None:
         why_idle = self._policy.traits.why_idle
