@@ -1,4 +1,4 @@
-"""All that is known of formats 1 and 2. What they stored is brought to today's shape here, as it is read.
+"""All that is known of formats 1 to 3. What they stored is brought to today's shape here, as it is read.
 
 A resumed run also keeps the `Conventions` of the format that it began in, since its losses depend on them.
 """
@@ -6,6 +6,7 @@ A resumed run also keeps the `Conventions` of the format that it began in, since
 import json
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import fmean
 from typing import Any, Self
 
 from curri_plugins.base import files
@@ -62,9 +63,38 @@ class Conventions:
 
 
 def checkpoint_state(state: files.Record) -> files.Record:
+    """Return the contents of a checkpoint's `state.json` as today's format has them."""
+    if state["version"] < 3:
+        state = _to_format_3(state)
+    return _to_format_4(state) if state["version"] < 4 else state
+
+
+def _to_format_4(state: files.Record) -> files.Record:
+    """Before format 4, a KL target measured windows of steps in the precision of training, and no single steps."""
+    return state | {
+        "learning_rate": None,
+        "best_weights": None,
+        "probe": state["probe"] and state["probe"] | {"floor": None},
+        "steering": state["steering"] and _steering(state["steering"]["progress"], state["steering"]["responses"]),
+    }
+
+
+def _steering(progress: files.Record, responses: list[Any]) -> files.Record:
+    where = {"step": progress["step"], "kl": progress["kl"]}
+    return {
+        "unmeasured_rate": progress["rate"],
+        "step_size": {"unit_rate": progress["rate"], "measurements": int(progress["is_found"])},
+        "distance": where | {"gained": progress["gained"], "spent": progress["spent"]},
+        "totals": {"steps": progress["step"], "learning_rate": progress["total"]},
+        "samples": where | {"completions": responses, "response_tokens": fmean(len(ids) for _, ids in responses)},
+        "rewards_differ": True,
+        "step": None,
+        "trained": [],
+    }
+
+
+def _to_format_3(state: files.Record) -> files.Record:
     """Before format 3, a run had no id, and `reward_scale` was 1 unless it was given."""
-    if state["version"] >= 3:
-        return state
     settings = state["settings"] or {}
     owners = [(settings.get("groups") or {}).get("loss"), *map(settings.get, ("labels", "online", "offline"))]
     scale = next((owner.get("reward_scale", 1.0) for owner in owners if owner), None)

@@ -83,7 +83,9 @@ def follow_new_rate(scheduler: Any, rate: float, stored_rate: float | None, was_
         return
     groups = scheduler.optimizer.param_groups
     initial = [group["initial_lr"] for group in groups]
-    if stored_rate is None:
+    if was_steered:
+        stored_rate = max(initial)
+    elif stored_rate is None:
         is_the_trainers = len(set(initial)) == 1 and getattr(scheduler.optimizer, "defaults", {}).get("lr") == rate
         stored_rate = initial[0] if is_the_trainers else rate
     if stored_rate == rate and not was_steered:

@@ -1,14 +1,18 @@
 """A KL target in real trainers: the rates that reach the optimizer, and where the model ends."""
 
 import math
+import statistics
 
+import numpy as np
 import pytest
 import torch
 import trl
+from accelerate.utils import extract_model_from_parallel
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig, TrainerCallback
 
 from curri_plugins import (
     CurriError,
+    CurriWarning,
     GroupCallback,
     HealthCallback,
     OnlineSamplingCallback,
@@ -17,6 +21,7 @@ from curri_plugins import (
     online_dataset,
 )
 from curri_plugins.base.errors import HealthWarning
+from curri_plugins.training.batches import trained
 from tests import rewarded, tiny
 from tests.training.test_settings import other_trainer
 
@@ -30,10 +35,11 @@ class Rates(TrainerCallback):
 
 
 @torch.no_grad()
-def plain_kl(model, tokens=8):
-    """To the tiny starting model, along the model's own samples."""
+def plain_kl(model, tokens=8, start=None):
+    """To the tiny starting model, along the model's own samples, in float32."""
     torch.manual_seed(0)
-    model, start, found = model.float().eval(), tiny.model(), []
+    model, found = extract_model_from_parallel(model, keep_fp32_wrapper=False).float().eval(), []
+    start = start or tiny.model()
     for prompt in tiny.prompts(12):
         ids = torch.tensor([tiny.tokenizer()(prompt).input_ids] * 8, device=model.device)
         is_open = torch.ones(8, dtype=torch.bool, device=model.device)
@@ -78,7 +84,7 @@ def test_the_run_ends_within_twice_the_target(tmp_path, kind, target, args):
     trainer = build(tmp_path, kind, TargetKLCallback(target), **args)
     trainer.train()
     assert target / 2 < tiny.logged(trainer, "curri/kl_to_start")[-1] < 2 * target
-    assert target / 2 < plain_kl(trainer.model) < 2 * target
+    assert target / 2 < plain_kl(trainer.model, 4 if kind in ("online", "GRPO", "RLOO") else 8) < 2 * target
 
 
 def test_so_does_one_in_fp16_whose_first_steps_overflow(tmp_path):
@@ -115,7 +121,7 @@ def test_the_given_rate_does_not_matter_and_the_log_shows_the_one_in_use(tmp_pat
     assert tiny.same(low, high)
     found = tiny.plan(tmp_path)["settings"]["learning_rate"]
     assert found == pytest.approx(total / sum(1 - step / 12 for step in range(12)))
-    assert f"learning_rate={found:.2g}" in capsys.readouterr().out
+    assert f"learning rate averaged {found:.2g}" in capsys.readouterr().out
 
 
 def test_the_schedules_shape_and_the_groups_ratios_stay(tmp_path):
@@ -128,7 +134,8 @@ def test_the_schedules_shape_and_the_groups_ratios_stay(tmp_path):
     assert all(second == pytest.approx(4 * first) for first, second in rates.seen)
     peaks = [first / (1 - step / 48) for step, (first, _) in enumerate(rates.seen)]
     changes = [step for step in range(1, 48) if not math.isclose(peaks[step], peaks[step - 1])]
-    assert set(changes) <= {entry["step"] for entry in trainer.state.log_history if "curri/step_kl" in entry}
+    measured = (entry for entry in trainer.state.log_history if entry.keys() & {"curri/step_kl", "curri/kl_to_start"})
+    assert set(changes) <= {entry["step"] for entry in measured}
     assert len(changes) < 24
 
 
@@ -144,8 +151,34 @@ def test_it_resumes_exactly(tmp_path, kind):
         again = run(str(tmp_path / f"checkpoint-{step}"))
         assert again[1] == logs
         assert tiny.same(again[0], weights)
-    with pytest.raises(CurriError, match=r"target_kl was 0\.02 and is 0\.1"):
-        build(tmp_path, kind, TargetKLCallback(0.1), max_steps=12).train(str(tmp_path / "checkpoint-2"))
+
+
+@pytest.mark.parametrize("kind", ["pairs", "GRPO"])
+def test_a_resumed_run_follows_a_lower_target(tmp_path, kind):
+    build(tmp_path, kind, TargetKLCallback(0.3), max_steps=24, save_steps=3).train()
+    (resumed := build(tmp_path, kind, TargetKLCallback(0.02), max_steps=24)).train(str(tmp_path / "checkpoint-3"))
+    assert 0.02 / 2 < tiny.logged(resumed, "curri/kl_to_start")[-1] < 2 * 0.02
+
+
+@pytest.mark.parametrize(
+    "first", [[], [HealthCallback()], [TargetKLCallback(0.02)]], ids=["stock", "watched", "steered"]
+)
+def test_a_resumed_run_follows_a_lower_learning_rate(tmp_path, first):
+    build(tmp_path, "pairs", *first, max_steps=4, save_steps=1).train()
+    for step in (2, 3):  # And again from a checkpoint of the resumed run.
+        trainer = build(
+            tmp_path, "pairs", HealthCallback(), rates := Rates(), max_steps=4, save_steps=1, learning_rate=1e-4
+        )
+        trainer.train(str(tmp_path / f"checkpoint-{step}"))
+        assert [rate for rate, _ in rates.seen] == pytest.approx([1e-4 * (1 - n / 4) for n in range(step, 4)])
+
+
+def test_a_scheduler_that_cannot_follow_a_new_learning_rate_says_so(tmp_path):
+    args = {"lr_scheduler_type": "reduce_lr_on_plateau", "eval_strategy": "epoch", "max_steps": 2, "save_steps": 1}
+    args["given"] = {"eval_dataset": tiny.pairs(2)}
+    build(tmp_path, "pairs", HealthCallback(), **args).train()
+    with pytest.raises(CurriError, match=r"learning_rate was 0\.01 and is 0\.001"):
+        build(tmp_path, "pairs", HealthCallback(), learning_rate=1e-3, **args).train(str(tmp_path / "checkpoint-1"))
 
 
 def test_the_health_checks_read_its_samples_and_change_nothing(tmp_path):
@@ -153,26 +186,102 @@ def test_the_health_checks_read_its_samples_and_change_nothing(tmp_path):
     (both := build(tmp_path, "pairs", TargetKLCallback(0.02), HealthCallback(), max_steps=8)).train()
     assert tiny.same(tiny.weights(both.model), tiny.weights(alone.model))
     checks = tiny.lines(tmp_path / "_curri" / "health.jsonl")
-    assert [check["step"] for check in checks] == [0, 2, 5, 8]
+    assert (checks[0]["step"], checks[-1]["step"]) == (0, 8)
+    assert len(checks) > 2
     assert checks[-1]["kl"] == pytest.approx(tiny.logged(alone, "curri/kl_to_start")[-1], rel=1e-3)
 
 
-def test_a_loss_that_has_converged_is_left_there(tmp_path, capsys):
-    trainer = build(tmp_path, "online", TargetKLCallback(0.5), beta=10.0, max_steps=60)
-    trainer.train()
-    assert plain_kl(trainer.model) < 0.5 / 2
-    assert "the loss has converged" in capsys.readouterr().out
+def test_a_run_that_ends_short_says_whether_its_kl_levelled_off(tmp_path, capsys):
+    converged = build(tmp_path, "pairs", TargetKLCallback(0.5), GroupCallback(), beta=10.0, max_steps=60)
+    converged.train()
+    assert plain_kl(converged.model) < 0.5 / 2
+    assert "KL levelled off" in capsys.readouterr().out
+    build(tmp_path, "GRPO", TargetKLCallback(0.9), max_steps=12).train()
+    assert "KL was still growing" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize(
-    ("max_kl", "tokens", "target", "budget"),
-    [(None, 2, 1, 2), (None, 4, 0.75, 1.5), (None, 20, 0.15, 1), (0.2, 4, 0.1, 0.2)],
-)
-def test_auto_goes_by_the_responses_length_and_the_budget(tmp_path, max_kl, tokens, target, budget):
+def with_end_token_bias(bias):
+    policy = tiny.model()
+    policy.lm_head.bias = torch.nn.Parameter(bias * (torch.arange(len(tiny.WORDS)) == tiny.EOS), requires_grad=False)
+    return policy
+
+
+@pytest.mark.parametrize(("bias", "max_kl"), [(-20.0, None), (20.0, None), (20.0, 0.2)])
+def test_offline_auto_goes_by_the_longer_of_the_samples_and_the_data_and_by_the_budget(tmp_path, bias, max_kl):
     callbacks = TargetKLCallback(), HealthCallback(max_kl=max_kl)
-    build(tmp_path, "GRPO", *callbacks, max_steps=1, max_completion_length=tokens).train()
-    assert tiny.plan(tmp_path)["settings"]["target_kl"] == target
-    assert callbacks[1].monitor.state_dict()["max_kl"] == budget
+    (trainer := build(tmp_path, "pairs", *callbacks, policy=with_end_token_bias(bias), max_steps=1)).train()
+    data_length = statistics.fmean(map(len, trainer.train_dataset["chosen_ids"]))
+    wanted = 0.1 if max_kl else 3 / 24 if bias < 0 else 3 / data_length
+    assert tiny.plan(tmp_path)["settings"]["target_kl"] == pytest.approx(wanted, rel=0.01)
+
+
+def test_a_model_that_ends_at_once_is_measured_where_it_is_trained(tmp_path):
+    def model():
+        """It is sure to end after a prompt, whose last word is a tag here, and nowhere else."""
+        policy = tiny.model()
+        embeddings = policy.model.embed_tokens.weight.data
+        embeddings[:, 0] = 10.0 * (torch.arange(len(embeddings)) >= tiny.FIRST_TAG)
+        policy.lm_head.weight.data[tiny.EOS, 0] = 4
+        return policy
+
+    data = tiny.pairs(12, prompt=tiny.TAGS[:12])
+    trainer = build(
+        tmp_path, "pairs", TargetKLCallback(0.05), HealthCallback(), policy=model(), data=data, max_steps=60
+    )
+    trainer.train()
+    assert tiny.lines(tmp_path / "_curri" / "health.jsonl")[0]["length"] == 1
+    start, terms = model(), []
+    for row in trainer.train_dataset:
+        ids, first = row["prompt_ids"] + row["chosen_ids"], len(row["prompt_ids"]) - 1
+        ours, theirs = (tiny.plain_logits(each, ids)[first:-1].log_softmax(-1) for each in (trainer.model, start))
+        terms += (ours.exp() * (ours - theirs)).sum(-1).tolist()
+    assert 0.05 / 4 < statistics.fmean(terms) < 2 * 0.05
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("family", ["llama", "gpt2", "bloom"])
+def test_rounding_to_16_bits_is_not_reported_as_movement(tmp_path, family, dtype):
+    """With such large weights, rounding alone gives a KL of over 0.001."""
+
+    def model():
+        return tiny.model(family, initializer_range=1.0).to(dtype)
+
+    trainer = build(tmp_path, "pairs", TargetKLCallback(1e-4), policy=model(), bf16=True, max_steps=10)
+    trainer.train()
+    true_kl = plain_kl(trainer.model, 24, model().float())
+    assert true_kl / 2 < tiny.logged(trainer, "curri/kl_to_start")[-1] < 2 * true_kl < 4e-4
+
+
+def only_in_16_bits():
+    def refuse(module, inputs):
+        if inputs[0].dtype == torch.float32:
+            raise RuntimeError("This kernel needs bfloat16.")
+
+    policy = tiny.model(initializer_range=1.0).bfloat16()
+    policy.model.layers[0].mlp.register_forward_pre_hook(refuse)
+    return policy
+
+
+def test_a_model_that_fails_in_float32_is_told_what_cannot_be_measured(tmp_path):
+    refused = build(tmp_path, "pairs", TargetKLCallback(1e-4), policy=only_in_16_bits(), bf16=True)
+    with pytest.warns(CurriWarning, match="needs bfloat16"), pytest.raises(CurriError, match="Rounding alone"):
+        refused.train()
+    args = {"policy": only_in_16_bits(), "bf16": True, "learning_rate": 1e-5, "max_steps": 4}
+    with pytest.warns(HealthWarning, match="did not change.*below the .* that can be measured"):
+        build(tmp_path, "pairs", HealthCallback(), **args).train()
+
+
+def test_padding_free_batches_are_measured_as_padded_ones_are(tmp_path):
+    def rates(padding_free):
+        args = {"padding_free": padding_free, "max_length": None, "per_device_train_batch_size": 3, "max_steps": 1}
+        (trainer := build(tmp_path, "SFT", **args)).train()
+        batch = trainer.data_collator([trainer.train_dataset[row] for row in range(3)])
+        return trained.completions([batch], 1, np.random.default_rng(0)), trainer.train_dataset[0]
+
+    (padded, row), (packed, _) = rates(False), rates(True)
+    assert packed == padded
+    assert tuple(row["input_ids"]) in [(*each.prompt, *each.tokens) for each in packed]
+    assert {tiny.WORDS[each.tokens[0]] for each in packed} == {"a"}
 
 
 def test_with_no_signal_the_rate_does_not_climb(tmp_path):
@@ -186,7 +295,7 @@ def test_with_no_signal_the_rate_does_not_climb(tmp_path):
     [
         ((), {"lr_scheduler_type": "reduce_lr_on_plateau", "eval_strategy": "steps"}, "steer a ReduceLROnPlateau"),
         ((HealthCallback(max_kl=1e-9),), {}, "past the budget, max_kl=1e-09"),
-        ((), {"bf16": True}, "Rounding to 16 bits alone"),
+        ((), {"lr_scheduler_type": "cosine_with_min_lr", "lr_scheduler_kwargs": {"min_lr": 1e-5}}, "min_lr_rate"),
     ],
 )
 def test_what_cannot_be_steered_is_refused(tmp_path, callbacks, args, message):

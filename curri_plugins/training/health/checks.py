@@ -46,11 +46,9 @@ def runaway_kl(kl: float | None, max_kl: float) -> str | None:
     )
 
 
-def unchanged(kl: float | None, learning_rate: float | None, steps: int) -> str | None:
-    """At the end of a run. One with a KL target has no `learning_rate`."""
-    if kl is None or kl >= UNCHANGED_KL:
-        return None
-    found = f"{UNCHANGED}. It is {max(kl, 0):.1g} nats per token from its start."
+def unchanged(kl: str, learning_rate: float | None, steps: int) -> str:
+    """For a run that ends below `UNCHANGED_KL`. `kl` is in words, and a run with a KL target has no `learning_rate`."""
+    found = f"{UNCHANGED}. Its KL to the initial model is {kl}."
     if learning_rate is None:
         return f"{found} Train for more than {steps:,} steps, or raise target_kl."
     return (

@@ -131,7 +131,9 @@ class Monitor:
         setup = self._setup
         is_over = setup.state.global_step >= setup.timeline.max_steps and self._has_signal
         rate = None if self._config.target_kl else setup.args.learning_rate
-        unchanged = checks.unchanged(found.kl, rate, setup.timeline.max_steps) if is_over else None
+        unchanged = None
+        if is_over and found.kl is not None and found.kl < max(checks.UNCHANGED_KL, probe.floor):
+            unchanged = checks.unchanged(probe.describe_kl(found.kl), rate, setup.timeline.max_steps)
         return found.record(), {
             "not_learning": unchanged,
             "repetition": checks.repetition(found.statistics, start, sampler.data),
