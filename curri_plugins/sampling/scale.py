@@ -2,27 +2,58 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Final
 
 AUTO: Final = "auto"
 _AUTOMATIC_MARGIN = 4.0  # Two standard deviations to each side.
 
+# The largest share of the prompts that can be outliers. More prompts than that are a part of the task, such as the
+# few that a sparse reward separates while a length penalty separates the others.
+_MAX_OUTLIER_SHARE = 0.05
+# An outlier's standard deviation is over this many times the largest of the other 95%. Normally distributed, binary and
+# Likert scores stay below that, so they get the plain root mean square.
+_OUTLIER_RATIO = 4.0
+# In prompts. Among fewer, a large ratio between two standard deviations is common by chance.
+_MIN_PROMPTS_FOR_OUTLIERS = 4
+# In prompts. From so many on, the outliers are settled, and a checkpoint needs only the totals.
+_MAX_PROMPTS_STORED = 256
+
+
+def standard_deviation(scores: Iterable[float]) -> float:
+    """Returns the sample standard deviation of the finite scores, or 0 if they are all tied."""
+    finite = [score for score in scores if math.isfinite(score)]
+    if len(set(finite)) < 2:
+        return 0.0
+    mean = math.fsum(score / len(finite) for score in finite)
+    return math.hypot(*(score - mean for score in finite)) / math.sqrt(len(finite) - 1)
+
+
+def outlier_threshold(deviations: Iterable[float]) -> float:
+    """Returns the standard deviation above which a prompt is an outlier. Prompts with tied scores are ignored."""
+    largest_first = sorted(filter(None, deviations), reverse=True)
+    if len(largest_first) < _MIN_PROMPTS_FOR_OUTLIERS:
+        return math.inf
+    return _OUTLIER_RATIO * largest_first[math.ceil(_MAX_OUTLIER_SHARE * len(largest_first))]
+
 
 @dataclass
 class RewardScale:
-    """Under `"auto"` it is 1 / σ, so that a ranking gives the same model on any scale.
+    """The factor from scores to log-odds. Under `"auto"` it is 1 / σ, so a ranking gives the same model on any scale.
 
-    σ is the root mean square of the sample standard deviations within a prompt, over the prompts whose scores differ.
+    σ is the root mean square of the sample standard deviations within a prompt. Prompts whose scores are tied are left
+    out, and so are outliers, so that one mistyped score cannot flatten the labels of all other prompts.
     """
 
     setting: float | str | None = None
     """None where only the order of the scores counts."""
     prompts: int = 0
-    """Those seen so far whose scores differ."""
+    """The number of prompts that σ is computed from."""
     variances: float = 0.0
-    """Their sum."""
+    """The sum of those prompts' variances."""
     is_fixed: bool = False
+    deviations: list[float] = field(default_factory=list)
+    """Each untied prompt's standard deviation, while there are so few that later prompts may reveal an outlier."""
 
     @property
     def value(self) -> float:
@@ -36,9 +67,18 @@ class RewardScale:
         return _AUTOMATIC_MARGIN if self.setting == AUTO else 1.0
 
     def observe(self, groups: Iterable[Sequence[float]]) -> None:
-        """Each is one prompt's scores."""
-        for scores in () if self.is_fixed else groups:
-            if scores and min(scores) < max(scores):
-                mean = math.fsum(scores) / len(scores)
-                self.variances += math.fsum((score - mean) ** 2 for score in scores) / (len(scores) - 1)
-                self.prompts += 1
+        """Updates σ, unless it is fixed. Each group holds one prompt's scores."""
+        if self.is_fixed:
+            return
+        deviations = [*self._earlier_deviations(), *filter(None, map(standard_deviation, groups))]
+        threshold = outlier_threshold(deviations)
+        variances = [deviation * deviation for deviation in deviations if deviation <= threshold]
+        self.prompts = len(variances)
+        self.variances = math.fsum(variances)
+        self.deviations = deviations if self.prompts < _MAX_PROMPTS_STORED else []
+
+    def _earlier_deviations(self) -> list[float]:
+        """Where only the totals were kept, each earlier prompt counts with their root mean square."""
+        if self.deviations or not self.prompts:
+            return self.deviations
+        return [math.sqrt(self.variances / self.prompts)] * self.prompts

@@ -98,6 +98,17 @@ def test_the_label_wins_over_scores_that_disagree(tmp_path, callback):
     assert stock.state.log_history[-1]["eval_rewards/accuracies"] > 0.8
 
 
+def test_one_mistyped_score_leaves_the_labels_of_the_other_prompts(tmp_path):
+    def first_loss(score):
+        rows = tiny.rankings(24)
+        rows[-1]["scores"][0] = score
+        settings = {"max_steps": 1, "train_sampling_strategy": "sequential", "ref_model": tiny.model(seed=1), "beta": 1}
+        trainer = tiny.trainer(tmp_path / str(score), GroupCallback(), data=load_preferences(rows, "list"), **settings)
+        return trainer.train().training_loss, tiny.plan(tmp_path / str(score))["settings"]["reward_scale"]
+
+    assert first_loss(400) == pytest.approx(first_loss(4), rel=0.05)
+
+
 def tied_lists():
     return Dataset.from_list(
         [row | {"scores": [1.0] * len(row["scores"])} for row in load_preferences(RANKINGS, "list")]

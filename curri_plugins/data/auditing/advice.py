@@ -81,6 +81,13 @@ ADVICE = {
         "Hard labels follow the label and soft labels the scores, and one of the two is wrong.",
         "Check that the columns are the right way round, or drop them with the filter against_scores.",
     ),
+    "outlying_score": Advice(
+        WORTH_A_LOOK,
+        "score far from all others",
+        "It may be a typing error, or a code for a missing score. reward_scale='auto' ignores it, but it still decides "
+        "its response's rank, and it dominates the regression loss.",
+        "Correct the score, or clear it.",
+    ),
     "suspect_label": Advice(
         WORTH_A_LOOK,
         "label most likely to be wrong",

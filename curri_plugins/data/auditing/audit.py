@@ -14,6 +14,7 @@ from curri_plugins.curriculum.scoring.probe import Training
 from curri_plugins.data.auditing import cleaning, findings
 from curri_plugins.data.auditing.checks import Checks
 from curri_plugins.data.auditing.measures import Comparisons, Truncation
+from curri_plugins.data.auditing.outliers import find_outlying_scores
 from curri_plugins.data.auditing.page import write_audit_page
 from curri_plugins.data.auditing.suspects import find_suspects
 from curri_plugins.data.filtering import resolve_filters
@@ -99,6 +100,7 @@ def audit(
         checks.run(checked, *watchers)
         statistics = {name: value for watcher in watchers for name, value in watcher.statistics().items()}
         found = checks.findings | {name: each for watcher in watchers for name, each in watcher.findings().items()}
+        found["outlying_score"] = find_outlying_scores(checks.examples)
         if eval_data is not None:
             found["leaked"] = checks.find_leaks(eval_data, eval_reading)
         if scoring:
