@@ -311,3 +311,9 @@ def test_it_audits_the_pairs_that_are_trained_on(pairs):
     found = audit(rows, pairs=pairs)
     assert found["statistics"]["longer_wins"] == 1
     assert found["findings"]["longer_wins"]["count"] > 0
+
+
+def test_responses_that_are_tied_all_count_in_the_lengths():
+    lengths = audit(Path(__file__).with_name("samples") / "lists_of_responses.jsonl")["statistics"]["length"]
+    assert lengths["chosen"] == lengths["rejected"]
+    assert (lengths["chosen"]["min"], lengths["chosen"]["max"]) == (5, 18)

@@ -33,13 +33,17 @@ class Comparisons:
             return
         if example.scores:
             self._gaps.append(abs(example.scores[0] - example.scores[-1]))
-        if not (leads := [lengths[better] - lengths[worse] for better, worse in _pairs(example, self._pairing)]):
+        if not (pairs := _pairs(example, self._pairing)):
             return
+        leads = [lengths[better] - lengths[worse] for better, worse in pairs]
         longer, shorter = sum(lead > 0 for lead in leads), sum(lead < 0 for lead in leads)
         self._longer, self._shorter = self._longer + longer, self._shorter + shorter
         self._equal, self._examples = self._equal + len(leads) - longer - shorter, self._examples + 1
-        self._best.append(lengths[0])
-        self._worst.append(lengths[-1])
+        # All responses that are tied for best or for worst count, since their order in the row means nothing.
+        labels = _labels(example)
+        paired = sorted({index for pair in pairs for index in pair})
+        self._best.extend(lengths[index] for index in paired if labels[index] == labels[0])
+        self._worst.extend(lengths[index] for index in paired if labels[index] == labels[-1])
         if longer != shorter:
             self._findings["longer_wins" if longer > shorter else "shorter_wins"].add(example)
 
@@ -92,9 +96,14 @@ class Truncation:
         return {"tokens": spread and spread | about}
 
 
+def _labels(example: Example) -> Sequence[float]:
+    """A number for each response, the highest first. In a pair the label decides, whatever the scores are."""
+    return (1, 0) if example.is_pair else example.scores or ()
+
+
 def _pairs(example: Example, pairing: str) -> list[tuple[int, int]]:
     """The indices of each one's better and worse response."""
-    labels = (1, 0) if example.is_pair else example.scores or ()
+    labels = _labels(example)
     return [(i, j) for i, j in PAIRINGS[pairing](labels) if labels[i] > labels[j]] if labels[1:] else []
 
 
