@@ -18,6 +18,7 @@ from curri_plugins import (
     load_preferences,
 )
 from curri_plugins.data import preferences
+from curri_plugins.training import compat
 from curri_plugins.training.batches import streams
 from tests import tiny
 
@@ -93,6 +94,21 @@ def test_workers_change_no_row_however_uneven_the_shards(tmp_path):
     watch = tiny.Watch(trainer, paired=False)
     trainer.train()
     assert list(dict.fromkeys(watch.rows)) == list(range(12))
+
+
+@pytest.mark.skipif(not compat.drops_full_prompts(), reason="This TRL keeps such rows.")
+@pytest.mark.parametrize(("pairs", "workers"), [("list", 0), ("list", 1), ("best_worst", 0), ("best_worst", 1)])
+def test_rows_that_trl_drops_are_counted_once_however_many_epochs_are_read(tmp_path, pairs, workers):
+    rows = [row | {"prompt": row["prompt"] + " a" * 70 * (n % 4 == 1)} for n, row in enumerate(RANKINGS)]
+    data = load_preferences(Dataset.from_list(rows).to_iterable_dataset(), pairs)
+    callbacks = [GroupCallback()] if pairs == "list" else [PackingCallback()]
+    trainer = tiny.trainer(tmp_path, *callbacks, data=data, max_steps=10, dataloader_num_workers=workers)
+    watch = tiny.Watch(trainer, paired=False)
+    with pytest.warns(CurriWarning, match="TRL dropped 3 of the 12 rows"):
+        trainer.train()
+    if pairs == "list":
+        assert set(watch.rows) == set(range(12)) - {1, 5, 9}
+    assert len(list(trainer.train_dataset)) == 9
 
 
 def test_the_same_trainer_resumes_a_shuffled_stream(tmp_path):

@@ -16,6 +16,7 @@ from curri_plugins.sampling import stored
 from curri_plugins.training import compat
 from curri_plugins.training.batches import balancing, streams
 from curri_plugins.training.batches.collating import GroupCollator
+from curri_plugins.training.batches.dropped_rows import DroppedRows
 from curri_plugins.training.batches.loader import Feed
 from curri_plugins.training.batches.source import GroupSource
 from curri_plugins.training.config import RunConfig
@@ -79,8 +80,11 @@ class StoredSource(GroupSource):
         is_fed = not setup.is_stream and (self._groups is not None or curriculum is not None)
         super().__init__(setup, selection, curriculum, Feed(setup.loader, config.groups, True) if is_fed else None)
         self._costs = _costs(config, setup)
+        self._dropped: DroppedRows | None = None
 
     def start(self, steps: range) -> None:
+        if self.setup.is_stream:
+            self._dropped = DroppedRows(self.setup.loader)
         if self._groups is not None:
             self.setup.scale.observe(self._groups.scores())
             self._fix_scale()
@@ -100,6 +104,14 @@ class StoredSource(GroupSource):
             loader.set_sampler(
                 balancing.BalancedSampler(batches.sampler, self._costs, self.setup.timeline.step_rows, count)
             )
+
+    def close(self) -> None:
+        if self._dropped:
+            self._dropped.report(self.setup.max_length)
+
+    def release(self) -> None:
+        if self._dropped:
+            self._dropped.release()
 
 
 def _costs(config: RunConfig, setup: Setup) -> np.ndarray | None:
