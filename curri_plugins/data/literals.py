@@ -18,10 +18,16 @@ _TOKEN = re.compile(
 )
 _CONSTANTS = {"None": "null", "True": "true", "False": "false", "nan": "null"}
 _OPENS_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from)["']\s*:""")
+_SCORES_OF_A_SIDE = tuple(
+    name for side in ("chosen", "rejected") for noun in names.SCORES for name in (f"{noun}_{side}", f"{side}_{noun}")
+)
 
 _EXPECTED: tuple[tuple[tuple[str, ...], Callable[[Any], bool]], ...] = (
     ((*names.HISTORY, *names.CONVERSATION), lambda value: as_turns(value) is not None),
-    ((*names.RESPONSES, *names.SCORES, *names.RANKS, "turns"), lambda value: isinstance(value, list)),
+    (
+        (*names.RESPONSES, *names.SCORES, *names.RANKS, *_SCORES_OF_A_SIDE, "turns"),
+        lambda value: isinstance(value, list),
+    ),
     (
         (*names.TOOLS, *names.WINNER, "chat_template_kwargs", "metadata", "data", "annotations", "info"),
         lambda value: True,
@@ -79,9 +85,9 @@ class Cells:
 
     def parsed(self, record: dict[str, Any]) -> dict[str, Any]:
         texts = [(key, text) for key, text in record.items() if isinstance(text, str) and text]
-        return record | {key: self._parsed(key, text) for key, text in texts}
+        return record | {key: self._parsed(key, text, record) for key, text in texts}
 
-    def _parsed(self, key: str, text: str) -> Any:
+    def _parsed(self, key: str, text: str, record: dict[str, Any]) -> Any:
         if not text[:20].lstrip().startswith(("[", "{")):
             if key not in self.holds_data and names.normal(text) not in ("nan", "none", "null"):
                 self.holds_data[key] = False
@@ -90,7 +96,9 @@ class Cells:
             self.unparsed[key] += bool(_OPENS_MESSAGES.match(text))
             return text
         value = parse(text)
-        expected = (fits for some, fits in _EXPECTED if names.column({key: None}, some))
+        # Beside a rejected response, `chosen` is a response too, and not the label of a winner.
+        is_response = names.column(record, names.REJECTED) and key == names.column(record, names.CHOSEN)
+        expected = (fits for some, fits in _EXPECTED if not is_response and names.column({key: None}, some))
         is_data = value is not None and (self._is_conversation(key, value) or any(fits(value) for fits in expected))
         if not is_data and _OPENS_MESSAGES.match(text) and _is_read(key):
             raise CurriError(f"{key} holds messages as text, but they are broken or cut short: …{text[-60:]!r}.")

@@ -51,6 +51,12 @@ def as_turns(value: Any, of_pairs: bool = True) -> Messages | None:
     return None if None in turns else [message for turn in turns for message in turn or ()]
 
 
+def after_last_question(text: Text) -> int:
+    """Returns the index after the user's last turn, or 0 if there is none."""
+    turns = text if isinstance(text, list) else []
+    return max((number + 1 for number, turn in enumerate(turns) if turn["role"] == "user"), default=0)
+
+
 def renamed_role(message: Any) -> str | None:
     """Its role as the file spells it, if that is not as chat templates know it."""
     role = message.get("role") if isinstance(message, Mapping) else None

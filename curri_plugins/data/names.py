@@ -36,7 +36,7 @@ ANY_PROMPT = (*PROMPT, *CONVERSATION, *HISTORY)
 RESPONSE = ("response", "completion", "answer", "output", "generation", "reply")
 RESPONSES = ("responses", "completions", "answers", "generations", "outputs", "candidates", "summaries", "options")
 SCORE = ("score", "fine-grained_score", "overall_score", "reward", "rating", "helpfulness")
-IS_GOOD = ("is_correct", "correct", "label", "desirable")
+IS_GOOD = ("is_correct", "correct", "label", "desirable", "kto_tag")
 """True or false, in place of a score."""
 SCORES = ("scores", "rewards", "ratings", "score", "reward", "rating")
 RANKS = ("ranks", "rank")

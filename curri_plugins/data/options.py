@@ -33,6 +33,8 @@ class ReadingOptions:
     )
     quoting: Quoting = setting("auto", "of a table: csv if quotes enclose cells, or none if they are text")
     conventions: Conventions = field(default_factory=Conventions)
+    first_rows: int | None = None
+    """If given, only this many rows of the source are read."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.columns, Mapping | None):

@@ -86,11 +86,12 @@ def read_preferences(
     return dataset
 
 
-def stream_preferences(
-    source: IterableDataset, options: ReadingOptions, wanted: PairOptions
-) -> Dataset | IterableDataset:
-    """The same rows, read as they are needed. The first are read at once, so that a wrong layout is refused now."""
-    first = _Rows(source.take(_STREAM_ROWS_TRIED), options, wanted)
+def stream_preferences(source: Any, options: ReadingOptions, wanted: PairOptions) -> Dataset | IterableDataset:
+    """Gives the rows of `read_preferences` as they are needed, from an `IterableDataset`, a file or a folder.
+
+    The first rows are read at once, so that a wrong layout raises its error now.
+    """
+    first = _Rows(source, replace(options, first_rows=_STREAM_ROWS_TRIED), wanted)
     if first.reader.name in _SCATTERED:
         return read_preferences(source, options, wanted)
     head = first.build()
@@ -101,8 +102,9 @@ def stream_preferences(
     return dataset
 
 
-def _stream(source: IterableDataset, options: ReadingOptions, wanted: PairOptions, columns: Any) -> Iterator[Row]:
-    rows, count = _Rows(every_row(source), options, wanted), 0
+def _stream(source: Any, options: ReadingOptions, wanted: PairOptions, columns: Any) -> Iterator[Row]:
+    rows = _Rows(every_row(source) if isinstance(source, IterableDataset) else source, options, wanted)
+    count = 0
     try:
         for row in rows.reading.streamed(rows, columns):
             count += 1

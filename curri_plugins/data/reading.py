@@ -1,5 +1,6 @@
 """What `load_preferences` and `online_dataset` share: finding the reader, and telling the user what was done."""
 
+import itertools
 import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -14,6 +15,7 @@ from curri_plugins.data.examples import as_example
 from curri_plugins.data.formats import Located
 from curri_plugins.data.messages import renamed_role, with_parsed_arguments
 from curri_plugins.data.options import ReadingOptions
+from curri_plugins.data.readers.scored import advice_on_lists
 from curri_plugins.data.records import Records
 from curri_plugins.data.sheets import Trimmed
 from curri_plugins.data.sources import read_source
@@ -25,6 +27,8 @@ from curri_plugins.plugins.resolve import Plugin, resolve
 READ = "Read by curri-plugins."
 """Begins a dataset's description. What follows says where its rows are not the source's word for word."""
 
+# A share of the rows. Where the responses really repeat their prompt, only a few broken rows have none.
+_MAX_SHARE_WITHOUT_PROMPT = 0.1
 
 OnDrop = Callable[[str, str | None, Example | None], None]
 """Told of each thing that is left out: why, where it is, and what it is, as far as those are known."""
@@ -42,6 +46,7 @@ class Reading:
         self._conventions = conventions = options.conventions
         quoting = conventions.quoting if options.quoting == "auto" else options.quoting
         located = read_source(source, options.split, columns, options.encoding, conventions.reads_history, quoting)
+        located = itertools.islice(located, options.first_rows)
         if not conventions.reads_history:
             unknown = (*names.HISTORY, *names.CONVERSATION[1:], *names.SYSTEM[1:], *names.TOOLS[1:])
             columns = dict.fromkeys(unknown) | columns
@@ -82,8 +87,11 @@ class Reading:
             return lists  # Our own rows, and distilabel's, have a pair too.
         if plugin := self.find_reader():
             return plugin
+        unknown = f"No reader knows a layout with the columns {list(first)!s:.500}."
+        if advice := advice_on_lists(first):
+            raise CurriError(f"{unknown} {advice}")
         raise CurriError(
-            f"No reader knows a layout with the columns {list(first)!s:.500}. Say which is which, as in "
+            f"{unknown} Say which is which, as in "
             "columns={'prompt': ..., 'chosen': ..., 'rejected': ...} or "
             "columns={'prompt': ..., 'response_a': ..., 'response_b': ..., 'winner': ...} or "
             "columns={'prompt': ..., 'response': ..., 'score': ...}, with 'responses' too if a row has a list of them."
@@ -96,10 +104,14 @@ class Reading:
 
     def items(self, reader: Plugin, records: Iterable[Row] | None = None) -> Iterator[Pair | Ranking]:
         context = ReadingContext(self.drop, lambda: self.records.place or "")
+        count = without_prompt = 0
         for item in reader.instance(self.rows(reader) if records is None else records, context):
             if not isinstance(item, Pair | Ranking):
                 raise CurriError(f"the {reader} must yield a Pair or a Ranking, not {item!r:.80}.")
+            count += 1
+            without_prompt += not item.prompt
             yield item
+        self._check_has_prompts(count, without_prompt)
 
     def examples(self, reader: Plugin, records: Iterable[Row] | None = None) -> Iterator[Example]:
         for number, item in enumerate(self.items(reader, records)):
@@ -148,6 +160,21 @@ class Reading:
 
     def report(self) -> str:
         return "; ".join(f"{count:,} {reason}" for reason, count in self.dropped.most_common())
+
+    def _check_has_prompts(self, count: int, without_prompt: int) -> None:
+        """Without a prompt column, the prompt is what a row's responses begin with.
+
+        If many rows have no such beginning, the others have one only by chance, such as "The".
+        """
+        first = self.records.first
+        if not without_prompt or names.column(first, names.ANY_PROMPT):
+            return
+        if without_prompt == count or without_prompt > max(1, _MAX_SHARE_WITHOUT_PROMPT * count):
+            raise CurriError(
+                f"There is no prompt in {without_prompt:,} of the {count:,} rows: none of the columns "
+                f"{list(first)!s:.500} is a prompt column, and the responses do not repeat a prompt. Add a column "
+                "'prompt', or name yours with columns={'prompt': ...}."
+            )
 
     def _template_columns(self, record: Row) -> dict[str, Any]:
         tools = prompt_parts.tools_of(record) if self._conventions.reads_history else record.get("tools")

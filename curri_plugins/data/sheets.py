@@ -11,7 +11,7 @@ from curri_plugins.base import limits
 from curri_plugins.base.errors import CurriError
 from curri_plugins.base.scores import DecimalCommaText
 from curri_plugins.base.seeds import digest
-from curri_plugins.data import names, quotes
+from curri_plugins.data import list_cells, names, quotes
 from curri_plugins.data.quotes import Lines
 
 ROWS_ABOVE_HEADER = 30
@@ -38,12 +38,19 @@ class Header:
         self._known = {*map(names.squashed, (*_KNOWN, *filter(None, columns.values())))}
         own = [columns[target] for target in ("prompt", "instruction", "input", "system") if columns.get(target)]
         self._prompts = {*map(names.squashed, (*names.PROMPT, *names.SYSTEM, *own))}
+        self._chosen = (columns["chosen"],) if columns.get("chosen") else names.CHOSEN
+        self._rejected = (columns["rejected"],) if columns.get("rejected") else names.REJECTED
 
     def count(self, cells: Iterable[str]) -> int:
         return len(self._known.intersection(names.squashed(cell) for cell in cells if len(cell) < 200))
 
     def names_prompt(self, name: str) -> bool:
         return names.squashed(name) in self._prompts
+
+    def sides(self, record: Mapping[str, Any]) -> list[str]:
+        """Returns the names of the chosen and the rejected column, or none unless the table has both."""
+        found = [names.column(record, some) for some in (self._chosen, self._rejected)]
+        return found if all(found) else []
 
 
 def is_table(lines: Sequence[str], header: Header) -> bool:
@@ -92,12 +99,19 @@ def read_table(rows: Callable[[], Lines], header: Header, if_too_wide: str) -> R
         keyed = ((digest(text.strip()), hash(text)) for text in texts)
         return {key for key, spelling in keyed if spellings.setdefault(key, spelling) != spelling}
 
+    @functools.cache
+    def list_columns(chosen: str, rejected: str) -> list[str]:
+        return list_cells.find_list_columns(_records(rows(), if_too_wide), chosen, rejected)
+
     prompts: list[str] = []
     for place, record in _records(rows(), if_too_wide):
         prompts = prompts or [name for name in record if header.names_prompt(name)]
         for name in prompts if header.trims else ():
             if (text := record[name]) and text != text.strip() and digest(text.strip()) in varying():
                 record[name] = Trimmed(text.strip())
+        if sides := header.sides(record):
+            for name in filter(record.get, list_columns(*sides)):
+                record[name] = list_cells.parse_list_cell(record[name], name, place)
         yield place, record
 
 

@@ -15,7 +15,7 @@ from curri_plugins.data import formats
 from curri_plugins.data.formats import Located
 from curri_plugins.data.sheets import Header
 
-__all__ = ["Located", "looks_like_hub_name", "read_source"]
+__all__ = ["Located", "is_loaded_by_datasets", "is_saved", "looks_like_hub_name", "read_source"]
 
 _SPLIT = re.compile(r"(?<![a-z])(train|test|validation|valid|val|dev|eval)(?:ing|uation)?(?![a-z])")
 _SHARD = re.compile(r"data/(\w+)-\d{5}-of-\d{5}")
@@ -64,6 +64,16 @@ def looks_like_hub_name(name: str) -> bool:
     return not is_file and re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name) is not None
 
 
+def is_saved(folder: Path) -> bool:
+    """Whether `save_to_disk` wrote the folder."""
+    return (folder / "state.json").exists() or (folder / "dataset_dict.json").exists()
+
+
+def is_loaded_by_datasets(folder: Path) -> bool:
+    """Whether only `datasets.load_dataset` can read a folder: its card lists the files, or none has a known format."""
+    return _has_configs(folder) or not _data_files(folder)
+
+
 def _choose_split(splits: list[str], split: str | None) -> str:
     if split is None and len(splits) == 1:
         return splits[0]
@@ -75,11 +85,24 @@ def _choose_split(splits: list[str], split: str | None) -> str:
 
 def _open_folder(folder: Path) -> Any:
     """A saved dataset; the files that its card lists; or data files, each in the split that its path names."""
-    if (folder / "state.json").exists() or (folder / "dataset_dict.json").exists():
+    if is_saved(folder):
         return datasets.load_from_disk(str(folder))
-    card = folder / "README.md"
-    if card.is_file() and re.search(rb"^configs:", card.read_bytes(), re.MULTILINE):
+    if _has_configs(folder):
         return _open_hub(str(folder))
+    if splits := _data_files(folder):
+        return splits
+    if any(folder.rglob("*.arrow")):
+        return _open_hub(str(folder))
+    raise CurriError(f"The folder {folder} holds no saved dataset and no {', '.join(formats.FORMATS)} file.")
+
+
+def _has_configs(folder: Path) -> bool:
+    card = folder / "README.md"
+    return card.is_file() and re.search(rb"^configs:", card.read_bytes(), re.MULTILINE) is not None
+
+
+def _data_files(folder: Path) -> dict[str, list[Path]]:
+    """The files of each split."""
     inner = [
         path for path in folder.iterdir() if path.is_dir() and (path.name == "data" or _SPLIT.fullmatch(path.name))
     ]
@@ -91,10 +114,6 @@ def _open_folder(folder: Path) -> Any:
         name = path.relative_to(folder).as_posix().lower()
         named = _SHARD.match(name) or _SPLIT.search(name)
         splits.setdefault(named[1] if named else "train", []).append(path)
-    if not splits and any(folder.rglob("*.arrow")):
-        return _open_hub(str(folder))
-    if not splits:
-        raise CurriError(f"The folder {folder} holds no saved dataset and no {', '.join(formats.FORMATS)} file.")
     return splits
 
 

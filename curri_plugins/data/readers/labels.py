@@ -6,6 +6,7 @@ from typing import Any
 
 from curri_plugins.base.errors import CurriError
 from curri_plugins.data import names
+from curri_plugins.data.readers.ambiguous_labels import LabelledRow, remedy
 
 _TIE = re.compile(r"tie.*|draw|equal.*|(about)?(the)?same|both.*|neither.*|none|nopreference|unsure|skip.*|a=b|=")
 _FILLER = re.compile(
@@ -13,10 +14,6 @@ _FILLER = re.compile(
     r"|summary|text|winner|wins|preferred|prefer|is|much|slightly|significantly|better|vote|the|>+\w+$"
 )
 _POSITIONS = {"a": 0, "left": 0, "first": 0, "b": 1, "right": 1, "second": 1}
-_REMEDY = (
-    "List the labels that mean the first response, the second and, if there is one, a tie. If those are 0, 1 and 2, "
-    "pass reader={'name': 'winner', 'values': [0, 1, 2]}."
-)
 
 
 def each(value: Any) -> Iterator[Any]:
@@ -43,11 +40,13 @@ class Labels:
         self._values = None if values is None else [*map(_spelt, values)]
         self._numbers: set[str] = set()
         """Those that stood for responses whose columns have no numbers."""
+        self._first_rows: dict[str, LabelledRow] = {}
+        """The first row with each label that is a number, for an error to show."""
 
     def winner(
-        self, label: Any, column: str, noun: str, tags: Sequence[str], aliases: Sequence[Sequence[Any]]
+        self, label: Any, column: str, noun: str, tags: Sequence[str], models: Sequence[Any], row: LabelledRow
     ) -> int | None:
-        """Its index among `tags`, or None for a tie. A label may be one of `aliases`, such as a model's name."""
+        """Its index among `tags`, or None for a tie. A label may also be a response, or its model's name."""
         spelt = _spelt(label)
         if self._values and spelt in self._values:
             return (0, 1, None)[self._values.index(spelt)]
@@ -55,6 +54,8 @@ class Labels:
             return None
         word = spelt if spelt in tags or re.fullmatch(r"-?[\d.]+", spelt) else _FILLER.sub("", spelt)
         is_bare_number = word == spelt and not word.isalpha()
+        if re.fullmatch(r"-?\d", word):
+            self._first_rows.setdefault(word, row)
         if not (self._values and is_bare_number):
             if word in tags:
                 return tags.index(word)
@@ -67,14 +68,17 @@ class Labels:
             if word in ("1", "2") and not tags[0].isdecimal():
                 self._numbers |= {word} if is_bare_number else set()
                 return int(word) - 1
-        for known in aliases:
+        for known in (row.responses, models):
             if known.count(label) == 1:
                 return known.index(label)
-        raise CurriError(f"{column} is {label!r:.80}, which does not say whether {' or '.join(tags)} won. {_REMEDY}")
+        fault = f"{column} is {label!r:.80}, which does not say whether {' or '.join(tags)} won."
+        if self._values:
+            raise CurriError(f"{fault} It is not among the values {', '.join(self._values)}. Correct it, or them.")
+        raise CurriError(f"{fault} {remedy({word: row} | self._first_rows)}")
 
     def finish(self) -> None:
         if self._numbers == {"1"}:
-            raise CurriError(f"Every label is 1, which may mean either response. {_REMEDY}")
+            raise CurriError(f"Every label is 1, which may mean either response. {remedy(self._first_rows)}")
 
 
 def _spelt(label: Any) -> str:

@@ -8,7 +8,7 @@ from curri_plugins.base.errors import CurriError
 from curri_plugins.base.scores import as_score
 from curri_plugins.base.text import Row, Text
 from curri_plugins.data import literals, names
-from curri_plugins.data.messages import as_text, as_turns
+from curri_plugins.data.messages import after_last_question, as_text, as_turns
 from curri_plugins.data.prompt_parts import has_prompt, in_context, prompt_of
 from curri_plugins.data.readers.scored import ranking
 from curri_plugins.plugins.protocols import Pair, Ranking, ReadingContext
@@ -51,23 +51,26 @@ def is_in_trls_format(row: Row) -> bool:
     others += (
         () if "score_chosen" in row else ("chosen_score", "chosen_rating", "chosen-rating", "metadata.score_chosen")
     )
-    forms = {type(row[name]) for name in ("prompt", "chosen", "rejected") if name in row}
+    texts = [row[name] for name in ("prompt", "chosen", "rejected") if name in row]
     is_plain = (
-        forms in ({str}, {list})
+        any(all(isinstance(text, form) for text in texts) for form in (str, list))
         and not _are_several(row.get("chosen"))
         and all(names.at(row, name) is None for name in others)
     )
     return {"chosen", "rejected"} <= row.keys() and is_plain
 
 
-def split_prompt(record: Row, chosen: Text, rejected: Text) -> tuple[Text, Text, Text]:
-    """The prompt and the two responses. What these repeat of the conversation is moved into the prompt."""
+def split_prompt(record: Row, chosen: Text, rejected: Text, may_repeat_prompt: bool = True) -> tuple[Text, Text, Text]:
+    """Returns the prompt and the two responses. What these repeat of the conversation is moved into the prompt.
+
+    Without `may_repeat_prompt`, two plain texts begin with the same words only by chance, except in transcripts.
+    """
     if isinstance(chosen, list) and isinstance(rejected, list):
         cut = _common_length(chosen[:-1], rejected[:-1])
         return prompt_of(record, chosen[:cut]), chosen[cut:], rejected[cut:]
     if not isinstance(chosen, str) or not isinstance(rejected, str):
         whole = chosen if isinstance(chosen, list) else rejected
-        cut = _after_last_question(whole)
+        cut = after_last_question(whole)
         chosen, rejected = (text[cut:] if text is whole else text for text in (chosen, rejected))
         return prompt_of(record, [*whole][:cut]), chosen, rejected
     if (prompt := prompt_of(record)) or has_prompt(record):
@@ -75,12 +78,27 @@ def split_prompt(record: Row, chosen: Text, rejected: Text) -> tuple[Text, Text,
     shared = chosen[: _common_length(chosen, rejected)]
     if _TRANSCRIPT_TURN in shared:
         cut = shared.rindex(_TRANSCRIPT_TURN) + len(_TRANSCRIPT_TURN)
-    else:  # Before the last gap between words, since a token takes in the space before it.
-        gap = re.match(r"\S*\s+", shared[::-1])
-        cut = len(shared) - (gap.end() if gap else 0)
-        if not gap and names.column(record, names.PROMPT):  # Its cell is blank, and two words merely begin alike.
-            cut = 0
+    elif may_repeat_prompt and not names.column(record, names.PROMPT):
+        cut = _end_of_whole_words(shared, chosen[len(shared) :][:1] + rejected[len(shared) :][:1])
+    else:
+        cut = 0
     return in_context(chosen[:cut], record), chosen[cut:], rejected[cut:]
+
+
+def _end_of_whole_words(shared: str, next_characters: str) -> int:
+    """Returns where the prompt ends in the text that two responses share. That is never inside a word."""
+    if gap := re.match(r"\S*\s+", shared[::-1]):
+        return len(shared) - gap.end()  # Before the gap, since a token takes in the space before it.
+    end = len(shared)
+    if any(map(_is_in_word, next_characters)):
+        while end and _is_in_word(shared[end - 1]):
+            end -= 1
+    return end if any(map(str.isalnum, shared[:end])) else 0
+
+
+def _is_in_word(character: str) -> bool:
+    """Scripts without case, such as Chinese and Thai, may have no spaces, so a word may end at any character."""
+    return character.islower() or character.isupper() or character.isdigit()
 
 
 def _are_several(value: Any) -> bool:
@@ -118,9 +136,9 @@ def _responses(record: Row) -> tuple[Any, Any]:
         return record[key], rejected
     # In ms-swift's layout the conversation ends in the chosen response.
     chosen = as_turns(names.cell(record, names.CONVERSATION))
-    if not chosen or (cut := _after_last_question(chosen)) == len(chosen):
+    if not chosen or (cut := after_last_question(chosen)) == len(chosen):
         return None, None
-    if rejected is None or _after_last_question(texts := as_text(rejected, "rejected")):
+    if rejected is None or after_last_question(texts := as_text(rejected, "rejected")):
         return chosen, rejected
     return chosen, [*chosen[:cut], *([{"role": "assistant", "content": texts}] if isinstance(texts, str) else texts)]
 
@@ -139,11 +157,6 @@ def score_of(record: Row, side: str) -> float | None:
         if isinstance(holder, Mapping) and (key := names.first_filled(holder, _SCORES[side])):
             return as_score(holder[key], f"score_{side}")
     return None
-
-
-def _after_last_question(text: Text) -> int:
-    turns = text if isinstance(text, list) else []
-    return max((number + 1 for number, turn in enumerate(turns) if turn["role"] == "user"), default=0)
 
 
 def _common_length(first: Text, second: Text) -> int:

@@ -48,6 +48,24 @@ def ranking(record: Row, responses: list[tuple[Text, float]]) -> Ranking:
     return Ranking(prompt_of(record, repeated), [(text[shared:], score) for text, score in responses], record)
 
 
+def advice_on_lists(record: Row) -> str | None:
+    """Says what to map, if a row has a list of scores and a list of as many responses under a name that is unknown."""
+    values = {key: literals.parse(value) or value for key, value in record.items()}
+    lists = {key: value for key, value in values.items() if isinstance(value, list) and value}
+    scores = names.column(lists, (*names.SCORES, *names.RANKS, *names.SCORE, *names.IS_GOOD))
+    if scores is None:
+        return None
+    candidates = [
+        key
+        for key, items in lists.items()
+        if key != scores and len(items) == len(lists[scores]) and isinstance(items[0], str | list | Mapping)
+    ]
+    is_known = names.column({scores: None}, (*names.SCORES, *names.RANKS))
+    mappings = [{"responses": key} | ({} if is_known else {"scores": scores}) for key in candidates]
+    options = " or ".join(f"columns={mapping}" for mapping in mappings) or "columns={'responses': ...}"
+    return f"The column {scores!r} holds a list. Name the list of responses that it scores: {options}."
+
+
 def text_of(item: Row) -> Text | None:
     return None if (text := names.cell(item, _TEXT)) is None else as_text(text, "a response")
 

@@ -13,6 +13,7 @@ from curri_plugins.base.text import Row, Text
 from curri_plugins.data import literals, names
 from curri_plugins.data.messages import as_text, as_turns
 from curri_plugins.data.readers import labels
+from curri_plugins.data.readers.ambiguous_labels import LabelledRow
 from curri_plugins.data.readers.pairs import split_prompt
 from curri_plugins.data.readers.scored import listed_responses, ranking, text_of
 from curri_plugins.plugins.protocols import Pair, Ranking, ReadingContext
@@ -21,6 +22,8 @@ _NOUNS = (
     *(*names.RESPONSE, "conversation", "messages", "candidate", "generations", "humanref", "modelresponse"),
     *("modeloutput", "assistant", "summary", "option", "text", ""),
 )
+# The columns that may hold a prompt with its response. One that is called "response" or "answer" does not.
+_WHOLE_TEXTS = ("conversation", "messages", "text")
 _SERIES = ("abcdefgh", "0123456789", "123456789", ("left", "right"), ("first", "second"))
 _VOTER = re.compile(
     r"(annotator|rater|voter|judge|labell?er|worker|human|reviewer|expert|vote|label|winner|preference|choice)"
@@ -71,7 +74,8 @@ class Winner:
         for record in map(_flattened, records):
             layout, texts = _responses(record)
             scores = [as_score(record[key], key) for key in _score_keys(record, layout)]
-            verdicts = _verdicts(record, layout, reader, texts, self._voters_in(record))
+            row = LabelledRow(context.place(), names.cell(record, names.PROMPT), texts)
+            verdicts = _verdicts(record, layout, reader, row, self._voters_in(record))
             if len(texts) < 2 or None in texts[:2]:
                 context.drop("pairs without both responses")
                 continue
@@ -88,7 +92,8 @@ class Winner:
                     continue
                 for loser in (index for index, text in enumerate(present) if index != winner and text is not None):
                     both = (scores[winner], scores[loser]) if scores else (None, None)
-                    yield Pair(*split_prompt(record, present[winner], present[loser]), *both, record)
+                    parts = split_prompt(record, present[winner], present[loser], layout.noun in _WHOLE_TEXTS)
+                    yield Pair(*parts, *both, record)
         reader.finish()
 
     def _voters_in(self, record: Row) -> Sequence[str]:
@@ -157,7 +162,7 @@ def _score_keys(record: Row, layout: _Layout) -> list[str]:
 
 
 def _verdicts(
-    record: Row, layout: _Layout, reader: labels.Labels, texts: list[Any], voters: Sequence[str]
+    record: Row, layout: _Layout, reader: labels.Labels, row: LabelledRow, voters: Sequence[str]
 ) -> list[int | None] | None:
     """The winner's index, or None for a tie, by each who judged. None if the row has scores instead."""
     if key := names.column(record, _SIGNED):  # HelpSteer's: below 0, the first is better.
@@ -169,9 +174,9 @@ def _verdicts(
         return [wins.index(True) if sum(wins) == 1 else None]
     if not (keys := voters or names.columns(record, names.WINNER)[:1]):
         return None if _score_keys(record, layout) else []
-    aliases = texts, [names.cell(record, (f"model_{tag}",)) for tag in layout.tags]
+    models = [names.cell(record, (f"model_{tag}",)) for tag in layout.tags]
     votes = [
-        reader.winner(label, key, layout.noun, layout.tags, aliases)
+        reader.winner(label, key, layout.noun, layout.tags, models, row)
         for key in keys
         for label in labels.each(record[key])
     ]
