@@ -1,5 +1,6 @@
 """The commands read one file alike, refuse what they do not know, and evaluate what they are asked to."""
 
+import argparse
 import json
 import re
 import shutil
@@ -9,11 +10,12 @@ from types import SimpleNamespace
 from unittest import mock
 
 import pytest
+from datasets import Dataset, IterableDataset
 from peft import get_peft_model
 from transformers import AutoModelForCausalLM
 
-from curri_plugins import load_preferences
-from curri_plugins.training.recipes import builder
+from curri_plugins import CurriError, load_preferences
+from curri_plugins.training.recipes import builder, inputs
 from tests import tiny
 from tests.data.test_layouts import SAMPLES
 
@@ -44,6 +46,88 @@ def test_a_file_and_its_folder_give_every_command_the_same_rows(curri):
             row["prompt"][0] == expected[0]["prompt"][0] for row in tiny.lines(Path("out/_curri/examples.jsonl"))
         )
         assert evaluate(curri, "out", source)["preference_accuracy"]["count"] == len(expected)
+
+
+TYPED = "Prompt;Chosen;Rejected;score_chosen;score_rejected\n007;NA;1.50;2,5;1\n008;None;01;3;1\n009;a;b;1;1\n"
+TYPED_PAIRS = [("007", "NA", "1.50"), ("008", "None", "01")]
+
+
+def read(name, streaming, **options):
+    return inputs.read_data(str(name), "train", argparse.Namespace(has_max_steps=True, **options), streaming=streaming)
+
+
+@pytest.mark.parametrize("name", ["folder/train.csv", "folder", "saved"])
+def test_streaming_a_file_or_a_folder_keeps_its_cells_as_typed(tmp_path, name):
+    (tmp_path / "folder").mkdir()
+    (tmp_path / "folder/train.csv").write_text(TYPED)
+    load_preferences(tmp_path / "folder").save_to_disk(tmp_path / "saved")
+    stream = read(tmp_path / name, True)
+    assert isinstance(stream, IterableDataset)
+    assert [(row["prompt"], row["chosen"], row["rejected"]) for row in stream] == TYPED_PAIRS
+    assert list(stream) == list(read(tmp_path / name, False))
+
+
+@pytest.mark.parametrize("options", [{}, {"no_groups": True}, {"chat": True}], ids=str)
+def test_every_sample_file_gives_the_same_rows_or_the_same_error_as_a_stream(options):
+    def outcome(path, streaming):
+        try:
+            return list(read(path, streaming, **options))
+        except CurriError as error:
+            return str(error)
+
+    for path in sorted(SAMPLES.iterdir()):
+        assert outcome(path, True) == outcome(path, False), path.name
+
+
+def test_a_streamed_file_is_read_only_as_far_as_needed(tmp_path):
+    row = json.dumps({"prompt": "p", "chosen": "a", "rejected": "b"})
+    (tmp_path / "data.jsonl").write_text(f"{row}\n" * 1100 + "broken\n")
+    stream = read(tmp_path / "data.jsonl", True)
+    assert next(iter(stream))["chosen"] == "a"
+    with pytest.raises(CurriError, match="line 1101 is not valid JSON"):
+        list(stream)
+
+
+def test_a_stream_from_the_hub_loses_its_ties_as_the_whole_dataset_does(monkeypatch):
+    pairs = tiny.pairs(4, score_chosen=[0.0, 1.0, 1.0, 1.0])
+
+    def load_dataset(path, name, streaming):
+        return {"train": pairs.to_iterable_dataset() if streaming else pairs}
+
+    monkeypatch.setattr("datasets.load_dataset", load_dataset)
+    stream = read("someone/data", True)
+    assert isinstance(stream, IterableDataset)
+    assert list(stream) == list(read("someone/data", False))
+    assert len(list(stream)) == 3
+
+
+def test_a_method_that_needs_all_rows_reads_the_stream_whole_and_says_so(capsys):
+    assert isinstance(read(SAMPLES / "winner.jsonl", True, curriculum=True), Dataset)
+    assert "The data was read whole" in capsys.readouterr().out
+
+
+def test_a_single_file_has_no_dataset_config():
+    with pytest.raises(CurriError, match="--dataset_config other has no effect"):
+        inputs.read_data(str(SAMPLES / "winner.jsonl"), None, argparse.Namespace(), config="other")
+
+
+@pytest.mark.parametrize("flags", [[], ["--no_groups"]], ids=str)
+def test_a_streamed_csv_is_trained_on(curri, flags):
+    tiny.pairs(8).to_csv("pairs.csv", sep=";")
+    settings = ["--dataset_streaming", "--max_steps", 3, "--per_device_train_batch_size", 4, "--learning_rate", 0.01]
+    result = curri(
+        "train",
+        "--model_name_or_path",
+        "model",
+        "--dataset_name",
+        "pairs.csv",
+        "--output_dir",
+        "out",
+        *settings,
+        *flags,
+    )
+    assert result["summary"][0] == "Trained on a stream, for 3 steps."
+    assert evaluate(curri, "out", "pairs.csv")["preference_accuracy"]["rate"] > 0.8
 
 
 def test_every_command_takes_an_encoding(curri):

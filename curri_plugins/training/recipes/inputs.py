@@ -26,9 +26,9 @@ from curri_plugins.data.prompt_parts import LeftOut
 from curri_plugins.data.prompts import read_prompts
 from curri_plugins.data.readers.pairs import is_in_trls_format
 from curri_plugins.data.reading import Reading
-from curri_plugins.data.sources import looks_like_hub_name
+from curri_plugins.data.sources import is_loaded_by_datasets, is_saved, looks_like_hub_name
 from curri_plugins.models.chat_template import split_off_prompt
-from curri_plugins.training.recipes.settings import DATA, given, wants_curriculum, wants_groups
+from curri_plugins.training.recipes.settings import DATA, SAMPLING, given, wants_curriculum, wants_groups
 
 _IMAGES = {*IMAGE_COLUMNS, "file_name", "file_names"}
 _DEFAULT_SHARE, _MIN_TO_SPLIT, _MAX_HELD_OUT = 0.05, 100, 500
@@ -47,32 +47,46 @@ def stem(name: str) -> str:
     return Path(Path(name).resolve().name.removesuffix(".gz")).stem
 
 
-def read_data(name: str, split: str | None, options: argparse.Namespace, **loading: Any) -> Any:
-    """Pairs; or prompts, with a judge to sample for. `loading` has a dataset's `config`, and `streaming`."""
+def read_data(
+    name: str, split: str | None, options: argparse.Namespace, config: str | None = None, streaming: bool = False
+) -> Any:
+    """Reads pairs, or prompts if there is a judge to sample for. Streaming changes when rows are read, not how."""
     path = Path(name).expanduser()
     reading = reading_options(options, None if split == "train" else split)
-    is_saved = any(path.glob("state.json")) or any(path.glob("dataset_dict.json"))
-    is_trls = any(loading.values()) or (not path.exists() and looks_like_hub_name(name))
-    if path.is_dir() and not is_saved and not is_trls:
-        was_trls = not reading.conventions.reads_history and not any(path.glob("*.[ct]sv*"))
-        is_trls = was_trls or bool(_IMAGES & Reading(name, reading, of_prompts=True).records.first.keys())
-    if is_trls:
-        dataset = convert(_load_as_trl_does(name, split or "train", **loading), options)
+    if config and path.is_file():
+        raise CurriError(f"{name} is a single file, so --dataset_config {config} has no effect. Remove it.")
+    if config or _needs_trls_loader(name, reading, streaming):
+        dataset = convert(_load_as_trl_does(name, split or "train", config, streaming), options)
         dataset.info.dataset_name = name
         return dataset
-    return _read(name, reading, options, keeps_all=path.is_dir())
+    return _read(name, reading, options, keeps_all=path.is_dir(), streaming=streaming)
+
+
+def _needs_trls_loader(name: str, reading: ReadingOptions, streaming: bool) -> bool:
+    """Whether `datasets.load_dataset` has to load the data, as for a hub name or a folder of images."""
+    path = Path(name).expanduser()
+    if not path.exists():
+        return streaming or looks_like_hub_name(name)
+    if path.is_file() or is_saved(path):
+        return False
+    if streaming and (is_loaded_by_datasets(path) or not reading.conventions.reads_streams_lazily):
+        return True
+    if not reading.conventions.reads_history and not any(path.glob("*.[ct]sv*")):
+        return True
+    return bool(_IMAGES & Reading(name, reading, of_prompts=True).records.first.keys())
 
 
 def convert(dataset: Any, options: argparse.Namespace) -> Any:
-    """Images cannot go through our loader, and a stream of pairs need not. They stay if TRL can train on them."""
+    """Reads a dataset that TRL's loader has loaded. Images, and a stream of pairs, stay if TRL can train on them."""
     first: dict[str, Any] = next(iter(dataset), {})
     reading = dataclasses.replace(reading_options(options), split=None)
+    streaming = not isinstance(dataset, datasets.Dataset)
     is_grouped = reading.conventions.reads_streams_lazily and wants_groups(options)
-    may_stay = not (isinstance(dataset, datasets.Dataset) or is_grouped) or bool(_IMAGES & first.keys())
+    may_stay = (streaming and not is_grouped) or bool(_IMAGES & first.keys())
     may_stay = may_stay or not reading.conventions.reads_history
     if not may_stay or given(options, "judge", *DATA) or not is_in_trls_format(first):
-        return _read(dataset, reading, options, keeps_all=True)
-    if not isinstance(dataset, datasets.Dataset):  # Of any other, the run itself will warn.
+        return _read(dataset, reading, options, keeps_all=True, streaming=streaming)
+    if streaming:  # Of any other, the run itself will warn.
         left_out = LeftOut(known=_IMAGES)
         left_out.see(
             first, *(first.get(name, "") for name in ("prompt", "chosen", "rejected")), tools=first.get("tools")
@@ -87,6 +101,7 @@ def read_pairs(
     options: argparse.Namespace,
     keeps_all: bool = False,
     reports_faults: bool = False,
+    streaming: bool = False,
 ) -> Any:
     """A column that another flag names is kept. With `keeps_all`, so is any that `trl dpo` would have had."""
     scorers = [spec for spec in given(options, "prompt_scorer", "pair_scorer").values() if isinstance(spec, dict)]
@@ -103,12 +118,12 @@ def read_pairs(
         chosen["carry"] = [records.spellings.get(key, key) for key in records.first if names.squashed(key) not in _READ]
     chosen["filters"] = resolve_filters(chosen.get("filters", ()))
     wanted = PairOptions(**chosen)
-    is_lazy = isinstance(source, datasets.IterableDataset) and _can_stream(options)
-    read = stream_preferences if is_lazy else read_preferences
+    read = stream_preferences if streaming and _can_stream(options, is_trls) else read_preferences
     try:
         dataset = read(source, reading, wanted)
-        audited = source if isinstance(dataset, datasets.Dataset) else source.take(_STREAM_ROWS_AUDITED)
-        for line in serious_findings(audited, reading, wanted) if reports_faults and ranks.is_main() else ():
+        is_whole = isinstance(dataset, datasets.Dataset)
+        audited = reading if is_whole else dataclasses.replace(reading, first_rows=_STREAM_ROWS_AUDITED)
+        for line in serious_findings(source, audited, wanted) if reports_faults and ranks.is_main() else ():
             warn(f"{line} For more, run curri audit.")
         return dataset
     except NoUsablePair:
@@ -122,12 +137,16 @@ def read_pairs(
     return dataset
 
 
-def _can_stream(options: argparse.Namespace) -> bool:
-    """Otherwise a stream is read whole, to disk."""
-    needs_all = wants_curriculum(options) or bool(vars(options).get("test_size"))
-    has_groups = wants_groups(options) or getattr(options, "listwise", False)
-    is_allowed = getattr(options, "has_max_steps", False) and reading_options(options).conventions.reads_streams_lazily
-    return is_allowed and has_groups and not needs_all
+def _can_stream(options: argparse.Namespace, is_trls: bool) -> bool:
+    """Whether the run can take its rows as they are needed. Otherwise a stream is read whole, to disk."""
+    if not (getattr(options, "has_max_steps", False) and reading_options(options).conventions.reads_streams_lazily):
+        return False
+    if wants_curriculum(options) or vars(options).get("test_size"):
+        return False
+    if wants_groups(options) or getattr(options, "listwise", False):
+        return True
+    # Pairs that are made from one ranking are adjacent, so they need the shuffling that only a whole dataset gets.
+    return is_trls and not given(options, *DATA, *SAMPLING, "picker", "label_column")
 
 
 def with_prompts(dataset: Any) -> Any:
@@ -137,12 +156,19 @@ def with_prompts(dataset: Any) -> Any:
     return dataset if "prompt" in dataset.column_names else dataset.map(split_off_prompt)
 
 
-def _read(source: Any, reading: ReadingOptions, options: argparse.Namespace, keeps_all: bool) -> Any:
+def _read(source: Any, reading: ReadingOptions, options: argparse.Namespace, keeps_all: bool, streaming: bool) -> Any:
     if "judge" not in options:
-        return read_pairs(source, reading, options, keeps_all, reports_faults=True)
-    if unused := sorted(given(options, "pairs", "reader", "keep", "filters")):
+        dataset = read_pairs(source, reading, options, keeps_all, reports_faults=True, streaming=streaming)
+    elif unused := sorted(given(options, "pairs", "reader", "keep", "filters")):
         raise CurriError(f"Online sampling uses only the prompts, so --{unused[0]} has no effect. Remove it.")
-    return read_prompts(source, reading)
+    else:
+        dataset = read_prompts(source, reading)
+    if streaming and isinstance(dataset, datasets.Dataset):
+        ranks.notify(
+            "The data was read whole, to disk. Streaming needs --max_steps, and a layout and methods that do not need "
+            "all rows at once."
+        )
+    return dataset
 
 
 def warn_of_truncation(longest: Any, max_length: float | None) -> None:
