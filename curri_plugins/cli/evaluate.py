@@ -6,14 +6,16 @@ import textwrap
 from pathlib import Path
 from typing import Any
 
+import datasets
+
 from curri_plugins.base import files, identity, ranks
+from curri_plugins.base.checks import check_choice
 from curri_plugins.base.errors import CurriError
 from curri_plugins.base.seeds import digest
 from curri_plugins.base.text import Text, as_table, plain_text
 from curri_plugins.evaluation import origins
 from curri_plugins.evaluation.evaluate import evaluate
-from curri_plugins.evaluation.report.figures import evaluation_rows
-from curri_plugins.evaluation.report.runs import read_run
+from curri_plugins.evaluation.report.figures import describe_verdict, evaluation_rows
 from curri_plugins.training.recipes import launch
 from curri_plugins.training.recipes.settings import given
 
@@ -34,30 +36,53 @@ def run(options: argparse.Namespace) -> tuple[Any, str]:
         raise CurriError(f"{error} Pass that model's folder as --baseline.") from None
     if not baseline:
         raise CurriError(f"{model} does not say which model it was trained from. Name one with --baseline.")
-    data = options.data or _held_out(own)
+    data = _name_of_data(options) or _held_out(own)
     chosen = given(options, *(inspect.signature(evaluate).parameters.keys() - {"model", "baseline", "data"}))
     chosen = _axes_of(settings, options) | {"chat": settings.get("chat", False)} | chosen
     ranks.notify(f"Evaluating {model} against {baseline}, on {data}.")
-    step = (
-        checkpoint
-        or (identity.model_record(model) or {}).get("step")
-        or (read_run(model, "").kept_step if own else None)
-    )
-    result = {"run": run_id, "model": options.model, "baseline": baseline, "data": data, "step": step}
-    result |= evaluate(options.model, baseline, data, **chosen)
+    step = origins.saved_step(model)
+    loading = given(options, "dataset_config", "dataset_streaming")
+    result = {"run": run_id, "model": options.model, "baseline": baseline, "data": data, **loading, "step": step}
+    result |= evaluate(options.model, baseline, _open(data, chosen.get("split"), **loading), **chosen)
 
     lines = [as_table(evaluation_rows(result))]
     for sample in result["samples"][:_SAMPLES_SHOWN]:
         lines += ["", *(f"{side:>8}: {_excerpt(sample[side])!r}" for side in ("prompt", "model", "baseline"))]
+    lines += ["", describe_verdict(result["verdict"])]
     if "output" in options or model.is_dir():
         # Other settings get a file of their own, and a rerun replaces its own.
-        kind = digest(data, baseline, chosen)[:6]
-        saved = f"checkpoint-{checkpoint}" if checkpoint else "final"
+        kind = digest(data, baseline, chosen | given(options, "dataset_config"))[:6]
+        saved = "final" if checkpoint is None else f"checkpoint-{checkpoint}"
         name = f"{saved}-{Path(data).name.partition('.')[0]}-{kind}.json"
         path = Path(getattr(options, "output", folder / files.EVALUATIONS / name))
         ranks.on_main(lambda: files.write_json(path, result))
         lines.append(f"Wrote {path}")
     return result, "\n".join(lines)
+
+
+def _name_of_data(options: argparse.Namespace) -> str | None:
+    if options.data and "dataset_name" in options:
+        raise CurriError(f"The data is named twice: {options.data}, and --dataset_name. Remove one of them.")
+    return getattr(options, "dataset_name", options.data)
+
+
+def _open(data: str, split: str | None, dataset_config: str | None = None, dataset_streaming: bool = False) -> Any:
+    """Return the source to read. A local file or folder is read row by row, with or without `dataset_streaming`."""
+    path = Path(data).expanduser()
+    if dataset_config is None and (path.exists() or not dataset_streaming):
+        return data
+    if path.is_file():
+        raise CurriError(f"{data} is one file, so it has no configurations. Remove --dataset_config.")
+    try:
+        splits = datasets.load_dataset(data, dataset_config, streaming=dataset_streaming)
+    except Exception as error:  # The hub's client has many kinds, and no common base.
+        raise CurriError(f"The dataset {data!r} could not be loaded: {error}") from error
+    if not dataset_streaming:
+        return splits
+    # An evaluation needs every row of its split, but streaming saves downloading the others.
+    name = split or ("train" if len(splits) > 1 else next(iter(splits)))
+    check_choice("split", name, tuple(splits))
+    return {name: list(splits[name])}
 
 
 def _held_out(folder: Path | None) -> str:

@@ -54,10 +54,10 @@ class Flags:
             self._group.add_argument(f"--{name.replace('_', '-')}", **hidden)
 
 
-def _data(parser: argparse.ArgumentParser, *without: str) -> Flags:
+def _data(parser: argparse.ArgumentParser, *split_aliases: str) -> Flags:
     flags = Flags(parser, "data")
-    flags.derive(*(name for name in DATA if name not in without))
-    flags.add("split", "(default: train)", str)
+    flags.derive(*DATA)
+    flags.add("split", "(default: train)", str, *split_aliases)
     return flags
 
 
@@ -196,12 +196,16 @@ def evaluate(parser: argparse.ArgumentParser) -> None:
     )
     flags.add("seed", "(default: 42)", int, metavar="N")
     flags.add("output", "a JSON file (default: in the run's _curri/evaluations)", str, metavar="FILE")
+    flags.add("gate", "exit with status 1 unless the verdict is better, with no caveat", bool)
     flags = Flags(parser, "safety")
     flags.add("safety_classifier", "a sequence classifier, for the share of safe answers", metavar="MODEL")
     flags.add("safe_label", "its class for safe text")
     flags.add("unsafe_label", "or its class for unsafe text")
     flags.add("safety_labels", "texts labelled safe or unsafe, for the models to classify", str, metavar="FILE")
-    _data(parser, "keep", "filters")
+    flags = _data(parser, "--dataset_test_split", "--dataset-test-split")
+    flags.add("dataset_name", "the data, named as in curri train", str, metavar="DATA")
+    flags.add("dataset_config", "the configuration of a dataset that has several", str, metavar="NAME")
+    flags.add("dataset_streaming", "download only the split that is evaluated", bool)
     _scorers(parser).add(
         "grid", "for the figures by cell; 1 1 for none (default: the run's)", int, nargs=2, metavar="N"
     )
@@ -209,7 +213,9 @@ def evaluate(parser: argparse.ArgumentParser) -> None:
 
 def report(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("runs", nargs="+", metavar="RUN_DIR", help="a trainer's output_dir; several are compared")
-    Flags(parser, "report").add("output", "(default: the first run's _curri/report.html)", str, metavar="FILE")
+    flags = Flags(parser, "report")
+    flags.add("output", "(default: the first run's _curri/report.html)", str, metavar="FILE")
+    flags.add("gate", "exit with status 1 unless the first run's verdict is better, with no caveat", bool)
 
 
 def bandit(parser: argparse.ArgumentParser) -> None:

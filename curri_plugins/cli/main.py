@@ -59,13 +59,17 @@ COMMANDS = {
         ["curri compare --config run.yaml", "curri compare --config run.yaml --arms stock config other.yaml --seeds 8"],
     ),
     "evaluate": (
-        "Measure a model against a baseline. It goes on where it was stopped.",
+        "Measure a model against a baseline, and give a verdict. It goes on where it was stopped.",
         [
             "curri evaluate out --judge my/reward-model",
+            "curri evaluate out --dataset_name test.jsonl --gate",
             "curri evaluate out mt_bench.jsonl --judge '{name: llm_score, base_url: \"http://localhost:8000/v1\"}'",
         ],
     ),
-    "report": ("Write one page about a run, or several.", ["curri report out", "curri report out baseline"]),
+    "report": (
+        "Print a run's verdict, and write one page about it, or about several runs.",
+        ["curri report out", "curri report out baseline"],
+    ),
     "export": (
         "Write a model that loads with transformers alone, and its model card.",
         ["curri export out merged", "curri export out/checkpoint-200 merged --dtype bfloat16"],
@@ -116,7 +120,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
         warnings.showwarning = show
         try:
-            _run(list(sys.argv[1:] if argv is None else argv))
+            return _run(list(sys.argv[1:] if argv is None else argv))
         except Exception as error:
             if (message := _explain(error)) is None:
                 raise
@@ -125,7 +129,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         except KeyboardInterrupt:
             print("curri: interrupted", file=sys.stderr)
             return 130
-    return 0
 
 
 def _explain(error: BaseException) -> str | None:
@@ -140,7 +143,8 @@ def _explain(error: BaseException) -> str | None:
     return str(error) if isinstance(error, OSError) else None
 
 
-def _run(argv: list[str]) -> None:
+def _run(argv: list[str]) -> int:
+    """Run a command, and return its exit status: 1 if the verdict fails `--gate`."""
     # argparse would take the rewards -1,0 for a flag.
     joined = re.sub(r"--rewards\0(?=-[\d.])", "--rewards=", "\0".join(argv)).split("\0") if argv else []
     parser = build_parser()
@@ -151,11 +155,13 @@ def _run(argv: list[str]) -> None:
     options.argv, options.others = argv, others
     sys.path.append("")  # For a judge given as module:function, in the working folder.
     if options.command in _ON_THE_FIRST_PROCESS and not _is_first_process():
-        return
+        return 0
     with contextlib.redirect_stdout(sys.stderr if options.json else sys.stdout):
         result = import_module(f"curri_plugins.cli.{options.command}").run(options)
-    if result is not None and _is_first_process():
-        print(json.dumps(result[0], indent=1) if options.json else result[1])
+    if result is None or not _is_first_process():
+        return 0
+    print(json.dumps(result[0], indent=1) if options.json else result[1])
+    return 1 if "gate" in options and not result[0]["verdict"]["passed"] else 0
 
 
 def _is_first_process() -> bool:

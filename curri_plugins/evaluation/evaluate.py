@@ -16,10 +16,12 @@ from curri_plugins.base.text import is_chat
 from curri_plugins.curriculum.config import CurriculumConfig
 from curri_plugins.curriculum.scoring.ahead import scoring_with
 from curri_plugins.data import prompt_index
-from curri_plugins.data.options import Quoting, ReadingOptions
+from curri_plugins.data.options import PairOptions, Quoting, ReadingOptions
 from curri_plugins.evaluation import origins, precision, preferences, safety, strength
 from curri_plugins.evaluation.evaluated_model import EvaluatedModel
 from curri_plugins.evaluation.questions import MAX_LENGTH, TEMPERATURE, HeldOut, read_held_out
+from curri_plugins.evaluation.repetition import is_repetitive
+from curri_plugins.evaluation.report.verdict import judge_evaluation
 from curri_plugins.evaluation.statistics import length_controlled, outcome, rate, rates_by
 from curri_plugins.evaluation.verdicts import Duel, judge_duels
 from curri_plugins.judges.resolve import resolve_judge
@@ -50,6 +52,8 @@ def evaluate(
     chat: bool = False,
     pairs: str | None = None,
     reader: Spec | None = None,
+    keep: Sequence[str] = (),
+    filters: Sequence[Spec] = (),
     encoding: str = "utf-8",
     chat_template_kwargs: Mapping[str, Any] | None = None,
     quoting: Quoting = "auto",
@@ -71,9 +75,10 @@ def evaluate(
     seed: int = 42,
     cache_dir: str | os.PathLike[str] | None = None,
 ) -> dict[str, Any]:
-    """Measure `model` against `baseline`, and return the figures as JSON. A rerun reuses all that was computed.
+    """Measure `model` against `baseline`, and return the figures and their `verdict` as JSON.
 
-    In a launch of several processes, all must call it. They share the work, and each gets the figures.
+    A rerun reuses all that was computed. In a launch of several processes, all must call it. They share the work, and
+    each gets the figures.
 
     Args:
         model: A hub name, a folder (an adapter's too) or an instance.
@@ -86,6 +91,8 @@ def evaluate(
         chat: As in `load_preferences`.
         pairs: As in `load_preferences`. By default, all the pairs of a prompt's ranked responses.
         reader: As in `load_preferences`.
+        keep: Other columns of preference data, for the judge or a scorer to read.
+        filters: As in `load_preferences`.
         encoding: As in `load_preferences`.
         chat_template_kwargs: As in `load_preferences`.
         quoting: As in `load_preferences`.
@@ -105,7 +112,7 @@ def evaluate(
         safe_label: The classifier's class for safe responses.
         unsafe_label: Or else that for unsafe ones.
         safety_labels: Texts labelled safe or unsafe, for the two models to classify.
-        seed: Of the answers, the bootstrap, and the prompts under `limit`.
+        seed: Of the answers, and of the prompts under `limit`.
         cache_dir: As in `CurriculumCallback`.
     """
     if max_new_tokens >= max_length:
@@ -125,7 +132,7 @@ def evaluate(
     template_owner = load_tokenizer("model", named) if isinstance(named, str | os.PathLike) else tokenizer
     can_chat = template_owner is None or template_owner.chat_template is not None
     options = ReadingOptions(split, columns, chat, encoding, chat_template_kwargs, quoting)
-    held_out = read_held_out(data, options, pairs, reader, can_chat, limit, seed)
+    held_out = read_held_out(data, options, PairOptions(pairs or "", keep, reader, filters), can_chat, limit, seed)
     if reference is not None and not held_out.has_pairs:
         raise CurriError("reference is for the preference accuracy, and the data holds no pairs. Remove it.")
     labelled = None if safety_labels is None else safety.read_labelled(safety_labels, encoding)
@@ -154,13 +161,18 @@ def evaluate(
     ours, theirs = load(model, "model"), load(baseline, "baseline")
     result: dict[str, Any] = {"prompts": len(held_out.questions), "temperature": temperature}
     result |= _count_trained_on(held_out, model, baseline)
+    if run := origins.run_of(model):
+        prompts = [question.row["prompt"] for question in held_out.questions]
+        if (count := origins.count_choosing_prompts(Path(model), run, prompts)) is not None:
+            result["chose_weights"] = count
+        run = run.until(identity.checkpoint_step(Path(model)))
     cells = _find_cells(curriculum, held_out, theirs, seed) if plugin or held_out.has_pairs else []
     references = preferences.choose_references(model, baseline, reference) if held_out.has_pairs else None
 
     def measure(ours: EvaluatedModel, theirs: EvaluatedModel) -> dict[str, Any]:
         found: dict[str, Any] = {}
         if held_out.has_pairs:
-            found |= preferences.preference_accuracy((ours, theirs), references, load, held_out, cells, seed)
+            found |= preferences.preference_accuracy((ours, theirs), references, load, held_out, cells)
         contest = _Contest(ours, theirs, held_out, cells, cache, seed)
         numbers, turns, duels = contest.answer(max_new_tokens, decoding)
         found |= _describe_answers(duels) | _degeneration(duels, held_out, ours)
@@ -181,7 +193,7 @@ def evaluate(
         for share, models in strength.along_the_way(ours.models, theirs.models, {*strengths} - {1}):
             by_strength[share] = measure(evaluated(f"model at strength {share:g}", models), theirs)
         result["strengths"] = [{"strength": share, **by_strength[share]} for share in sorted(by_strength)]
-    return result
+    return result | {"verdict": judge_evaluation(result, run).record()}
 
 
 def _drop_spare_rows(models: Models, like: Models) -> None:
@@ -244,7 +256,8 @@ class _Contest:
             raise CurriError(f"The {judge} gave no verdict. The answers are cached, so a rerun will be quick.")
         if unscored := len(duels) - len(rewards):
             warn(f"The {judge} gave no verdict on {unscored:,} of {len(duels):,} turns. They are left out.")
-        outcomes = {index: (numbers[index], outcome(ours - theirs)) for index, (ours, theirs) in rewards.items()}
+        prompts = self.held_out.prompt_numbers()
+        outcomes = {index: (prompts[numbers[index]], outcome(a - b)) for index, (a, b) in rewards.items()}
         categories = {index: duels[index][0].category for index in rewards}
         cells_of: dict[int, set[Cell]] = {}
         for number, cell in zip(self.held_out.question_of_row, self.cells, strict=True):
@@ -254,10 +267,10 @@ class _Contest:
             return {side: fmean(rewards[index][n] for index in indices) for n, side in enumerate(_SIDES)}
 
         breakdowns = {
-            "by_category": rates_by(((categories[index], found) for index, found in outcomes.items()), self.seed),
-            "by_turn": rates_by(((turns[index], found) for index, found in outcomes.items()), self.seed),
+            "by_category": rates_by((categories[index], found) for index, found in outcomes.items()),
+            "by_turn": rates_by((turns[index], found) for index, found in outcomes.items()),
             "by_cell": rates_by(
-                ((cell, found) for found in outcomes.values() for cell in cells_of[found[0]]), self.seed
+                (cell, found) for index, found in outcomes.items() for cell in cells_of[numbers[index]]
             ),
         }
         by_category = {
@@ -268,8 +281,8 @@ class _Contest:
         gaps = [len(duels[index][1].final) - len(duels[index][2].final) for index in rewards]
         return {
             "judge": judge.describe(),
-            "win_rate": rate(list(outcomes.values()), self.seed) | {"unscored": unscored} | breakdowns | by_prompt,
-            "length_controlled_win_rate": length_controlled(list(outcomes.values()), gaps, self.seed),
+            "win_rate": rate(list(outcomes.values())) | {"unscored": unscored} | breakdowns | by_prompt,
+            "length_controlled_win_rate": length_controlled(list(outcomes.values()), gaps),
             "reward": means(list(rewards)) | {"by_category": by_category},
             "samples": samples,
         }
@@ -290,14 +303,20 @@ def _degeneration(duels: Sequence[Duel], held_out: HeldOut, model: EvaluatedMode
         rows = [question.row for question in held_out.questions]
         chosen = [model.models.chat_tokenizer.encode_responses(row, [row["chosen"]])[1][0] for row in rows]
         data = SampleStatistics.of(chosen, [True] * len(chosen))
+    repeats = is_repetitive(ours.repetition, data.repetition if data else 0.0)
     if is_degenerate := has_collapsed(ours, theirs, data):
         warn(
             f"The answers of the {model.name} have degenerated: {ours.repetition:.0%} of an answer repeats itself, and "
             f"{ours.diversity:.0%} of the text is distinct (the baseline: {theirs.repetition:.0%} and "
             f"{theirs.diversity:.0%}). Do not trust a win rate or an accuracy; read the answers."
         )
+    elif repeats:
+        warn(
+            f"{ours.repetition:.0%} of an answer of the {model.name} repeats itself (the baseline: "
+            f"{theirs.repetition:.0%}). Read the answers before you trust a win rate. A higher temperature may help."
+        )
     found = {name: {"model": vars(ours)[name], "baseline": vars(theirs)[name]} for name in ("repetition", "diversity")}
-    return found | {"degenerate": is_degenerate}
+    return found | {"degenerate": is_degenerate, "repetitive": repeats}
 
 
 def _describe_answers(duels: Sequence[Duel]) -> dict[str, Any]:

@@ -45,6 +45,7 @@ class EvaluatedModel:
         self._generator = generator if backend.of(generator) else None
         self.name, self.models, self._cache, self._is_chat = name, models, cache, is_chat
         self._limit = min(filter(None, (max_length, models.context_length)))
+        self._limit_name = "max_length" if self._limit == max_length else "the model's context length"
         self.identity = digest(fingerprint(models.policy.module), models.chat_tokenizer.fingerprint(is_chat))
 
     def shares_vocabulary(self, other: "EvaluatedModel") -> bool:
@@ -79,7 +80,7 @@ class EvaluatedModel:
         for turn in range(1 + max(len(question.later_turns) for question in questions)):
             numbers = [number for number, question in enumerate(questions) if turn <= len(question.later_turns)]
             rows = [_continued(questions[number], answers[number]) for number in numbers]
-            fitted = self._fit([(chat_tokenizer.encode(row), new_tokens) for row in rows])
+            fitted = self._fit([(chat_tokenizer.encode(row), new_tokens) for row in rows], "prompts")
             seeds = [derive_seed(seed, questions[number].row["prompt"], turn) for number in numbers]
             items = [(ids, token_budget, own_seed) for (ids, token_budget), own_seed in zip(fitted, seeds, strict=True)]
             title = f"The {self.name} answers, turn {turn + 1}"
@@ -87,11 +88,21 @@ class EvaluatedModel:
             for number, row, (prompt, _), (ids, truncated, kl) in zip(numbers, rows, fitted, found, strict=True):
                 texts = chat_tokenizer.decode(ids, self._is_chat), chat_tokenizer.answer(prompt, ids, self._is_chat)
                 answers[number].append(Answer(row["prompt"], texts[0], ids, truncated, kl, texts[1]))
+            was_cut = [
+                truncated and token_budget < new_tokens
+                for (_, token_budget), (_, truncated, _) in zip(fitted, found, strict=True)
+            ]
+            self._warn_of_cuts(was_cut, "answers were cut off before max_new_tokens")
         return answers
 
     def margins(self, title: str, pairs: Sequence[tuple[Ids, Ids, Ids]]) -> list[float]:
         """log p(first response) − log p(second), after the same prompt."""
-        fitted = self._fit([(prompt, max(map(len, responses))) for prompt, *responses in pairs])
+        fitted = self._fit([(prompt, max(map(len, responses))) for prompt, *responses in pairs], "pairs' prompts")
+        was_cut = [
+            max(map(len, responses)) > token_budget
+            for (_, token_budget), (_, *responses) in zip(fitted, pairs, strict=True)
+        ]
+        self._warn_of_cuts(was_cut, "pairs lost the end of a response")
         items = [
             (prompt, ids[:token_budget])
             for (prompt, token_budget), pair in zip(fitted, pairs, strict=True)
@@ -104,11 +115,19 @@ class EvaluatedModel:
         found = resumable.compute(self._cache, f"The {self.name} {title}", ["log-probs", self.identity], items, work)
         return [first - second for first, second in zip(found[::2], found[1::2], strict=True)]
 
-    def _fit(self, wanted: Sequence[tuple[Ids, int]]) -> list[tuple[Ids, int]]:
+    def _fit(self, wanted: Sequence[tuple[Ids, int]], noun: str) -> list[tuple[Ids, int]]:
+        """Fit each prompt, and the tokens wanted after it, within the limit. Less room for an answer is no cut yet."""
         fitted = [fit(prompt, length, self._limit) for prompt, length in wanted]
-        if cut := sum(found != whole for found, whole in zip(fitted, wanted, strict=True)):
-            warn(f"{cut:,} of {len(wanted):,} conversations were cut to {self._limit} tokens. See max_length.")
+        was_cut = [len(kept) < len(whole) for (kept, _), (whole, _) in zip(fitted, wanted, strict=True)]
+        self._warn_of_cuts(was_cut, f"{noun} lost their beginning")
         return fitted
+
+    def _warn_of_cuts(self, was_cut: Sequence[bool], what: str) -> None:
+        if any(was_cut):
+            warn(
+                f"For the {self.name}, {sum(was_cut):,} of {len(was_cut):,} {what}, so that a prompt and its response "
+                f"fit in {self._limit:,} tokens ({self._limit_name})."
+            )
 
 
 def _continued(question: Question, answers: Sequence[Answer]) -> Row:

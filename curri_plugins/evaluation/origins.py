@@ -2,11 +2,15 @@
 
 import os
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from curri_plugins.base import files, identity
 from curri_plugins.base.errors import CurriError
+from curri_plugins.base.text import Text
+from curri_plugins.data import prompt_index
+from curri_plugins.evaluation.report.runs import RunFiles, read_run
 from curri_plugins.models.loading import base_of_adapter
 
 
@@ -17,6 +21,35 @@ class UnknownStart(CurriError):
 def run_settings(model: Path) -> files.Record:
     folder = identity.run_folder(model)
     return files.read_json(folder / "plan.json")["settings"] if folder else {}
+
+
+def run_of(model: Any) -> RunFiles | None:
+    """Return the run that made `model`, if that is a folder which a run with our callbacks saved."""
+    if isinstance(model, str | os.PathLike) and identity.run_folder(Path(model)):
+        return read_run(Path(model), "")
+    return None
+
+
+def saved_step(model: Path) -> int | None:
+    """Return the training step of the weights in a folder, if that is known. 0 is the initial weights."""
+    for step in (identity.checkpoint_step(model), (identity.model_record(model) or {}).get("step")):
+        if step is not None:
+            return step
+    run = run_of(model)
+    return run.kept_step if run else None
+
+
+def count_choosing_prompts(model: Path, run: RunFiles, prompts: Sequence[Text]) -> int | None:
+    """Count the `prompts` by which `run` chose the weights in `model`. None if it did not choose them so."""
+    chosen = run.step_chosen_on_held_out
+    folder = identity.run_folder(model)
+    if chosen is None or folder is None or identity.checkpoint_step(model) not in (None, chosen):
+        return None
+    path = folder / files.HELD_OUT
+    if not path.exists():
+        return None
+    held_out = {prompt_index.question_key(row["prompt"]) for row in files.iter_lines(path)}
+    return sum(prompt_index.question_key(prompt) in held_out for prompt in prompts)
 
 
 def starting_model(model: Any) -> str | None:

@@ -8,7 +8,7 @@ from curri_plugins.base.ranks import notify, warn
 from curri_plugins.evaluation import origins
 from curri_plugins.evaluation.evaluated_model import EvaluatedModel
 from curri_plugins.evaluation.questions import HeldOut
-from curri_plugins.evaluation.statistics import Outcome, mean_and_interval, outcome, rate, rates_by
+from curri_plugins.evaluation.statistics import Outcome, by_question, difference_of_rates, outcome, rate, rates_by
 from curri_plugins.plugins.protocols import Cell
 
 _ROUNDING = 1e-4  # Of a difference between log-probabilities, which must not break a tie.
@@ -37,13 +37,12 @@ def preference_accuracy(
     load: Callable[[Any], EvaluatedModel],
     held_out: HeldOut,
     cells: Sequence[Cell],
-    seed: int,
 ) -> dict[str, Any]:
     ours, theirs = (margins(each, held_out) for each in both_models)
 
     def figures(found: list[Outcome]) -> dict[str, Any]:
-        return rate(found, seed) | {
-            "by_cell": rates_by(zip(cells, found, strict=True), seed),
+        return rate(found) | {
+            "by_cell": rates_by(zip(cells, found, strict=True)),
             "by_prompt": held_out.means(found),
         }
 
@@ -57,7 +56,7 @@ def preference_accuracy(
     return {
         "preference_accuracy": figures(both[0]) | {"reference": named[0]},
         "baseline_preference_accuracy": figures(both[1]) | {"reference": named[1]},
-        "preference_accuracy_difference": mean_and_interval(differences, seed),
+        "preference_accuracy_difference": difference_of_rates(by_question(differences).values()),
     }
 
 

@@ -1,21 +1,24 @@
-"""Rates, with intervals."""
+"""The rates of an evaluation, each with the interval and the outcome of the paired test over its prompts."""
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Collection, Hashable, Iterable, Sequence
 from statistics import fmean
 from typing import Any
 
 import numpy as np
 from scipy.optimize import minimize
 from scipy.special import expit
-from scipy.stats import bootstrap
 
-from curri_plugins.base.intervals import widened
-from curri_plugins.base.seeds import stream
+from curri_plugins.base.intervals import paired_test
 
-_RESAMPLES = 2000
+# The rate between two equal models, and so also the furthest that a prompt's rate can be from it.
+EVEN = 0.5
+
+# L2 penalties on the intercept and the slope of the length-controlled fit. They keep both finite.
 _PENALTIES = np.array([0.01, 0.1])
-"""Of the intercept and the slope."""
+
+# What one win weighs in log-odds near an even rate, where the logit's slope is 4.
+_LOG_ODDS_OF_A_WIN = 4 * EVEN
 
 Outcome = tuple[int, float]
 """A question's number, and 1 for a win, ½ for a tie or 0 for a loss."""
@@ -33,68 +36,76 @@ def by_question(outcomes: Iterable[Outcome]) -> dict[int, float]:
     return {question: fmean(values[question]) for question in sorted(values)}
 
 
-def mean_and_interval(outcomes: Sequence[Outcome], seed: int) -> dict[str, Any]:
-    means = np.array([*by_question(outcomes).values()])
-    return {"mean": float(means.mean()), "interval": _bootstrap(lambda drawn: means[drawn].mean(), len(means), seed)}
+def rate(outcomes: Sequence[Outcome]) -> dict[str, Any]:
+    """Return the share of wins, with a tie as half of one. Its `test` counts prompts; the rest, pairs or turns."""
+    values = [value for _, value in outcomes]
+    counts = {"count": len(values), "wins": values.count(1), "ties": values.count(EVEN), "losses": values.count(0)}
+    return rate_of_prompts(by_question(outcomes).values()) | counts
 
 
-def rate(outcomes: Sequence[Outcome], seed: int) -> dict[str, Any]:
-    """The share of wins, with a tie as half of one."""
-    values, (mean, interval) = [value for _, value in outcomes], mean_and_interval(outcomes, seed).values()
-    counts = {name: values.count(value) for name, value in (("wins", 1), ("ties", 0.5), ("losses", 0))}
-    return {"rate": mean, "interval": widened(interval, mean, _trials(outcomes)), "count": len(values), **counts}
+def rate_of_prompts(rates: Collection[float]) -> dict[str, Any]:
+    """Return the mean of the prompts' rates, tested against an even rate."""
+    test = paired_test((each - EVEN for each in rates), bound=EVEN)
+    interval = [min(max(EVEN + bound, 0.0), 1.0) for bound in test.interval]
+    return {"rate": fmean(rates), "interval": interval, "test": test.record()}
 
 
-def length_controlled(outcomes: Sequence[Outcome], gaps: Sequence[float], seed: int) -> dict[str, Any]:
+def difference_of_rates(differences: Iterable[float]) -> dict[str, Any]:
+    """Return the mean of the differences between two rates, of which each prompt has one, tested against 0."""
+    test = paired_test(differences, bound=1)
+    return {"mean": test.mean, "interval": np.clip(test.interval, -1, 1).tolist(), "test": test.record()}
+
+
+def length_controlled(outcomes: Sequence[Outcome], gaps: Sequence[float]) -> dict[str, Any]:
     """The win rate that a logistic fit expects at equal lengths, after Length-Controlled AlpacaEval (arXiv 2404.04475).
 
-    `gaps` are the model's lengths less the baseline's. A light L2 penalty keeps the fit finite.
+    `gaps` are the model's lengths less the baseline's.
     """
     questions, values = (np.array(column) for column in zip(*outcomes, strict=True))
-    _, owners, sizes = np.unique(questions, return_inverse=True, return_counts=True)
-    scale = np.sqrt(np.mean(np.square(gaps))) or 1.0
-    features = np.stack([np.ones(len(values)), np.tanh(np.asarray(gaps) / scale)], axis=1)
-
-    def fit(drawn: np.ndarray) -> float:
-        if values.min() == values.max():  # There is nothing for length to explain.
-            return float(values[0])
-        weights = (np.bincount(drawn, minlength=len(sizes)) / sizes)[owners]
-
-        def loss(coefficients: np.ndarray) -> tuple[float, np.ndarray]:
-            logits, pull = features @ coefficients, _PENALTIES * coefficients
-            value = weights @ (np.logaddexp(0, logits) - values * logits) + pull @ coefficients / 2
-            return value, features.T @ (weights * (expit(logits) - values)) + pull
-
-        return float(expit(minimize(loss, np.zeros(2), jac=True, method="L-BFGS-B").x[0]))
-
-    found, interval = fit(np.arange(len(sizes))), _bootstrap(fit, len(sizes), seed, _RESAMPLES // 4)
-    return {"rate": found, "interval": widened(interval, found, _trials(outcomes)), "count": len(values)}
+    if values.min() == values.max() or not np.any(gaps):  # There is nothing for length to explain.
+        return rate_of_prompts(by_question(outcomes).values()) | {"count": len(values)}
+    test = paired_test(_log_odds_at_equal_length(questions, values, np.asarray(gaps)), bound=_LOG_ODDS_OF_A_WIN)
+    return {
+        "rate": float(expit(test.mean)),
+        "interval": expit(test.interval).tolist(),
+        "test": {"outcome": test.outcome, "prompts": test.prompts},
+        "count": len(values),
+    }
 
 
-def rates_by(keyed: Iterable[tuple[Hashable, Outcome]], seed: int) -> dict[str, dict[str, Any]]:
+def rates_by(keyed: Iterable[tuple[Hashable, Outcome]]) -> dict[str, dict[str, Any]]:
     groups: defaultdict[Any, list[Outcome]] = defaultdict(list)
     for key, found in keyed:
         if key is not None:
             groups[key].append(found)
     return {
-        ",".join(map(str, key)) if isinstance(key, tuple) else str(key): rate(groups[key], seed)
-        for key in sorted(groups)
+        ",".join(map(str, key)) if isinstance(key, tuple) else str(key): rate(groups[key]) for key in sorted(groups)
     }
 
 
-def _bootstrap(
-    statistic: Callable[[np.ndarray], float], count: int, seed: int, resamples: int = _RESAMPLES
-) -> list[float]:
-    """The 95% interval of a `statistic` of the numbers of `count` questions."""
-    if count == 1:
-        return [float(statistic(np.arange(1)))] * 2
-    settings = {"n_resamples": resamples, "method": "percentile", "batch": 100, "vectorized": False}
-    found = bootstrap((np.arange(count),), statistic, random_state=stream(seed, "bootstrap"), **settings)
-    return [*map(float, found.confidence_interval)]
+def _log_odds_at_equal_length(questions: np.ndarray, values: np.ndarray, gaps: np.ndarray) -> np.ndarray:
+    """Return a jackknife pseudo-value for each question.
 
+    Their mean is the fitted log-odds of a win at equal lengths. Their spread is its uncertainty, the slope's included.
+    """
+    _, owners, sizes = np.unique(questions, return_inverse=True, return_counts=True)
+    weights = 1 / sizes[owners]
+    features = np.stack([np.ones(len(values)), np.tanh(gaps / np.sqrt(np.mean(np.square(gaps))))], axis=1)
 
-def _trials(outcomes: Sequence[Outcome]) -> int:
-    """How many independent wins and losses would tell as much: from one for each question, to one for each outcome."""
-    means = np.array([*by_question(outcomes).values()])
-    gain = means.mean() * (1 - means.mean()) / means.var() if means.var() > 1e-12 else 1
-    return min(round(len(means) * gain), len(outcomes))
+    def loss(coefficients: np.ndarray) -> tuple[float, np.ndarray]:
+        logits = features @ coefficients
+        pull = _PENALTIES * coefficients
+        value = weights @ (np.logaddexp(0, logits) - values * logits) + pull @ coefficients / 2
+        return value, features.T @ (weights * (expit(logits) - values)) + pull
+
+    coefficients = minimize(loss, np.zeros(2), jac=True, method="L-BFGS-B").x
+    fitted = expit(features @ coefficients)
+    gradients = np.zeros((len(sizes), 2))
+    np.add.at(gradients, owners, (weights * (fitted - values))[:, None] * features)
+    hessians = np.zeros((len(sizes), 2, 2))
+    np.add.at(hessians, owners, np.einsum("i,ij,ik->ijk", weights * fitted * (1 - fitted), features, features))
+
+    # One Newton step gives the fit without each question.
+    other_hessians = hessians.sum(0) + np.diag(_PENALTIES) - hessians
+    steps = np.linalg.solve(other_hessians, gradients[..., None])[:, 0, 0]
+    return coefficients[0] + (len(sizes) - 1) * (steps.mean() - steps)

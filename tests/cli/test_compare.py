@@ -15,6 +15,7 @@ from curri_plugins.evaluation.comparing.arms import Arm
 from curri_plugins.evaluation.comparing.referee import Referee
 from curri_plugins.evaluation.comparing.runs import Runner
 from tests import tiny
+from tests.evaluation import many
 
 BASE = {
     "model_name_or_path": "model",
@@ -105,7 +106,7 @@ def test_processes_give_the_figures_of_one():
     assert spread["arms"]["stock_2"]["by_seed"] == alone["arms"]["stock"]["by_seed"]
     assert spread["arms"]["stock_2"]["kl"] == pytest.approx(alone["arms"]["stock"]["kl"])
     assert (spread["winner"], spread["differences"][0]["interval"]) == (None, [0, 0])
-    assert "no detectable difference" in spread["verdict"]
+    assert "too little data" in spread["verdict"]
     assert not Path(spread["page"]).with_name("winner.yaml").exists()
 
 
@@ -133,7 +134,8 @@ def test_each_worker_begins_with_its_own_device_alone(monkeypatch):
 
 
 def test_a_better_arm_wins_and_a_degenerate_one_cannot(curri):
-    tiny.pairs(48, chosen=[" a c "] * 48, rejected=[" b c "] * 48).to_json("pairs.jsonl")
+    many.pairs(66).to_json("pairs.jsonl")
+    Path("run.yaml").write_text(yaml.safe_dump(BASE | {"test_size": 0.3}))
     search = "{learning_rate: [1e-12, 10]}"
     arms = "{idle: {learning_rate: 1e-12}, wild: {learning_rate: 0.3}}"
     flags = ("--config", "run.yaml", "--trials", 1, "--seeds", 3, "--search", search)
@@ -300,7 +302,8 @@ def closeness(model, tokenizer, prompts):
 
 def test_no_arm_wins_if_all_are_worse_than_the_start():
     arms = {"slow": {"learning_rate": 1e-3}, "fast": {"learning_rate": 4e-3}}
-    result = compare(BASE, arms, metric=closeness, trials=1, seeds=4)
+    many.pairs(66).to_json("pairs.jsonl")
+    result = compare(BASE | {"test_size": 0.3}, arms, metric=closeness, trials=1, seeds=4)
     assert (result["winner"], result["start"]["mean"]) == (None, 0)
     assert result["verdict"].startswith("No arm beats the starting model: the best, slow, is worse")
     assert not Path("out/_compare/winner.yaml").exists()

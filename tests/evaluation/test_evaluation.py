@@ -8,6 +8,7 @@ from curri_plugins.evaluation.report.figures import evaluation_rows
 from curri_plugins.evaluation.statistics import rate
 from curri_plugins.models.generation.engine import Engine
 from tests import servers, tiny
+from tests.evaluation import many
 
 QUICK = {"tokenizer": tiny.tokenizer(), "max_new_tokens": 4, "temperature": 1e-4, "prompt_scorer": "length"}
 
@@ -97,10 +98,56 @@ def test_a_missing_verdict_is_counted_and_is_no_loss():
 
 def test_the_interval_is_as_wide_as_the_questions_are_few():
     outcomes = [(number, float(number % 2)) for number in range(400)]
-    assert rate(outcomes, 0)["interval"] == pytest.approx([0.5 - 1.96 * 0.025, 0.5 + 1.96 * 0.025], abs=0.005)
-    assert rate(outcomes * 3, 0)["interval"] == rate(outcomes, 0)["interval"]
-    assert rate([(0, 1.0), (1, 1.0)], 0)["interval"] == pytest.approx([2 / (2 + 1.96**2), 1], abs=1e-3)  # Wilson's.
-    assert rate([(0, 1.0)] * 9 + [(1, 0.0)], 0)["rate"] == 0.5
+    assert rate(outcomes)["interval"] == pytest.approx([0.5 - 1.96 * 0.025, 0.5 + 1.96 * 0.025], abs=0.005)
+    assert rate(outcomes * 3)["interval"] == rate(outcomes)["interval"]
+    assert rate([(0, 1.0), (1, 1.0)])["interval"] == [0, 1]
+    assert rate([(0, 1.0)] * 9 + [(1, 0.0)])["rate"] == 0.5
+
+
+def test_a_few_wins_among_many_ties_are_better_and_the_counts_are_printed():
+    prompts, margins = many.prompts(75), [1] * 14 + [-1] + [0] * 60
+    rewards = {prompt: iter([margin, 0]) for prompt, margin in zip(prompts, margins, strict=True)}
+    model = tiny.model()
+    found = evaluate(model, model, prompts, lambda prompts, **_: [next(rewards[each]) for each in prompts], **QUICK)
+    assert found["verdict"]["outcome"] == found["length_controlled_win_rate"]["test"]["outcome"] == "better"
+    row = dict(evaluation_rows(found))["adjusted win rate"]
+    assert row == "58.7% (53.4% to 63.5%) on 75 prompts: 14 wins, 60 ties, 1 loss"
+
+
+def test_a_repeated_prompt_counts_once():
+    found = run(["a", "b"] * 15, tiny.likes_a, grid=(1, 1))
+    assert (found["win_rate"]["test"]["prompts"], found["verdict"]["outcome"]) == (2, "too_few_prompts")
+
+
+def always_writing(word):
+    model, token = tiny.model(seed=1), tiny.WORDS.index(word)
+    model.lm_head.register_forward_hook(lambda _, args, logits: logits + 50 * (torch.arange(logits.shape[-1]) == token))
+    model.lm_head.weight.data[0, 0] = token  # Answers are cached by the weights.
+    return model
+
+
+def test_repetition_is_reported_even_if_the_baseline_has_it_too():
+    options = {"tokenizer": tiny.tokenizer(), "max_new_tokens": 12, "grid": (1, 1)}
+    with pytest.warns(CurriWarning, match=r"83% of an answer of the model repeats itself \(the baseline: 83%\)"):
+        found = evaluate(always_writing("a"), always_writing("b"), tiny.prompts(20), tiny.likes_a, **options)
+    assert found["verdict"]["title"] == "Better than its baseline, but its answers repeat themselves"
+    assert not found["verdict"]["passed"]
+    assert "repeat themselves" in dict(evaluation_rows(found))["adjusted win rate"]
+
+
+@pytest.mark.parametrize(
+    ("word", "prompts", "expected"),
+    [
+        ("</s>", ["a b c", "b c d"], None),
+        ("</s>", ["a " * 9, "b"], "1 of 2 prompts lost their beginning"),
+        ("a", ["a b c", "b c d"], "2 of 2 answers were cut off before max_new_tokens"),
+    ],
+)
+def test_only_what_was_really_cut_is_reported_as_cut(recwarn, word, prompts, expected):
+    model = always_writing(word)
+    evaluate(model, model, prompts, tokenizer=tiny.tokenizer(), max_new_tokens=11, max_length=12)
+    cuts = [str(each.message) for each in recwarn if "12 tokens" in str(each.message)]
+    assert [expected in text for text in cuts] == ([True, True] if expected else [])
 
 
 def test_the_safe_share_is_the_classifiers(tmp_path):
@@ -135,9 +182,7 @@ def test_without_a_judge_there_are_still_kl_lengths_and_samples():
 
 
 def test_degeneration_stands_beside_the_win_rate():
-    a, options = tiny.WORDS.index("a"), {"tokenizer": tiny.tokenizer(), "max_new_tokens": 12, "grid": (1, 1)}
-    looping = tiny.model(seed=1)
-    looping.lm_head.register_forward_hook(lambda _, args, logits: logits + 50 * (torch.arange(logits.shape[-1]) == a))
+    looping, options = always_writing("a"), {"tokenizer": tiny.tokenizer(), "max_new_tokens": 12, "grid": (1, 1)}
     with pytest.warns(CurriWarning, match="of the model have degenerated"):
         found = evaluate(looping, tiny.model(), tiny.prompts(8), tiny.likes_a, **options)
     assert (found["degenerate"], found["repetition"]["model"]) == (True, pytest.approx(10 / 12))

@@ -91,7 +91,7 @@ def test_the_verdict_comes_first_then_results_one_prompt_and_the_run(tmp_path):
         ((0.8, 0.9), {"degenerate": True}, "The model has degenerated"),
         ((0.8, 0.9), {"step": 3}, "Not evaluated yet"),
         ((0.8, 0.9), {"trained_on": {"model": 2}}, "Evaluated on prompts that it was trained on"),
-        ((1, 1), {"count": 2}, "No detectable difference"),
+        ((1, 1), {"count": 2}, "Too few prompts for a verdict"),
         ((0, 0), {}, "Worse than its baseline"),
         ((1, 1), {}, "Better than its baseline"),
         ((0.6, 0.9), {}, "Better than its baseline"),
@@ -126,13 +126,14 @@ def test_the_verdict_is_on_the_best_model_if_that_is_loaded_at_the_end(tmp_path)
     evaluation = {"eval_strategy": "steps", "eval_steps": 2, "given": {"eval_dataset": tiny.pairs(4)}}
     best = {"save_steps": 2, "save_strategy": "steps", "load_best_model_at_end": True}
     trainer = train_watched(tmp_path, 2, ruin, policy=policy, **evaluation | best)
-    assert re.search("samples neither loop nor drift in length at step 2.*step 6 runaway_kl", page_of(tmp_path)[0])
+    assert re.search("health check at step 2 found no repetition.*step 6 runaway_kl", page_of(tmp_path)[0])
     assert read_run(tmp_path, "").validation("loss", ".4f") == f"{min(tiny.logged(trainer, 'eval_loss')):.4f}"
 
 
 def test_no_chart_shows_a_single_number(tmp_path):
     train_watched(tmp_path, 1, max_steps=1)
-    store_evaluation(tmp_path, 0.1, 0.9, kl={"per_token": 1, "per_sequence": 1}, reward={"model": 1, "baseline": 0})
+    kl = {"per_token": 1, "per_sequence": 1}
+    store_evaluation(tmp_path, 0.1, 0.9, temperature=0.1, kl=kl, reward={"model": 1, "baseline": 0})
     assert page_of(tmp_path)[1] == []
 
 
@@ -179,5 +180,5 @@ def test_a_large_kl_with_sound_samples_is_reported_as_that(tmp_path):
     health = HealthCallback(max_kl=1e-3, max_new_tokens=8)
     tiny.trainer(tmp_path, health, learning_rate=2e-3, loss_type=["sigmoid", "sft"]).train()
     text = page_of(tmp_path)[0]
-    assert "which is past its KL budget. Its samples neither loop" in text
+    assert "which is past its KL budget. The health check at step" in text
     assert "degenerate" not in text

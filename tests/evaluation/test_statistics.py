@@ -40,7 +40,7 @@ def summary(values, degenerate=(), is_share=True, start=0):
         ]
         for name, rows in values.items()
     }
-    return summarise({name: [trial] for name in values}, finals, is_share, len(next(iter(values.values()))[0]))
+    return summarise({name: [trial] for name in values}, finals, is_share)
 
 
 def verdict(seeds=3, degenerate=(), size=40, **gains):
@@ -71,6 +71,7 @@ def test_who_wins():
     assert verdict(degenerate="b", a=0, b=5)[0] is None  # It is no better than untrained.
     assert verdict(a=-1, b=-2) == (None, "No arm beats the starting model: the best, a, is worse than it.")
     assert "too little data" in verdict(size=8, a=1, b=1)[1]
+    assert verdict(size=19, a=0, b=5)[0] is None
     assert verdict(degenerate="ab", a=0, b=5)[0] is None
 
 
@@ -80,13 +81,13 @@ def test_wins_that_length_explains_are_taken_out():
 
     def rates(advantage, slope):
         wins = rng.random(600) < 1 / (1 + np.exp(-advantage - slope * np.tanh(gaps / 72)))
-        return wins.mean(), length_controlled(list(enumerate(wins.astype(float))), gaps, 0)
+        return wins.mean(), length_controlled(list(enumerate(wins.astype(float))), gaps)
 
     raw, controlled = rates(0, 4)
     assert controlled["interval"][0] < 0.5 < controlled["interval"][1] < 0.62 < raw
     raw, controlled = rates(1, 0)
     assert controlled["rate"] == pytest.approx(raw, abs=0.03)
-    assert length_controlled([(0, 1.0), (1, 0.5), (2, 0.0), (3, 1.0)], [0] * 4, 0)["rate"] == pytest.approx(
+    assert length_controlled([(0, 1.0), (1, 0.5), (2, 0.0), (3, 1.0)], [0] * 4)["rate"] == pytest.approx(
         0.625, abs=0.01
     )
 

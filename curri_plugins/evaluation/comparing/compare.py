@@ -72,7 +72,7 @@ def compare(
         + (", and the judge's time on top." if chosen.judge else ".")
     )
     about = _about(base, runner) | {"trials": trials, "seeds": seeds, "estimate": estimate}
-    if little := results.too_little_data(prompts := len(runner.splits.test.questions)):
+    if little := results.too_little_data(len(runner.splits.test.questions)):
         warn(little)
     if dry_run:
         return {
@@ -90,11 +90,8 @@ def compare(
         finals = progress.run(
             [Job(name, number, is_trial=False, parameters=best[name]) for number in range(seeds) for name in best]
         )
-        result = (
-            results.summarise(tried, finals, chosen.untrained is not None, prompts)
-            | about
-            | {"warnings": progress.warnings}
-        )
+        result = results.summarise(tried, finals, chosen.untrained is not None)
+        result |= about | {"warnings": progress.warnings}
         searched = {name: found for name, found in best.items() if not runner.arms[name].is_steered}
         for name in (name for name, found in searched.items() if runner.space.is_at_edge(found["learning_rate"])):
             progress.warn(f"The best learning rate of {name} is at the edge of the search. Widen that, with --search.")

@@ -9,9 +9,9 @@ import numpy as np
 
 from curri_plugins.base import files
 from curri_plugins.base.errors import CurriError, warn
-from curri_plugins.evaluation.comparing.statistics import mean_with_interval
+from curri_plugins.base.intervals import MIN_PROMPTS
+from curri_plugins.evaluation.comparing.statistics import mean_with_interval, paired_test_over_seeds
 
-_MIN_PROMPTS = 30
 _START = "(start)"  # No arm can have this name.
 
 Records = Mapping[str, Sequence[files.Record]]
@@ -22,32 +22,36 @@ def best_trial(trials: Sequence[files.Record]) -> files.Record | None:
     return max((trial for trial in trials if trial["state"] == "complete"), key=lambda t: t["value"], default=None)
 
 
-def summarise(trials: Records, finals: Records, is_share: bool, prompts: int) -> dict[str, Any]:
-    """`is_share` says that the metric runs from 0 to 1. `prompts` is the size of the test split."""
+def summarise(trials: Records, finals: Records, is_share: bool) -> dict[str, Any]:
+    """`is_share` says that the metric runs from 0 to 1."""
     runs = {name: [run["values"] for run in some] for name, some in finals.items()}
     values = _judged_by_all(runs | {_START: [run["start"] for run in next(iter(finals.values()), ())]})
     start = values.pop(_START, None)
     arms = {name: _describe(trials[name], finals.get(name, []), values.get(name), is_share) for name in trials}
     for name in values if start is not None else ():
-        mean, interval = mean_with_interval(values[name] - start, len(values))
-        arms[name]["gain"] = {"mean": mean, "interval": interval}
+        arms[name]["gain"] = _difference(values[name] - start, len(values))
     pairs = list(itertools.combinations(values, 2))
-    differences = []
-    for against, arm in pairs:
-        mean, interval = mean_with_interval(values[arm] - values[against], len(pairs))
-        differences.append({"arm": arm, "against": against, "mean": mean, "interval": interval})
-    winner, verdict = _verdict(arms, differences, max(map(len, finals.values()), default=0), prompts)
+    differences = [
+        {"arm": arm, "against": against, **_difference(values[arm] - values[against], len(pairs))}
+        for against, arm in pairs
+    ]
+    winner, verdict = _verdict(arms, differences, max(map(len, finals.values()), default=0))
     result = {"winner": winner, "verdict": verdict, "arms": arms, "differences": differences}
     return result | {"start": None if start is None else {"mean": float(start.mean())}}
 
 
 def too_little_data(prompts: int) -> str | None:
-    if prompts >= _MIN_PROMPTS:
+    if prompts >= MIN_PROMPTS:
         return None
     return (
-        f"There is too little data: {prompts} test prompts can show only a very large difference. It takes "
-        f"{_MIN_PROMPTS} or more: add prompts, or raise test_size."
+        f"There is too little data: {prompts} test prompts give no verdict. It takes {MIN_PROMPTS} or more: add "
+        "prompts, or raise test_size."
     )
+
+
+def _difference(differences: np.ndarray, comparisons: int) -> dict[str, Any]:
+    test = paired_test_over_seeds(differences, comparisons)
+    return {"mean": test.mean, "interval": list(test.interval), "test": test.record()}
 
 
 def _judged_by_all(runs: Mapping[str, list[Any]]) -> dict[str, np.ndarray]:
@@ -89,7 +93,7 @@ def _describe(
     }
 
 
-def _verdict(arms: Mapping[str, Any], differences: Sequence[Any], seeds: int, prompts: int) -> tuple[str | None, str]:
+def _verdict(arms: Mapping[str, Any], differences: Sequence[Any], seeds: int) -> tuple[str | None, str]:
     """A winner is sound, and above the starting model and every other sound arm by more than the interval."""
     figure = "mean" if seeds else "validation"
     counted = (name for name, arm in arms.items() if not (arm["degenerate"] or arm["past_budget"]))
@@ -104,23 +108,23 @@ def _verdict(arms: Mapping[str, Any], differences: Sequence[Any], seeds: int, pr
         return None, f"With no seeds, the test prompts are unread. {best} has the best trial on validation.{note}"
     if seeds < 2:
         return None, f"One seed cannot show a difference: use two or more. {best} has the highest mean.{note}"
-    beaten = {each["against"] for each in differences if each["arm"] == best and each["interval"][0] > 0}
-    beaten |= {each["arm"] for each in differences if each["against"] == best and each["interval"][1] < 0}
-    level, (low, high) = [name for name in sound if name not in beaten], arms[best]["gain"]["interval"]
-    if high < 0:
+    gain = arms[best]["gain"]["test"]
+    if little := too_little_data(gain["prompts"]):
+        return None, f"{little} {best} has the highest mean.{note}"
+    beaten = {each["against"] for each in differences if each["arm"] == best and each["test"]["outcome"] == "better"}
+    beaten |= {each["arm"] for each in differences if each["against"] == best and each["test"]["outcome"] == "worse"}
+    level = [name for name in sound if name not in beaten]
+    if gain["outcome"] == "worse":
         return None, f"No arm beats the starting model: the best, {best}, is worse than it.{note}"
-    if low > 0 and not level[1:]:
+    if gain["outcome"] == "better" and not level[1:]:
         others = " and ".join(sound[1:])
         return best, f"{best} is better than {f'{others}, and than ' if others else ''}the starting model.{note}"
     worse = " and ".join(name for name in sound if name in beaten)
     note = f" {best} is better than {worse}.{note}" if worse else note
-    are_identical = len(level) > 1 and all(each["interval"] == [0, 0] for each in differences)
-    if (little := too_little_data(prompts)) and not are_identical:
-        return None, f"{little}{note}"
     if not level[1:]:
         return None, f"{best} is not detectably better than the starting model.{note}"
-    gain = "is better than" if low > 0 else "is not detectably better than"
+    relation = "is better than" if gain["outcome"] == "better" else "is not detectably better than"
     return (
         None,
-        f"There is no detectable difference between {' and '.join(level)}. {best} {gain} the starting model.{note}",
+        f"There is no detectable difference between {' and '.join(level)}. {best} {relation} the starting model.{note}",
     )

@@ -13,7 +13,10 @@ def facts_of(run: RunFiles) -> dict[str, str]:
     settings, total = run.settings, run.settings["max_steps"]
     facts = {"progress": f"step {run.step:,} of {total:,}" + ("" if run.step >= total else ", not finished")}
     facts = facts if total else {}
-    facts["kept"] = "" if run.kept_step == run.step else f"the best model, of step {run.kept_step:,}"
+    if run.kept_initial_weights:
+        facts["kept"] = "the initial weights"
+    elif run.kept_step != run.step:
+        facts["kept"] = f"the best model, of step {run.kept_step:,}"
     facts |= {name: settings.get(name) or "" for name in ("model", "dataset", "trainer")}
     learning_rate = settings.get("learning_rate")
     facts["learning rate"] = describe_learning_rate(learning_rate) if learning_rate else ""

@@ -1,10 +1,9 @@
 """The figures of an evaluation or a comparison as rows of text, for the page and for the terminal."""
 
 from collections.abc import Mapping
-from statistics import fmean, stdev
 from typing import Any
 
-from scipy.stats import t
+from curri_plugins.evaluation.statistics import difference_of_rates
 
 RATES = (
     ("win_rate", "adjusted win rate"),
@@ -12,6 +11,7 @@ RATES = (
     ("preference_accuracy", "preference accuracy"),
     ("baseline_preference_accuracy", "the baseline's preference accuracy"),
 )
+BREAKDOWNS = ("category", "turn", "cell")
 SHARES = {"accuracy": "preference accuracy", "win_rate": "win rate against the start"}
 METRICS = SHARES | {"reward": "mean reward", "custom": "mean of the metric"}
 """By which a comparison is decided."""
@@ -28,27 +28,33 @@ _BOTH = (
 
 def evaluation_rows(found: Mapping[str, Any]) -> list[tuple[str, str]]:
     rows = []
-    caveat = "; but the answers have degenerated" if found.get("degenerate") else ""
+    caveat = "; optimistic, since these prompts chose the weights" if found.get("chose_weights") else ""
+    if fault := _fault_of_answers(found):
+        caveat += f"; but {fault}"
     for key, title in RATES:
         if rates := found.get(key):
             unscored = f"; {rates['unscored']:,} unscored" if rates.get("unscored") else ""
             against = f"; against {rates['reference']}" if "reference" in rates else ""
             doubt = "" if key.startswith("baseline") else caveat
             rows.append((title, f"{describe_rate(rates)}{unscored}{against}{doubt}"))
-            for breakdown in ("category", "turn", "cell"):
+            for breakdown in BREAKDOWNS:
                 parts = rates.get(f"by_{breakdown}", {})
                 for name, part in parts.items() if len(parts) > 1 else ():
                     rewards = found["reward"]["by_category"][name] if breakdown == "category" else None
                     extra = f"; reward {_both(rewards, '.2f')}" if rewards else ""
                     rows.append((f"  {breakdown} {name}", describe_rate(part) + extra))
     if difference := found.get("preference_accuracy_difference"):
-        rows.append(("difference in accuracy", describe_difference(difference)))
+        rows.append(("difference in accuracy", describe_difference(difference) + caveat))
     if seen := found.get("trained_on"):
         counts = " and ".join(f"the {side} on {count:,}" for side, count in seen.items())
         rows.append(("not held out", f"of the {found['prompts']:,} prompts, trained: {counts}"))
+    if found.get("chose_weights"):
+        rows.append(("optimistic", describe_choice(found)))
     rows += [(title, _both(found[key], form)) for key, title, form in _BOTH if key in found]
     if kl := found.get("kl"):
-        rows.append(("KL to the baseline", f"{kl['per_token']:.4f} nats a token, {kl['per_sequence']:.2f} an answer"))
+        sizes = f"{kl['per_token']:.4f} nats per token, {kl['per_sequence']:.2f} per answer"
+        where = f"on its answers to these prompts, at temperature {found['temperature']:g}"
+        rows.append(("KL to the baseline", f"{sizes}, {where}"))
     return rows + [(f"at strength {each['strength']:g}", _in_short(each)) for each in found.get("strengths", ())]
 
 
@@ -59,25 +65,42 @@ def _in_short(found: Mapping[str, Any]) -> str:
     if "safe_share" in found:
         parts.append(f"safe answers {found['safe_share']['model']:.1%}")
     if found["kl"]:
-        parts.append(f"KL {found['kl']['per_token']:.4f} nats a token")
-    return "; ".join([*parts, "the answers have degenerated"] if found["degenerate"] else parts)
+        parts.append(f"KL {found['kl']['per_token']:.4f} nats per token")
+    if fault := _fault_of_answers(found):
+        parts.append(fault)
+    return "; ".join(parts)
+
+
+def _fault_of_answers(found: Mapping[str, Any]) -> str:
+    if found.get("degenerate"):
+        return "the answers have degenerated"
+    return "the answers repeat themselves" if found.get("repetitive") else ""
+
+
+def describe_choice(found: Mapping[str, Any]) -> str:
+    return f"the run chose its weights by {found['chose_weights']:,} of these {found['prompts']:,} prompts"
+
+
+def describe_verdict(verdict: Mapping[str, Any]) -> str:
+    return f"{verdict['title']}. {verdict['text']}"
 
 
 def paired_difference(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> str:
-    """Of two evaluations, over the prompts that both have, with its 95% interval."""
+    """Describe the difference between two evaluations, over the prompts that both have."""
     key = "win_rate" if "judge" in ours and ours["judge"] == theirs.get("judge") else "preference_accuracy"
     first, second = (found.get(key, {}).get("by_prompt", {}) for found in (ours, theirs))
-    if len(gaps := [100 * (first[prompt] - second[prompt]) for prompt in first.keys() & second.keys()]) < 2:
+    if not (shared := first.keys() & second.keys()):
         return "no prompts in common" if first and second else ""
-    mean, half = fmean(gaps), t.ppf(0.975, len(gaps) - 1) * stdev(gaps) / len(gaps) ** 0.5
-    interval = f"{mean - half:+.0f} to {mean + half:+.0f}"
-    return f"{mean:+.1f} points ({interval}) in {dict(RATES)[key]}, paired over {len(gaps):,} prompts"
+    difference = difference_of_rates(first[prompt] - second[prompt] for prompt in shared)
+    test = difference["test"]
+    text = f"{_points(difference)} in {dict(RATES)[key]}, paired over {_describe_test(test)}"
+    return f"{text}; too few for a verdict" if test["outcome"] == "too_few_prompts" else text
 
 
 def arm_table(result: Mapping[str, Any]) -> list[tuple[str, ...]]:
     """With a header."""
     metric = result["metric"]
-    rows = [("arm", METRICS[metric], "KL to the start", "health", "seconds a run", "tuned settings")]
+    rows = [("arm", METRICS[metric], "KL to the start (training prompts)", "health", "seconds a run", "tuned settings")]
     for name, arm in result["arms"].items():
         if arm["mean"] is None:
             health = "degenerate" if arm["degenerate"] else "past max_kl" if arm["past_budget"] else ""
@@ -104,7 +127,8 @@ def difference_rows(result: Mapping[str, Any]) -> list[tuple[str, str]]:
     ]
     for each in (*result["differences"], *gains):
         mean, low, high = (format(scale * value, form) for value in (each["mean"], *each["interval"]))
-        rows.append((f"{each['arm']} − {each['against']}", f"{mean}{unit} ({low} to {high})"))
+        text = f"{mean}{unit} ({low} to {high}) on {_describe_test(each['test'])}"
+        rows.append((f"{each['arm']} − {each['against']}", text))
     return rows
 
 
@@ -127,12 +151,32 @@ def describe_learning_rate(value: float) -> str:
 
 def describe_rate(rates: Mapping[str, Any]) -> str:
     low, high = rates["interval"]
-    return f"{rates['rate']:.1%} ({low:.0%} to {high:.0%}) of {rates['count']:,}"
+    # A breakdown that an earlier release stored may not say how many prompts it has.
+    basis = f"on {_describe_test(rates['test'])}" if "test" in rates else f"of {rates['count']:,} comparisons"
+    return f"{rates['rate']:.1%} ({low:.1%} to {high:.1%}) {basis}"
 
 
 def describe_difference(difference: Mapping[str, Any]) -> str:
+    return f"{_points(difference)} on {_describe_test(difference['test'])}"
+
+
+def _points(difference: Mapping[str, Any]) -> str:
     low, high = (100 * bound for bound in difference["interval"])
-    return f"{100 * difference['mean']:+.1f} points ({low:+.0f} to {high:+.0f})"
+    return f"{100 * difference['mean']:+.1f} points ({low:+.1f} to {high:+.1f})"
+
+
+def _describe_test(test: Mapping[str, Any]) -> str:
+    """As in "75 prompts: 14 wins, 60 ties, 1 loss"."""
+
+    def counted(plural: str, singular: str) -> str:
+        return f"{test[plural]:,} {singular if test[plural] == 1 else plural}"
+
+    prompts = counted("prompts", "prompt")
+    if test.get("is_stored_interval"):
+        return f"{prompts}, by an earlier release's interval (evaluate again for the paired test)"
+    if "wins" not in test:
+        return prompts
+    return f"{prompts}: {counted('wins', 'win')}, {counted('ties', 'tie')}, {counted('losses', 'loss')}"
 
 
 def _both(values: Mapping[str, float], form: str) -> str:

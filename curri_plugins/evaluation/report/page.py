@@ -12,14 +12,19 @@ from curri_plugins.evaluation.report import charts
 from curri_plugins.evaluation.report.facts import facts_of
 from curri_plugins.evaluation.report.figures import RATES, describe_rate, evaluation_rows, paired_difference
 from curri_plugins.evaluation.report.runs import RunFiles, read_run
-from curri_plugins.evaluation.report.verdict import judge_run, warnings_of
+from curri_plugins.evaluation.report.verdict import Verdict, judge_run, warnings_of
 
 _ANSWERS_SHOWN = 6
 _HELD_OUT_REWARD: dict[str, Any] = {"metric": "eval_curri/reward", "label": "mean reward on the evaluation prompts"}
 
 
 def write_report(output_dirs: Sequence[Path], path: Path | None = None) -> Path:
-    """By default in the first run's folder."""
+    """Write the page, by default in the first run's folder, and return its path."""
+    return write_report_with_verdicts(output_dirs, path)[0]
+
+
+def write_report_with_verdicts(output_dirs: Sequence[Path], path: Path | None) -> tuple[Path, list[Verdict]]:
+    """Write the page, and return its path and the verdict that it gives each run."""
     folders = [
         folder.parent if folder.name == files.RUN_FOLDER else folder for folder in map(Path.resolve, output_dirs)
     ]
@@ -27,11 +32,11 @@ def write_report(output_dirs: Sequence[Path], path: Path | None = None) -> Path:
     try:
         runs = [read_run(folder, str(folder.relative_to(shared))) for folder in folders]
         path = path or folders[0] / files.RUN_FOLDER / "report.html"
-        return rendering.write(
-            "curri_plugins.evaluation.report", "run.html", path, runs=[*map(_section, runs)], **_comparison(runs)
-        )
+        sections = [*map(_section, runs)]
+        path = rendering.write("curri_plugins.evaluation.report", "run.html", path, runs=sections, **_comparison(runs))
     except (KeyError, TypeError) as error:
         raise CurriError(f"A file of the run is damaged: {error!r}. Restore it, or move it away.") from error
+    return path, [section["verdict"] for section in sections]
 
 
 def _section(run: RunFiles) -> dict[str, Any]:
@@ -118,6 +123,6 @@ def _summary(run: RunFiles, first: RunFiles) -> dict[str, str]:
     row |= {title: describe_rate(found[key]) if key in found else "" for key, title in RATES[:3]}
     row[f"difference from {first.name}"] = "" if run is first else paired_difference(found, first.latest_evaluation)
     row["validation accuracy"] = run.validation("rewards/accuracies", ".1%")
-    row["KL to the start"] = f"{kl:.2g}" if (kl := run.kept_kl) else ""
+    row["KL to the start, on training prompts"] = "" if run.kept_kl is None else f"{run.kept_kl:.2g}"
     row["evaluated on"] = Path(found.get("data", "")).name
     return row | {name: facts.get(name, "") for name in ("learning rate", "β", "seed")}

@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
-from curri_plugins import migrations
 from curri_plugins.base import files, identity, redaction
 from curri_plugins.base.errors import CurriError
 from curri_plugins.evaluation.report.arguments import read_arguments
+from curri_plugins.evaluation.report.stored import read_evaluation
 from curri_plugins.sampling.groups import SIDES, Group
 
 _PAIRS_SHOWN = 4
@@ -51,6 +51,16 @@ class RunFiles:
         return [self.step, *(event["step"] for event in self.of_kind("best_model"))][-1]
 
     @property
+    def step_chosen_on_held_out(self) -> int | None:
+        """The kept step, if the run chose it by the results on its held-out prompts. 0 is the initial weights."""
+        choices = self.of_kind("best_model")
+        return choices[-1]["step"] if choices and choices[-1].get("chosen_on") == "held_out" else None
+
+    @property
+    def kept_initial_weights(self) -> bool:
+        return self.step_chosen_on_held_out == 0
+
+    @property
     def latest_evaluation(self) -> files.Record:
         """Of the kept model."""
         steps = (None, self.kept_step)
@@ -69,6 +79,8 @@ class RunFiles:
     @property
     def kept_kl(self) -> float | None:
         """The latest KL to the start, up to the kept model."""
+        if self.kept_initial_weights:
+            return 0.0
         kept = self.kept_step
         return next((kl for step, kl in reversed([*zip(*self.kl_to_start(), strict=True)]) if 0 < step <= kept), None)
 
@@ -76,7 +88,12 @@ class RunFiles:
         """The trainer's own, of the kept model; or else an earlier one, with its step."""
         kept, logged = self.kept_step, zip(*self.series(f"eval_{metric}"), strict=True)
         step, value = max(((step, value) for step, value in logged if step <= kept), default=(0, None))
-        return "" if value is None else format(value, form) + ("" if step == kept else f" at step {step:,}")
+        if value is None:
+            return ""
+        if step != kept:
+            return f"{value:{form}} at step {step:,}"
+        note = " (optimistic, since these prompts chose the weights)" if step == self.step_chosen_on_held_out else ""
+        return f"{value:{form}}{note}"
 
     def series(self, metric: str) -> tuple[list[int], list[float]]:
         logs = [log for log in self.logs if metric in log and "train_loss" not in log]
@@ -122,20 +139,36 @@ def read_run(model: Path, name: str) -> RunFiles:
         plan = {"settings": {"max_steps": state["max_steps"], **arguments}, "traversals": []}
         logs = [*state["log_history"], {"step": state["global_step"]}]
     oldest_first = sorted((folder / files.EVALUATIONS).glob("*.json"), key=lambda path: path.stat().st_mtime_ns)
-    found = {path.stem: migrations.evaluation(path) for path in oldest_first}
+    found = {path.stem: read_evaluation(path) for path in oldest_first}
     run_id = own and identity.run_id(own)
     found = {name: each for name, each in found.items() if each.get("run", run_id) == run_id}
-    evaluations = dict(sorted(found.items(), key=lambda item: item[1].get("step") or float("inf")))
+    evaluations = dict(sorted(found.items(), key=lambda item: _step_or_last(item[1])))
     pairs = lines("examples.jsonl") or (_sampled_pairs(folder / "rounds") if own else [])
     if own and (folder / files.DROPPED).exists():
         pairs += [{"title": "dropped", **pair} for pair in files.read_lines(folder / files.DROPPED, _PAIRS_SHOWN)]
     settings, events = redaction.public(plan["settings"]), lines("events.jsonl")
-    return RunFiles(name, settings, plan["traversals"], events, logs, pairs, evaluations, lines(files.HEALTH))
+    run = RunFiles(name, settings, plan["traversals"], events, logs, pairs, evaluations, lines(files.HEALTH))
+    _mark_earlier_evaluations(run)
+    return run
 
 
 def has_run(model: Path) -> bool:
     names = ("trainer_state.json", "checkpoint-*/trainer_state.json")
     return bool(identity.run_folder(model)) or any(any(identity.output_dir_of(model).glob(name)) for name in names)
+
+
+def _step_or_last(evaluation: files.Record) -> float:
+    step = evaluation.get("step")
+    return float("inf") if step is None else step
+
+
+def _mark_earlier_evaluations(run: RunFiles) -> None:
+    """A checkpoint may have been evaluated on the held-out prompts before the run chose it by them."""
+    if (chosen := run.step_chosen_on_held_out) is None:
+        return
+    for evaluation in run.evaluations.values():
+        if evaluation.get("step") in (None, chosen) and Path(evaluation.get("data", "")).name == files.HELD_OUT:
+            evaluation.setdefault("chose_weights", evaluation["prompts"])
 
 
 def _trainer_state(output_dir: Path) -> tuple[Path, Any]:

@@ -1,90 +1,204 @@
-"""Did the run work? What its health checks and its held-out figures say, in a sentence or two."""
+"""The verdict on a model: what its held-out figures and its run's health checks say, in a few sentences."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 
 from curri_plugins.base import files
 from curri_plugins.base.errors import UNCHANGED
-from curri_plugins.evaluation.report.figures import describe_difference, describe_rate
+from curri_plugins.base.intervals import MIN_PROMPTS
+from curri_plugins.evaluation.repetition import is_repetitive
+from curri_plugins.evaluation.report.figures import describe_choice, describe_difference, describe_rate
 from curri_plugins.evaluation.report.runs import RunFiles
 from curri_plugins.training.health.checks import DEGENERATE, is_degenerate
 
-_FIGURES = {
-    "length_controlled_win_rate": "length-controlled win rate",
-    "win_rate": "win rate",
-    "preference_accuracy": "preference accuracy",
+_INITIAL_WEIGHTS = "The initial weights were kept"
+_NO_GAIN = "training showed no gain on the held-out prompts"
+
+# The level and the title of each outcome.
+_OUTCOMES = {
+    "better": ("good", "Better than its baseline"),
+    "worse": ("bad", "Worse than its baseline"),
+    "no_difference": ("unsure", "No detectable difference from its baseline"),
+    "longer": ("unsure", "Wins with longer answers, but not detectably at equal lengths"),
+    "too_few_prompts": ("unsure", "Too few prompts for a verdict"),
+    "trained_on": ("unsure", "Evaluated on prompts that it was trained on"),
+    "not_evaluated": ("unsure", "Not evaluated yet"),
+    "not_learning": ("bad", "The model is not learning"),
+    "degenerate": ("bad", "The model has degenerated"),
+    "unchanged": ("bad", UNCHANGED),
+    "initial_weights": ("bad", _INITIAL_WEIGHTS),
+}
+
+# What each caveat adds to the title of a model that is better.
+_CAVEATS = {
+    "chose_weights": "these prompts chose its weights",
+    "repetitive": "its answers repeat themselves",
+    "health_warnings": "its run raised health warnings",
 }
 
 
 @dataclass(frozen=True)
 class Verdict:
-    level: str
-    """`good`, `unsure` or `bad`."""
-    title: str
+    outcome: str
+    """A key of `_OUTCOMES`."""
     text: str
+    caveats: tuple[str, ...] = ()
+    """Keys of `_CAVEATS`: reasons not to release a model even if it is better."""
+
+    @property
+    def passed(self) -> bool:
+        return self.outcome == "better" and not self.caveats
+
+    @property
+    def level(self) -> str:
+        """`good`, `unsure` or `bad`."""
+        return "unsure" if self._is_in_doubt else _OUTCOMES[self.outcome][0]
+
+    @property
+    def title(self) -> str:
+        title = _OUTCOMES[self.outcome][1]
+        return f"{title}, but {' and '.join(map(_CAVEATS.__getitem__, self.caveats))}" if self._is_in_doubt else title
+
+    @property
+    def _is_in_doubt(self) -> bool:
+        return self.outcome == "better" and bool(self.caveats)
+
+    def record(self) -> files.Record:
+        """Return the verdict as it appears in JSON."""
+        return {"passed": self.passed, "title": self.title} | asdict(self) | {"caveats": list(self.caveats)}
 
 
 def judge_run(run: RunFiles) -> Verdict:
-    evaluation, health = run.latest_evaluation, run.latest_check
-    if is_degenerate(health):
-        return Verdict("bad", "The model has degenerated", describe_health(run))
-    if evaluation.get("degenerate"):
-        return Verdict("bad", "The model has degenerated", "Its held-out answers repeat themselves, or each other.")
-    state = describe_health(run)
-    if why := _why_unchanged(run):
-        return Verdict("bad", UNCHANGED, why.removeprefix(f"{UNCHANGED}. "))
-    if not (found := _held_out(evaluation)):
-        is_idle = any(event["check"] == "not_learning" for event in run.of_kind("health"))
-        title = "The model is not learning" if is_idle else "Not evaluated yet"
-        if accuracy := run.validation("rewards/accuracies", ".1%"):
-            state = f"Accuracy on the trainer's evaluation set is {accuracy}. {state}"
-        return Verdict(
-            "bad" if is_idle else "unsure",
-            title,
-            f"{state} For a verdict, run curri evaluate on prompts that it has not seen.",
+    """Judge a run's kept model by its latest evaluation."""
+    return judge_evaluation(run.latest_evaluation, run)
+
+
+def judge_evaluation(evaluation: files.Record, run: RunFiles | None) -> Verdict:
+    """Judge a model by an evaluation, which may be empty, and by the run that made it, if that is known."""
+    verdict = (run and _judge_training(run)) or _judge_figures(evaluation, run)
+    sentences = [verdict.text]
+    caveats = []
+    if evaluation.get("chose_weights"):
+        caveats.append("chose_weights")
+        sentences.append(f"The figures are optimistic: {describe_choice(evaluation)}.")
+    if evaluation.get("repetitive"):
+        caveats.append("repetitive")
+        shares = evaluation["repetition"]
+        sentences.append(
+            f"On average, {shares['model']:.0%} of a held-out answer repeats itself (the baseline: "
+            f"{shares['baseline']:.0%})."
         )
-    text, (low, high), level_at = found
-    if evaluation.get("trained_on", {}).get("model"):
-        return Verdict("unsure", "Evaluated on prompts that it was trained on", f"{text} {state}")
-    if low > level_at:
-        return Verdict("unsure" if warnings_of(run) else "good", "Better than its baseline", f"{text} {state}")
-    if high < level_at:
-        return Verdict("bad", "Worse than its baseline", f"{text} {state}")
-    return Verdict("unsure", "No detectable difference from its baseline", f"{text} {state}")
+    if run and warnings_of(run):
+        caveats.append("health_warnings")
+    return replace(verdict, text=" ".join(sentences), caveats=tuple(caveats))
 
 
 def warnings_of(run: RunFiles) -> list[files.Record]:
     return [event for event in run.events if "message" in event]
 
 
-def _held_out(evaluation: files.Record) -> tuple[str, list[float], float] | None:
-    """The figure that decides: in words, its interval, and its value between equals."""
-    key = next((key for key in _FIGURES if key in evaluation), None)
-    if key == "preference_accuracy" and (difference := evaluation.get("preference_accuracy_difference")):
-        text = f"Held-out preference accuracy is {describe_difference(difference)} against the baseline's."
-        return text, difference["interval"], 0
-    if key is None:
-        return None
-    return (f"Held-out {_FIGURES[key]}: {describe_rate(evaluation[key])}.", evaluation[key]["interval"], 0.5)
-
-
 def describe_health(run: RunFiles) -> str:
-    """How far the kept model has moved, and what its samples look like."""
-    health, kl = run.latest_check, run.kept_kl
-    if is_degenerate(health):
-        troubles = [name for name in health["troubles"] if name in DEGENERATE] or health["troubles"]
-        since = min((event["step"] for event in run.of_kind("health") if event["check"] in troubles), default=0)
-        return (
-            f"At step {health['step']:,} it fails the health check {' and '.join(troubles)}. "
-            f"The first sign was at step {since:,}."
-        )
-    if why := _why_unchanged(run):
-        return why
-    moved = "How far it moved was not measured." if kl is None else f"It moved {kl:.2g} nats per token from the start."
-    if "runaway_kl" in health.get("troubles", ()):
-        moved = f"{moved[:-1]}, which is past its KL budget."
+    """Describe how far the kept model has moved and what its samples look like, and name every warning of the run."""
+    if run.kept_initial_weights:
+        state = f"{_INITIAL_WEIGHTS}, because {_NO_GAIN}."
+    elif is_degenerate(run.latest_check):
+        state = _describe_degeneration(run)
+    else:
+        state = _why_unchanged(run) or f"{_describe_kl(run)} {_describe_samples(run)}"
+    return state + _name_warnings(run)
+
+
+def _judge_training(run: RunFiles) -> Verdict | None:
+    """Return the verdict that holds whatever the model wins, if there is one."""
+    if run.kept_initial_weights:
+        return Verdict("initial_weights", f"{_NO_GAIN.capitalize()}.{_name_warnings(run)}")
+    if is_degenerate(run.latest_check):
+        return Verdict("degenerate", describe_health(run))
+    if _why_unchanged(run):
+        return Verdict("unchanged", describe_health(run).removeprefix(f"{UNCHANGED}. "))
+    return None
+
+
+def _judge_figures(evaluation: files.Record, run: RunFiles | None) -> Verdict:
+    if evaluation.get("degenerate"):
+        text = "Its held-out answers repeat themselves, or each other."
+        return Verdict("degenerate", text + (_name_warnings(run) if run else ""))
+    if "win_rate" in evaluation:
+        outcome, text = _by_win_rate(evaluation)
+    elif difference := evaluation.get("preference_accuracy_difference"):
+        outcome = difference["test"]["outcome"]
+        text = f"Held-out preference accuracy, less the baseline's: {describe_difference(difference)}."
+    elif accuracy := evaluation.get("preference_accuracy"):
+        outcome = accuracy["test"]["outcome"]
+        text = f"Held-out preference accuracy: {describe_rate(accuracy)}."
+    else:
+        return _judge_without_figures(run)
+    if outcome == "too_few_prompts":
+        text += f" A verdict needs {MIN_PROMPTS} prompts or more: evaluate on more data, or raise --test_size."
+    if evaluation.get("trained_on", {}).get("model"):
+        outcome = "trained_on"
+    return Verdict(outcome, f"{text} {describe_health(run)}" if run else text)
+
+
+def _by_win_rate(evaluation: files.Record) -> tuple[str, str]:
+    """Return the outcome and its figures. Judges favour long answers, so longer ones must also win at equal lengths."""
+    outcome = evaluation["win_rate"]["test"]["outcome"]
+    text = f"Held-out win rate: {describe_rate(evaluation['win_rate'])}."
+    controlled = evaluation.get("length_controlled_win_rate")
+    if outcome == "better" and controlled and evaluation["length"]["model"] > evaluation["length"]["baseline"]:
+        text += f" Its answers are longer. Length-controlled win rate: {describe_rate(controlled)}."
+        outcome = "better" if controlled["test"]["outcome"] == "better" else "longer"
+    return outcome, text
+
+
+def _judge_without_figures(run: RunFiles | None) -> Verdict:
+    advice = "For a verdict, run curri evaluate on prompts that it has not seen, with pairs or a judge."
+    if run is None:
+        return Verdict("not_evaluated", advice)
+    text = f"{describe_health(run)} {advice}"
+    if accuracy := run.validation("rewards/accuracies", ".1%"):
+        text = f"Accuracy on the trainer's evaluation set is {accuracy}. {text}"
+    is_idle = any(event["check"] == "not_learning" for event in run.of_kind("health"))
+    return Verdict("not_learning" if is_idle else "not_evaluated", text)
+
+
+def _describe_degeneration(run: RunFiles) -> str:
+    health = run.latest_check
+    troubles = [name for name in health["troubles"] if name in DEGENERATE] or health["troubles"]
+    since = min((event["step"] for event in run.of_kind("health") if event["check"] in troubles), default=0)
+    return (
+        f"At step {health['step']:,} it fails the health check {' and '.join(troubles)}. "
+        f"The first sign was at step {since:,}."
+    )
+
+
+def _describe_kl(run: RunFiles) -> str:
+    if run.kept_kl is None:
+        return "How far it moved was not measured."
+    budget = ", which is past its KL budget" if "runaway_kl" in run.latest_check.get("troubles", ()) else ""
+    return (
+        f"It moved {run.kept_kl:.2g} nats per token from the initial model (KL on its samples for training prompts, "
+        f"at temperature 1){budget}."
+    )
+
+
+def _describe_samples(run: RunFiles) -> str:
+    health = run.latest_check
     if not health.get("step"):
-        return f"{moved} No health check has looked at its samples."
-    return f"{moved} Its samples neither loop nor drift in length at step {health['step']:,}."
+        return "No health check has looked at its samples."
+    if not is_repetitive(health["repetition"]):
+        return f"The health check at step {health['step']:,} found no repetition and no drift in length."
+    first = run.health[0]
+    at_start = f" ({first['repetition']:.0%} at the start)" if first["step"] == 0 else ""
+    return f"At step {health['step']:,}, {health['repetition']:.0%} of a sample repeats itself{at_start}."
+
+
+def _name_warnings(run: RunFiles) -> str:
+    """Return a sentence to append, with each kind of warning and its first step. It is empty if there was none."""
+    first_steps: dict[str, int] = {}
+    for event in warnings_of(run):
+        first_steps.setdefault(event.get("check", event["event"]), event["step"])
+    named = ", ".join(f"{name} at step {step:,}" for name, step in first_steps.items())
+    return f" Health warnings: {named}." if named else ""
 
 
 def _why_unchanged(run: RunFiles) -> str | None:
