@@ -67,7 +67,7 @@ def _name_of_data(options: argparse.Namespace) -> str | None:
 
 
 def _open(data: str, split: str | None, dataset_config: str | None = None, dataset_streaming: bool = False) -> Any:
-    """Return the source to read. A local file or folder is read row by row, with or without `dataset_streaming`."""
+    """Return the source to read. A local file or folder gives the same rows with `dataset_streaming` as without."""
     path = Path(data).expanduser()
     if dataset_config is None and (path.exists() or not dataset_streaming):
         return data

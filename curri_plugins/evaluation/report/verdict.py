@@ -196,7 +196,7 @@ def _name_warnings(run: RunFiles) -> str:
     """Return a sentence to append, with each kind of warning and its first step. It is empty if there was none."""
     first_steps: dict[str, int] = {}
     for event in warnings_of(run):
-        first_steps.setdefault(event.get("check", event["event"]), event["step"])
+        first_steps.setdefault(event.get("check") or event["event"], event["step"])
     named = ", ".join(f"{name} at step {step:,}" for name, step in first_steps.items())
     return f" Health warnings: {named}." if named else ""
 
