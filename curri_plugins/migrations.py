@@ -1,9 +1,10 @@
-"""All that is known of formats 1 and 2. What they stored is brought to today's shape here, as it is read.
+"""All that is known of formats 1 to 3. What they stored is brought to today's shape here, as it is read.
 
 A resumed run also keeps the `Conventions` of the format that it began in, since its losses depend on them.
 """
 
 import json
+import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -62,9 +63,16 @@ class Conventions:
 
 
 def checkpoint_state(state: files.Record) -> files.Record:
+    """Brings our state in a checkpoint to the current format, one format at a time."""
+    if state["version"] < 3:
+        state = _to_format_3(state)
+    if state["version"] < 4 and state["rewards"]:
+        state = state | {"rewards": _reward_record(state["rewards"])}
+    return state
+
+
+def _to_format_3(state: files.Record) -> files.Record:
     """Before format 3, a run had no id, and `reward_scale` was 1 unless it was given."""
-    if state["version"] >= 3:
-        return state
     settings = state["settings"] or {}
     owners = [(settings.get("groups") or {}).get("loss"), *map(settings.get, ("labels", "online", "offline"))]
     scale = next((owner.get("reward_scale", 1.0) for owner in owners if owner), None)
@@ -78,6 +86,35 @@ def checkpoint_state(state: files.Record) -> files.Record:
         "log": {"judged": {}, "sums": {}, "pending_metrics": state["log"]["news"]} | state["log"],
         "fingerprint": state.get("survey"),
     }
+
+
+def _reward_record(state: files.Record) -> files.Record:
+    """Format 3 counted only ties, and knew only whether there had been a signal."""
+    ties, tied_rewards = state["ties"]
+    history = {"span": _finite_span(state["span"]), "prompts_with_signal": int(state["has_signal"])}
+    if ties and history["span"]:
+        history |= {"streak": {"all_tied": ties}, "streak_rewards": tied_rewards}
+    return {"history": history, "warned": state["warned"], "missed_visits": False}
+
+
+def learnability_state(state: files.Record) -> files.Record:
+    """Format 3 kept the selector's counters in a list. Its estimates carry over, and the scale is measured afresh."""
+    if "numbers" not in state:
+        return state
+    number_of_pass, position, _, _, span = state["numbers"]
+    return {
+        "arrays": state["arrays"],
+        "pass": number_of_pass,
+        "position": position,
+        "recent_signals": [],
+        "best_rewards": {"": span[1]} if _finite_span(span) else {},
+        "tie_counts": {},
+    }
+
+
+def _finite_span(span: list[Any] | None) -> list[float]:
+    """Format 3 let infinite rewards into the range of a run's rewards."""
+    return span if span and all(value is not None and math.isfinite(value) for value in span) else []
 
 
 def journal(path: Path, log_state: files.Record) -> list[files.Record]:

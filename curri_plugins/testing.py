@@ -100,8 +100,13 @@ def check_selector(selector: Any) -> None:
         context = SelectionContext(step + 1, 4, traversals[step // 30], stream("selector", step))
         rows, rng = calls.select(plugin, context).tolist(), stream("results", step)
         if report := plugin.traits.report:
-            full = (RowResult(row, rng.random(), rng.normal(), rng.integers(2, size=4).tolist()) for row in rows[1:])
-            report([RowResult(rows[0], None, None, []), *full])
+            name = plugin.traits.followed_reward or "reward"
+            results = [RowResult(rows[0], None, None, [], {name: []}, signal=0.0)]
+            for row in rows[1:]:
+                loss, margin = rng.random(), rng.normal()
+                rewards = rng.integers(2, size=4).tolist()
+                results.append(RowResult(row, loss, margin, rewards, {name: rewards}, float(len(set(rewards)) > 1)))
+            report(results)
         return rows
 
     with _checking("selector", selector) as build:

@@ -11,6 +11,7 @@ from curri_plugins.base.text import Text
 from curri_plugins.judges.resolve import resolve_judge
 from curri_plugins.migrations import Conventions
 from curri_plugins.plugins import calls
+from curri_plugins.plugins.resolve import distinct_names
 
 
 class Weighted:
@@ -35,6 +36,8 @@ class Weighted:
             raise CurriError(f"weights={weights!r} must be a list with a number for each of the {len(judges)} judges.")
         check("weights", self._weights, Sequence[Finite])
         self.judges, self._skips, self._entered = [*map(resolve_judge, judges)], missing == "skip", ExitStack()
+        self.part_names = distinct_names([judge.name for judge in self.judges])
+        self._latest_parts: dict[str, list[float | None]] = {}
         self.compares = any(judge.traits.compares for judge in self.judges)
         if any(judge.traits.state_dict for judge in self.judges):
             self.state_dict, self.load_state_dict = self._state_dict, self._load_state_dict
@@ -66,7 +69,11 @@ class Weighted:
 
     def __call__(self, prompts: list[Text], completions: list[Text], **columns: Any) -> list[float | None]:
         by_judge = [calls.judge(judge, prompts, completions, columns) for judge in self.judges]
+        self._latest_parts = dict(zip(self.part_names, by_judge, strict=True))
         return [self._sum(rewards) for rewards in zip(*by_judge, strict=True)]
+
+    def latest_parts(self) -> dict[str, list[float | None]]:
+        return self._latest_parts
 
     def _sum(self, rewards: Sequence[float | None]) -> float | None:
         terms = [weight * reward for weight, reward in zip(self._weights, rewards, strict=True) if reward is not None]

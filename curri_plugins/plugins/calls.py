@@ -58,7 +58,12 @@ def score(scorer: Plugin, rows: Sequence[Row], context: ScoringContext, row_numb
     scores = [math.nan if value is None else _as_float(value) for value in values]
     for number, value, result in zip(row_numbers, values, scores, strict=True):
         abstains = value is None and scorer.traits.may_abstain
-        if not abstains and (result is None or not math.isfinite(result)):
+        if result is None:
+            raise CurriError(
+                f"The {scorer} gave {value!r:.80} for row {number} (from 0), which is not a number. Rows are ordered "
+                "by numbers, so replace labels with numbers first, such as 0 for 'easy' and 1 for 'hard'."
+            )
+        if not abstains and not math.isfinite(result):
             raise CurriError(
                 f"The {scorer} gave {value!r} for row {number} (from 0). A score cannot be missing, NaN or infinite: "
                 "correct or remove that row."

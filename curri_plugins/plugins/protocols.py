@@ -152,6 +152,8 @@ class Traversal:
     epoch_steps: int
     """How many steps make an epoch."""
     seed: int
+    first_copies: NDArray[np.int64] | None = None
+    """By id, the first row with the same prompt, in a run that samples its responses. None if there are no copies."""
 
     @functools.cached_property
     def rows(self) -> NDArray[np.int64]:
@@ -185,6 +187,15 @@ class RowResult:
     """In implicit reward, as a mean over its pairs. None where all are tied, or the trainer is no `DPOTrainer`."""
     rewards: Sequence[float]
     """Its responses' scores, from the data or the judge. Empty if there are none."""
+    rewards_by_function: Mapping[str, Sequence[float]] = field(default_factory=dict)
+    """The unweighted rewards that each reward function or judge gave to sampled responses, without None and infinite
+    ones. Functions that share a name are numbered, as in `reward_model[0]`."""
+    signal: float | None = None
+    """How much the loss learns from the sampled responses, to be compared only within a run. It is 0 if their rewards
+    give no gradient. Otherwise it is 1 under a loss that treats all untied groups alike, and the largest absolute
+    advantage under one that weighs a small spread less. None where the result has a `loss`."""
+    is_masked: bool = False
+    """Whether `mask_truncated_completions` left all of its completions out of the loss."""
 
 
 class Selector(Protocol):

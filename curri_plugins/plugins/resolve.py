@@ -5,7 +5,7 @@ import inspect
 import json
 import pkgutil
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -68,6 +68,11 @@ class Plugin:
             return [*identity, json.dumps(self.options, sort_keys=True)] if self.entry else None
         except TypeError:
             return None
+
+
+def distinct_names(names: Sequence[str]) -> list[str]:
+    """Adds its position to each name that occurs more than once, as in `reward_model[0]`."""
+    return [f"{name}[{index}]" if names.count(name) > 1 else name for index, name in enumerate(names)]
 
 
 def _name_of(value: Any) -> str:

@@ -1,6 +1,6 @@
 """The optional attributes that a plugin of each kind may have, with what holds where it has none."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, fields
 from typing import Any, Literal, Self
@@ -61,6 +61,8 @@ class SelectorTraits(CommonTraits):
     follows_rewards: bool = False
     """It chooses the prompts that are sampled for, from bins of prompt complexity: a step's, or a whole round's. Its
     results have the new responses' rewards, and no loss or margin."""
+    followed_reward: str | None = None
+    """The name that it looks up in `rewards_by_function`. A run without that reward function raises an error."""
 
 
 @dataclass(frozen=True)
@@ -130,6 +132,10 @@ class JudgeTraits(CommonTraits):
     """That context spans a run which samples at every step."""
     follow_conventions: Callable[[Conventions], None] | None = None
     """Told those of the checkpoint that is resumed."""
+    part_names: Sequence[str] = ()
+    """The names of the judges whose rewards it combines."""
+    latest_parts: Callable[[], Mapping[str, Sequence[float | None]]] | None = None
+    """Returns what each of those judges gave to the completions of the latest call, by name."""
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from curri_plugins.base.text import Text
 
 SIDES = ("chosen", "rejected")
 _EFFECTIVE = "effective_sample_size"
+_BY_JUDGE = "rewards_by_judge"
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,6 +63,8 @@ class Group:
     """When it was sampled, for a picker that needs them."""
     candidate_rewards: Sequence[float] = ()
     """Of all the sampled responses, where a pair was picked from more than two."""
+    rewards_by_judge: Mapping[str, Sequence[float]] | None = None
+    """What each judge gave to the sampled responses. None if that is the same as the rewards."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "prompt_ids", array("i", self.prompt_ids))
@@ -93,6 +96,7 @@ class Group:
             "mixed": self.mixed,
         }
         record |= {_EFFECTIVE: self.effective_sample_size} if self.effective_sample_size else {}
+        record |= {_BY_JUDGE: self.rewards_by_judge} if self.rewards_by_judge else {}
         responses = [response.to_record() for response in self.responses]
         if not self.is_pair:
             implicit = {"implicit_rewards": self.implicit_rewards} if self.implicit_rewards else {}
@@ -105,9 +109,8 @@ class Group:
         is_pair = "responses" not in record
         responses = [record[side] for side in SIDES] if is_pair else record["responses"]
         values = {name: record[name] for name in ("row", "prompt", "prompt_ids", "mixed")}
-        values |= {
-            name: record[name] for name in (_EFFECTIVE, "implicit_rewards", "candidate_rewards") if name in record
-        }
+        optional = (_EFFECTIVE, _BY_JUDGE, "implicit_rewards", "candidate_rewards")
+        values |= {name: record[name] for name in optional if name in record}
         values |= {"label": record["label"], "weight": record["weight"]} if is_pair else {}
         return cls(**values, responses=[Response(**response) for response in responses], is_pair=is_pair)
 

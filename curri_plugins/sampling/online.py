@@ -59,6 +59,7 @@ class _Sampled:
     implicit: list[float]
     answers: list[str | None]
     effective_sample_size: float | None
+    rewards_by_judge: dict[str, list[float]] | None = None
 
 
 @dataclass
@@ -95,7 +96,14 @@ class _Sampling:
             mixed = self.differ and uses_both
             implicit = group.implicit if self.settings.sampler.traits.needs_implicit_rewards else ()
             about = group.prompt.number, group.prompt.row["prompt"], group.prompt.ids, group.responses, mixed
-            made.append(Group(*about, effective_sample_size=group.effective_sample_size, implicit_rewards=implicit))
+            made.append(
+                Group(
+                    *about,
+                    effective_sample_size=group.effective_sample_size,
+                    implicit_rewards=implicit,
+                    rewards_by_judge=group.rewards_by_judge,
+                )
+            )
         return made
 
     def _sample(self, wanted: Sequence[tuple[Prompt, Sources]], attempt: str) -> list[_Sampled]:
@@ -166,6 +174,7 @@ class _Sampling:
         with global_generators_seeded(derive_seed(*self.round.name("judge", groups[0].prompt))):
             verdicts = calls.judge_groups(self.settings.judge, rows, completions, self.round.judge_log.keywords)
         extras = iter(self.round.judge_log.take_extras(sum(map(len, completions))))
+        self._keep_rewards_by_judge(groups, verdicts)
         penalty = self.settings.missing_eos_penalty or 0
         for group, rewards in zip(groups, verdicts, strict=True):
             group.responses = [
@@ -176,3 +185,21 @@ class _Sampling:
                 )
                 for response, reward in zip(group.responses, rewards, strict=True)
             ]
+
+    def _keep_rewards_by_judge(self, groups: list[_Sampled], verdicts: list[list[float | None]]) -> None:
+        """Keeps each judge's own rewards where the final ones will differ: in a sum of judges, or with a penalty."""
+        judge = self.settings.judge
+        if judge.traits.latest_parts:
+            parts = judge.traits.latest_parts()
+        elif self.settings.missing_eos_penalty:
+            parts = {judge.name: [reward for rewards in verdicts for reward in rewards]}
+        else:
+            return
+        start = 0
+        for group in groups:
+            stop = start + len(group.responses)
+            group.rewards_by_judge = {
+                name: [reward for reward in rewards[start:stop] if reward is not None]
+                for name, rewards in parts.items()
+            }
+            start = stop

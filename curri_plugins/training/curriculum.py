@@ -12,6 +12,7 @@ from curri_plugins.base.errors import CurriError
 from curri_plugins.base.seeds import derive_seed
 from curri_plugins.curriculum import plan
 from curri_plugins.curriculum.bins import Bins
+from curri_plugins.curriculum.copies import find_first_copies
 from curri_plugins.curriculum.grid import Grid
 from curri_plugins.curriculum.scoring.context import Services
 from curri_plugins.curriculum.scoring.probe import Training
@@ -50,6 +51,9 @@ class Curriculum:
                 )
         self._checks_scores = True
         self._bins: Bins | None = None
+        self._first_copies: Rows | None = None
+        self.prompt_uses_whole_row = False
+        """Whether other columns add to the prompt, as with an environment. Copies must then agree in all of them."""
         self._scores: dict[str, Scores] = {}
         """`prompts` has one for each row of the dataset, `pairs` one for each pair of the current traversal."""
 
@@ -80,7 +84,9 @@ class Curriculum:
             setup.log.add_settings(curriculum=self._config.describe() | {"prompt_scorer": scorer.describe()})
         if setup.rewards:
             self._bins = categories or Bins.of_scores(self._scores["prompts"], self._settings.grid[0])
-            setup.rewards.follow(self._bins, setup.dataset)
+            self._first_copies = find_first_copies(setup.dataset, self._bins.of_row, self.prompt_uses_whole_row)
+            setup.rewards.count_rows(setup.dataset, self._first_copies, setup.state.global_step)
+            setup.rewards.count_bins(self._bins)
 
     def score_pairs(self, pairs: Dataset) -> None:
         self._score("pairs", self._pair_scorer, pairs)
@@ -126,7 +132,8 @@ class Curriculum:
     def _begin(self, cells: dict[Cell, Rows], distinguishability: Scores, steps: range, seed: int) -> Traversal:
         timeline = self._setup.timeline
         when = steps.start + 1, timeline.step_sizes(steps), timeline.epoch_steps
-        self._selection.begin(traversal := Traversal(cells, self._scores["prompts"], distinguishability, *when, seed))
+        traversal = Traversal(cells, self._scores["prompts"], distinguishability, *when, seed, self._first_copies)
+        self._selection.begin(traversal)
         return traversal
 
     def _announce(self, grid: Grid, traversal: Traversal, round: int | None) -> None:

@@ -1,7 +1,8 @@
-"""What the rewards of a run's sampled responses show: where the samples went, and which prompts never gave a signal."""
+"""Records the rewards of a run's sampled responses: where the samples went, and which prompts gave no gradient."""
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import asdict
 from pathlib import Path
 
 import numpy as np
@@ -9,131 +10,152 @@ from datasets import Dataset
 from safetensors.numpy import load_file, save
 
 from curri_plugins.base import files, ranks
+from curri_plugins.base.arrays import Rows
 from curri_plugins.base.errors import UNCHANGED, HealthWarning
 from curri_plugins.curriculum.bins import Bins
-from curri_plugins.curriculum.learnability import is_tied, is_top
+from curri_plugins.curriculum.copies import ROWS_PER_READ
+from curri_plugins.curriculum.diagnosis import TIED, RewardHistory
+from curri_plugins.curriculum.signal import is_tied, signal_of
 from curri_plugins.plugins.protocols import RowResult
 from curri_plugins.training.state.log import RunLog
 
+# The row of a result whose prompt the trainer chose.
 UNKNOWN_ROW = -1
-"""Where the trainer has chosen the prompts."""
 
 _FILE = "rewards.safetensors"
+# The report shows the run in this many windows.
 _WINDOWS = 40
-"""The run is cut into so many, for the report."""
-_LONG_TIE = 128  # Prompts in a row.
-_ROWS_PER_READ = 4096
+# After this many prompts in a row without a gradient, the run warns.
+_LONG_TIE = 128
+# What is kept for each row: the type, the initial value, and the function that combines two values.
+_BY_ROW: dict[str, tuple[type, float, np.ufunc]] = {
+    "visits": (np.int32, 0, np.add),
+    "responses": (np.int32, 0, np.add),
+    "rewards": (np.float32, 0, np.add),
+    "best": (np.float32, -math.inf, np.maximum),
+    "has_signal": (np.bool_, False, np.logical_or),
+    "was_masked": (np.bool_, False, np.logical_or),
+}
+# Rewards are summed in float32, so their mean may be off by this fraction.
+_SUM_ROUNDING = 1e-4
 
 
 class RewardRecord:
-    """The same on every process. Steps count from 0 here."""
+    """Keeps the same record on every process. Steps count from 0 here."""
 
     def __init__(self, log: RunLog, max_steps: int) -> None:
-        self._log, self._max_steps = log, max_steps
-        self._lowest, self._highest = math.inf, -math.inf
-        self._has_signal = False
-        self._ties, self._tied_reward = 0, 0.0
-        """The prompts since the last whose rewards differed, and the sum of their rewards."""
+        self._log = log
+        self._max_steps = max_steps
+        self._history = RewardHistory()
         self.has_warned = False
         self._bins: Bins | None = None
         self._dataset: Dataset | None = None
+        self._first_copies: Rows | None = None
         self._arrays: dict[str, np.ndarray] = {}
-        """By row: `visits`, `responses`, their `rewards` summed, and `has_signal`. By bin: those of this `window`."""
+        """Those of `_BY_ROW`, and each bin's responses and summed rewards in this `window`."""
+        self._missed_visits = False
+        """Whether the run was resumed from a checkpoint that does not say which rows it had sampled."""
 
     @property
     def is_all_tied(self) -> bool:
-        return self._ties > 0 and not self._has_signal
+        """Whether rewards have tied, and no prompt has given a gradient yet."""
+        return TIED in self._history.streak and not self._history.prompts_with_signal
 
-    def follow(self, bins: Bins, dataset: Dataset) -> None:
-        """Keep count by prompt and by bin too. After `restore`, if the run is resumed."""
-        self._bins, self._dataset = bins, dataset
-        kinds = {"visits": np.int32, "responses": np.int32, "rewards": np.float32, "has_signal": np.bool_}
-        self._arrays = self._arrays or {
-            "window": np.zeros((2, len(bins.names))),
-            **{name: np.zeros(len(dataset), kind) for name, kind in kinds.items()},
-        }
+    @property
+    def why_no_signal(self) -> str | None:
+        """Two sentences with the cause and the fix, if prompts were sampled and none gave the loss a gradient."""
+        history = self._history
+        if history.prompts_with_signal or not history.streak:
+            return None
+        return f"Throughout the run, {history.explain(history.main_reason)}"
+
+    def why_tied(self) -> str:
+        """Returns the end of a sentence about the latest ties, and a sentence of advice."""
+        return self._history.explain(TIED)
+
+    def count_rows(self, dataset: Dataset, first_copies: Rows | None, step: int) -> None:
+        """Starts to count by row, at `step`. A resumed run calls `restore` first."""
+        self._dataset = dataset
+        self._first_copies = first_copies
+        self._missed_visits |= step > 0 and "visits" not in self._arrays
+        for name, (kind, initial, _) in _BY_ROW.items():
+            if name not in self._arrays:
+                self._arrays[name] = np.full(len(dataset), initial, kind)
+
+    def count_bins(self, bins: Bins) -> None:
+        """Starts to count by bin, and to list the prompts without a signal. It needs `count_rows` too."""
+        self._bins = bins
+        self._arrays.setdefault("window", np.zeros((2, len(bins.names))))
         self._log.add_settings(bins=bins.names)
 
     def add(self, step: int, results: Sequence[RowResult], is_round: bool = False) -> None:
-        scored = [(each.rewards, is_tied(each.rewards)) for each in results if len(each.rewards) > 1]
-        self._log.add_to_mean("tied_share", sum(tied for _, tied in scored), len(scored))
-        for rewards, tied in scored:
-            self._lowest, self._highest = min(self._lowest, *rewards), max(self._highest, *rewards)
-            self._has_signal |= not tied
-            self._ties, self._tied_reward = (self._ties + 1, self._tied_reward + rewards[0]) if tied else (0, 0.0)
+        history = self._history
+        scored = [result for result in results if len(result.rewards) > 1]
+        ties = sum(is_tied(result.rewards) and not signal_of(result) for result in scored)
+        self._log.add_to_mean("tied_share", ties, len(scored))
+        for result in results:
+            history.add(result)
+            if self._dataset is not None:
+                self._count(result)
         # Within a round the prompts are sorted, so a stretch of ties says nothing.
-        if scored and self._ties >= max(_LONG_TIE, len(scored)) and not self.has_warned:
-            self._warn(
-                step + 1, "all_tied", f"At step {step + 1}: for the last {self._ties:,} prompts, {self.why_tied()}"
-            )
-        if self._bins:
-            self._count(self._bins, results)
-            if is_round or (step + 1) % math.ceil(self._max_steps / _WINDOWS) == 0:
-                self._end_window(step + 1)
-
-    def why_tied(self) -> str:
-        """The end of a sentence, and advice."""
-        reward = self._tied_reward / max(self._ties, 1)
-        if self._lowest >= self._highest:
-            cause = (
-                f"Every reward so far was {reward:g}, so check that the judge or reward function reads the responses. "
-                "If it does, the task is too easy or too hard, or the responses are cut off before their answer"
-            )
-        elif self._is_high(reward):
-            cause = (
-                f"They get about {reward:.3g}, the best so far. If that is full marks, the prompts are too easy: add "
-                "harder ones, or stop. If not, they are too hard"
-            )
-        else:
-            cause = (
-                "They get low rewards, so the prompts are too hard, or the responses are cut off before their answer. "
-                "Add easier ones, or allow more tokens"
-            )
-        return (
-            f"all the responses to a prompt had the same reward, so there is nothing to learn. {cause}. If the "
-            "responses are all alike, raise the temperature."
-        )
+        if results and history.streak_length >= max(_LONG_TIE, len(results)) and not self.has_warned:
+            where = f"At step {step + 1}: for the last {history.streak_length:,} prompts"
+            self._warn(step + 1, history.main_reason, f"{where}, {history.explain(history.main_reason)}")
+        if self._bins and (is_round or (step + 1) % math.ceil(self._max_steps / _WINDOWS) == 0):
+            self._end_window(step + 1)
 
     def close(self, step: int) -> None:
-        if self.is_all_tied:
-            self._warn(step, "not_learning", f"{UNCHANGED}. Throughout the run, {self.why_tied()}")
+        if why := self.why_no_signal:
+            self._warn(step, "not_learning", f"{UNCHANGED}. {why}")
+        if self._dataset is None:
+            return
+        by_prompt = self._by_prompt()
+        sampled = int(np.count_nonzero(by_prompt["visits"]))
+        if not self._missed_visits:
+            self._log.add_settings(sampled_prompts=sampled)
         if self._bins:
             self._end_window(step)
-            rows = np.flatnonzero((self._arrays["visits"] > 0) & ~self._arrays["has_signal"])
-            self._log.write(files.write_lines, path := self._log.folder / files.NO_SIGNAL, self._describe(rows))
+            rows = np.flatnonzero((by_prompt["visits"] > 0) & ~by_prompt["has_signal"])
+            path = self._log.folder / files.NO_SIGNAL
+            self._log.write(files.write_lines, path, self._describe(rows, by_prompt))
             if len(rows):
-                sampled = np.count_nonzero(self._arrays["visits"])
-                ranks.notify(
-                    f"{len(rows):,} of the {sampled:,} prompts that were sampled for gave no signal: see {path}."
-                )
+                ranks.notify(f"{len(rows):,} of the {sampled:,} sampled prompts gave no signal: see {path}.")
 
     def state_dict(self) -> files.Record:
-        span = [self._lowest, self._highest] if self._lowest <= self._highest else None
-        return {
-            "span": span,
-            "has_signal": self._has_signal,
-            "ties": [self._ties, self._tied_reward],
-            "warned": self.has_warned,
-        }
+        return {"history": asdict(self._history), "warned": self.has_warned, "missed_visits": self._missed_visits}
 
     def large_files(self) -> dict[str, bytes]:
         return {_FILE: save(self._arrays, {"version": str(files.FORMAT_VERSION)})}
 
     def restore(self, state: files.Record, folder: Path) -> None:
-        self._lowest, self._highest = state["span"] or (self._lowest, self._highest)
-        self._ties, self._tied_reward = state["ties"]
-        self._has_signal, self.has_warned = state["has_signal"], state["warned"]
+        self._history = RewardHistory(**state["history"])
+        self.has_warned = state["warned"]
+        self._missed_visits = state["missed_visits"]
         self._arrays = load_file(folder / _FILE)
 
-    def _count(self, bins: Bins, results: Sequence[RowResult]) -> None:
-        arrays = self._arrays
-        for result in results:
-            row, count, total = result.row, len(result.rewards), sum(result.rewards)
-            arrays["visits"][row] += 1
-            arrays["responses"][row] += count
-            arrays["rewards"][row] += total
-            arrays["has_signal"][row] |= not is_tied(result.rewards)
-            arrays["window"][:, bins.of_row[row]] += count, total
+    def _count(self, result: RowResult) -> None:
+        visit = {
+            "visits": 1,
+            "responses": len(result.rewards),
+            "rewards": sum(result.rewards),
+            "best": max(result.rewards, default=-math.inf),
+            "has_signal": signal_of(result) > 0,
+            "was_masked": result.is_masked,
+        }
+        for name, (_, _, combine) in _BY_ROW.items():
+            self._arrays[name][result.row] = combine(self._arrays[name][result.row], visit[name])
+        if self._bins:
+            self._arrays["window"][:, self._bins.of_row[result.row]] += visit["responses"], visit["rewards"]
+
+    def _by_prompt(self) -> dict[str, np.ndarray]:
+        """Returns the arrays of `_BY_ROW`, with all the copies of a prompt counted under the first."""
+        if self._first_copies is None:
+            return self._arrays
+        pooled = {}
+        for name, (_, initial, combine) in _BY_ROW.items():
+            pooled[name] = np.full_like(self._arrays[name], initial)
+            combine.at(pooled[name], self._first_copies, self._arrays[name])
+        return pooled
 
     def _end_window(self, step: int) -> None:
         counts, totals = self._arrays["window"].tolist()
@@ -142,20 +164,29 @@ class RewardRecord:
             self._log.event("samples", step, responses=[*map(int, counts)], rewards=rewards)
             self._arrays["window"][:] = 0
 
-    def _describe(self, rows: np.ndarray) -> Iterator[files.Record]:
+    def _describe(self, rows: Rows, by_prompt: dict[str, np.ndarray]) -> Iterator[files.Record]:
         assert self._dataset is not None
         prompts = self._dataset.with_format(None).select_columns(sorted({"prompt"} & {*self._dataset.column_names}))
-        for start in range(0, len(rows), _ROWS_PER_READ):
-            some = rows[start : start + _ROWS_PER_READ].tolist()
+        ceilings = set(by_prompt["best"][by_prompt["has_signal"]].tolist())
+        for start in range(0, len(rows), ROWS_PER_READ):
+            some = rows[start : start + ROWS_PER_READ].tolist()
             for row, prompt in zip(some, prompts[some].get("prompt") or [None] * len(some), strict=True):
-                visits, count, total = (self._arrays[name][row].item() for name in ("visits", "responses", "rewards"))
-                reward = total / count if count > visits else None
-                verdict = "unscored" if reward is None else "too easy" if self._is_high(reward) else "too hard"
+                found = {name: by_prompt[name][row].item() for name in _BY_ROW}
+                count = found["responses"]
+                reward = found["rewards"] / count if count > found["visits"] else None
+                verdict = "truncated" if found["was_masked"] else self._verdict(reward, found["best"], ceilings)
                 yield {"row": row, "verdict": verdict, "reward": reward, "responses": count, "prompt": prompt}
 
-    def _is_high(self, reward: float) -> bool:
-        """Against 0, if the run has seen only one reward."""
-        return is_top(reward, self._lowest, self._highest) if self._lowest < self._highest else reward > 0
+    def _verdict(self, reward: float | None, best: float, ceilings: set[float]) -> str:
+        """Judges a prompt by its mean and best reward. `ceilings` are the best rewards of the prompts with a signal."""
+        if reward is None:
+            return "unscored"
+        best = best if math.isfinite(best) else reward
+        if not math.isclose(reward, best, rel_tol=_SUM_ROUNDING):
+            return "unknown"  # It tied at different rewards on different visits.
+        verdict = self._history.verdict(best)
+        # A reward that other prompts reach and never pass may be full marks in a task with a smaller scale.
+        return "unknown" if verdict == "too hard" and best in ceilings else verdict
 
     def _warn(self, step: int, check: str, message: str) -> None:
         self.has_warned = True

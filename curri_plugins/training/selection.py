@@ -6,7 +6,7 @@ import numpy as np
 
 from curri_plugins.base import files, ranks
 from curri_plugins.base.arrays import Rows
-from curri_plugins.base.errors import CurriError
+from curri_plugins.base.errors import CurriError, suggest
 from curri_plugins.base.seeds import derive_seed, stream
 from curri_plugins.curriculum.schedule import Schedule, Stage, build_schedule
 from curri_plugins.models.randomness import global_generators_seeded
@@ -31,6 +31,15 @@ class Selection:
     @property
     def has_begun(self) -> bool:
         return bool(self.schedule or self._traversal)
+
+    def check_followed_reward(self, names: Sequence[str]) -> None:
+        """Raises an error if the selector follows a reward function that is not among the run's `names`."""
+        wanted = self._selector.traits.followed_reward
+        if wanted is not None and wanted not in names:
+            raise CurriError(
+                f"The {self._selector} has reward={wanted!r}, but the run has no reward function or judge of that "
+                f"name. {suggest(wanted, names)}"
+            )
 
     def begin(self, traversal: Traversal) -> None:
         plan = self._selector.traits.plan

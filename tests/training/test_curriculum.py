@@ -221,6 +221,9 @@ def test_rows_that_trl_drops_are_counted_and_not_binned(tmp_path):
         ({}, tiny.pairs(4, score_chosen=[1, 2, math.nan, 3]), {}, "nan for row 2"),
         ({}, tiny.pairs(4, score_chosen=[1, None, 2, 3]), {}, "for row 1"),
         ({"prompt_scorer": column("c")}, tiny.pairs(4, c=[1, 2, 3, math.inf]), {}, "inf for row 3"),
+        ({"prompt_scorer": column("c")}, tiny.pairs(2, c=["easy", "hard"]), {}, "'easy' for row 0 .* not a number"),
+        ({"prompt_scorer": column("c")}, tiny.pairs(2, c=["Level 1", "Level ?"]), {}, "row 1 .* labels with numbers"),
+        ({"prompt_scorer": column("c")}, tiny.pairs(2, c=["gsm8k", "math500"]), {}, "row 1 .* not a number"),
         ({"ordering": lambda cells: cells[1:]}, None, {}, "each of the cells"),
         ({}, None, {"train_sampling_strategy": "group_by_length"}, "group_by_length"),
         ({}, tiny.pairs(4).to_iterable_dataset(), {"max_steps": 2}, "streaming"),
@@ -233,6 +236,16 @@ def test_bad_input_fails_before_the_first_step(tmp_path, options, data, args, me
     with pytest.raises(CurriError, match=message):
         trainer.train()
     assert not watch.batches
+
+
+@pytest.mark.parametrize("label", ["Level {}", "level-{}", "{} steps"])
+def test_labels_are_ordered_by_their_numbers(tmp_path, label):
+    data = tiny.pairs(4, level=[label.format(number) for number in (10, 2, 1, 9)])
+    callback = CurriculumCallback(column("level"), grid=(4, 1), smoothing=0)
+    trainer = tiny.trainer(tmp_path, callback, data=data, per_device_train_batch_size=1)
+    watch = Watch(trainer)
+    trainer.train()
+    assert watch.rows == [2, 1, 3, 0]
 
 
 @pytest.mark.parametrize(

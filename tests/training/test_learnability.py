@@ -1,11 +1,13 @@
 """Online DPO under the default curriculum: what the judge is asked about, and what reaches the model."""
 
+import warnings
 from collections import Counter
 
 import pytest
 
 from curri_plugins import CurriculumCallback, CurriError, GroupCallback, OnlineSamplingCallback, online_dataset
 from curri_plugins.base.errors import CurriWarning
+from curri_plugins.sampling.round_file import read_groups
 from tests import rewarded, tiny
 from tests.rewarded import Judge
 
@@ -92,6 +94,97 @@ def test_ties_at_the_end_of_a_round_are_no_long_tie(tmp_path, monkeypatch):
     monkeypatch.setattr("curri_plugins.training.rewards._LONG_TIE", 8)
     build(tmp_path, judge, every="epoch", num_train_epochs=1).train()
     assert not tiny.events(tmp_path, "health")
+
+
+def accuracy(number, **_):
+    return [(1, 0, place % 2)[row % 3] for place, row in enumerate(number)]
+
+
+def brevity(number, **_):
+    return [-0.01 * (place % 2) for place in range(len(number))]
+
+
+def open_share(folder):
+    """Returns the share of the later samples that went to the prompts on which `accuracy` differs."""
+    files = sorted((folder / "_curri" / "rounds").iterdir())
+    rows = [record["row"] for file in files for record in tiny.lines(file)][48:]
+    return sum(row % 3 == 2 for row in rows) / len(rows)
+
+
+@pytest.mark.parametrize(("every", "groups"), [("step", True), ("epoch", False)])
+def test_it_follows_one_judge_of_a_list_and_suggests_that(tmp_path, every, groups):
+    def train(name, **options):
+        callbacks = [OnlineSamplingCallback("on_policy", [accuracy, brevity], resample_every=every, max_new_tokens=2)]
+        callbacks += [GroupCallback(labels="hard")] if groups else []
+        callbacks += [CurriculumCallback(selector={"name": "learnability", **options})]
+        data = online_dataset(rewarded.prompts(24))
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            tiny.trainer(
+                tmp_path / name, *callbacks, data=data, num_train_epochs=4, per_device_train_batch_size=6
+            ).train()
+        return [str(each.message) for each in caught if '"reward": "accuracy"' in str(each.message)]
+
+    assert not train("followed", reward="accuracy")
+    assert open_share(tmp_path / "followed") > 0.6
+    assert len(train("summed")) == 1
+    if groups:  # Hard labels learn as much from the small penalty as from a right answer.
+        assert open_share(tmp_path / "summed") == pytest.approx(1 / 3)
+
+
+@pytest.mark.parametrize(
+    ("labels", "groups", "signal"),
+    [
+        ("soft", None, 0.005),
+        ("sampled", None, 0.005),
+        ("hard", None, 1),
+        (None, "regression", 0.005),
+        ("hard", "all_pairs", 1),
+    ],
+)
+def test_the_signal_is_as_large_as_the_loss_weighs_it(tmp_path, labels, groups, signal):
+    options = {"labels": labels} if labels else {}
+    callbacks = [OnlineSamplingCallback("on_policy", brevity, resample_every="step", max_new_tokens=2, **options)]
+    callbacks += [GroupCallback(groups)] if groups else []
+    selector = rewarded.Heard()
+    selector.follows_rewards = True
+    data = online_dataset(rewarded.prompts(4))
+    tiny.trainer(tmp_path, *callbacks, CurriculumCallback(selector=selector), data=data, max_steps=1).train()
+    assert [result.signal for result in selector.results] == pytest.approx([signal] * 2)
+
+
+def test_a_single_judge_is_followed_without_the_penalty_and_its_rewards_are_stored(tmp_path):
+    sampling = OnlineSamplingCallback("on_policy", accuracy, max_new_tokens=1, missing_eos_penalty=5)
+    curriculum = CurriculumCallback(selector={"name": "learnability", "reward": "accuracy"})
+    tiny.trainer(tmp_path, sampling, curriculum, data=online_dataset(rewarded.prompts(3))).train()
+    groups = read_groups(tmp_path / "_curri" / "rounds" / "round-0001.jsonl")
+    assert {group.row: group.rewards_by_judge["accuracy"] for group in groups} == {0: [1, 1], 1: [0, 0], 2: [0, 1]}
+    assert min(reward for group in groups for reward in group.rewards) < 0
+
+
+@pytest.mark.parametrize(
+    ("judge", "names"),
+    [(brevity, "brevity"), ([brevity, accuracy, accuracy], r"accuracy\[1\], accuracy\[2\], brevity")],
+)
+def test_a_reward_that_names_no_one_judge_is_refused(tmp_path, judge, names):
+    curriculum = CurriculumCallback(selector={"name": "learnability", "reward": "accuracy"})
+    with pytest.raises(CurriError, match=f"reward='accuracy', but the run has no .* Choose from: {names}"):
+        build(tmp_path, judge, curriculum).train()
+
+
+@pytest.mark.parametrize("has_curriculum", [True, False])
+def test_the_run_records_how_many_different_prompts_it_sampled(tmp_path, has_curriculum):
+    def train(checkpoint=None):
+        callbacks = [OnlineSamplingCallback("on_policy", judge, resample_every="step", max_new_tokens=2)]
+        callbacks += [CurriculumCallback()] if has_curriculum else []
+        tiny.trainer(tmp_path, *callbacks, data=data, max_steps=6, save_steps=3).train(checkpoint)
+        return tiny.plan(tmp_path)["settings"]["sampled_prompts"]
+
+    judge = Judge()
+    data = online_dataset(rewarded.prompts(12))
+    data = data.select([*range(12)] * 2)
+    assert train() == len({row for _, rows, _ in judge.calls for row in rows}) < 12
+    assert train(str(tmp_path / "checkpoint-3")) == len({row for _, rows, _ in judge.calls for row in rows})
 
 
 def test_it_is_refused_on_stored_responses(tmp_path):

@@ -1,5 +1,6 @@
 """Scorers that need no model."""
 
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
@@ -11,6 +12,9 @@ from curri_plugins.base.errors import CurriError
 from curri_plugins.base.scores import as_score
 from curri_plugins.base.text import Row
 from curri_plugins.plugins.protocols import ScoringContext
+
+# Text with exactly one number, as in "Level 3". A dash is a minus sign only after a space, so "level-3" is 3.
+_NUMBERED_LABEL = re.compile(r"(?P<before>\D*?)(?P<number>(?:(?<=\s)-)?\d+(?:\.\d+)?)(?P<after>\D*)")
 
 
 class Length:
@@ -25,7 +29,10 @@ class Length:
 
 
 class Column:
-    """The number in a column of the dataset. The selector `learnability` takes categories too."""
+    """Reads a column of numbers, or of labels that differ only in a number, such as "Level 1" and "Level 2".
+
+    The selector `learnability` takes any categories too.
+    """
 
     cheap = True
     zero_is_tie = False
@@ -37,7 +44,7 @@ class Column:
         self.columns, self.category_column = (column,), column
 
     def __call__(self, rows: Sequence[Row], context: ScoringContext) -> list[Any]:
-        return [_number(row[self.columns[0]]) for row in rows]
+        return _read_numbered_labels([_number(row[self.columns[0]]) for row in rows])
 
     def of_columns(self, values: Scores) -> Scores:
         return values
@@ -88,6 +95,22 @@ def _number(value: Any) -> Any:
     with suppress(CurriError):
         return as_score(value, "") if isinstance(value, str) else value
     return value
+
+
+def _read_numbered_labels(values: Sequence[Any]) -> list[Any]:
+    """Replaces each label by its number, if its words are those of the first label.
+
+    Other text, as in "gsm8k" beside "math500", has no order. It is left for the caller to report, with its row.
+    """
+    first_words = None
+    numbers = list(values)
+    for index, value in enumerate(values):
+        if isinstance(value, str) and (label := _NUMBERED_LABEL.fullmatch(value)):
+            words = (label["before"].strip().casefold(), label["after"].strip().casefold())
+            first_words = first_words or words
+            if words == first_words:
+                numbers[index] = float(label["number"])
+    return numbers
 
 
 def _tokens(row: Row, context: ScoringContext) -> Sequence[int]:

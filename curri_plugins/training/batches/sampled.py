@@ -5,6 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from curri_plugins.base import files, ranks
+from curri_plugins.curriculum.copies import find_first_copies
+from curri_plugins.curriculum.signal import group_signal
 from curri_plugins.judges.log import JudgeLog
 from curri_plugins.plugins.protocols import RowResult
 from curri_plugins.sampling import stored
@@ -41,6 +43,8 @@ class SampledSource(GroupSource):
         self._config, self._settings, self._around_sampling = config, config.sampling, around_sampling
         self._stored: stored.StoredGroups | None = None
         if config.online:
+            judge = config.online.judge
+            selection.check_followed_reward(judge.traits.part_names or [judge.name])
             self._prompts = config.online.find_prompts(setup.dataset, setup.models, setup.args.max_length)
         else:
             self._stored = stored.for_each_row(setup.dataset, setup.chat_tokenizer, config.conventions.label_wins)
@@ -54,6 +58,9 @@ class SampledSource(GroupSource):
         """The latest round's. They join the replay buffer only when the next is in hand, since it may be cut short."""
 
     def start(self, steps: range) -> None:
+        setup = self.setup
+        if setup.rewards and not self.curriculum:  # A curriculum starts this count itself.
+            setup.rewards.count_rows(setup.dataset, find_first_copies(setup.dataset), setup.state.global_step)
         if self._stored is not None:
             self.setup.scale.observe(self._stored.scores())
         if self._stored is not None or self.setup.scale.is_fixed:
@@ -77,9 +84,19 @@ class SampledSource(GroupSource):
         return Round(setup.models, setup.args.seed, number, setup.args.beta, setup.scale, self._judge_log, keeps_groups)
 
     def _results(self, groups: Sequence[Group]) -> list[RowResult]:
-        """Stored responses say nothing of the model."""
-        sampled = groups if self._config.online else ()
-        return [RowResult(group.row, None, None, list(group.candidate_rewards or group.rewards)) for group in sampled]
+        """Returns a result for each sampled group. Stored responses say nothing about the model, so they get none."""
+        if not (online := self._config.online):
+            return []
+        # Hard labels, and a group loss that takes no reward scale, use only the order of the rewards.
+        loss = self._config.groups.loss.traits if self._config.groups else None
+        weighs_spread = loss.reward_scale is not None if loss else online.labels != "hard"
+        results = []
+        for group in groups:
+            rewards = list(group.candidate_rewards or group.rewards)
+            by_function = group.rewards_by_judge or {online.judge.name: rewards}
+            signal = group_signal(rewards, weighs_spread)
+            results.append(RowResult(group.row, None, None, rewards, by_function, signal))
+        return results
 
     def _advance(self, groups: Sequence[Group]) -> None:
         earlier, self._latest = self._latest, groups

@@ -1,15 +1,18 @@
-"""Reads the rewards that GRPO and RLOO compute for their own completions."""
+"""Reads the rewards that GRPO and RLOO compute for their own completions, and the signal that their loss gets."""
 
 import itertools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
 import torch
 
+from curri_plugins.base import ranks
 from curri_plugins.base.arrays import Rows
+from curri_plugins.curriculum.signal import finite, group_signal, is_tied
 from curri_plugins.plugins.protocols import RowResult
+from curri_plugins.plugins.resolve import distinct_names
 from curri_plugins.training import compat
 from curri_plugins.training.batches.source import GroupSource, Supplied
 from curri_plugins.training.curriculum import Curriculum
@@ -17,16 +20,25 @@ from curri_plugins.training.rewards import UNKNOWN_ROW
 from curri_plugins.training.selection import Selection
 from curri_plugins.training.setup import Setup
 
+# What GRPO adds to a standard deviation before it divides by it.
+GRPO_EPSILON = 1e-4
+
 
 class RewardSource(GroupSource):
-    """It leaves the batches to the trainer, and only reads the rewards."""
+    """Leaves the batches to the trainer, and only reads the rewards."""
 
     def __init__(self, trainer: Any, setup: Setup, selection: Selection, curriculum: Curriculum | None = None) -> None:
         super().__init__(setup, selection, curriculum, None)
         self._trainer, self._wrapped = trainer, ExitStack()
         self._rows: Iterable[int] = itertools.repeat(UNKNOWN_ROW)
-        """Those that the next rewards are of."""
+        """The rows that the next rewards belong to."""
         self._results: list[RowResult] = []
+        self._names = distinct_names(trainer.reward_func_names)
+        self._warned_of_infinity = False
+        selection.check_followed_reward(self._names)
+        if curriculum:
+            environments = getattr(trainer, "environment_factories", None) or getattr(trainer, "environments", None)
+            curriculum.prompt_uses_whole_row = bool(environments)
 
     def start(self, steps: range) -> None:
         self._wrap("_calculate_rewards", self._calculate_rewards)
@@ -45,14 +57,83 @@ class RewardSource(GroupSource):
         wrapped = {name: partial(wrapper, getattr(self._trainer, name))}
         self._wrapped.enter_context(compat.replaced(self._trainer, **wrapped))
 
-    def _calculate_rewards(self, stock: Callable[..., torch.Tensor], *args: Any, **kwargs: Any) -> torch.Tensor:
-        """It returns those of all processes, unweighted: (responses, reward functions). NaN is no verdict."""
-        trainer, by_function = self._trainer, stock(*args, **kwargs)
+    def _calculate_rewards(
+        self,
+        stock: Callable[..., torch.Tensor],
+        inputs: Any,
+        prompts: Any,
+        completions: Any,
+        completion_ids_list: Sequence[Sequence[int]],
+        *args: Any,
+        **kwargs: Any,
+    ) -> torch.Tensor:
+        """Returns TRL's unweighted rewards of all processes, of shape (completions, reward functions). NaN is None."""
+        trainer = self._trainer
+        by_function = stock(inputs, prompts, completions, completion_ids_list, *args, **kwargs)
         if trainer.model.training:
-            found = by_function.float().cpu()
-            rewards = (found * trainer.reward_weights.cpu()).nansum(1).masked_fill(found.isnan().all(1), torch.nan)
-            if limits := getattr(trainer, "reward_clip_range", None):
-                rewards = rewards.clamp(*limits)
-            for row, own in zip(self._rows, rewards.view(-1, trainer.num_generations), strict=False):
-                self._results.append(RowResult(row, None, None, own[~own.isnan()].tolist()))
+            found = by_function.detach().float().cpu()
+            self._warn_of_infinity(found)
+            is_trained = self._find_trained(completion_ids_list) or [True] * len(found)
+            size = trainer.num_generations
+            for row, start in zip(self._rows, range(0, len(found), size), strict=False):
+                group = slice(start, start + size)
+                self._results.append(self._result(row, found[group], is_trained[group]))
         return by_function
+
+    def _result(self, row: int, by_function: torch.Tensor, is_trained: list[bool]) -> RowResult:
+        """Follows TRL from one group's rewards, of shape (completions, reward functions), to its advantages."""
+        trainer = self._trainer
+        weights = trainer.reward_weights.cpu()
+        rewards = _weighted_sum(by_function, weights)
+        if limits := getattr(trainer, "reward_clip_range", None):
+            rewards = rewards.clamp(*limits)
+        if getattr(trainer, "multi_objective_aggregation", None) == "normalize_then_sum":
+            normalized = torch.stack([_normalize(own) for own in by_function.T], dim=1)
+            signal = group_signal(_weighted_sum(normalized, weights).tolist(), True, is_trained)
+        else:
+            # RLOO has no scale_rewards, and never divides by a group's own standard deviation.
+            weighs_spread = getattr(trainer, "scale_rewards", "none") != "group"
+            signal = group_signal(rewards.tolist(), weighs_spread, is_trained)
+        return RowResult(
+            row,
+            loss=None,
+            margin=None,
+            rewards=finite(rewards.tolist()),
+            rewards_by_function=dict(zip(self._names, map(finite, by_function.T.tolist()), strict=False)),
+            signal=signal,
+            is_masked=not any(is_trained),
+        )
+
+    def _find_trained(self, completion_ids: Sequence[Sequence[int]]) -> list[bool] | None:
+        """Returns whether each completion of all processes reaches the loss, or None if the trainer masks none."""
+        trainer = self._trainer
+        if not getattr(trainer, "mask_truncated_completions", False):
+            return None
+        tokenizer = getattr(trainer.processing_class, "tokenizer", trainer.processing_class)
+        end_tokens = {*getattr(trainer, "eos_token_ids", [tokenizer.eos_token_id]), tokenizer.pad_token_id}
+        own = [int(ids[-1]) in end_tokens for ids in completion_ids]
+        return list(itertools.chain.from_iterable(ranks.gather(own)))
+
+    def _warn_of_infinity(self, by_function: torch.Tensor) -> None:
+        names = list(itertools.compress(self._names, by_function.isinf().any(0).tolist()))
+        if names and not self._warned_of_infinity and not getattr(self._trainer, "reward_clip_range", None):
+            self._warned_of_infinity = True
+            ranks.warn(
+                f"The reward function {names[0]!r} returned an infinite reward. Our callbacks count it as no reward, "
+                "but it spoils TRL's advantages for the whole group. Return a finite number, or None."
+            )
+
+
+def _weighted_sum(by_function: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+    """Sums (completions, reward functions) over the functions. A completion that no function scored gets NaN."""
+    return (by_function * weights).nansum(1).masked_fill(by_function.isnan().all(1), torch.nan)
+
+
+def _normalize(rewards: torch.Tensor) -> torch.Tensor:
+    """Standardizes one function's rewards within a group. Ties give exactly 0, and values that are not finite NaN."""
+    is_scored = rewards.isfinite()
+    scored = rewards[is_scored].double()
+    if is_tied(scored.tolist()):
+        return torch.zeros_like(rewards).masked_fill(~is_scored, torch.nan)
+    normalized = (rewards.double() - scored.mean()) / (scored.std() + GRPO_EPSILON)
+    return normalized.float().masked_fill(~is_scored, torch.nan)

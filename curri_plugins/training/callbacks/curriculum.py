@@ -9,7 +9,7 @@ class CurriculumCallback(CurriCallback):
     """Choose which rows to train on. The number of steps and the learning-rate schedule stay the trainer's own.
 
     Stored rows go from easy to hard, over the grid of 2D-Curri-DPO (arXiv 2504.07856). A run that samples its
-    responses samples for the prompts whose rewards are likely to differ.
+    responses chooses the prompts that are likely to give the loss a gradient.
     """
 
     needs = "curriculum"

@@ -1,0 +1,88 @@
+"""What a run says when its rewards give the loss nothing to learn from."""
+
+import json
+import math
+import re
+from types import SimpleNamespace
+
+import pytest
+
+from curri_plugins import RowResult, migrations
+from curri_plugins.base.errors import HealthWarning
+from curri_plugins.training.rewards import UNKNOWN_ROW, RewardRecord
+from curri_plugins.training.state.log import RunLog
+
+
+def group(*rewards, **fields):
+    return RowResult(UNKNOWN_ROW, None, None, rewards, **fields)
+
+
+MASKED = group(0, 1, signal=0, is_masked=True)
+FORMAT_ONLY = group(1, 1, rewards_by_function={"formatted": [1, 1], "accuracy": [0, 0]})
+
+
+@pytest.fixture
+def record(tmp_path):
+    log = RunLog(SimpleNamespace(output_dir=tmp_path, should_save=True))
+    yield RewardRecord(log, max_steps=10)
+    log.close()
+
+
+@pytest.mark.parametrize(
+    ("results", "message", "is_all_tied"),
+    [
+        ([group()], "every reward was None or not finite, .* Check that reward_funcs", False),
+        ([group(math.inf, -math.inf)], "every reward was None or not finite", False),
+        ([group(), group(1)], "at most one reward of a prompt was a finite number", False),
+        ([MASKED], "every completion was truncated, .* set mask_truncated_completions=False", False),
+        ([group(0, 0, signal=0, is_masked=True)], "every completion was truncated", False),
+        ([MASKED, group(0, 0), MASKED], "in 2 of 3 cases, every completion was truncated", True),
+        ([group(2, 2)], "had the same reward, .* Every reward so far was 2, so check", True),
+        ([FORMAT_ONLY], "'accuracy' never returned anything but 0", True),
+        ([group(0, 0), group(1, 1)], "had the same reward, .* Look at some responses", True),
+    ],
+)
+def test_it_says_in_two_sentences_why_there_was_no_signal(record, results, message, is_all_tied):
+    assert record.why_no_signal is None
+    record.add(0, results)
+    assert re.search(message, record.why_no_signal)
+    assert re.fullmatch(r"[A-Z][^.]+\. [^.]+\.", record.why_no_signal)
+    assert record.is_all_tied == is_all_tied
+    record.add(1, [group(0, 1), *results])
+    assert record.why_no_signal is None
+    assert not record.is_all_tied
+
+
+@pytest.mark.parametrize(
+    ("before", "tied", "advice"),
+    [
+        ([group(0, 0), group(0, 1)] * 10, [group(0, 0)], "fallen from 0.25 to 0, .* lower learning_rate"),
+        ([group(0, 1)] * 20, [group(1, 1)], "That reward is 1, the best so far"),
+        ([group(0, 1)] * 20, [group(0, 0), group(0, 0), group(1, 1)], "Look at some responses"),
+        ([*[group(0, 0)] * 47, group(0, 1)] * 2, [group(0, 0)], "Look at some responses"),
+        ([group(0, 1)], [group(0, 0)], "Look at some responses"),
+        ([group(0, 1)] * 20, [FORMAT_ONLY], "'accuracy' never returned anything but 0"),
+    ],
+    ids=["collapsed", "mastered", "mastered or out of reach", "sparse", "a lucky start", "only the format is learnt"],
+)
+def test_a_long_tie_gets_the_diagnosis_that_the_rewards_support(record, before, tied, advice):
+    record.add(0, before)
+    with pytest.warns(HealthWarning, match=advice):
+        record.add(1, tied * 128)
+    assert record.has_warned
+
+
+@pytest.mark.parametrize(
+    ("stored", "message"),
+    [
+        ({"span": [0.0, 0.0], "has_signal": False, "ties": [9, 0.0]}, "Every reward so far was 0"),
+        ({"span": [-math.inf, 1.0], "has_signal": True, "ties": [2, -math.inf]}, None),
+    ],
+)
+def test_the_record_of_format_3_carries_over(record, tmp_path, stored, message):
+    for name, content in record.large_files().items():
+        (tmp_path / name).write_bytes(content)
+    state = migrations.checkpoint_state({"version": 3, "rewards": stored | {"warned": True}})
+    record.restore(json.loads(json.dumps(state["rewards"], allow_nan=False)), tmp_path)
+    assert record.has_warned
+    assert message in record.why_no_signal if message else record.why_no_signal is None
