@@ -74,31 +74,31 @@ class RewardSource(GroupSource):
             found = by_function.detach().float().cpu()
             self._warn_of_infinity(found)
             is_trained = self._find_trained(completion_ids_list) or [True] * len(found)
+            totals = _weighted_sum(found, trainer.reward_weights.cpu())
+            if limits := getattr(trainer, "reward_clip_range", None):
+                totals = totals.clamp(*limits)
             size = trainer.num_generations
             for row, start in zip(self._rows, range(0, len(found), size), strict=False):
                 group = slice(start, start + size)
-                self._results.append(self._result(row, found[group], is_trained[group]))
+                self._results.append(self._result(row, totals[group].tolist(), found[group], is_trained[group]))
         return by_function
 
-    def _result(self, row: int, by_function: torch.Tensor, is_trained: list[bool]) -> RowResult:
-        """Follows TRL from one group's rewards, of shape (completions, reward functions), to its advantages."""
+    def _result(self, row: int, rewards: list[float], by_function: torch.Tensor, is_trained: list[bool]) -> RowResult:
+        """Follows TRL from one group's total `rewards`, and those of each function, to its advantages."""
         trainer = self._trainer
-        weights = trainer.reward_weights.cpu()
-        rewards = _weighted_sum(by_function, weights)
-        if limits := getattr(trainer, "reward_clip_range", None):
-            rewards = rewards.clamp(*limits)
         if getattr(trainer, "multi_objective_aggregation", None) == "normalize_then_sum":
             normalized = torch.stack([_normalize(own) for own in by_function.T], dim=1)
-            signal = group_signal(_weighted_sum(normalized, weights).tolist(), True, is_trained)
+            advantages = _weighted_sum(normalized, trainer.reward_weights.cpu()).tolist()
+            signal = group_signal(advantages, weighs_spread=True, is_trained=is_trained)
         else:
             # RLOO has no scale_rewards, and never divides by a group's own standard deviation.
             weighs_spread = getattr(trainer, "scale_rewards", "none") != "group"
-            signal = group_signal(rewards.tolist(), weighs_spread, is_trained)
+            signal = group_signal(rewards, weighs_spread, is_trained)
         return RowResult(
             row,
             loss=None,
             margin=None,
-            rewards=finite(rewards.tolist()),
+            rewards=finite(rewards),
             rewards_by_function=dict(zip(self._names, map(finite, by_function.T.tolist()), strict=False)),
             signal=signal,
             is_masked=not any(is_trained),
