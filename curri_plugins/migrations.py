@@ -4,6 +4,7 @@ A resumed run also keeps the `Conventions` of the format that it began in, since
 """
 
 import json
+import math
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
@@ -74,6 +75,7 @@ def _to_format_4(state: files.Record) -> files.Record:
     return state | {
         "learning_rate": None,
         "best_weights": None,
+        "rewards": state["rewards"] and _reward_record(state["rewards"]),
         "probe": state["probe"] and state["probe"] | {"floor": None},
         "steering": state["steering"] and _steering(state["steering"]["progress"], state["steering"]["responses"]),
     }
@@ -108,6 +110,35 @@ def _to_format_3(state: files.Record) -> files.Record:
         "log": {"judged": {}, "sums": {}, "pending_metrics": state["log"]["news"]} | state["log"],
         "fingerprint": state.get("survey"),
     }
+
+
+def _reward_record(state: files.Record) -> files.Record:
+    """Format 3 counted only ties, and knew only whether there had been a signal."""
+    ties, tied_rewards = state["ties"]
+    history = {"span": _finite_span(state["span"]), "prompts_with_signal": int(state["has_signal"])}
+    if ties and history["span"]:
+        history |= {"streak": {"all_tied": ties}, "streak_rewards": tied_rewards}
+    return {"history": history, "warned": state["warned"], "missed_visits": False}
+
+
+def learnability_state(state: files.Record) -> files.Record:
+    """Format 3 kept the selector's counters in a list. Its estimates carry over, and the scale is measured afresh."""
+    if "numbers" not in state:
+        return state
+    number_of_pass, position, _, _, span = state["numbers"]
+    return {
+        "arrays": state["arrays"],
+        "pass": number_of_pass,
+        "position": position,
+        "recent_signals": [],
+        "best_rewards": {"": span[1]} if _finite_span(span) else {},
+        "tie_counts": {},
+    }
+
+
+def _finite_span(span: list[Any] | None) -> list[float]:
+    """Format 3 let infinite rewards into the range of a run's rewards."""
+    return span if span and all(value is not None and math.isfinite(value) for value in span) else []
 
 
 def journal(path: Path, log_state: files.Record) -> list[files.Record]:
