@@ -83,10 +83,11 @@ def _to_format_4(state: files.Record) -> files.Record:
 
 def _steering(progress: files.Record, responses: list[Any]) -> files.Record:
     where = {"step": progress["step"], "kl": progress["kl"]}
+    gained = progress["gained"] * progress["kl"] ** 0.15 / 0.85  # It was the growth of KL to the power 0.85.
     return {
         "unmeasured_rate": progress["rate"],
         "step_size": {"unit_rate": progress["rate"], "measurements": int(progress["is_found"])},
-        "distance": where | {"gained": progress["gained"], "spent": progress["spent"]},
+        "distance": where | {"gained": gained, "spent": progress["spent"]},
         "totals": {"steps": progress["step"], "learning_rate": progress["total"]},
         "samples": where | {"completions": responses, "response_tokens": fmean(len(ids) for _, ids in responses)},
         "rewards_differ": True,

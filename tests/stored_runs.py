@@ -30,6 +30,7 @@ from tests import tiny
 
 MODEL = Path(__file__).parent / "fixtures" / "v1" / "model"
 STOP = 2
+UNWANTED = shutil.ignore_patterns("*.pt", "*.pth", "*.bin", "*.md", "*.jinja", "tokenizer*")
 ARGS = {"optim": "sgd", "learning_rate": 0.5, "lr_scheduler_type": "constant", "max_steps": 6, "logging_steps": 1}
 ARGS |= {"save_strategy": "steps", "save_steps": STOP, "per_device_train_batch_size": 2}
 
@@ -136,13 +137,12 @@ def losses(folder):
 
 
 def record(fixture):
-    unwanted = shutil.ignore_patterns("*.pt", "*.pth", "*.bin", "*.md", "*.jinja", "tokenizer*")
     for name in (*SCRIPTS, *COMMANDS, *DEFAULT_COMMANDS):
         if (target := fixture / "runs" / name).exists() or (name == "judged" and fixture.name != "v2"):
             continue
         with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
             script(name, "out").train() if name in SCRIPTS else main(command(name))
-            shutil.copytree(f"out/checkpoint-{STOP}", target / f"checkpoint-{STOP}", ignore=unwanted)
+            shutil.copytree(f"out/checkpoint-{STOP}", target / f"checkpoint-{STOP}", ignore=UNWANTED)
             shutil.copytree("out/_curri", target / "_curri", ignore=shutil.ignore_patterns(".*"))
 
 

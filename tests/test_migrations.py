@@ -14,7 +14,7 @@ from curri_plugins.evaluation.report.page import write_report
 from curri_plugins.judges.verdicts import Verdicts
 from curri_plugins.models.generation.engine import Engine
 from curri_plugins.sampling.round_file import read_groups
-from tests import scenarios, stored_runs, tiny
+from tests import scenarios, stored_runs, stored_steered_runs, tiny
 
 FIXTURES = sorted((Path(__file__).parent / "fixtures").glob("v*"))
 RUNS = [run for fixture in FIXTURES for run in sorted(fixture.glob("runs/*"))]
@@ -71,6 +71,19 @@ def test_every_kind_of_run_resumes_to_its_own_losses(run, tmp_path, monkeypatch)
         assert tiny.lines(Path("out/_curri/held_out.jsonl")) == tiny.lines(run / "_curri" / "held_out.jsonl")
     steps = len(stored_runs.losses(run))
     assert f"step {steps} of {steps}<" in write_report([run], tmp_path / "report.html").read_text()
+
+
+@pytest.mark.parametrize("kind", stored_steered_runs.KINDS)
+@pytest.mark.parametrize("fixture", FIXTURES[2:], ids=lambda path: path.name)
+def test_a_kl_target_goes_on_from_its_stored_rate_and_estimates(tmp_path, fixture, kind):
+    stop, target = stored_steered_runs.STOP, stored_steered_runs.TARGET
+    checkpoint = shutil.copytree(fixture / f"steered_{kind}" / f"checkpoint-{stop}", tmp_path / f"checkpoint-{stop}")
+    (trainer := stored_steered_runs.script(kind, tmp_path)).train(str(checkpoint))
+    before, after = tiny.logged(trainer, "learning_rate")[stop - 1 : stop + 1]
+    assert before / 3 < after < 3 * before
+    kls = tiny.logged(trainer, "curri/kl_to_start")
+    assert target / 3 < kls[-1] <= max(kls) < 2 * target
+    assert tiny.lines(tmp_path / "_curri" / "health.jsonl")[0]["step"] == 0
 
 
 def test_a_script_that_now_reads_other_rows_is_told_which_correction_did_it(tmp_path):

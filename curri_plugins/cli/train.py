@@ -6,12 +6,15 @@ from collections.abc import Sized
 from pathlib import Path
 from typing import Any
 
+from datasets import Dataset
+
 from curri_plugins.base import files, identity, ranks
 from curri_plugins.base.errors import CurriError
+from curri_plugins.base.text import IMAGE_COLUMNS
 from curri_plugins.cli.summary import summarise
 from curri_plugins.models.chat_template import explaining_refusals
 from curri_plugins.training import compat
-from curri_plugins.training.callbacks.held_out import HeldOutCallback
+from curri_plugins.training.callbacks.command import CommandCallback
 from curri_plugins.training.callbacks.target import DefaultTargetKLCallback
 from curri_plugins.training.recipes import builder, config, defaults, inputs
 from curri_plugins.training.recipes.launch import launch
@@ -45,10 +48,8 @@ def run(options: argparse.Namespace) -> tuple[Any, str] | None:
     output = trainer.train(resume_from_checkpoint=resumed and str(resumed))
     trainer.save_model(args.output_dir)
     ranks.gather(None)  # One process writes the model, and whatever any of them does next may read it.
-    is_evaluated = _was_just_evaluated(trainer.state) and not (args.load_best_model_at_end or args.dataloader_drop_last)
-    if trainer.eval_dataset is not None and not is_evaluated:
-        with compat.replaced(args, dataloader_drop_last=False):
-            trainer.evaluate()
+    if trainer.eval_dataset is not None and (args.load_best_model_at_end or not _was_just_evaluated(trainer.state)):
+        trainer.evaluate()
     if args.push_to_hub:
         trainer.push_to_hub(dataset_name=script.dataset_name)
     ours = {name: value for log in trainer.state.log_history for name, value in log.items() if "curri/" in name}
@@ -83,8 +84,10 @@ def _choose_checkpoint(recipe: config.Recipe) -> Path | None:
 def _inherit(recipe: config.Recipe, settings: dict[str, Any], resumed: Path) -> None:
     wants_rate = "target_kl" not in recipe.options and _is_given("learning_rate", recipe.options, settings)
     defaults.inherit(recipe.options, resumed)
-    if wants_rate and "target_kl" in recipe.options:
-        ranks.warn("The checkpoint's KL target goes on setting the learning rate, so the one given has no effect.")
+    if wants_rate:  # It takes the place of the checkpoint's KL target, if there was one.
+        vars(recipe.options).pop("target_kl", None)
+    elif not _is_given("learning_rate", recipe.options, settings):
+        recipe.args.learning_rate = (checkpoint.load(resumed) or {}).get("learning_rate") or recipe.args.learning_rate
     if not _is_given("num_train_epochs", recipe.options, settings):
         stored = checkpoint.trainer_state(resumed) | (checkpoint.load(resumed) or {})  # The trainer's is rounded up.
         recipe.args.num_train_epochs = stored["num_train_epochs"]
@@ -101,13 +104,20 @@ def _build_trainer(recipe: config.Recipe, settings: dict[str, Any], is_fresh: bo
     inputs.warn_of_leaks(training, test)
     defaults.give_way_to_data(options, training)
     callbacks = [*build_callbacks(options, args), *health_callbacks(options)]
-    if lacks_rate := is_fresh and not ("target_kl" in options or _is_given("learning_rate", options, settings)):
+    has_rate = _is_given("learning_rate", options, settings)
+    if lacks_rate := is_fresh and not ("target_kl" in options or has_rate):
         callbacks.append(DefaultTargetKLCallback())
-    if is_fresh and (lacks_rate or "target_kl" in options) and not _is_given("num_train_epochs", options, settings):
+    has_target = lacks_rate or "target_kl" in options
+    if is_fresh and has_target and not _is_given("num_train_epochs", options, settings):
         args.num_train_epochs = defaults.epochs_with_target(options, training) or args.num_train_epochs
-    if is_held_out:
-        rows = test.remove_columns(["chosen", "rejected"]) if "judge" in options else test
-        callbacks.append(HeldOutCallback(rows, getattr(options, "test_size", None)))
+    chooses_otherwise = getattr(options, "keep_last", False) or args.load_best_model_at_end
+    keeps_best = has_target and isinstance(test, Dataset) and not chooses_otherwise
+    own = {"keeps_best": keeps_best, "keeps_stored_rate": not has_rate}
+    # `curri evaluate` reads these rows by default, and tells by them which prompts chose the weights.
+    if is_held_out or (keeps_best and not IMAGE_COLUMNS & set(test.column_names)):
+        own["held_out"] = test.remove_columns(["chosen", "rejected"]) if "judge" in options else test
+        own["test_size"] = getattr(options, "test_size", None)
+    callbacks.append(CommandCallback(**own))
     if "judge" in options and test is not None:
         args.eval_on_start = is_fresh  # A reward means little without the starting model's.
     if args.dataset_num_proc is None and isinstance(training, Sized) and len(training) >= _MANY_ROWS:
@@ -115,6 +125,12 @@ def _build_trainer(recipe: config.Recipe, settings: dict[str, Any], is_fresh: bo
     trainer = builder.build_trainer(recipe, training, test, callbacks)
     if is_held_out and not len(trainer.eval_dataset):
         raise CurriError(f"Every held-out prompt fills max_length={args.max_length}. Raise it.")
+
+    def keeping_all_rows(stock: Any, *arguments: Any) -> Any:
+        with compat.replaced(args, dataloader_drop_last=False):
+            return stock(*arguments)
+
+    compat.wrap(trainer, "get_eval_dataloader", keeping_all_rows)
     return trainer
 
 

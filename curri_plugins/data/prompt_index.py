@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import xxhash
@@ -24,6 +25,11 @@ def question_key(prompt: Text) -> int:
 
 def hashes(prompts: Iterable[Text]) -> Hashes:
     return np.fromiter(map(question_key, prompts), np.uint64)
+
+
+def count(dataset: Any) -> int:
+    """Return the number of distinct prompts in a dataset."""
+    return len(np.unique(hashes(dataset["prompt"]))) if "prompt" in dataset.column_names else len(dataset)
 
 
 def write(folder: Path, trained: Hashes) -> None:

@@ -19,8 +19,6 @@ from curri_plugins.base.arrays import Scores
 MAX_STEP_KL = 0.01
 # Runs longer than this many steps take smaller ones, because the noise of the steps adds up.
 _LONG_RUN = 400
-# On offline data a step's KL is also at most this share of target / steps. Larger steps reach the target by noise.
-_STEP_SHARE = 0.5
 # `auto` on offline data, in nats per response, and its upper bound in nats per token.
 _NATS_PER_RESPONSE = 3.0
 _MAX_AUTO_TARGET = 1.0
@@ -60,14 +58,12 @@ _UNCHECKED_SHARE = 0.7
 _WINDOW = 1 / 6
 # Adam's usual β₁: the model keeps moving for a while after the last step that had a gradient.
 _MOMENTUM = 0.9
-# KL to this power grows with the sum of the rates: 0.5 if all steps pull one way, and 1 for a random walk.
-_POWER = 0.85
-# The weight that earlier windows keep in the estimate of that growth.
+# The weight that earlier windows keep in the estimate of how fast KL grows with the sum of the learning rates.
 _WINDOW_MEMORY = 0.5
 # Lower bound on progress, as a fraction of an even pace. A sudden stop would keep the noise of the last steps.
 _MIN_PACE = 0.25
-# The most that the steps lengthen from one window to the next, on the way to a target.
-_MAX_SPEED_UP = 2.0
+# The most that the steps lengthen or shorten from one window to the next, on the way to a target.
+_MAX_CHANGE = 2.0
 
 
 def auto_target(response_tokens: float) -> float:
@@ -155,11 +151,13 @@ class Distance:
     """The step after which `kl` was measured."""
     kl: float = 0.0
     gained: float = 0.0
-    """What recent windows added to `kl ** _POWER`."""
+    """What recent windows added to `kl`."""
     spent: float = 0.0
     """The sum of those windows' learning rates."""
     speed_limit: float | None = None
     """The longest step of the current window, on the way to a target."""
+    previous_rate: float = 0.0
+    """The rate at the end of the latest window that had a signal."""
     window_spent: float = 0.0
     window_length: float = 0.0
     """The sum of the lengths of the current window's steps."""
@@ -255,9 +253,10 @@ class LearningRateController:
 
     def record_distance(self, step: int, kl: float) -> None:
         distance = self.distance
-        if distance.window_has_signal and (length := self.rate() / self.step_size.unit_rate):
-            distance.speed_limit = _MAX_SPEED_UP * length
-        distance.gained = _WINDOW_MEMORY * distance.gained + kl**_POWER - distance.kl**_POWER
+        if distance.window_has_signal and (rate := self.rate()):
+            distance.previous_rate = rate
+            distance.speed_limit = _MAX_CHANGE * rate / self.step_size.unit_rate
+        distance.gained = _WINDOW_MEMORY * distance.gained + kl - distance.kl
         distance.spent = _WINDOW_MEMORY * distance.spent + distance.window_spent
         distance.step, distance.kl = step, kl
         distance.window_spent = distance.window_length = 0.0
@@ -267,7 +266,8 @@ class LearningRateController:
 
     @property
     def _even_step_kl(self) -> float:
-        return _STEP_SHARE * self.target / len(self.shape)
+        """The KL of steps that would reach the target by noise alone, if they were independent."""
+        return self.target / len(self.shape)
 
     def _step_length(self) -> float:
         """The longest step that is allowed at the schedule's peak."""
@@ -287,6 +287,7 @@ class LearningRateController:
         schedule_left = float(self.shape[distance.step :].sum())
         if distance.gained <= 0 or not (schedule_left and distance.spent) or distance.kl < self.floor:
             return math.inf
-        whole = self.target**_POWER
-        pace = max((whole - distance.kl**_POWER) / schedule_left, _MIN_PACE * whole / float(self.shape.sum()))
-        return pace * distance.spent / distance.gained
+        pace = max((self.target - distance.kl) / schedule_left, _MIN_PACE * self.target / float(self.shape.sum()))
+        rate = pace * distance.spent / distance.gained
+        # KL often jumps at first and then levels off, so one fast window is no reason to all but stop.
+        return max(rate, distance.previous_rate / _MAX_CHANGE) if distance.kl < self.target else rate

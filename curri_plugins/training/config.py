@@ -54,6 +54,10 @@ class RunConfig:
     held_out: Iterable[files.Record] | None = None
     test_size: float | None = None
     """As `curri train` was given it."""
+    keeps_best: bool = False
+    """Whether to end with the weights that do best on the evaluation data, as `curri train` does under a KL target."""
+    keeps_stored_rate: bool = False
+    """Whether a resumed run goes on with its checkpoint's learning rate, because the command was given none."""
     samples: bool = False
     """Whether the responses are sampled as the run goes, by us or by the trainer."""
     conventions: Conventions = field(default_factory=Conventions)

@@ -11,7 +11,7 @@ from curri_plugins.data.messages import with_parsed_arguments
 from curri_plugins.sampling import stored
 from curri_plugins.sampling.groups import SIDES
 from curri_plugins.sampling.pooling import SCORE_COLUMNS
-from curri_plugins.training import compat, evaluation
+from curri_plugins.training import evaluation
 from curri_plugins.training.config import RunConfig
 from curri_plugins.training.reference import finding
 from curri_plugins.training.setup import Setup
@@ -54,8 +54,6 @@ def check_data(config: RunConfig, setup: Setup) -> None:
     # TRL's filter leaves its dropped rows in the table beneath the dataset, and says nothing.
     if dropped := dataset.data.num_rows - len(dataset):
         ranks.warn(f"TRL dropped {dropped:,} rows whose prompt fills max_length={setup.args.max_length}.")
-    if setup.is_stream and config.groups and setup.max_length and compat.drops_full_prompts():
-        ranks.notify(f"Of a stream, TRL drops rows whose prompt fills max_length={setup.max_length}, and counts none.")
     if not config.online and setup.state.global_step == 0:
         _check_chats(config, setup)
         _check_responses_differ(config, setup)

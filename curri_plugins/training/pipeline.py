@@ -1,8 +1,8 @@
 """One call of `train()`. Every optimizer step does five things, in the order of `Pipeline._step`."""
 
 import functools
-from collections.abc import Generator, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
@@ -31,18 +31,23 @@ class Pipeline:
     def _step(self, step: int, loaded: list[Any]) -> Step:
         rows = self.run.selection.select(step)
         supplied = self.run.source.supply(step, rows, loaded)
-        with self._steered(supplied):
+        with self._watched(step, supplied):
             results = yield from self._compute(supplied)
         self._report(step, supplied, results)
         yield None
         self._update()
 
-    def _steered(self, supplied: Supplied) -> AbstractContextManager[None]:
-        """Show the step's batches to the KL target, if there is one, before the weights change."""
-        if (steering := self.run.steering) is None:
-            return nullcontext()
-        show = functools.partial(steering.before_step, sampled=supplied.sampled)
-        return self.run.adapter.showing_batches(supplied.batches, show)
+    @contextmanager
+    def _watched(self, step: int, supplied: Supplied) -> Iterator[None]:
+        """Let the KL target see the step's batches before the weights change, and `BestWeights` its margins."""
+        run = self.run
+        with ExitStack() as stack:
+            if run.steering:
+                show = functools.partial(run.steering.before_step, sampled=supplied.sampled)
+                stack.enter_context(run.adapter.showing_batches(supplied.batches, show))
+            if run.best_weights:
+                stack.enter_context(run.best_weights.watching_step(step))
+            yield
 
     def _compute(self, supplied: Supplied) -> Generator[list[Any] | None, None, Sequence[RowResult]]:
         """The trainer takes the batches through the loss, and steps its optimizer."""
@@ -105,6 +110,8 @@ class Pipeline:
         if current := self._current:
             self._current = None
             next(current, None)
+        if (best := self.run.best_weights) and best.wants_evaluation(self._state.global_step):
+            control.should_evaluate = True
         self._stop_if_unhealthy(control)
 
     def abandon_step(self) -> None:
@@ -113,6 +120,8 @@ class Pipeline:
             current.close()
 
     def end_epoch(self, control: Any) -> None:
+        if (best := self.run.best_weights) and best.has_evaluated(self._state.global_step):
+            control.should_evaluate = False  # Or eval_strategy="epoch" would repeat that evaluation.
         if (monitor := self.run.monitor) and control.should_training_stop:
             monitor.check(self._state.global_step)
             # Under save_strategy="best", an evaluation overrules our wish to save.

@@ -57,11 +57,6 @@ class RewardRecord:
         """Whether the run was resumed from a checkpoint that does not say which rows it had sampled."""
 
     @property
-    def is_all_tied(self) -> bool:
-        """Whether rewards have tied, and no prompt has given a gradient yet."""
-        return TIED in self._history.streak and not self._history.prompts_with_signal
-
-    @property
     def why_no_signal(self) -> str | None:
         """Two sentences with the cause and the fix, if prompts were sampled and none gave the loss a gradient."""
         history = self._history

@@ -19,6 +19,7 @@ from curri_plugins.training.batches.rounds import RoundSource
 from curri_plugins.training.batches.source import GroupSource
 from curri_plugins.training.batches.steps import StepSource
 from curri_plugins.training.batches.stored import StoredSource
+from curri_plugins.training.best_weights import BestWeights
 from curri_plugins.training.config import RunConfig
 from curri_plugins.training.curriculum import SCORES_FILE, Curriculum
 from curri_plugins.training.health.monitor import Monitor
@@ -51,6 +52,9 @@ class Run:
         self.is_open = False
         self.saved_step: int | None = None
         self._best_step: int | None = None
+        self.best_weights: BestWeights | None = None
+        self._learning_rate: float | None = setup.args.learning_rate
+        """The one that the run was given. None if it comes from a checkpoint that does not record it."""
         if config.online:
             every, timeline = config.resample_every, setup.timeline
             has_one_round = isinstance(every, int) and timeline.max_steps <= every * timeline.epoch_steps
@@ -76,7 +80,7 @@ class Run:
     @property
     def kept_step(self) -> int:
         """Of the weights that the model has now."""
-        return self._best_step or self.setup.state.global_step
+        return self.setup.state.global_step if self._best_step is None else self._best_step
 
     def start(self, resumed_from: Path | None, state: files.Record | None) -> None:
         """`state` is ours in the checkpoint that is resumed."""
@@ -112,8 +116,10 @@ class Run:
             )
         self._start_measuring(*stored or (None, None))
         if resumed_from and not self.steering:
-            rate, was_steered = (state["learning_rate"], bool(state["steering"])) if state else (None, False)
-            follow_new_rate(self.adapter.trainer.lr_scheduler, setup.args.learning_rate, rate, was_steered)
+            self._resume_learning_rate(state)
+        if self.config.keeps_best and self.steering:
+            self.best_weights = BestWeights(setup, self.adapter)
+            self.best_weights.start(state and state["best_weights"], stored and stored[1])
         if self.monitor:
             self.monitor.start(state and state["health"])
         self._note_plugin_states()
@@ -136,6 +142,8 @@ class Run:
             large |= self._probe.starting_model.large_files()
         if self.steering:
             large |= self.steering.large_files()
+        if self.best_weights:
+            large |= self.best_weights.large_files()
         if self._cache:
             large[CACHE_FILE] = self._cache.save(setup.log.folder / CACHE_FILE)
         samples_again = self.source.will_sample_again(step)
@@ -144,7 +152,7 @@ class Run:
             "run": setup.log.run_id,
             "test_size": 0 if self.config.held_out is None else self.config.test_size,
             "num_train_epochs": setup.args.num_train_epochs,
-            "learning_rate": setup.args.learning_rate,
+            "learning_rate": self._learning_rate,
             "dates": setup.dates,
             "reward_scale": self._scale_before_sampling if samples_again else asdict(setup.scale),
             "settings": self._settings_that_must_hold() if self.config.reads_data else None,
@@ -162,15 +170,14 @@ class Run:
             "health": self.monitor and self.monitor.state_dict(),
             "probe": self._probe and self._probe.state_dict(),
             "steering": self.steering and self.steering.state_dict(),
+            "best_weights": self.best_weights and self.best_weights.state_dict(),
             **self.source.state_dict(),
         }
         checkpoint.save(folder, state, large, setup.state)
         self.saved_step = step
 
     def close(self) -> None:
-        if self.setup.args.load_best_model_at_end and (best := self.setup.state.best_global_step):
-            self.setup.log.event("best_model", best)
-            self._best_step = best
+        self._note_best_weights()
         self.source.close()
         if self.setup.rewards:
             self.setup.rewards.close(self.setup.state.global_step)
@@ -186,6 +193,27 @@ class Run:
         self.source.release()
         if self.steering:
             self.steering.release()
+
+    def _note_best_weights(self) -> None:
+        """Record which weights the run ends with, if the trainer or `BestWeights` has chosen them."""
+        setup = self.setup
+        if self.best_weights and (best := self.best_weights.close()) is not None:
+            setup.log.event("best_model", best, chosen_on="held_out")
+        elif setup.args.load_best_model_at_end and (best := setup.state.best_global_step):
+            setup.log.event("best_model", best)
+        else:
+            return
+        self._best_step = best
+        if self.monitor and 0 < best < setup.state.global_step:
+            self.monitor.check_kept(best)
+
+    def _resume_learning_rate(self, state: files.Record | None) -> None:
+        stored_rate = state["learning_rate"] if state else None
+        if self.config.keeps_stored_rate:
+            self._learning_rate = stored_rate
+        else:
+            was_steered = bool(state and state["steering"])
+            follow_new_rate(self.adapter.trainer.lr_scheduler, self.setup.args.learning_rate, stored_rate, was_steered)
 
     def _start_measuring(self, state: files.Record | None, folder: Path | None) -> None:
         if not self._probe:

@@ -13,7 +13,7 @@ from safetensors.numpy import load_file, save
 from curri_plugins.base import files, ranks
 from curri_plugins.base.errors import CurriError
 from curri_plugins.base.seeds import stream
-from curri_plugins.curriculum.learnability import is_tied
+from curri_plugins.curriculum.signal import signal_of
 from curri_plugins.models.weights import adapters
 from curri_plugins.plugins.protocols import RowResult
 from curri_plugins.references import drift
@@ -104,8 +104,8 @@ class Steering:
         A save after SIGTERM can make the trainer repeat the step, so the controller hears of it only in `after_step`.
         """
         step, share = self._setup.state.global_step + 1, self._schedule.share
-        if sampled:
-            self._rewards_differ = not all(is_tied(result.rewards) for result in sampled)
+        if sampled and not self._config.groups:  # A group may also hold earlier responses, and tells its own rewards.
+            self._rewards_differ = any(map(signal_of, sampled))
         signal = trained.signal(batches) if self._rewards_differ else 0.0
         completions = []
         if self._controller.should_measure_step(step, share, signal):

@@ -29,28 +29,26 @@ def record(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("results", "message", "is_all_tied"),
+    ("results", "message"),
     [
-        ([group()], "every reward was None or not finite, .* Check that reward_funcs", False),
-        ([group(math.inf, -math.inf)], "every reward was None or not finite", False),
-        ([group(), group(1)], "at most one reward of a prompt was a finite number", False),
-        ([MASKED], "every completion was truncated, .* set mask_truncated_completions=False", False),
-        ([group(0, 0, signal=0, is_masked=True)], "every completion was truncated", False),
-        ([MASKED, group(0, 0), MASKED], "in 2 of 3 cases, every completion was truncated", True),
-        ([group(2, 2)], "had the same reward, .* Every reward so far was 2, so check", True),
-        ([FORMAT_ONLY], "'accuracy' never returned anything but 0", True),
-        ([group(0, 0), group(1, 1)], "had the same reward, .* Look at some responses", True),
+        ([group()], "every reward was None or not finite, .* Check that reward_funcs"),
+        ([group(math.inf, -math.inf)], "every reward was None or not finite"),
+        ([group(), group(1)], "at most one reward of a prompt was a finite number"),
+        ([MASKED], "every completion was truncated, .* set mask_truncated_completions=False"),
+        ([group(0, 0, signal=0, is_masked=True)], "every completion was truncated"),
+        ([MASKED, group(0, 0), MASKED], "in 2 of 3 cases, every completion was truncated"),
+        ([group(2, 2)], "had the same reward, .* Every reward so far was 2, so check"),
+        ([FORMAT_ONLY], "'accuracy' never returned anything but 0"),
+        ([group(0, 0), group(1, 1)], "had the same reward, .* Look at some responses"),
     ],
 )
-def test_it_says_in_two_sentences_why_there_was_no_signal(record, results, message, is_all_tied):
+def test_it_says_in_two_sentences_why_there_was_no_signal(record, results, message):
     assert record.why_no_signal is None
     record.add(0, results)
     assert re.search(message, record.why_no_signal)
     assert re.fullmatch(r"[A-Z][^.]+\. [^.]+\.", record.why_no_signal)
-    assert record.is_all_tied == is_all_tied
     record.add(1, [group(0, 1), *results])
     assert record.why_no_signal is None
-    assert not record.is_all_tied
 
 
 @pytest.mark.parametrize(

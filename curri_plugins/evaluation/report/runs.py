@@ -147,7 +147,8 @@ def read_run(model: Path, name: str) -> RunFiles:
     if own and (folder / files.DROPPED).exists():
         pairs += [{"title": "dropped", **pair} for pair in files.read_lines(folder / files.DROPPED, _PAIRS_SHOWN)]
     settings, events = redaction.public(plan["settings"]), lines("events.jsonl")
-    run = RunFiles(name, settings, plan["traversals"], events, logs, pairs, evaluations, lines(files.HEALTH))
+    health = sorted(lines(files.HEALTH), key=lambda check: check["step"])  # Weights that are kept are checked last.
+    run = RunFiles(name, settings, plan["traversals"], events, logs, pairs, evaluations, health)
     _mark_earlier_evaluations(run)
     return run
 

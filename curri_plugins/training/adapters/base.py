@@ -122,6 +122,11 @@ class Adapter:
         yield
 
     @contextmanager
+    def row_results(self) -> Iterator[list[Measures]]:
+        """Collect the loss and the margin of each of this process's rows. Only DPO's passes give those for free."""
+        yield []
+
+    @contextmanager
     def measuring(self, supplied: Supplied) -> Iterator[list[Measures]]:
         """Around the passes of a step. By its end, the list has an entry for each of this process's rows."""
         yield [(loss, None) for loss in self._losses_alone(supplied)]

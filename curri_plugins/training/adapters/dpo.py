@@ -66,14 +66,22 @@ class DPOAdapter(Adapter):
         return evaluation.open_loader(trainer, stock, asked, config, objective.scale)
 
     @contextmanager
-    def measuring(self, supplied: Supplied) -> Iterator[list[Measures]]:
-        """Both come from the step's own passes, but for the values of TRL's other losses."""
-        is_sigmoid = [kind for kind in self.trainer.loss_types if kind != "sft"] == ["sigmoid"]
-        losses = None if is_sigmoid else self._losses_alone(supplied)
+    def row_results(self) -> Iterator[list[Measures]]:
+        outer = self.objective.results
         self.objective.results = found = list[Measures]()
         try:
             yield found
         finally:
-            self.objective.results = None
+            self.objective.results = outer
+        if outer is not None:
+            outer += found
+
+    @contextmanager
+    def measuring(self, supplied: Supplied) -> Iterator[list[Measures]]:
+        """Both come from the step's own passes, but for the values of TRL's other losses."""
+        is_sigmoid = [kind for kind in self.trainer.loss_types if kind != "sft"] == ["sigmoid"]
+        losses = None if is_sigmoid else self._losses_alone(supplied)
+        with self.row_results() as found:
+            yield found
         if losses:
             found[:] = [(loss, margin) for loss, (_, margin) in zip(losses, found, strict=True)]

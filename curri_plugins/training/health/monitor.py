@@ -107,6 +107,13 @@ class Monitor:
         if self._pacing:
             self._pacing.note_check(step, seconds)
 
+    def check_kept(self, step: int) -> None:
+        """Check the weights of an earlier `step`, which the run has put back in the model at its end."""
+        if self._probe:
+            self._probe.forget_samples()
+            self._checked_step = -1
+            self.check(step)
+
     def state_dict(self) -> files.Record:
         return {
             "progress": dataclasses.asdict(self._progress),
@@ -122,8 +129,8 @@ class Monitor:
 
     @property
     def _has_signal(self) -> bool:
-        """If all rewards have tied, the run says that, and the learning rate is not to blame."""
-        return self._setup.rewards is None or not self._setup.rewards.is_all_tied
+        """If no reward gave a gradient, the run says why, and the learning rate is not to blame."""
+        return self._setup.rewards is None or not self._setup.rewards.why_no_signal
 
     def _examine(self, probe: Probe) -> tuple[files.Record, dict[str, str | None]]:
         found, *first = probe.sample(with_start=self._at_start is None)

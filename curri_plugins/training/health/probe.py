@@ -76,6 +76,9 @@ class Probe:
         self._latest = step, own
         return [own, *of_start]
 
+    def forget_samples(self) -> None:
+        self._latest = None
+
     def kl_along(self, completions: Sequence[Completion]) -> float:
         """Return KL(policy ‖ initial model) in nats per token, without the part that is due to rounding."""
         with self.starting_model.at_hand():
@@ -101,4 +104,4 @@ class Probe:
         wanted = min(round(_TOKENS_TO_STEER_BY / samples.statistics.length), _MAX_PROMPTS)
         if wanted > count:
             self.sampler = Sampler(self._config, self._setup, self.starting_model, (wanted, max_new_tokens))
-            self._latest = None
+            self.forget_samples()

@@ -1,0 +1,103 @@
+"""A default run ends with the weights that do best on the held-out prompts, and says which those are."""
+
+import json
+import random
+import shutil
+from pathlib import Path
+
+import pytest
+
+from curri_plugins.base import identity
+from tests import tiny
+from tests.cli.test_defaults import TRAIN, load, write
+
+SHORT = ("--dataset_name", "data.jsonl", "--per_device_train_batch_size", 16, "--gradient_checkpointing", False)
+
+
+def write_scored(score, seed=0, count=120):
+    """`score(response, rng)` scores three random responses to each prompt."""
+    rng, rows = random.Random(seed), []
+    for prompt in write("prompts", count):
+        responses = [f" {first} {rng.choice(tiny.LETTERS)} " for first in rng.sample(tiny.LETTERS, 3)]
+        rows.append({"prompt": prompt, "responses": responses, "scores": [score(each, rng) for each in responses]})
+    Path("data.jsonl").write_text("\n".join(map(json.dumps, rows)))
+
+
+def at_random(response, rng):
+    return rng.random()
+
+
+def by_first_letter(response, rng):
+    return tiny.LETTERS.index(response[1]) + rng.gauss(0, 3)
+
+
+def weights(folder):
+    return tiny.weights(load(folder).cpu())
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_random_scores_leave_the_initial_weights(curri, seed):
+    write_scored(at_random, seed)
+    _, health, held_out, _ = curri(*TRAIN, *SHORT, "--num_train_epochs", 3, "--seed", seed)["summary"]
+    assert tiny.same(weights("out"), weights("model"))
+    assert health.startswith("The initial weights were kept, because training showed no gain on the held-out prompts.")
+    assert "--keep_last" in held_out
+    assert identity.model_record(Path("out"))["step"] == 0
+    assert curri("evaluate", "out", "--max_new_tokens", 2)["verdict"]["outcome"] == "initial_weights"
+
+
+def test_keep_last_keeps_the_last_weights(curri):
+    write_scored(at_random)
+    curri(*TRAIN, *SHORT, "--num_train_epochs", 2, "--keep_last")
+    assert tiny.same(weights("out"), weights("out/checkpoint-16"))
+
+
+def test_one_epoch_with_no_gain_is_not_called_healthy(curri):
+    write_scored(at_random)
+    assert "Health warnings: no_gain at step 8" in curri(*TRAIN, *SHORT, "--num_train_epochs", 1)["summary"][1]
+    write_scored(by_first_letter)
+    assert "warning" not in curri(*TRAIN, *SHORT, "--num_train_epochs", 1)["summary"][1]
+
+
+@pytest.mark.parametrize("flags", [[], ["--use_peft", "--eval_strategy", "epoch", "--dataloader_drop_last"]], ids=str)
+def test_a_run_that_overfits_keeps_its_best_epoch_even_if_resumed(curri, flags):
+    write_scored(by_first_letter)
+    epoch = 7 if flags else 8
+    train = [*TRAIN, *SHORT, "--num_train_epochs", 5, "--save_steps", epoch, "--beta", 5, "--target_kl", 1, *flags]
+    summary = curri(*train)["summary"]
+    losses = tiny.metrics("out", "eval_loss")
+    best = epoch * losses.index(min(losses))
+    assert len(losses) == 6
+    assert 0 < best < 5 * epoch
+    assert tiny.same(kept := weights("out"), weights(f"out/checkpoint-{best}"))
+    assert summary[2].startswith(f"Kept the weights of step {best} (epoch {best // epoch})")
+    assert "optimistic" in summary[2]
+    check = tiny.lines(Path("out/_curri/health.jsonl"))[-1]
+    assert check["step"] == best
+    assert f"It moved {check['kl']:.2g} nats" in summary[1]
+    assert curri("evaluate", "out", "--max_new_tokens", 2)["chose_weights"] == 6
+
+    shutil.move(f"out/checkpoint-{4 * epoch}", "kept")
+    shutil.rmtree("out")
+    assert curri(*train, "--resume_from_checkpoint", "kept")["summary"][:3] == summary[:3]
+    assert tiny.same(weights("out"), kept)
+    assert not Path("out/_curri/best.safetensors").exists()
+
+
+def test_with_a_judge_the_held_out_reward_chooses(curri):
+    write("prompts", 120)
+    summary = curri(*TRAIN, *SHORT, "--judge", "tests.cli.test_defaults:counts_a", "--max_new_tokens", 8)["summary"]
+    rewards = tiny.metrics("out", "eval_curri/reward")
+    assert len(rewards) == 4
+    assert f"the mean reward is {max(rewards):.3g}, and was {rewards[0]:.3g} at the start" in summary[2]
+    assert max(rewards) > rewards[0]
+
+
+def test_a_resumed_command_takes_a_new_learning_rate_and_otherwise_keeps_its_own(curri):
+    train = [*TRAIN, "--dataset_name", "ranked.csv", "--max_steps", 4, "--save_steps", 1, "--logging_steps", 1]
+    train += ["--lr_scheduler_type", "constant"]
+    curri(*train)
+    curri(*train, "--resume_from_checkpoint", "out/checkpoint-1", "--learning_rate", 3e-4)
+    curri(*train, "--resume_from_checkpoint", "out/checkpoint-2")
+    curri(*train, "--resume_from_checkpoint", "out/checkpoint-3", "--learning_rate", 1e-6)
+    assert tiny.metrics("out", "learning_rate")[1:] == pytest.approx([3e-4, 3e-4, 1e-6])
