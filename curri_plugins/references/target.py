@@ -184,7 +184,7 @@ class LearningRateController:
     Args:
         target: The KL to the initial model at which to end, in nats per token.
         shape: The trainer's schedule, as each step's share of the peak.
-        samples: Whether the run trains on its own samples, where KL levels off while the model still learns.
+        is_on_policy: Whether the steps train on fresh samples, which correct the noise of earlier steps.
         aims_at_target: If not, the run takes steps of full length, and `target` only sets its ceiling.
         max_kl: The run's budget.
         floor: The KL that rounding alone produces.
@@ -192,7 +192,7 @@ class LearningRateController:
 
     target: float
     shape: Scores
-    samples: bool
+    is_on_policy: bool
     aims_at_target: bool
     max_kl: float
     floor: float
@@ -204,7 +204,7 @@ class LearningRateController:
     def max_step_kl(self) -> float:
         """The cap on the KL of one step at the schedule's peak."""
         cap = MAX_STEP_KL * min(1, math.sqrt(_LONG_RUN / len(self.shape)))
-        return max(cap if self.samples else min(cap, self._even_step_kl), min_measurable(self.floor))
+        return max(cap if self.is_on_policy else min(cap, self._even_step_kl), min_measurable(self.floor))
 
     @property
     def ceiling(self) -> float:

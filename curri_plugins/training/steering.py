@@ -171,7 +171,7 @@ class Steering:
         self._controller = LearningRateController(
             target=self._choose_target(),
             shape=self._schedule.shape,
-            samples=config.samples,
+            is_on_policy=self._setup.trainer_samples or (config.samples and config.resample_every == "step"),
             aims_at_target=self._aims_at_target,
             max_kl=config.max_kl,
             floor=self._probe.floor,
