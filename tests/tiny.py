@@ -255,7 +255,7 @@ def dictate(module, tokens, after):
     def steer(_, args, kwargs, output):
         if getattr(output, "logits", None) is not None:
             kept = kwargs.get("logits_to_keep", 0)
-            latest = inputs[-1][:, kept] if torch.is_tensor(kept) else inputs[-1][:, -output.logits.shape[1] :]
+            latest = inputs[-1][:, -output.logits.shape[1] :] if isinstance(kept, int) else inputs[-1][:, kept]
             output.logits = output.logits + 100 * torch.nn.functional.one_hot(
                 following.to(latest)[latest], len(following)
             )

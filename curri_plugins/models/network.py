@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, Self
 
+import numpy as np
 import torch
 
 from curri_plugins.base.errors import CurriError
@@ -15,6 +16,15 @@ from curri_plugins.models.weights import adapters, quantized
 class Diverged(CurriError):
     def __init__(self, message: str = "The model's logits are NaN. If training diverged, lower the learning rate."):
         super().__init__(message)
+
+
+def host_index(positions: torch.Tensor) -> np.ndarray:
+    """Convert `positions` to an index for `logits_to_keep` that works on any device.
+
+    Under `device_map`, Accelerate moves every tensor argument to the first GPU, while the hidden states that this one
+    indexes are on the last. It leaves an array alone.
+    """
+    return positions.cpu().numpy()
 
 
 class Network:

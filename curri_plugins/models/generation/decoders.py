@@ -46,16 +46,15 @@ def open_decoder(network: Network) -> Decoder:
 def can_be_routed(network: Network) -> bool:
     if network.can_be_routed is None:
         is_possible = route.obstacle(network.base, decodes=True) is None
-        network.can_be_routed = is_possible and _routing_is_faithful(network)
-        if is_possible and not network.can_be_routed:
-            ranks.notify(
-                f"Our fast decoder gives {type(network.base).__name__} other logits, so it uses its own cache."
-            )
+        fault = _routing_fault(network) if is_possible else None
+        network.can_be_routed = is_possible and fault is None
+        if fault:
+            ranks.notify(f"{type(network.base).__name__} samples with its own cache, since our fast decoder {fault}.")
     return network.can_be_routed
 
 
-def _routing_is_faithful(network: Network) -> bool:
-    """Decode a few short sequences and compare with a plain pass, so that an unknown model is never silently wrong."""
+def _routing_fault(network: Network) -> str | None:
+    """Decode a few short sequences, and say how that differs from a plain pass. None means that it does not."""
     sequences = [[token % network.vocabulary_size for token in tokens] for tokens in _SEQUENCES]
     inputs = [torch.tensor([sequence], device=network.device) for sequence in sequences]
     with positions.first_attention_inputs(network.base) as plain:
@@ -69,18 +68,18 @@ def _routing_is_faithful(network: Network) -> bool:
             found = torch.stack([first, decoder.step(torch.stack([ids[0, -1] for ids in inputs]))], dim=1)
     except torch.OutOfMemoryError:
         raise
-    except route.FAILURES:
-        return False
+    except route.FAILURES as error:
+        return f"fails on it ({type(error).__name__}: {error})"
     if plain:  # The prompts lie end to end in one row; then each row has its last token.
         both = [*zip(*plain, strict=True)]
         wanted = [torch.cat([each[:, :-1] for each in values], 1) for values in both]
         wanted += [torch.cat([each[:, -1:] for each in values]) for values in both]
         if not positions.are_close([value for values in routed for value in values], wanted):
-            return False
+            return "gives its tokens other positions"
     # Logits that survive a trip through 16 bits were computed in 16 bits, whatever their dtype says now.
     is_low_precision = any(
         torch.equal(expected.to(dtype).to(expected), expected) for dtype in (torch.bfloat16, torch.float16)
     )
     # In 16 bits, rounding alone can throw a model far off on such nonsense, now and then. A wrong route always does.
     agreements = [route.agree(ours, theirs, is_low_precision) for ours, theirs in zip(found, expected, strict=True)]
-    return sum(agreements) >= len(agreements) - is_low_precision
+    return None if sum(agreements) >= len(agreements) - is_low_precision else "gives it other logits"

@@ -10,7 +10,7 @@ from torch import Tensor
 from curri_plugins.models.attention.packed import Packed
 from curri_plugins.models.attention.positions import rope_switch, split_at
 from curri_plugins.models.generation.decoders import can_be_routed
-from curri_plugins.models.network import Diverged, Network
+from curri_plugins.models.network import Diverged, Network, host_index
 
 _TOKENS_PER_BATCH = 2048  # Each may have a vocabulary of logits.
 _MEASURED_AT_ONCE = 128  # Each takes several such vectors, in float32.
@@ -76,7 +76,7 @@ def _logits(network: Network, sequences: Sequences) -> tuple[Tensor, Tensor]:
     if packs:
         packed = Packed([ids for ids, _ in sequences], device)
         kept, rows = packed.indices[owners, positions].unique(return_inverse=True)
-        logits = network(packed, **packed.model_inputs(), use_cache=False, logits_to_keep=kept.cpu()).logits[0]
+        logits = network(packed, **packed.model_inputs(), use_cache=False, logits_to_keep=host_index(kept)).logits[0]
         return logits.to(device), rows
     width = max(len(ids) for ids, _ in sequences)
     # Padding is on the right, where no model needs position ids to ignore it.

@@ -11,7 +11,7 @@ from curri_plugins.models.attention.packed import Packed
 from curri_plugins.models.attention.route import MaskRule
 from curri_plugins.models.generation.cache import Block
 from curri_plugins.models.generation.rows import Generation
-from curri_plugins.models.network import Network
+from curri_plugins.models.network import Network, host_index
 
 
 class _Prefill:
@@ -20,8 +20,7 @@ class _Prefill:
     def __init__(self, block: Block, device: torch.device) -> None:
         prompts = [tree[0].request.prompt for tree in block.trees]
         self.block, self.packed = block, Packed(prompts, device)
-        self.last_tokens = self.packed.indices[range(len(prompts)), [len(ids) - 1 for ids in prompts]].cpu()
-        """On the host, from where they can index the last layer's states on any device."""
+        self.last_tokens = self.packed.indices[range(len(prompts)), [len(ids) - 1 for ids in prompts]]
 
     def attend(
         self, rule: MaskRule, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, **kwargs: Any
@@ -67,7 +66,8 @@ class RoutedDecoder:
         self.blocks.append(block := Block(rows, self._network.device))
         prefill = _Prefill(block, self._network.device)
         inputs = prefill.packed.model_inputs()
-        logits = self._network(prefill, **inputs, use_cache=False, logits_to_keep=prefill.last_tokens).logits
+        kept = host_index(prefill.last_tokens)
+        logits = self._network(prefill, **inputs, use_cache=False, logits_to_keep=kept).logits
         return logits[0, [number for number, tree in enumerate(block.trees) for _ in tree]]
 
     def step(self, tokens: Tensor, beside: Sequence[Block] = ()) -> Tensor:
