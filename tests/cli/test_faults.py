@@ -86,3 +86,12 @@ def test_the_cost_of_scoring_is_that_of_its_samples(curri, rows):
     scorer = "{name: perplexity_spread, samples: 3, max_new_tokens: 2}"
     found = curri("plan", "pairs.jsonl", "--model", "model", "--prompt_scorer", scorer)["estimates"]["scoring"]
     assert found["tokens"] == sum(len(row["prompt"].split()) + 6 for row in rows)
+
+
+@pytest.mark.parametrize("use_cache", [True, False])
+def test_the_saved_model_keeps_its_cache_setting_and_its_card_names_it(curri, rows, use_cache):
+    tiny.model(use_cache=use_cache).save_pretrained("model")
+    curri("train", "--config", "run.yaml", "--max_steps", 1)
+    for folder in ("out", "out/checkpoint-1"):
+        assert json.loads(Path(folder, "config.json").read_text())["use_cache"] is use_cache
+    assert 'model="out"' in Path("out/README.md").read_text()

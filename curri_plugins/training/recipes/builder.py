@@ -1,14 +1,16 @@
 """From a recipe to its data and its trainer, as TRL's DPO script makes them."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 import trl
 from datasets import Dataset
-from transformers import AutoProcessor
+from transformers import AutoProcessor, TrainerCallback
 from trl.trainer.utils import create_model_from_path
 
 from curri_plugins.base import ranks
@@ -59,11 +61,16 @@ def build_trainer(recipe: Recipe, training: Any, evaluated: Any = None, callback
         )
         tokenizer.chat_template, policy["processing_class"] = PLAIN_TEMPLATE, tokenizer
     is_guarded = base and inputs.reading_options(recipe.options).conventions.continues_initialised_adapter
+    cache_setting = _CacheSetting()
     # TRL adds its reference adapter by this configuration, and PiSSA and its kin would change the base weights again.
     with compat.replaced(policy["model"].active_peft_config, init_lora_weights=True) if is_guarded else nullcontext():
         trainer = trl.DPOTrainer(
-            **policy, args=args, train_dataset=training, eval_dataset=evaluated, callbacks=[*callbacks]
+            **policy, args=args, train_dataset=training, eval_dataset=evaluated, callbacks=[*callbacks, cache_setting]
         )
+    trainer.remove_callback(cache_setting)
+    if not args.use_cache:
+        cache_setting.restore(trainer.model)
+    compat.wrap(trainer, "create_model_card", functools.partial(_create_model_card, trainer))
     if "judge" not in recipe.options:
         _warn_of_truncation(trainer.train_dataset, args.max_length)
     if recipe.script.ignore_bias_buffers:
@@ -72,6 +79,30 @@ def build_trainer(recipe: Recipe, training: Any, evaluated: Any = None, callback
             name for name, buffer in buffers if buffer.dtype == torch.bool
         ]
     return trainer
+
+
+class _CacheSetting(TrainerCallback):
+    """Notes the model's `use_cache` before the trainer turns it off, which would make the saved model slow to generate.
+
+    Training does not read the setting, since TRL passes `use_cache=False` in each forward pass.
+    """
+
+    _use_cache: bool | None = None
+
+    def on_init_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._use_cache = getattr(kwargs["model"].config, "use_cache", None)
+
+    def restore(self, model: Any) -> None:
+        if self._use_cache is None:
+            vars(model.config).pop("use_cache", None)
+        else:
+            model.config.use_cache = self._use_cache
+
+
+def _create_model_card(trainer: Any, stock: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    """Make the card's example load the model from its folder, if it has no repository on the Hub."""
+    with compat.replaced(trainer, hub_model_id=trainer.hub_model_id or Path(trainer.args.output_dir).as_posix()):
+        stock(*args, **kwargs)
 
 
 def _note_unused_template(row: Any, processor: Any) -> None:
