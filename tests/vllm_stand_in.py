@@ -27,6 +27,7 @@ class Engine:
             assert not is_deepspeed_zero3_enabled()
             self.model = tiny.model(seed=99).eval()
         self.options, self.syncs, self.responses = options, [], 0
+        self.drawn = []
         runner = SimpleNamespace(model_runner=SimpleNamespace(model=self))
         self.llm_engine = SimpleNamespace(model_executor=SimpleNamespace(driver_worker=runner))
 
@@ -46,6 +47,7 @@ class Engine:
             tokens.append(int(torch.multinomial(weights, 1)))
             log_probs.append(float((weights[tokens[-1]] / weights.sum()).log()))
         self.responses += 1
+        self.drawn.append(tokens)
         return tokens, log_probs
 
 

@@ -20,17 +20,17 @@ JOBS = {
     "ddp": [
         *("offline", "online", "moved", "resumed", "from_one_process", "slow", "failing", "on_broken_vllm"),
         *("stepwise", "stepwise_resumed", "picked", "listwise", *COMMON),
-        *("replay_attached", "selected", "selected_groups", "grpo", "balanced"),
+        *("replay_attached", "selected", "selected_groups", "grpo", "grpo_on_vllm", "balanced"),
     ],
     "fsdp": [
         *("online", "online_lora", "lockstep", "moved", "resumed", "resumed_lora", "resumed_from_shards", "stepwise"),
         *("loaded_on_one_rank", "lora_loaded_on_one_rank", "blank_reference", "resumed_lora_from_shards", *COMMON),
-        "selected",
+        *("selected", "steered_grpo"),
     ],
-    "zero2": ["online", "moved", "resumed", "groups", "steered"],
+    "zero2": ["online", "moved", "resumed", "groups", "steered", "steered_grpo"],
     "zero3": [
         *("online", "online_lora", "lockstep", "moved", "resumed", "resumed_lora", "reward_model", "stepwise"),
-        *("listwise", *COMMON),
+        *("listwise", "steered_grpo", *COMMON),
     ],
     "nodes": ["offline", "resumed_lora", "on_one_disk", "resumed_replay"],
 }
@@ -292,6 +292,25 @@ def test_in_grpo_the_processes_share_each_generation_and_resume_within_one(ranks
     for found in (first, second):
         later = [call for call in found["unbroken"]["calls"] if call[0] >= 9]
         assert found["resumed"] == found["unbroken"] | {"calls": later}
+
+
+@pytest.mark.parametrize("backend", with_job("steered_grpo"))
+def test_sharded_grpo_with_every_method_resumes_exactly(ranks, backend):
+    first, second = ranks(backend, "steered_grpo")
+    assert first["unbroken"] | {"calls": None} == second["unbroken"] | {"calls": None}
+    assert first["unbroken"]["updates"] == 3
+    assert first["unbroken"]["reference"] == first["unbroken"]["policy"]
+    assert first["unbroken"]["curri/kl_to_start"][-1] > 0
+    for found in (first, second):
+        assert found["resumed"] == found["unbroken"] | {"calls": found["unbroken"]["calls"][2:]}
+
+
+@pytest.mark.parametrize("backend", with_job("grpo_on_vllm"))
+def test_the_shards_of_one_vllm_model_draw_the_same_tokens_and_separate_models_do_not(ranks, backend):
+    first, second = ranks(backend, "grpo_on_vllm")
+    assert len(first["2"]) == 32
+    assert first["2"] == second["2"]
+    assert first["1"] != second["1"]
 
 
 @pytest.mark.parametrize("backend", with_job("steered"))

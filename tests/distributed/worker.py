@@ -23,6 +23,7 @@ from curri_plugins import (
     GroupCallback,
     HealthCallback,
     PackingCallback,
+    ReferenceUpdateCallback,
     TargetKLCallback,
     attach,
     load_preferences,
@@ -330,6 +331,46 @@ def grpo(folder, **options):
     unbroken = train(None)
     dist.barrier()
     return {"unbroken": unbroken, "resumed": train(str(folder / "checkpoint-9"))}
+
+
+def steered_grpo(folder, **options):
+    """The curriculum, a KL target and a moving reference, resumed between the two steps of one generation."""
+
+    def train(resume):
+        unset_hf_deepspeed_config()
+        settings = {"per_device_train_batch_size": 2, "steps_per_generation": 2, "max_steps": 6, "save_steps": 3}
+        callbacks = CurriculumCallback(), TargetKLCallback(0.01), ReferenceUpdateCallback("interval", every=2)
+        judge, policy = rewarded.Judge(), str(start)
+        trainer = rewarded.build(folder / "out", judge, *callbacks, policy=policy, beta=0.1, **options | settings)
+        trainer.train(resume)
+        found = {name: tiny.logged(trainer, name) for name in ("learning_rate", "curri/kl_to_start")}
+        found["updates"] = tiny.logged(trainer, "curri/reference_updates")[-1]
+        return found | {
+            "calls": judge.calls,
+            "policy": checksum(trainer.model),
+            "reference": checksum(trainer.ref_model),
+        }
+
+    # TRL loads the reference by the name of the policy.
+    start, model = folder / f"start-{RANK}", tiny.model(architectures=["LlamaForCausalLM"])
+    model.config.save_pretrained(start)
+    save_file(model.state_dict(), start / "model.safetensors")
+    unbroken = train(None)
+    dist.barrier()
+    return {"unbroken": unbroken, "resumed": train(str(folder / "out" / "checkpoint-3"))}
+
+
+def grpo_on_vllm(folder, **options):
+    """Notes what this rank's colocated engine draws, as a model of its own and as one of a model's two shards."""
+    drawn = {}
+    for size in (1, 2):
+        settings = {"use_vllm": True, "vllm_mode": "colocate", "vllm_tensor_parallel_size": size, "max_steps": 2}
+        with vllm_stand_in.installed() as engines:
+            rows = rewarded.prompts(8).map(lambda _: {"prompt": "t0 a"})
+            settings |= {"policy": vllm_stand_in.named(tiny.model()), "given": {"train_dataset": rows}}
+            rewarded.build(folder, rewarded.Judge(), CurriculumCallback(), **options | settings).train()
+        drawn[size] = engines[0].drawn
+    return drawn
 
 
 def resumed_replay(folder, **options):

@@ -11,6 +11,7 @@ from datasets import Dataset
 from transformers import TrainerCallback
 
 from curri_plugins import CurriculumCallback, CurriError, HealthCallback, PackingCallback
+from curri_plugins.base import ranks
 from curri_plugins.base.errors import HealthWarning
 from curri_plugins.evaluation.report.page import write_report
 from curri_plugins.training.batches.generations import GenerationSource
@@ -134,6 +135,20 @@ def test_a_save_in_the_middle_of_a_step_resumes_exactly(tmp_path):
     )
     assert again.calls == [call for call in judge.calls if call[0] >= 4]
     assert tiny.same(tiny.weights(resumed.model), tiny.weights(trainer.model))
+
+
+@pytest.mark.parametrize(("saving", "steps"), [({"save_strategy": "no"}, []), ({"save_steps": 5}, [5])])
+def test_buffered_responses_are_sent_to_other_processes_only_for_a_save(tmp_path, monkeypatch, saving, steps):
+    def gather(value):
+        if isinstance(value, bytes):
+            sent.append(trainer.state.global_step)
+        return [value]
+
+    sent = []
+    monkeypatch.setattr(ranks, "gather", gather)
+    trainer = build(tmp_path, Judge(), CurriculumCallback(), steps_per_generation=2, max_steps=6, **saving)
+    trainer.train()
+    assert sent == steps
 
 
 @pytest.mark.parametrize("scorer", [tiny.column("topic"), tiny.column("number"), "length"], ids=str)

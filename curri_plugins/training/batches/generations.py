@@ -47,8 +47,10 @@ class GenerationSource(RewardSource):
         super().__init__(trainer, setup, selection, curriculum)
         assert isinstance(setup.timeline, GenerationTimeline)
         self._timeline = setup.timeline
+        self._buffer: list[dict[str, Any]] | None = None
+        """This process's responses at the end of the latest step, if later steps are still to train on them."""
         self._unfinished: list[bytes] = []
-        """Each process's responses, while later steps are still to train on them."""
+        """Those of all processes, once they have been gathered for a checkpoint."""
 
     def start(self, steps: range) -> None:
         trainer, unfinished = self._trainer, self._unfinished
@@ -58,8 +60,10 @@ class GenerationSource(RewardSource):
             self.selection.shuffle(np.arange(len(self.setup.dataset)), steps, self.setup.order_seed)
         super().start(steps)
         self._wrap("_prepare_inputs", self._prepare_inputs)
+        self._wrap("_save_checkpoint", self._save_checkpoint)
         trainer._step = self._timeline.batches(self.setup.state.global_step).start
-        trainer._buffered_inputs = _unpack(unfinished[ranks.index()], self.setup.args.device) if unfinished else None
+        self._buffer = _unpack(unfinished[ranks.index()], self.setup.args.device) if unfinished else None
+        trainer._buffered_inputs = self._buffer
 
     def begin_epoch(self, step: int) -> None:
         self._check_epoch_is_whole(step)
@@ -76,10 +80,14 @@ class GenerationSource(RewardSource):
 
     def finish_step(self, step: int, supplied: Supplied) -> None:
         super().finish_step(step, supplied)
-        if not self._timeline.batches(step).stop % self._timeline.generate_every:
+        is_used_up = self._timeline.batches(step).stop % self._timeline.generate_every == 0
+        buffer = None if is_used_up else self._trainer._buffered_inputs
+        if buffer is not self._buffer:
+            self._buffer = buffer
             self._unfinished = []
-        elif supplied.sampled or not self._unfinished:  # Only some processes are there when a checkpoint is written.
-            self._unfinished = ranks.gather(_pack(self._trainer._buffered_inputs))
+        # SIGTERM reaches each process at its own moment, so they could not all meet during that save.
+        if getattr(self.setup.args, "enable_jit_checkpoint", False):
+            self._gather_buffers()
 
     def state_dict(self) -> files.Record:
         return {"unfinished_generations": len(self._unfinished)}
@@ -102,8 +110,24 @@ class GenerationSource(RewardSource):
         # With no buffer, TRL would work its count out from the step, which is wrong after an epoch's short last one.
         self._trainer._step, self._trainer._buffered_inputs, self._rows = batch.number, [], batch.rows
         # A save after SIGTERM has the random state of the middle of a step, from which other responses would follow.
-        with global_generators_seeded(derive_seed(self.setup.args.seed, "generation", batch.number, ranks.index())):
+        with global_generators_seeded(derive_seed(self.setup.args.seed, "generation", batch.number, self._sampler)):
             return stock(batch.examples)
+
+    @property
+    def _sampler(self) -> int:
+        """The number of the model copy that samples here. The shards of one vLLM model must draw the same tokens."""
+        args = self.setup.args
+        is_colocated = args.use_vllm and args.vllm_mode == "colocate"
+        return ranks.index() // (args.vllm_tensor_parallel_size if is_colocated else 1)
+
+    def _save_checkpoint(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Every process calls this, but only those that write files ask for our state."""
+        self._gather_buffers()
+        return stock(*args, **kwargs)
+
+    def _gather_buffers(self) -> None:
+        if self._buffer and not self._unfinished:
+            self._unfinished = ranks.gather(_pack(self._buffer))
 
 
 def _pack(batches: list[dict[str, Any]]) -> bytes:
