@@ -111,7 +111,7 @@ def set_aside(output_dir: Path, resumed_from: Path | None) -> Path | None:
     folder = output_dir / files.RUN_FOLDER
     checkpoints = [path for path in output_dir.glob("checkpoint-*") if checkpoint_step(path) is not None]
     if resumed_from:
-        checkpoints = [path for path in checkpoints if _claimed_run(path) != _claimed_run(resumed_from)]
+        checkpoints = [path for path in checkpoints if claimed_run(path) != claimed_run(resumed_from)]
     model = _found(output_dir, _ALL_WEIGHTS)
     model += _found(output_dir, _BESIDE_WEIGHTS) if model else []
     model += [output_dir / "ref"] if (output_dir / "ref" / "adapter_config.json").exists() else []
@@ -130,7 +130,8 @@ def set_aside(output_dir: Path, resumed_from: Path | None) -> Path | None:
     return target
 
 
-def _claimed_run(model: Path) -> str | None:
+def claimed_run(model: Path) -> str | None:
+    """Return the id of the run that saved `model`, without checking its weights."""
     return files.read_json(model / MODEL_RECORD)["run"] if (model / MODEL_RECORD).is_file() else None
 
 

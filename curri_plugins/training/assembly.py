@@ -2,11 +2,12 @@
 
 import itertools
 import os
+import weakref
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from datasets import Dataset
+from torch import nn
 
 from curri_plugins.base import files, identity, ranks
 from curri_plugins.base.errors import CurriError
@@ -32,28 +33,49 @@ _STREAM_ROWS_SEEN = 256
 
 
 class Participant:
-    """What a run needs of each of our callbacks."""
+    """What a run needs of each of our callbacks. It keeps no trainer or model alive."""
 
-    attachment: Any = None
-    moving: MovingReference | None = None
     needs = "loss"
     """One of `Adapter.features`."""
     configures_last = False
+    moves_reference = False
+    _attachment: "weakref.ref[Any] | None" = None
+    _ref_model: "weakref.ref[Any] | None" = None
 
     def __init__(self, ref_model: Any = None) -> None:
-        self.ref_model = ref_model
+        if isinstance(ref_model, nn.Module):
+            self._ref_model = weakref.ref(compat.unwrap(ref_model))
+        elif ref_model is not None:
+            raise CurriError(f"ref_model must be the trainer's reference model, not {ref_model!r}. Remove it.")
 
-    def prepare(self, args: Any, model: Any, policy_is_untrained: bool = True) -> None:
-        """Refuse what is already known to be wrong, and do what must precede `train()`. May be called again."""
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy has the settings, and belongs to no trainer."""
+        return vars(self) | {"_attachment": None, "_ref_model": None}
+
+    @property
+    def attachment(self) -> Any:
+        """The `Attachment` of the trainer that used this callback last, or None once that trainer is freed."""
+        return self._attachment and self._attachment()
+
+    @attachment.setter
+    def attachment(self, attachment: Any) -> None:
+        self._attachment = weakref.ref(attachment)
+
+    def prepare(self, args: Any, model: Any) -> None:
+        """Refuse a configuration or a model that cannot work. May be called again."""
+
+    def check_trainer(self, trainer: Any) -> None:
+        """Refuse a trainer that cannot work. It may be only half built. May be called again."""
+
+    def check_reference(self, reference: Any) -> None:
+        """Refuse a `ref_model` argument that is not the trainer's `reference`."""
+        if self._ref_model and (reference is None or self._ref_model() is not reference):
+            raise CurriError(
+                "The ref_model that a callback was given is not the trainer's. Remove it from the callback."
+            )
 
     def configure(self, config: RunConfig) -> None:
         """Add its own settings. May be called again."""
-
-    def use_reference(self, model: Any, ref_model: Any) -> None:
-        """The reference has been found. A callback that will move it sets `moving`."""
-
-    def release(self, failed: bool) -> None:
-        """Undo what was done to the model."""
 
 
 def collect_config(callbacks: Sequence[Participant]) -> RunConfig:
@@ -84,8 +106,8 @@ def build_run(
     model, reference = compat.unwrap(trainer.model), adapter.reference_model
     check_launch(args, model)
     quantized.check_is_trainable(model)
-    if any(each.ref_model is not None and compat.unwrap(each.ref_model) is not reference for each in callbacks):
-        raise CurriError("The ref_model that a callback was given is not the trainer's. Remove it from the callback.")
+    for callback in callbacks:
+        callback.check_reference(reference)
     finding.check_was_loaded(model, reference)
     if getattr(args, "sync_ref_model", False) and args.save_strategy != "no":
         ranks.warn("TRL does not save the reference that sync_ref_model moves, so this run cannot resume exactly.")
@@ -112,7 +134,7 @@ def build_run(
         rewards=RewardRecord(log, timeline.max_steps) if config.samples else None,
     )
     check_data(config, setup)
-    moving = _use_reference(reference, callbacks, config, setup) if config.reference_users else None
+    moving = _use_reference(adapter, config, setup) if config.reference_users else None
     adapter.begin(config, setup.scale)
     probe = _probe(config, setup, reference, moving)
     if config.target_kl == "auto":
@@ -139,7 +161,7 @@ def check_folder(adapter: Adapter, config: RunConfig, is_fresh: bool) -> None:
         names.append(model.active_peft_config.base_model_name_or_path)
     names += _models_in(config.describe())
     for name in names:
-        identity.check_is_not_overwritten(Path(adapter.trainer.args.output_dir), name, is_fresh)
+        identity.check_is_not_overwritten(compat.output_dir(adapter.trainer), name, is_fresh)
 
 
 def _models_in(setting: Any) -> list[str]:
@@ -173,20 +195,20 @@ def _measure_rows(adapter: Adapter, config: RunConfig, loader: Any) -> tuple[Tim
     return timeline, whole if is_what_is_served else served
 
 
-def _use_reference(
-    reference: Any, callbacks: Sequence[Participant], config: RunConfig, setup: Setup
-) -> MovingReference | None:
-    """Returns it if it moves."""
+def _use_reference(adapter: Adapter, config: RunConfig, setup: Setup) -> MovingReference | None:
+    """Give `setup` the reference, and return it if it moves."""
+    reference = adapter.reference_model
     if reference is None and not adapters.is_peft(setup.model):
         raise CurriError(f"{config.reference_users[0]} needs a reference model, and the trainer has none.")
     setup.reference = finding.as_network(setup.model, reference)
     setup.models  # noqa: B018  # Refuses another vocabulary now, not at the first use.
-    for callback in callbacks:
-        callback.use_reference(setup.model, reference)
-    if moving := next((callback.moving for callback in callbacks if callback.moving), None):
-        moving.check()
-        moving.swaps_often = config.anchor == "initial" and config.resample_every == "step"
-        moving.show(start=False)
+    if not config.moves_reference:
+        return None
+    finding.check_can_move(setup.model, reference)
+    moving = adapter.open_moving_reference(setup.model, reference)
+    moving.check()
+    moving.swaps_often = config.anchor == "initial" and config.resample_every == "step"
+    moving.show(start=False)
     return moving
 
 

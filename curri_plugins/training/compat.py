@@ -7,6 +7,7 @@ import signal
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
+from types import FrameType
 from typing import Any
 
 import torch
@@ -44,6 +45,34 @@ def wrap(trainer: Any, method: str, wrapper: Callable[..., Any]) -> None:
     """On this one instance. `wrapper` takes the method that was there first."""
     stock = getattr(trainer, method)
     setattr(trainer, method, functools.wraps(stock)(functools.partial(wrapper, stock)))
+
+
+def calling_frames() -> Iterator[FrameType]:
+    """Yield the frames of the call stack, from the innermost."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def requested_checkpoint(trainer: Any) -> Any:
+    """Return `resume_from_checkpoint` of the call of `trainer.train()` that is in progress."""
+    for frame in calling_frames():
+        if frame.f_code.co_name == "train" and frame.f_locals.get("self") is trainer:
+            return frame.f_locals.get("resume_from_checkpoint")
+    return None
+
+
+def output_dir(trainer: Any) -> Path:
+    """Return the folder of the run's checkpoints. Each trial of `hyperparameter_search` has its own."""
+    return Path(trainer._get_output_dir(getattr(trainer, "_trial", None)))
+
+
+def environments(trainer: Any) -> list[Any]:
+    """Return the environment instances that a `GRPOTrainer` has made so far."""
+    if pools := getattr(trainer, "_environment_pool", None):
+        return [environment for pool in pools.values() for environment in pool]
+    return list(getattr(trainer, "environments", None) or ())
 
 
 def dpo_class(trainer: Any) -> Any:

@@ -75,6 +75,8 @@ class Pipeline:
 
     def begin_epoch(self, control: Any) -> None:
         """A round's responses are sampled here, before its first step, since the grid goes by their rewards."""
+        if self.run.stream:
+            self.run.stream.begin_epoch()
         try:
             self.run.source.begin_epoch(self._state.global_step)
         except Preempted:
@@ -84,8 +86,13 @@ class Pipeline:
     def begin_step(self, loaded: list[Any]) -> list[Any]:
         """Returns the batches to train on, given those that the trainer has loaded."""
         self.abandon_step()
+        if self.run.stream:
+            self.run.stream.add(loaded)
         self._current = self._step(self._state.global_step, loaded)
         return next(self._current) or []
+
+    def before_optimizer_step(self) -> None:
+        """Called when the step's gradients are complete and clipped, and the weights have not changed yet."""
 
     def after_optimizer_step(self) -> None:
         if self._current:
@@ -108,6 +115,9 @@ class Pipeline:
             # Under save_strategy="best", an evaluation overrules our wish to save.
             if monitor.wants_stop and not any(ranks.gather(self.run.saved_step == self._state.global_step)):
                 self._stop_if_unhealthy(control)
+
+    def after_evaluation(self, metrics: dict[str, float]) -> None:
+        """Called after each evaluation during training, with its metrics."""
 
     def after_log(self, control: Any) -> None:
         entry = self._state.log_history[-1]

@@ -15,6 +15,7 @@ from curri_plugins.references.moving import MovingReference
 from curri_plugins.sampling import supply
 from curri_plugins.sampling.scale import AUTO
 from curri_plugins.training.adapters import Adapter
+from curri_plugins.training.adapters.transforms import has_transform
 from curri_plugins.training.batches.rounds import RoundSource
 from curri_plugins.training.batches.source import GroupSource
 from curri_plugins.training.batches.steps import StepSource
@@ -24,10 +25,12 @@ from curri_plugins.training.curriculum import SCORES_FILE, Curriculum
 from curri_plugins.training.health.monitor import Monitor
 from curri_plugins.training.health.probe import Probe
 from curri_plugins.training.objective.reference_cache import CACHE_FILE
+from curri_plugins.training.reference.resuming import InitialReference
 from curri_plugins.training.reference.updates import REFERENCE_FILE, Updates
 from curri_plugins.training.selection import Selection
 from curri_plugins.training.setup import Setup
 from curri_plugins.training.state import checkpoint
+from curri_plugins.training.state.stream import StreamRecord
 from curri_plugins.training.steering import Steering
 
 _SAME_EVERYWHERE = {"selector", "reference_policy", "loss"}
@@ -67,6 +70,8 @@ class Run:
             self.source = StoredSource(config, setup, selection, self.curriculum, adapter.grouped)
         self.updates = Updates(config, moving, setup) if moving else None
         self.first_step = self.finished_step = setup.state.global_step
+        self.stream = StreamRecord(setup.loader, setup.args, setup.state) if config.reads_data else None
+        self._initial_reference = InitialReference(setup.model, adapter.reference_model, moving, setup.args)
         self._first_format = files.FORMAT_VERSION
         self._began_from_adapter = adapters.reference_differs_from_base(setup.model) and not self.first_step
         self._plugin_states = self._states_before_sampling = list[files.Record]()
@@ -85,6 +90,8 @@ class Run:
         stored = (state, resumed_from / checkpoint.FOLDER) if state and resumed_from else None
         if stored and stored[0]["settings"] is not None:
             self._check_is_same_run(stored[0])
+        if resumed_from:
+            self._initial_reference.check_is_same(resumed_from, state)
         setup.log.identify(resumed_from, state)
         if self._cache:
             self._cache.restore(stored[1] / CACHE_FILE if stored else None)
@@ -119,7 +126,7 @@ class Run:
 
     def save(self) -> None:
         setup, step = self.setup, self.setup.state.global_step
-        folder = Path(setup.args.output_dir, f"checkpoint-{step}")
+        folder = setup.log.folder.with_name(f"checkpoint-{step}")
         # The trainer also asks for our state as a `train()` begins, which may follow one that ended in an error.
         if not (setup.log.writes and checkpoint.is_being_written(folder)):
             return
@@ -146,6 +153,8 @@ class Run:
             "reward_scale": self._scale_before_sampling if samples_again else asdict(setup.scale),
             "settings": self._settings_that_must_hold() if self.config.reads_data else None,
             "fingerprint": setup.fingerprint.state_dict(),
+            "stream": self.stream and self.stream.state_dict(),
+            "reference_checksum": self._initial_reference.checksum,
             "first_format": self._first_format,
             "began_from_adapter": self._began_from_adapter,
             "first_step": self.first_step,
@@ -230,6 +239,9 @@ class Run:
         if self.config.reward_scale not in (AUTO, None):
             stored["the reward_scale"], current["the reward_scale"] = self.setup.scale.value, self.config.reward_scale
         checkpoint.check_same_settings(_without_budget(stored), _without_budget(current))
+        # Other tokens are accepted above only where the chat template prints another date.
+        if self.stream and state["settings"]["data"] == fingerprint.tokens:
+            self.stream.restore(state.get("stream"))
 
     def _restore(self, state: files.Record, folder: Path) -> None:
         self.first_step, self.finished_step = state["first_step"], state["finished_step"]
@@ -239,7 +251,9 @@ class Run:
                 plugin.instance.load_state_dict(states[kind])
         self.selection.restore(state["selection"])
         if self.curriculum:
-            self.curriculum.restore(folder, has_same_tokens=state["settings"]["data"] == self.setup.fingerprint.tokens)
+            has_same_tokens = state["settings"]["data"] == self.setup.fingerprint.tokens
+            # A transform may be random, so its prompts need not get the same scores again.
+            self.curriculum.restore(folder, has_same_tokens and not has_transform(self.setup.given_dataset))
         if self.updates:
             self.updates.restore(state["updates"], folder)
         if state["sampling_budget"]:  # Other batches would round otherwise.

@@ -16,7 +16,7 @@ from curri_plugins.models.network import Network
 from curri_plugins.sampling.pooling import SCORE_COLUMNS
 from curri_plugins.sampling.scale import RewardScale
 from curri_plugins.sampling.stored import LIST_COLUMNS
-from curri_plugins.training.compat import TOKEN_COLUMNS
+from curri_plugins.training.compat import REFERENCE_COLUMNS, TOKEN_COLUMNS
 from curri_plugins.training.rewards import RewardRecord
 from curri_plugins.training.state.fingerprint import DatasetFingerprint, take_fingerprint
 from curri_plugins.training.state.log import RunLog
@@ -34,9 +34,9 @@ class Setup:
     collate: Callable[..., Any]
     """The trainer's own."""
     dataset: Dataset
-    """The rows that the trainer will really train on, with all their columns."""
+    """The rows that the trainer will really train on, with all their columns and after any `with_transform`."""
     given_dataset: Dataset
-    """The same, or the pairs that were pooled into those rows."""
+    """The trainer's own dataset: the same rows, or the pairs that were pooled into them."""
     timeline: Timeline
     log: RunLog
     scale: RewardScale
@@ -102,7 +102,10 @@ class Setup:
     def fingerprint(self) -> DatasetFingerprint:
         has_tokenizer = hasattr(getattr(self.processing_class, "tokenizer", self.processing_class), "eos_token_id")
         chat_tokenizer = self.chat_tokenizer if has_tokenizer else None
-        return take_fingerprint(self.given_dataset, chat_tokenizer, columns_are_read=self.trainer_samples)
+        # Images are too large to hash, and the tokens have a hash of their own.
+        skipped = {*IMAGE_COLUMNS, *TOKEN_COLUMNS, *REFERENCE_COLUMNS}
+        columns = [name for name in self.given_dataset.column_names if name not in skipped] if self.rewards else []
+        return take_fingerprint(self.given_dataset, chat_tokenizer, self.trainer_samples, columns)
 
 
 def build_models(

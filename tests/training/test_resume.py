@@ -7,6 +7,9 @@ import signal
 from pathlib import Path
 
 import pytest
+import trl
+from datasets import Dataset
+from peft import PeftModel
 from safetensors.torch import load_file
 from transformers import AutoModelForSequenceClassification, EarlyStoppingCallback, TrainerCallback
 
@@ -14,14 +17,17 @@ from curri_plugins import (
     CurriculumCallback,
     CurriError,
     CurriWarning,
+    GroupCallback,
     OnlineSamplingCallback,
+    PackingCallback,
     ReferenceUpdateCallback,
+    TargetKLCallback,
     attach,
     load_preferences,
     online_dataset,
 )
 from curri_plugins.plugins.registry import KINDS, catalogue
-from tests import scenarios, tiny
+from tests import rewarded, scenarios, tiny
 from tests.scenarios import comparable
 from tests.tiny import After, Watch
 
@@ -426,3 +432,137 @@ def test_weights_that_are_saved_under_older_names_are_resumed(tmp_path):
         return tiny.weights(trainer.model)
 
     assert tiny.same(run(save_strategy="steps", save_steps=1), run(str(tmp_path / "checkpoint-1")))
+
+
+def forget(checkpoint, *keys):
+    """Remove an entry of our state, which earlier releases did not record."""
+    path = checkpoint / "curri" / "state.json"
+    owner = state = json.loads(path.read_text())
+    for key in keys[:-1]:
+        owner = owner[key]
+    del owner[keys[-1]]
+    path.write_text(json.dumps(state))
+
+
+@pytest.mark.parametrize("kind", ["DPO", "precomputed", "LoRA", "GRPO"])
+def test_a_checkpoint_given_as_the_model_never_becomes_the_reference(tmp_path, kind):
+    def run(model, resume=None):
+        settings = {"max_steps": 3, **SAVES}
+        if kind == "GRPO":
+            trainer = rewarded.build(out, rewarded.Judge(), CurriculumCallback(), policy=model, beta=0.1, **settings)
+        else:
+            is_adapter = Path(model, "adapter_config.json").exists()
+            trainer = trl.DPOTrainer(
+                PeftModel.from_pretrained(tiny.model(), model, is_trainable=True) if is_adapter else model,
+                args=tiny.config(out, precompute_ref_log_probs=kind == "precomputed", **settings),
+                train_dataset=tiny.pairs(6),
+                processing_class=tiny.tokenizer(),
+                peft_config=tiny.lora() if kind == "LoRA" and not is_adapter else None,
+                callbacks=[PackingCallback()],
+            )
+        trainer.train(resume)
+        return tiny.logged(trainer)
+
+    def check():
+        for model in (checkpoint, out / "checkpoint-1"):
+            with pytest.raises(CurriError, match="pass the run's initial model"):
+                run(str(model), str(checkpoint))
+
+    out, start = tmp_path / "out", str(tmp_path / "start")
+    checkpoint = out / "checkpoint-2"
+    tiny.model().save_pretrained(start)
+    unbroken = run(start)
+    check()
+    forget(checkpoint, "reference_checksum")
+    check()
+    assert run(start, str(checkpoint)) == unbroken
+    assert not (out / "_earlier").exists()
+
+
+def test_any_other_reference_is_refused_but_another_precision_is_not(tmp_path):
+    def run(reference, resume=None):
+        return tiny.trainer(tmp_path, PackingCallback(), ref_model=reference, max_steps=2, **SAVES).train(resume)
+
+    run(tiny.model())
+    with pytest.raises(CurriError, match="reference model is not the one"):
+        run(tiny.model(seed=1), str(tmp_path / "checkpoint-1"))
+    assert run(tiny.model().bfloat16(), str(tmp_path / "checkpoint-1")).global_step == 2
+
+
+def test_without_a_reference_the_checkpoint_may_be_the_model(tmp_path):
+    def run(**options):
+        trainer = rewarded.build(tmp_path, rewarded.Judge(), CurriculumCallback(), max_steps=2, **SAVES, **options)
+        trainer.train(options.get("policy"))
+        return tiny.weights(trainer.model)
+
+    assert tiny.same(run(), run(policy=str(tmp_path / "checkpoint-1")))
+
+
+@pytest.mark.parametrize("named", [True, "True", "checkpoint-2"])
+def test_a_checkpoint_that_only_the_config_names_is_resumed(saved_run, tmp_path, named):
+    is_path = named == "checkpoint-2"
+    trainer = resumable(saved_run, tmp_path, resume_from_checkpoint=str(tmp_path / named) if is_path else named)
+    watch = Watch(trainer)
+    trainer.train()
+    assert (len(watch.steps), comparable(trainer)) == (2 if is_path else 1, saved_run[1])
+    assert not (tmp_path / "_earlier").exists()
+
+
+@pytest.mark.parametrize("kind", ["GRPO", "judge"])
+def test_a_changed_column_that_rewards_can_depend_on_is_refused(tmp_path, kind):
+    def run(resume, **columns):
+        rows = {"prompt": tiny.prompts(4), "number": range(4), "topic": ["x"] * 4} | columns
+        rows, settings = Dataset.from_dict(rows), {"max_steps": 2, **SAVES}
+        if kind == "GRPO":
+            given = {"train_dataset": rows}
+            trainer = rewarded.build(tmp_path, rewarded.Judge(), CurriculumCallback(), given=given, **settings)
+        else:
+            sampling = OnlineSamplingCallback(judge=tiny.likes_a, max_new_tokens=3)
+            trainer = tiny.trainer(tmp_path, sampling, data=online_dataset(rows), **settings)
+        trainer.train(resume)
+        return tiny.weights(trainer.model)
+
+    unbroken, checkpoint = run(None), tmp_path / "checkpoint-1"
+    with pytest.raises(CurriError, match=r"data was different in the columns \['number'\]"):
+        run(str(checkpoint), number=[0, 1, 2, 5])
+    assert tiny.same(run(str(checkpoint), note=["new"] * 4), unbroken)
+    forget(checkpoint, "fingerprint", "columns")
+    assert tiny.same(run(str(checkpoint)), unbroken)
+
+
+@pytest.mark.parametrize("kind", ["pairs", "groups", "GRPO"])
+def test_a_stream_that_has_changed_anywhere_before_the_checkpoint_is_refused(tmp_path, monkeypatch, kind):
+    """The first two rows stand for the stream, and the checkpoint comes after six."""
+    monkeypatch.setattr("curri_plugins.training.batches.streams._CHUNK_ROWS", 2)
+    monkeypatch.setattr("curri_plugins.training.assembly._STREAM_ROWS_SEEN", 2)
+
+    def run(resume=None, changed=None, **args):
+        name, rows = ("number", rewarded.prompts(10)) if kind == "GRPO" else ("prompt", tiny.pairs(10))
+        if kind == "groups":
+            name, rows = "scores", load_preferences(tiny.rankings(10), "list")
+        other = {"number": 99, "prompt": "t40 a", "scores": [2 * score for score in rows[5].get("scores", ())]}[name]
+        rows = Dataset.from_list([row | {name: other} if n == changed else row for n, row in enumerate(rows)])
+        stream, args = rows.to_iterable_dataset(), {"max_steps": 4, "gradient_checkpointing": False} | SAVES | args
+        if kind == "GRPO":
+            args |= {"shuffle_dataset": False, "accelerator_config": {"dispatch_batches": False}}
+            given = {"train_dataset": stream}
+            trainer = rewarded.build(tmp_path, rewarded.Judge(), TargetKLCallback(0.01), given=given, **args)
+        else:
+            callback = GroupCallback() if kind == "groups" else ReferenceUpdateCallback("interval", every=2)
+            trainer = tiny.trainer(tmp_path, callback, data=stream, **args)
+        trainer.train(resume and str(tmp_path / f"checkpoint-{resume}"))
+        return tiny.weights(trainer.model)
+
+    try:
+        unbroken = run()
+    except NotImplementedError:
+        pytest.skip("this release of TRL takes no stream in GRPO")
+    assert tiny.same(run(resume=1), unbroken)  # The later checkpoints are now those of a resumed run.
+    with pytest.raises(CurriError, match="the stream's rows up to the checkpoint"):
+        run(resume=3, changed=5)
+    assert tiny.same(run(resume=3), unbroken)
+    if kind == "pairs":
+        with pytest.warns(CurriWarning, match="split into other batches"):
+            run(resume=3, per_device_train_batch_size=1, gradient_accumulation_steps=2)
+        forget(tmp_path / "checkpoint-3", "stream")
+        assert tiny.same(run(resume=3), unbroken)

@@ -2,9 +2,12 @@
 
 import functools
 import inspect
+import os
+import sys
 import types
 
 import pytest
+import trl
 from datasets import Dataset
 from peft import get_peft_model
 from tokenizers.processors import TemplateProcessing
@@ -12,12 +15,16 @@ from trl import DPOTrainer
 from trl.trainer import dpo_trainer
 
 from curri_plugins import (
+    CurriculumCallback,
     CurriError,
     CurriWarning,
     GroupCallback,
+    HealthCallback,
     OnlineSamplingCallback,
     PackingCallback,
+    ReferenceUpdateCallback,
     SoftLabelCallback,
+    TargetKLCallback,
     attach,
     load_preferences,
 )
@@ -25,19 +32,29 @@ from curri_plugins.models.chat_tokenizer import ChatTokenizer
 from curri_plugins.models.generation.models import Models
 from curri_plugins.models.network import Network
 from curri_plugins.references.kl import estimate_kl
-from tests import tiny
+from tests import rewarded, tiny
 
 SIGMOID = "-F.logsigmoid(self.beta * delta_score)"
 OTHER_LOSS = SIGMOID, "-F.logsigmoid(self.beta * delta_score - 1)"
 
 
-def rewritten(*change, module="UnslothDPOTrainer"):
-    """As Unsloth does it: the class's source, edited, in a module of its own, and a thin class on top."""
-    source = inspect.getsource(DPOTrainer)
+def rewritten(*change, module="UnslothDPOTrainer", original=DPOTrainer):
+    """As Unsloth does it: the class's source, edited and renamed, in a module of its own, and a thin class on top.
+
+    The thin class replaces the instance's `train` once the trainer is built.
+    """
+    name, source = original.__name__, inspect.getsource(original)
     assert not change or change[0] in source
-    names = vars(dpo_trainer) | {"__name__": module}
-    exec(compile(source.replace(*change) if change else source, "UnslothDPOTrainer.py", "exec"), names)
-    return type("UnslothDPOTrainer", (names["DPOTrainer"],), {"__module__": module})
+    source = (source.replace(*change) if change else source).replace(f"class {name}", f"class _Unsloth{name}", 1)
+    names = vars(sys.modules[original.__module__]) | {"__name__": module}
+    exec(compile(source, f"Unsloth{name}.py", "exec"), names)
+    copied = names[f"_Unsloth{name}"]
+
+    def build(self, *args, **kwargs):
+        copied.__init__(self, *args, **kwargs)
+        self.train = types.MethodType(type(self).train, self)
+
+    return type(f"Unsloth{name}", (copied,), {"__module__": module, "__init__": build})
 
 
 def train(folder, kind, *callbacks, **settings):
@@ -152,3 +169,72 @@ def test_a_chat_that_was_rendered_ahead_is_sampled_as_the_trainer_reads_it(tmp_p
     assert {tuple(row) for _, batch in watch.batches for row in batch} == {
         (*[first] * first_tokens, tiny.FIRST_TAG, end, assistant, a, end)
     }
+
+
+def with_every_method(folder, name, is_copy, lora=False, **args):
+    """A trainer of four steps, with each callback that it takes."""
+    original = getattr(trl, f"{name}Trainer", None)
+    if name == "KTO" and (original is None or "experimental" in original.__mro__[1].__module__):
+        pytest.skip("KTOTrainer is experimental in this release of TRL")
+    kind = rewritten(module=f"Unsloth{name}Trainer", original=original) if is_copy else original
+    callbacks = [CurriculumCallback("length", grid=(2, 1)), TargetKLCallback(0.01), HealthCallback(2, num_prompts=2)]
+    callbacks += [] if name == "SFT" else [ReferenceUpdateCallback("interval", every=1, alpha=0.5)]
+    args = {"max_steps": 4, "save_steps": 1, "gradient_checkpointing": False} | args
+    peft = tiny.lora() if lora else None
+    if name in ("GRPO", "RLOO"):
+        return rewarded.build(folder, rewarded.Judge(), *callbacks, kind=name, trainer=kind, beta=0.1, **args)
+    if name == "DPO":
+        return tiny.trainer(folder, *callbacks, kind=kind, peft=peft, **args)
+    rows = tiny.pairs(8).rename_column("chosen", "completion").select_columns(["prompt", "completion"])
+    given = {"processing_class": tiny.tokenizer(), "callbacks": callbacks}
+    if name == "SFT":
+        return kind(tiny.model(), tiny.config(folder, trl.SFTConfig, **args), train_dataset=rows, **given)
+    config = tiny.config(folder, trl.KTOConfig, loss_type="apo_zero_unpaired", train_sampling_strategy="random", **args)
+    return kind(tiny.model(), tiny.model(), config, train_dataset=rows.add_column("label", [True, False] * 4), **given)
+
+
+@pytest.mark.parametrize(
+    ("name", "lora"), [("DPO", True), ("GRPO", False), ("RLOO", False), ("SFT", False), ("KTO", False)]
+)
+def test_a_copy_trains_as_trls_trainer_does_and_resumes_exactly(tmp_path, name, lora):
+    def run(folder, is_copy, resume=None):
+        trainer = with_every_method(tmp_path / folder, name, is_copy, lora)
+        trainer.train(resume_from_checkpoint=resume)
+        return tiny.weights(trainer.model), tiny.logged(trainer, "curri/kl_to_start")
+
+    weights, kls = run("stock", is_copy=False)
+    assert kls[-1] > 0
+    for resume in (None, str(tmp_path / "copy" / "checkpoint-2")):
+        found_weights, found_kls = run("copy", is_copy=True, resume=resume)
+        assert tiny.same(found_weights, weights)
+        assert found_kls == kls
+    assert tiny.plan(tmp_path / "copy")["settings"]["trainer"] == f"{name}Trainer"
+    assert not (tmp_path / "copy" / "_earlier").exists()
+
+
+def test_a_trainer_that_replaces_its_train_method_still_chooses_and_checks_its_checkpoint(tmp_path):
+    def build(**args):
+        callbacks = CurriculumCallback("length"), ReferenceUpdateCallback("interval", every=1, alpha=0.5)
+        return tiny.trainer(tmp_path, *callbacks, kind=kind, max_steps=3, save_steps=1, **args)
+
+    kind = rewritten()
+    (unbroken := build()).train()
+    os.truncate(tmp_path / "checkpoint-3" / "trainer_state.json", 10)
+    with pytest.raises(CurriError, match="checkpoint-3 is cut short"):
+        build().train(str(tmp_path / "checkpoint-3"))
+    with pytest.raises(CurriError, match="is set in the config, but this trainer would ignore it"):
+        build(resume_from_checkpoint="true").train()
+    with pytest.raises(CurriError, match="seed was"):
+        build(seed=1).train(str(tmp_path / "checkpoint-2"))
+    with pytest.warns(CurriWarning, match="Looking for an earlier"):
+        (resumed := build()).train(True)  # The failed run has let go of the folder.
+    assert tiny.same(tiny.weights(resumed.model), tiny.weights(unbroken.model))
+    assert len(list(tmp_path.glob("_incomplete-checkpoint-3-*"))) == 1
+
+
+def test_a_copy_of_a_trainer_that_we_do_not_know_is_refused_even_if_it_extends_one_that_we_do(tmp_path):
+    kind = type("_UnslothGKDTrainer", (trl.SFTTrainer,), {"_name": "GKD", "_tag_names": ["trl", "gkd"]})
+    given = {"train_dataset": Dataset.from_dict({"text": ["a b"]}), "processing_class": tiny.tokenizer()}
+    trainer = kind(tiny.model(), tiny.config(tmp_path, trl.SFTConfig), callbacks=[HealthCallback()], **given)
+    with pytest.raises(CurriError, match="does not know how a GKDTrainer makes its batches"):
+        trainer.train()

@@ -39,10 +39,14 @@ def adapter_for(trainer: Any) -> Adapter:
 
 
 def _family(trainer: Any) -> str:
-    """The nearest of its classes that is TRL's. A rewritten copy of `DPOTrainer`, such as Unsloth's, counts as that."""
+    """Name the nearest of the trainer's classes that is TRL's, or a rewritten copy of one, as Unsloth's are."""
     if compat.dpo_class(trainer) and any(kind.__name__.endswith("DPOConfig") for kind in type(trainer.args).__mro__):
         return "DPOTrainer"
     for kind in type(trainer).__mro__:
         if kind.__module__.startswith("trl.") and kind.__name__.endswith("Trainer") and "Base" not in kind.__name__:
             return kind.__name__
+        # A copy has another module and a longer name, but keeps the attributes that TRL writes in a model card.
+        original = f"{vars(kind).get('_name')}Trainer"
+        if kind.__name__.endswith(original) and "trl" in vars(kind).get("_tag_names", ()):
+            return original
     return "Trainer"

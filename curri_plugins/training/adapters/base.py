@@ -13,8 +13,10 @@ from torch.utils.data import BatchSampler, RandomSampler
 from curri_plugins.base.errors import CurriError
 from curri_plugins.curriculum.scoring.scores import with_prompts
 from curri_plugins.models.randomness import global_generators_seeded
+from curri_plugins.references.moving import MovingReference
 from curri_plugins.sampling.scale import RewardScale
 from curri_plugins.training import compat
+from curri_plugins.training.adapters.transforms import apply_transform
 from curri_plugins.training.batches.source import GroupSource, Supplied
 from curri_plugins.training.batches.stored import GroupedRows
 from curri_plugins.training.config import RunConfig
@@ -46,6 +48,7 @@ class Adapter:
         self.trainer, self.family = trainer, family
         self.grouped: GroupedRows | None = None
         """What the latest training loader serves, if not the trainer's rows."""
+        self.moving_reference: MovingReference | None = None
 
     @property
     def reference_model(self) -> Any:
@@ -57,8 +60,25 @@ class Adapter:
     def reference_cache(self) -> ReferenceCache | None:
         return None
 
-    def configure(self, config: RunConfig, reference_version: Callable[[], int]) -> None:
-        """Before each use of the trainer. `reference_version()` names the weights that a moving reference shows."""
+    def open_moving_reference(self, policy: Any, model: Any) -> MovingReference:
+        """Return the same one for a second `train()`, which goes on from where the reference stands."""
+        moving = self.moving_reference
+        if moving is None or moving.policy is not policy or moving.model is not model:
+            moving = self.moving_reference = MovingReference(policy, model)
+        return moving
+
+    def reference_version(self) -> int:
+        """Name the weights that the reference has now. 0 is the initial ones."""
+        return self.moving_reference.version if self.moving_reference else 0
+
+    def forget_model(self) -> None:
+        """Start again from the initial reference, after `model_init` has replaced the model."""
+        if self.moving_reference:
+            self.moving_reference.show(start=True)
+        self.moving_reference = None
+
+    def configure(self, config: RunConfig) -> None:
+        """Called before each use of the trainer."""
 
     def begin(self, config: RunConfig, scale: RewardScale) -> None:
         """Before a run's first step."""
@@ -68,6 +88,7 @@ class Adapter:
 
     def with_prompts(self, dataset: Dataset, config: RunConfig) -> Dataset:
         """For scorers and health checks: with each row's prompt as the trainer reads it, in `PROMPT_COLUMNS`."""
+        dataset = apply_transform(dataset, self.trainer.args.seed)
         return with_prompts(dataset) if config.conventions.finds_prompts else dataset
 
     def own_source(

@@ -1,12 +1,13 @@
 """`DPOTrainer`, its subclasses and its copies."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from curri_plugins.sampling.scale import RewardScale
 from curri_plugins.training import compat, evaluation
 from curri_plugins.training.adapters.base import Adapter, Measures, Method
+from curri_plugins.training.adapters.transforms import apply_transform
 from curri_plugins.training.batches.source import Supplied
 from curri_plugins.training.batches.stored import group_rows, served_as_groups
 from curri_plugins.training.config import RunConfig
@@ -30,10 +31,15 @@ class DPOAdapter(Adapter):
     def reference_cache(self) -> ReferenceCache | None:
         return self.objective.cache if self.objective.packs else None
 
-    def configure(self, config: RunConfig, reference_version: Callable[[], int]) -> None:
+    def forget_model(self) -> None:
+        super().forget_model()
+        if self._objective:
+            self._objective.packing.forget_models()
+
+    def configure(self, config: RunConfig) -> None:
         trainer = self.trainer
         if self._objective is None:
-            self._objective = objective = Objective(trainer, reference_version)
+            self._objective = objective = Objective(trainer, self.reference_version)
             if not (compat.overrides(trainer, compat.LOSS_METHOD) or compat.LOSS_METHOD in vars(trainer)):
                 compat.wrap(trainer, compat.LOSS_METHOD, objective.dpo_loss)
             compat.wrap(trainer, "training_step", objective.training_step)
@@ -54,7 +60,8 @@ class DPOAdapter(Adapter):
             self.grouped = None
             return stock()
         trainer = self.trainer
-        self.grouped = grouped = group_rows(trainer, trainer.train_dataset, config)
+        rows = apply_transform(trainer.train_dataset, trainer.args.seed)
+        self.grouped = grouped = group_rows(trainer, rows, config)
         with served_as_groups(trainer, "train_dataset", trainer.train_dataset, grouped, config):
             return stock()
 

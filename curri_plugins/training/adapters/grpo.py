@@ -1,6 +1,7 @@
 """`GRPOTrainer` and `RLOOTrainer`, which make their batches alike."""
 
 import json
+from contextlib import ExitStack
 from typing import Any
 
 from datasets import Dataset
@@ -8,7 +9,10 @@ from transformers.utils import get_json_schema
 from trl.trainer.utils import RepeatSampler
 
 from curri_plugins.base.errors import CurriError
+from curri_plugins.sampling.scale import RewardScale
+from curri_plugins.training.adapters import environments
 from curri_plugins.training.adapters.base import Adapter
+from curri_plugins.training.adapters.transforms import apply_transform
 from curri_plugins.training.batches.generations import GenerationSource
 from curri_plugins.training.batches.trainer_rewards import RewardSource
 from curri_plugins.training.config import RunConfig
@@ -23,8 +27,20 @@ class GRPOAdapter(Adapter):
     samples = True
     timeline = GenerationTimeline
 
+    def __init__(self, trainer: Any, family: str) -> None:
+        super().__init__(trainer, family)
+        self._watched = ExitStack()
+
+    def begin(self, config: RunConfig, scale: RewardScale) -> None:
+        self._watched.enter_context(environments.refusing_observations(self.trainer, config))
+
+    def close(self) -> None:
+        self._watched.close()
+
     def with_prompts(self, dataset: Dataset, config: RunConfig) -> Dataset:
         """The tools and the template's arguments are the trainer's. Columns of those names are for reward functions."""
+        dataset = apply_transform(dataset, self.trainer.args.seed)
+        environments.check_has_prompts(self.trainer, dataset, config)
         tools = [get_json_schema(tool) for tool in getattr(self.trainer, "tools", None) or ()]
         own = {"tools": tools and json.dumps(tools), "chat_template_kwargs": self.trainer.chat_template_kwargs}
         for name, value in own.items():

@@ -34,8 +34,8 @@ class GroupCallback(CurriCallback):
         self.settings = settings
         self.loss = self._online_loss = resolve("loss", settings.loss, **options)
 
-    def prepare(self, args: Any, model: Any, policy_is_untrained: bool = True) -> None:
-        check_takes_groups("GroupCallback", args, self._trainer)
+    def check_trainer(self, trainer: Any) -> None:
+        check_takes_groups("GroupCallback", trainer)
 
     def configure(self, config: RunConfig) -> None:
         loss, replay_size = self.loss, 0
@@ -81,9 +81,9 @@ class GroupCallback(CurriCallback):
         return self._online_loss
 
 
-def check_takes_groups(who: str, args: Any, trainer: Any) -> None:
-    finding.check_nothing_precomputed(who, args)
-    terms.check_supported(args, who, "remove the callback", plain=True)
+def check_takes_groups(who: str, trainer: Any) -> None:
+    finding.check_nothing_precomputed(who, trainer.args)
+    terms.check_supported(trainer.args, who, "remove the callback", plain=True)
     if compat.overrides(trainer, compat.LOSS_METHOD):
         raise subclasses.out_of_reach(type(trainer).__name__, "DPOTrainer, or override only compute_loss")
     if compat.overrides(trainer, "compute_loss"):

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 from curri_plugins.base.declarations import takes
 from curri_plugins.models.generation.backend import resolve_follower
 from curri_plugins.settings import HealthSettings
@@ -14,7 +16,7 @@ class HealthCallback(CurriCallback):
     @takes(HealthSettings)
     def __init__(self, settings: HealthSettings) -> None:
         super().__init__(settings.ref_model)
-        self._settings = settings
+        self._settings = replace(settings, ref_model=None)
         self._generator = resolve_follower(settings.generator, "a health check") if settings.generator else None
 
     def configure(self, config: RunConfig) -> None:

@@ -18,8 +18,8 @@ class ListwiseCallback(CurriCallback):
         loss = resolve("loss", "lipo", reward_scale=settings.reward_scale)
         self._config = GroupConfig(loss, MAX_RESPONSES, is_listwise=True)
 
-    def prepare(self, args: Any, model: Any, policy_is_untrained: bool = True) -> None:
-        check_takes_groups("ListwiseCallback", args, self._trainer)
+    def check_trainer(self, trainer: Any) -> None:
+        check_takes_groups("ListwiseCallback", trainer)
 
     def configure(self, config: RunConfig) -> None:
         self._claim_labels(config)

@@ -42,7 +42,7 @@ class OnlineSamplingCallback(SamplingCallback):
             judge=self.judge,
         )
 
-    def prepare(self, args: Any, model: Any, policy_is_untrained: bool = True) -> None:
+    def prepare(self, args: Any, model: Any) -> None:
         super().prepare(args, model)
         if args.max_length is not None and self._config.max_new_tokens >= args.max_length:
             raise CurriError(

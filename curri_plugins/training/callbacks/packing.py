@@ -20,7 +20,7 @@ class PackingCallback(CurriCallback):
     def configure(self, config: RunConfig) -> None:
         config.packs = True
 
-    def prepare(self, args: Any, model: Any, policy_is_untrained: bool = True) -> None:
+    def prepare(self, args: Any, model: Any) -> None:
         if compat.uses_liger_loss(args):
             raise CurriError(
                 "In this release of TRL, use_liger_kernel=True also replaces the loss, which PackingCallback cannot "

@@ -27,7 +27,7 @@ class SamplingCallback(CurriCallback):
             self._label_options["reward_scale"] = self._reward_scale = reward_scale
         self._resample_every = 1 if resample_every == "epoch" else resample_every
 
-    def prepare(self, args: Any, model: Any, policy_is_untrained: bool = True) -> None:
+    def prepare(self, args: Any, model: Any) -> None:
         super().prepare(args, model)
         finding.check_not_synced(type(self).__name__, args)
         finding.check_nothing_precomputed(type(self).__name__, args)

@@ -22,7 +22,7 @@ class SoftLabelCallback(CurriCallback):
             raise CurriError("reward_scale has no effect on a column of probabilities. Give only one.")
         self._settings = SoftLabelSettings(settings.column, settings.reward_scale or AUTO)
 
-    def prepare(self, args: Any, model: Any, policy_is_untrained: bool = True) -> None:
+    def prepare(self, args: Any, model: Any) -> None:
         terms.check_supported(args, "SoftLabelCallback", "remove the callback", plain=False)
 
     def configure(self, config: RunConfig) -> None:

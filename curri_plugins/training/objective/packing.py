@@ -70,6 +70,11 @@ class Packing:
         for packer in self._packers or ():
             packer.close()
 
+    def forget_models(self) -> None:
+        """Check and pack the trainer's models afresh at the next batch."""
+        self.close()
+        self._packers = None
+
     def _wanted_logits(self, inputs: dict[str, Any]) -> Tensor | None:
         if not self._their_loss.takes_shortcuts or "completion_mask" not in inputs:
             return None

@@ -23,7 +23,7 @@ def kl_along_chosen(setup: Setup, rows: Rows, max_new_tokens: int, per: str) -> 
             stack.enter_context(network.evaluating())
         stack.callback(sharding.forget_passes, setup.optimizer)
         for row in rows[ranks.index() :: ranks.count()].tolist():
-            batch = send_to_device(dict(setup.collate([setup.dataset[row]])), setup.args.device)
+            batch = send_to_device(dict(setup.collate([setup.given_dataset[row]])), setup.args.device)
             # Of the chosen sequence, which comes first. The images cannot be told apart by side.
             answered = batch["completion_mask"][0, 1:].nonzero()[:max_new_tokens, 0]
             inputs = compat.model_arguments(batch, fused=False)

@@ -3,15 +3,18 @@
 import json
 import os
 import re
+import uuid
 import zipfile
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from curri_plugins import migrations
-from curri_plugins.base import files, ranks, redaction
+from curri_plugins.base import files, identity, ranks, redaction
 from curri_plugins.base.errors import CurriError
 from curri_plugins.base.seeds import digest
+from curri_plugins.training.state.lock import RunLock
 
 FOLDER = "curri"
 _MARK = "curri_plugins"
@@ -69,6 +72,12 @@ def check_same_settings(stored: files.Record, current: files.Record) -> None:
         )
 
 
+def named_in(args: Any) -> Any:
+    """Return the configuration's `resume_from_checkpoint` as `train()` takes it. A command line gives it as text."""
+    requested = args.resume_from_checkpoint
+    return {"true": True, "false": None}.get(str(requested).lower(), requested)
+
+
 def choose(requested: Any, args: Any) -> Path | None:
     """The checkpoint to resume from. For `True`, the newest that is whole on every node."""
     if requested is not True:
@@ -90,6 +99,33 @@ def choose(requested: Any, args: Any) -> Path | None:
     raise CurriError(
         f"{args.output_dir} holds no whole checkpoint. {damage or ''} Start afresh, without resume_from_checkpoint."
     )
+
+
+def check_trainers_choice(requested: Any, args: Any) -> None:
+    """Make sure that the trainer resumes from what `choose` would, when its argument can no longer be changed.
+
+    For `True` the trainer takes the newest checkpoint, so newer ones that are incomplete are renamed.
+    """
+    if not requested:
+        if named_in(args):
+            raise CurriError(
+                "resume_from_checkpoint is set in the config, but this trainer would ignore it and start afresh. Call "
+                "trainer.train(resume_from_checkpoint=...), or remove it from the config."
+            )
+        return
+    chosen = choose(requested, args)
+    if chosen is None:
+        raise CurriError(f"{args.output_dir} holds no whole checkpoint. Start afresh, without resume_from_checkpoint.")
+    if requested is True:
+        ranks.on_main(lambda: RunLock(chosen.with_name(files.RUN_FOLDER)).release())  # A live run may be writing one.
+        ranks.on_each(lambda: _rename_newer(chosen) if args.should_save else None)
+
+
+def _rename_newer(chosen: Path) -> None:
+    for path in chosen.parent.glob("checkpoint-*"):
+        if (identity.checkpoint_step(path) or 0) > (identity.checkpoint_step(chosen) or 0):
+            with suppress(FileNotFoundError):  # Another node on the same disk was first.
+                path.rename(path.with_name(f"_incomplete-{path.name}-{uuid.uuid4().hex[:8]}"))
 
 
 class _Damaged(CurriError):

@@ -1,5 +1,6 @@
 """One look at the rows that the trainer will train on: what identifies them, and what the model will not see."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -35,18 +36,29 @@ class DatasetFingerprint:
     """Whether the chat template does, so that the same rows have other tokens on another day."""
     notes: str
     """What our loader made of the source."""
+    columns: dict[str, str]
+    """A hash of each column that a reward function or a judge can read. Empty in a run that has neither."""
 
     def state_dict(self) -> files.Record:
-        return {"text": self.text, "tokenizer": self.tokenizer}
+        return {"text": self.text, "tokenizer": self.tokenizer, "columns": self.columns}
 
     def check_is_same(self, tokens: str, stored: files.Record | None) -> None:
         """Raise unless these are the rows of a checkpoint. `stored` is None if that has only a hash of their tokens."""
+        self._check_prompts_and_responses(tokens, stored)
+        recorded = (stored or {}).get("columns", {})
+        if changed := [name for name, content in recorded.items() if self.columns.get(name) != content]:
+            raise CurriError(
+                f"The checkpoint was made with other data or settings: data was different in the columns {changed}, "
+                f"which reward functions and judges can read. {_OTHERWISE}"
+            )
+
+    def _check_prompts_and_responses(self, tokens: str, stored: files.Record | None) -> None:
         # Rows with images have no tokens yet.
         has_other_text = self.tokens == _NO_TOKENS and stored is not None and stored["text"] != self.text
         if tokens == self.tokens and not has_other_text:
             return
         has_same_text = self.text is not None and stored is not None and stored["text"] == self.text
-        if has_same_text and self.prints_date and stored == self.state_dict():
+        if stored and has_same_text and self.prints_date and stored["tokenizer"] == self.tokenizer:
             ranks.warn(
                 "The chat template prints today's date, so the rows now have other tokens than before the checkpoint, "
                 "and they cannot be given that day's. The run goes on, but not exactly as an unbroken one."
@@ -69,17 +81,22 @@ class DatasetFingerprint:
 
 
 def take_fingerprint(
-    dataset: Dataset, chat_tokenizer: ChatTokenizer | None, columns_are_read: bool = False
+    dataset: Dataset,
+    chat_tokenizer: ChatTokenizer | None,
+    columns_are_read: bool = False,
+    reward_columns: Sequence[str] = (),
 ) -> DatasetFingerprint:
     """Warns of messages that the template drops, and of columns that look like a part of the prompt.
 
-    `columns_are_read` where the trainer hands them all to its reward functions.
+    `columns_are_read` where the trainer hands them all to its reward functions. `reward_columns` are those that
+    a reward can depend on, and each gets a hash of its own.
     """
     dataset, description = dataset.with_format(None), dataset.info.description or ""
     notes = description.removeprefix(READ).strip() if description.startswith(READ) else ""
     first = dataset[0]
+    hashes = {name: _hash_column(dataset, name) for name in reward_columns}
     if chat_tokenizer is None or not isinstance(first.get("prompt"), str | list):
-        return DatasetFingerprint(_hash_tokens(dataset), None, None, prompt_index.hashes([]), False, notes)
+        return DatasetFingerprint(_hash_tokens(dataset), None, None, prompt_index.hashes([]), False, notes, hashes)
     if not (columns_are_read or description.startswith(READ)):
         _warn_of_unused_columns(dataset)
     text, prompts = xxhash.xxh3_128(), []
@@ -97,7 +114,7 @@ def take_fingerprint(
     prints_date = is_chat(first) and dates.prints_date(chat_tokenizer.tokenizer)
     tokenizer = digest(chat_tokenizer.tokenizer.get_vocab(), chat_tokenizer.template.text) if prints_date else None
     return DatasetFingerprint(
-        _hash_tokens(dataset), text.hexdigest(), tokenizer, np.concatenate(prompts), prints_date, notes
+        _hash_tokens(dataset), text.hexdigest(), tokenizer, np.concatenate(prompts), prints_date, notes, hashes
     )
 
 
@@ -109,6 +126,13 @@ def _warn_of_unused_columns(dataset: Dataset) -> None:
         left_out.see(row, *texts, tools=is_chat(row) and row.get("tools"))
     if ranks.is_main():
         left_out.warn("load_preferences and online_dataset put system text, history and tools into the prompt.")
+
+
+def _hash_column(dataset: Dataset, name: str) -> str:
+    content = xxhash.xxh3_128()
+    for batch in dataset.select_columns(name).with_format("arrow").iter(_ROWS_PER_READ):
+        content.update(digest(batch[name].to_pylist()).encode())
+    return content.hexdigest()
 
 
 def _hash_tokens(dataset: Dataset) -> str:

@@ -18,8 +18,8 @@ _EVENTS = "events.jsonl"
 
 
 class RunLog:
-    def __init__(self, args: Any) -> None:
-        self.folder = Path(args.output_dir, files.RUN_FOLDER)
+    def __init__(self, args: Any, output_dir: Path) -> None:
+        self.folder = output_dir / files.RUN_FOLDER
         self.writes: bool = args.should_save
         """Whether this process writes files: the first, or under `save_on_each_node` the first of each node."""
         self.appends = self._is_first_on_its_disk()
