@@ -25,6 +25,7 @@ import curri_plugins as curri
 from benchmarks.workload import timed
 from curri_plugins.base import files
 from curri_plugins.training.health.checks import DEGENERATE
+from curri_plugins.training.health.probe import Probe
 from curri_plugins.training.steering import Steering
 
 READER = "openai-community/gpt2"
@@ -136,16 +137,21 @@ def cost(options: argparse.Namespace) -> None:
     own: list[float] = []
 
     def counted(method: Any) -> Any:
-        return lambda *arguments: own.append(timed(lambda: method(*arguments))[0])
+        return lambda *args, **kwargs: own.append(timed(lambda: method(*args, **kwargs))[0])
 
     def share(steps: int) -> float:
         own.clear()
         callbacks = [health := curri.HealthCallback(), curri.PackingCallback()]
         callbacks += [curri.TargetKLCallback()] if options.target_kl else []
-        steering = {name: counted(getattr(Steering, name)) for name in ("start", "after_step")}
-        with tempfile.TemporaryDirectory() as folder, mock.patch.multiple(Steering, **steering):
+        steering = {name: counted(getattr(Steering, name)) for name in ("start", "before_step", "after_step")}
+        with (
+            tempfile.TemporaryDirectory() as folder,
+            mock.patch.multiple(Steering, **steering),
+            mock.patch.object(Probe, "start", counted(Probe.start)),
+        ):
             settings = {"learning_rate": 1e-6, "seed": options.seed, "max_steps": steps}
-            whole = timed(build(PYTHIA, options.data / TRUTHFUL, folder, *callbacks, **settings)[0].train)[0]
+            trainer, _ = build(PYTHIA, options.data / TRUTHFUL, folder, *callbacks, **settings)
+            whole = timed(trainer.train)[0]
         spent = sum(own) + health.monitor.seconds
         print(f"{spent:.1f} of {whole:.1f} seconds", flush=True)
         return spent / (whole - spent)

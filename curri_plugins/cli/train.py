@@ -45,7 +45,7 @@ def run(options: argparse.Namespace) -> tuple[Any, str] | None:
             trainer = _build_trainer(recipe, settings, is_fresh=resumed is None)
     except (ValueError, ImportError) as error:
         raise CurriError(str(error)) from error
-    output = trainer.train(resume_from_checkpoint=resumed and str(resumed))
+    output = trainer.train(resume_from_checkpoint=str(resumed) if resumed else False)
     trainer.save_model(args.output_dir)
     ranks.gather(None)  # One process writes the model, and whatever any of them does next may read it.
     if trainer.eval_dataset is not None and (args.load_best_model_at_end or not _was_just_evaluated(trainer.state)):
@@ -74,7 +74,7 @@ def _why_not_fsdp(options: argparse.Namespace, settings: dict[str, Any]) -> str 
 def _choose_checkpoint(recipe: config.Recipe) -> Path | None:
     """The one to resume from. Better to be refused the folder now than after loading the model."""
     args = recipe.args
-    wanted = {"true": True, "false": None}.get(str(args.resume_from_checkpoint).lower(), args.resume_from_checkpoint)
+    wanted = checkpoint.named_in(args)
     identity.check_is_not_overwritten(Path(args.output_dir), recipe.model.model_name_or_path, is_fresh=not wanted)
     if (folder := Path(args.output_dir, files.RUN_FOLDER)).exists():
         ranks.on_main(lambda: RunLock(folder).release())

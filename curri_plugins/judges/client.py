@@ -86,15 +86,27 @@ class Server:
         if not isinstance(request, Mapping | None):
             raise CurriError("request must be a dict of fields to add to each request.")
         _check_address(base_url)
-        self._key = str(api_key or os.environ.get("OPENAI_API_KEY") or "").strip()
-        if not (self._key.isascii() and self._key.isprintable()):
-            raise CurriError("The API key holds a character that no key has. Copy it again.")
-        # The client's time-out is for each read, which a server that drips bytes never trips. So the tries are ours.
-        self._client = openai.AsyncOpenAI(base_url=base_url, api_key=self._key or "none", max_retries=0, timeout=None)
+        self._given_key = api_key
+        self._connect(base_url)
         self.base_url, self._fields, self._revision = base_url, dict(request or {}), revision
         self._concurrency, self._tries, self._timeout = concurrency, retries + 1, timeout
         self._adapted: set[str] = set()
         self.model = model or event_loop.wait_for(self._only_model())
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy makes its own client, and reads a key from the environment again."""
+        return {name: value for name, value in vars(self).items() if name not in ("_client", "_key")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._connect(self.base_url)
+
+    def _connect(self, base_url: str) -> None:
+        self._key = str(self._given_key or os.environ.get("OPENAI_API_KEY") or "").strip()
+        if not (self._key.isascii() and self._key.isprintable()):
+            raise CurriError("The API key holds a character that no key has. Copy it again.")
+        # The client's time-out is for each read, which a server that drips bytes never trips. So the tries are ours.
+        self._client = openai.AsyncOpenAI(base_url=base_url, api_key=self._key or "none", max_retries=0, timeout=None)
 
     def cache_key(self) -> Any:
         return None if self._revision is None else [self.base_url, self.model, self._fields, self._revision]

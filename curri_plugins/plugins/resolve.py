@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, SupportsIndex
 
 from curri_plugins.base import event_loop, redaction
 from curri_plugins.base.errors import CurriError, suggest
@@ -43,6 +43,12 @@ class Plugin:
 
     def __str__(self) -> str:
         return f"{self.kind.replace('_', ' ')} {self.name!r}"
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        """Build a copy from the name and options if the factory returned a function, which cannot be pickled."""
+        if self.entry and inspect.isfunction(self.instance):
+            return resolve, (self.kind, {"name": self.name, **self.options})
+        return super().__reduce_ex__(protocol)
 
     @functools.cached_property
     def traits(self) -> Traits:

@@ -61,9 +61,9 @@ def uniform() -> PairPicker:
 
 def best_worst() -> PairPicker:
     """The highest reward and the lowest."""
+    return _best_and_worst
 
-    def pick(candidates: Sequence[Candidate], context: SamplingContext) -> Choice:
-        worst, *_, best = sorted(range(len(candidates)), key=lambda index: candidates[index].reward)
-        return Choice(best, worst)
 
-    return pick
+def _best_and_worst(candidates: Sequence[Candidate], context: SamplingContext) -> Choice:
+    worst, *_, best = sorted(range(len(candidates)), key=lambda index: candidates[index].reward)
+    return Choice(best, worst)

@@ -295,10 +295,6 @@ class CurriDriver(TrainerCallback, ExportableState):
         if pipeline := self._attachment.running:
             pipeline.begin_epoch(control)
 
-    def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if pipeline := self._attachment.running:
-            pipeline.before_optimizer_step()
-
     def on_optimizer_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if pipeline := self._attachment.running:
             pipeline.after_optimizer_step()

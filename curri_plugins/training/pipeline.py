@@ -106,9 +106,6 @@ class Pipeline:
         self._current = self._step(self._state.global_step, loaded)
         return next(self._current) or []
 
-    def before_optimizer_step(self) -> None:
-        """Called when the step's gradients are complete and clipped, and the weights have not changed yet."""
-
     def after_optimizer_step(self) -> None:
         if self._current:
             next(self._current)
@@ -136,7 +133,8 @@ class Pipeline:
                 self._stop_if_unhealthy(control)
 
     def after_evaluation(self, metrics: dict[str, float]) -> None:
-        """Called after each evaluation during training, with its metrics."""
+        if self.run.best_weights:
+            self.run.best_weights.after_evaluation(metrics)
 
     def after_log(self, control: Any) -> None:
         entry = self._state.log_history[-1]

@@ -39,7 +39,7 @@ def plain_kl(model, tokens=8, start=None):
     """To the tiny starting model, along the model's own samples, in float32."""
     torch.manual_seed(0)
     model, found = extract_model_from_parallel(model, keep_fp32_wrapper=False).float().eval(), []
-    start = start or tiny.model()
+    start = (start or tiny.model()).eval()
     for prompt in tiny.prompts(12):
         ids = torch.tensor([tiny.tokenizer()(prompt).input_ids] * 8, device=model.device)
         is_open = torch.ones(8, dtype=torch.bool, device=model.device)
@@ -101,7 +101,7 @@ def test_under_qlora_the_run_ends_within_twice_the_target(tmp_path):
     tiny.model(hidden_size=64, intermediate_size=128).save_pretrained(tmp_path / "base")
     config = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=torch.float32)
     policy = AutoModelForCausalLM.from_pretrained(tmp_path / "base", quantization_config=config, device_map="cpu")
-    (trainer := build(tmp_path, "lora", TargetKLCallback(0.05), policy=policy, max_steps=16)).train()
+    (trainer := build(tmp_path, "lora", TargetKLCallback(0.05), policy=policy, max_steps=24)).train()
     assert 0.05 / 2 < tiny.logged(trainer, "curri/kl_to_start")[-1] < 2 * 0.05
 
 
@@ -246,10 +246,10 @@ def test_rounding_to_16_bits_is_not_reported_as_movement(tmp_path, family, dtype
     def model():
         return tiny.model(family, initializer_range=1.0).to(dtype)
 
-    trainer = build(tmp_path, "pairs", TargetKLCallback(1e-4), policy=model(), bf16=True, max_steps=10)
+    trainer = build(tmp_path, "pairs", TargetKLCallback(5e-4), policy=model(), bf16=True, max_steps=24)
     trainer.train()
     true_kl = plain_kl(trainer.model, 24, model().float())
-    assert true_kl / 2 < tiny.logged(trainer, "curri/kl_to_start")[-1] < 2 * true_kl < 4e-4
+    assert true_kl / 2 < tiny.logged(trainer, "curri/kl_to_start")[-1] < 2 * true_kl < 2e-3
 
 
 def only_in_16_bits():

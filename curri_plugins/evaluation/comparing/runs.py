@@ -119,7 +119,7 @@ class Runner:
         referee = Referee(health, measure, trial, not arm.settings.get("no_health"), has_budget=max_kl is not None)
         trainer.add_callback(referee)
         try:
-            trainer.train(referee.resume(folder, parameters, trainer.args))
+            trainer.train(referee.resume(folder, parameters, trainer.args) or False)
         except Diverged:
             referee.state, referee.health = "degenerate", {"troubles": ["runaway_kl"]}
         seconds = referee.training_seconds()
