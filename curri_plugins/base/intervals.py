@@ -102,7 +102,7 @@ def wilson_interval(rate: float, count: int) -> tuple[float, float]:
     from scipy.stats import binomtest  # It takes half a second to import.
 
     found = binomtest(round(rate * count), count).proportion_ci(method="wilson")
-    return found.low, found.high
+    return float(found.low), float(found.high)
 
 
 def widened(interval: Sequence[float], rate: float, count: int) -> list[float]:

@@ -28,7 +28,7 @@ def at_random(response, rng):
 
 
 def by_first_letter(response, rng):
-    return tiny.LETTERS.index(response[1]) + rng.gauss(0, 3)
+    return tiny.LETTERS.index(response[1]) + rng.gauss(0, 1.5)
 
 
 def weights(folder):
@@ -63,7 +63,7 @@ def test_one_epoch_with_no_gain_is_not_called_healthy(curri):
 def test_a_run_that_overfits_keeps_its_best_epoch_even_if_resumed(curri, flags):
     write_scored(by_first_letter)
     epoch = 7 if flags else 8
-    train = [*TRAIN, *SHORT, "--num_train_epochs", 5, "--save_steps", epoch, "--beta", 5, "--target_kl", 1, *flags]
+    train = [*TRAIN, *SHORT, "--num_train_epochs", 5, "--save_steps", epoch, "--beta", 0.5, "--target_kl", 1, *flags]
     summary = curri(*train)["summary"]
     losses = tiny.metrics("out", "eval_loss")
     best = epoch * losses.index(min(losses))

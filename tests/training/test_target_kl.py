@@ -192,9 +192,9 @@ def test_the_health_checks_read_its_samples_and_change_nothing(tmp_path):
 
 
 def test_a_run_that_ends_short_says_whether_its_kl_levelled_off(tmp_path, capsys):
-    converged = build(tmp_path, "pairs", TargetKLCallback(0.5), GroupCallback(), beta=10.0, max_steps=60)
+    converged = build(tmp_path, "GRPO", TargetKLCallback(0.5), beta=20.0, max_steps=48)
     converged.train()
-    assert plain_kl(converged.model) < 0.5 / 2
+    assert plain_kl(converged.model, 4) < 0.5 / 2
     assert "KL levelled off" in capsys.readouterr().out
     build(tmp_path, "GRPO", TargetKLCallback(0.9), max_steps=12).train()
     assert "KL was still growing" in capsys.readouterr().out
@@ -249,7 +249,7 @@ def test_rounding_to_16_bits_is_not_reported_as_movement(tmp_path, family, dtype
     trainer = build(tmp_path, "pairs", TargetKLCallback(5e-4), policy=model(), bf16=True, max_steps=24)
     trainer.train()
     true_kl = plain_kl(trainer.model, 24, model().float())
-    assert true_kl / 2 < tiny.logged(trainer, "curri/kl_to_start")[-1] < 2 * true_kl < 2e-3
+    assert true_kl / 2 < tiny.logged(trainer, "curri/kl_to_start")[-1] < min(2 * true_kl, 1e-3)
 
 
 def only_in_16_bits():
