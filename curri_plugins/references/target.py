@@ -38,7 +38,9 @@ _FIRST_GAIN = 0.7
 _GAIN = 0.3
 # A step whose length is within this factor of the estimate counts as steady, and doubles the time to the next check.
 _STEADY = 2.0
-_MAX_INTERVAL = 16
+_MAX_INTERVAL = 24
+# Once the schedule stays below this share of its peak, too little is left to steer for steps to be worth measuring.
+_TAIL_SHARE = 0.25
 # The estimate stays within this factor of its value after the first measurements. If steps shrink more than that, the
 # gradient is vanishing, and a rate that made up for it would be far too high when the gradient returns.
 _MAX_GROWTH = 8.0
@@ -227,7 +229,8 @@ class LearningRateController:
 
     def should_measure_step(self, step: int, share: float, signal: float) -> bool:
         is_measurable = self.max_step_kl * share**2 > self.floor and self.rate() > 0
-        return is_measurable and self.step_size.is_due(step, share, signal)
+        is_in_tail = self.step_size.max_unit_rate and self._highest_share_left(step - 1) < _TAIL_SHARE
+        return is_measurable and not is_in_tail and self.step_size.is_due(step, share, signal)
 
     def record_step(self, step: int, share: float, signal: float, kl: float | None, has_16_bit_weights: bool) -> None:
         """Take in a finished step, with its KL if that was measured. It ran at `share * rate(signal)`."""
@@ -278,8 +281,10 @@ class LearningRateController:
 
     def _braking_length(self) -> float:
         headroom = max(math.sqrt(self.ceiling) - math.sqrt(self.distance.kl), 0)
-        highest_share = float(np.max(self.shape[self.distance.step :], initial=0))
-        return _BRAKE * headroom / (highest_share or 1)
+        return _BRAKE * headroom / (self._highest_share_left(self.distance.step) or 1)
+
+    def _highest_share_left(self, after_step: int) -> float:
+        return float(np.max(self.shape[after_step:], initial=0))
 
     def _rate_to_arrive(self) -> float:
         """The learning rate needed to reach the target by the last step."""

@@ -35,9 +35,9 @@ from curri_plugins.training.setup import Setup
 
 _FILE = "position.safetensors"
 # Samples are drawn anew once the policy has gone this share of the way to the target, as a square root of KL.
-_STALE_DISTANCE = 0.5
+_STALE_DISTANCE = 0.6
 # They are also drawn anew after this share of a short run, after so many steps, or after this share of a long run.
-_STALE_SHARE = 0.4
+_STALE_SHARE = 0.5
 _STALE_STEPS = 100
 _STALE_SHARE_OF_LONG_RUN = 0.05
 # KL has levelled off if it grew by less than this factor in the second half of the schedule's sum.

@@ -13,7 +13,9 @@ from curri_plugins.models.generation.decoders import can_be_routed
 from curri_plugins.models.network import Diverged, Network, host_index
 
 _TOKENS_PER_BATCH = 2048  # Each may have a vocabulary of logits.
-_MEASURED_AT_ONCE = 128  # Each takes several such vectors, in float32.
+# Tokens that are measured at once. Each takes several such vectors in float32, which on a CPU should fit its cache.
+_MEASURED_AT_ONCE = 128
+_MEASURED_AT_ONCE_ON_CPU = 8
 
 Ids = Sequence[int]
 Sequences = Sequence[tuple[Ids, int]]
@@ -43,13 +45,12 @@ def per_token(
             some = [sequences[row] for row in batch]
             tokens = _labels(some, networks[0].device)
             predictions = [_logits(network, some) for network in networks]
+            size = _MEASURED_AT_ONCE_ON_CPU if tokens.is_cpu else _MEASURED_AT_ONCE
             parts = [
                 measure(
                     tokens[part], *(values[rows[part]].to(tokens.device, torch.float32) for values, rows in predictions)
                 )
-                for part in (
-                    slice(start, start + _MEASURED_AT_ONCE) for start in range(0, len(tokens), _MEASURED_AT_ONCE)
-                )
+                for part in (slice(start, start + size) for start in range(0, len(tokens), size))
             ]
             if (found := torch.cat(parts).cpu()).isnan().any():
                 raise Diverged
