@@ -75,6 +75,7 @@ def _to_format_4(state: files.Record) -> files.Record:
     return state | {
         "learning_rate": None,
         "best_weights": None,
+        "seen_prompts": None,
         "rewards": state["rewards"] and _reward_record(state["rewards"]),
         "probe": state["probe"] and state["probe"] | {"floor": None},
         "steering": state["steering"] and _steering(state["steering"]["progress"], state["steering"]["responses"]),

@@ -131,6 +131,7 @@ def build_run(
         is_stream=not isinstance(loader.dataset, Dataset),
         trainer_samples=adapter.samples,
         rewards=RewardRecord(log, timeline.max_steps) if config.samples else None,
+        seen_prompts=[] if compat.environments(trainer) else None,
     )
     check_data(config, setup)
     moving = _use_reference(adapter, config, setup) if config.reference_users else None

@@ -42,8 +42,8 @@ class Pipeline:
         """Let the KL target see the step's batches before the weights change, and `BestWeights` its margins."""
         run = self.run
         with ExitStack() as stack:
-            if run.steering:
-                show = functools.partial(run.steering.before_step, sampled=supplied.sampled)
+            if run.steering or run.waits_for_prompts:
+                show = functools.partial(run.see_batches, sampled=supplied.sampled)
                 stack.enter_context(run.adapter.showing_batches(supplied.batches, show))
             if run.best_weights:
                 stack.enter_context(run.best_weights.watching_step(step))
@@ -72,7 +72,7 @@ class Pipeline:
     def _update(self) -> None:
         """The learning rate, the reference, and then the health checks."""
         run, step, log = self.run, self._state.global_step, self.run.setup.log
-        if step > (max_steps := run.setup.timeline.max_steps):
+        if step > (max_steps := run.setup.timeline.max_steps) or run.waits_for_prompts:
             return
         stage = run.source.stage_at(step - 1)
         stage = stage or Stage(1, ((1, 1),), range(run.first_step, max_steps), np.arange(len(run.setup.dataset)))

@@ -1,9 +1,10 @@
 """The parts of one call of `train()`: starting them, saving them in a checkpoint, and restoring them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 from curri_plugins.base import files, identity, ranks
 from curri_plugins.base.errors import CurriError
@@ -11,11 +12,13 @@ from curri_plugins.data import prompt_index
 from curri_plugins.models.generation import budget
 from curri_plugins.models.weights import adapters, renamed
 from curri_plugins.plugins import calls
+from curri_plugins.plugins.protocols import RowResult
 from curri_plugins.references.moving import MovingReference
 from curri_plugins.sampling import supply
 from curri_plugins.sampling.scale import AUTO
 from curri_plugins.training.adapters import Adapter
 from curri_plugins.training.adapters.transforms import has_transform
+from curri_plugins.training.batches import trained
 from curri_plugins.training.batches.rounds import RoundSource
 from curri_plugins.training.batches.source import GroupSource
 from curri_plugins.training.batches.steps import StepSource
@@ -55,6 +58,8 @@ class Run:
         self.is_open = False
         self.saved_step: int | None = None
         self._best_step: int | None = None
+        self._stored: tuple[files.Record | None, Path | None] = (None, None)
+        """Our state and our folder in the checkpoint that is resumed."""
         self.best_weights: BestWeights | None = None
         self._learning_rate: float | None = setup.args.learning_rate
         """The one that the run was given. None if it comes from a checkpoint that does not record it."""
@@ -86,6 +91,11 @@ class Run:
     def kept_step(self) -> int:
         """Of the weights that the model has now."""
         return self.setup.state.global_step if self._best_step is None else self._best_step
+
+    @property
+    def waits_for_prompts(self) -> bool:
+        """Whether an environment makes the prompts, and no step has shown any yet."""
+        return self.setup.seen_prompts == []
 
     def start(self, resumed_from: Path | None, state: files.Record | None) -> None:
         """`state` is ours in the checkpoint that is resumed."""
@@ -121,22 +131,32 @@ class Run:
             self.updates.warn_if_idle(
                 source.has_rounds or bool((planned := self.selection.schedule) and planned.stages[1:])
             )
-        self._start_measuring(*stored or (None, None))
+        if setup.seen_prompts is not None and state:
+            setup.seen_prompts = state["seen_prompts"] or []
+        self._stored = stored or (None, None)
+        if not self.waits_for_prompts:
+            self._start_measuring()
         if resumed_from and not self.steering:
             self._resume_learning_rate(state)
         if self.config.keeps_best and self.steering:
             self.best_weights = BestWeights(setup, self.adapter)
             self.best_weights.start(state and state["best_weights"], stored and stored[1])
-        if self.monitor:
-            self.monitor.start(state and state["health"])
         self._note_plugin_states()
         self.is_open = True
+
+    def see_batches(self, batches: list[Any], sampled: Sequence[RowResult]) -> None:
+        """Called with each step's tokenized batches, before the weights change."""
+        if self.waits_for_prompts:
+            self.setup.seen_prompts = trained.prompts(batches)
+            self._start_measuring()
+        if self.steering:
+            self.steering.before_step(batches, sampled)
 
     def save(self) -> None:
         setup, step = self.setup, self.setup.state.global_step
         folder = setup.log.folder.with_name(f"checkpoint-{step}")
         # The trainer also asks for our state as a `train()` begins, which may follow one that ended in an error.
-        if not (setup.log.writes and checkpoint.is_being_written(folder)):
+        if self.waits_for_prompts or not (setup.log.writes and checkpoint.is_being_written(folder)):
             return
         large: dict[str, Path | bytes | bytearray] = {**setup.log.journals, **self.source.large_files()}
         if self.curriculum:
@@ -161,6 +181,7 @@ class Run:
             "num_train_epochs": setup.args.num_train_epochs,
             "learning_rate": self._learning_rate,
             "dates": setup.dates,
+            "seen_prompts": setup.seen_prompts,
             "reward_scale": self._scale_before_sampling if samples_again else asdict(setup.scale),
             "settings": self._settings_that_must_hold() if self.config.reads_data else None,
             "fingerprint": setup.fingerprint.state_dict(),
@@ -192,7 +213,7 @@ class Run:
             self.setup.rewards.close(self.setup.state.global_step)
         if self.updates:
             self.updates.close()
-        if self.steering:
+        if self.steering and not self.waits_for_prompts:
             self.steering.close()
         if self._probe:
             self._probe.starting_model.close()
@@ -224,7 +245,13 @@ class Run:
             was_steered = bool(state and state["steering"])
             follow_new_rate(self.adapter.trainer.lr_scheduler, self.setup.args.learning_rate, stored_rate, was_steered)
 
-    def _start_measuring(self, state: files.Record | None, folder: Path | None) -> None:
+    def _start_measuring(self) -> None:
+        state, folder = self._stored
+        self._start_probe(state, folder)
+        if self.monitor:
+            self.monitor.start(state and state["health"])
+
+    def _start_probe(self, state: files.Record | None, folder: Path | None) -> None:
         if not self._probe:
             return
         try:

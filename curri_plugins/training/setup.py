@@ -47,6 +47,8 @@ class Setup:
     trainer_samples: bool
     rewards: RewardRecord | None
     """Where the responses are sampled."""
+    seen_prompts: list[list[int]] | None = None
+    """Where an environment makes the prompts, KL and health are measured on those of the first step. Otherwise None."""
     reference: Network | None = None
     _score_hashes: dict[str | None, str] = field(default_factory=dict)
 
@@ -70,7 +72,7 @@ class Setup:
 
     @functools.cached_property
     def is_chat(self) -> bool:
-        return is_chat(self.dataset.with_format(None)[0])
+        return self.seen_prompts is not None or is_chat(self.dataset.with_format(None)[0])
 
     @functools.cached_property
     def chat_tokenizer(self) -> ChatTokenizer:

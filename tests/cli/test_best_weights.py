@@ -6,6 +6,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+from trl import DPOTrainer
 
 from curri_plugins.base import identity
 from tests import tiny
@@ -60,15 +61,23 @@ def test_one_epoch_with_no_gain_is_not_called_healthy(curri):
 
 
 @pytest.mark.parametrize("flags", [[], ["--use_peft", "--eval_strategy", "epoch", "--dataloader_drop_last"]], ids=str)
-def test_a_run_that_overfits_keeps_its_best_epoch_even_if_resumed(curri, flags):
+def test_a_run_that_overfits_keeps_its_best_epoch_even_if_resumed(curri, monkeypatch, flags):
+    def evaluation_loop(trainer, *args, **kwargs):
+        """From the third epoch on, the held-out loss is worse than at the start."""
+        output = stock(trainer, *args, **kwargs)
+        output.metrics["eval_loss"] += trainer.state.epoch > 2
+        return output
+
+    stock = DPOTrainer.evaluation_loop
+    monkeypatch.setattr(DPOTrainer, "evaluation_loop", evaluation_loop)
     write_scored(by_first_letter)
     epoch = 7 if flags else 8
-    train = [*TRAIN, *SHORT, "--num_train_epochs", 5, "--save_steps", epoch, "--beta", 0.5, "--target_kl", 1, *flags]
+    train = [*TRAIN, *SHORT, "--num_train_epochs", 4, "--save_steps", epoch, *flags]
     summary = curri(*train)["summary"]
     losses = tiny.metrics("out", "eval_loss")
     best = epoch * losses.index(min(losses))
-    assert len(losses) == 6
-    assert 0 < best < 5 * epoch
+    assert len(losses) == 5
+    assert best in (epoch, 2 * epoch)
     assert tiny.same(kept := weights("out"), weights(f"out/checkpoint-{best}"))
     assert summary[2].startswith(f"Kept the weights of step {best} (epoch {best // epoch})")
     assert "optimistic" in summary[2]
@@ -77,7 +86,7 @@ def test_a_run_that_overfits_keeps_its_best_epoch_even_if_resumed(curri, flags):
     assert f"It moved {check['kl']:.2g} nats" in summary[1]
     assert curri("evaluate", "out", "--max_new_tokens", 2)["chose_weights"] == 6
 
-    shutil.move(f"out/checkpoint-{4 * epoch}", "kept")
+    shutil.move(f"out/checkpoint-{3 * epoch}", "kept")
     shutil.rmtree("out")
     assert curri(*train, "--resume_from_checkpoint", "kept")["summary"][:3] == summary[:3]
     assert tiny.same(weights("out"), kept)

@@ -6,6 +6,7 @@ import pytest
 from datasets import Dataset
 
 from curri_plugins import CurriculumCallback, CurriError, HealthCallback, ReferenceUpdateCallback, TargetKLCallback
+from curri_plugins.models.generation.engine import Engine
 from tests import rewarded, tiny
 
 # It shows all of a tool call, as TRL requires of a trainer with an environment.
@@ -75,7 +76,7 @@ def test_a_run_with_a_random_transform_can_be_resumed(tmp_path):
     assert [step for step, _, _ in judge.calls] == [1]
 
 
-def with_environment(folder, callback, prompt, observation):
+def with_environment(folder, prompt, observation, *callbacks):
     class Environment:
         def reset(self, **row):
             return observation
@@ -83,25 +84,35 @@ def with_environment(folder, callback, prompt, observation):
     rows = Dataset.from_dict({"number": range(4)} | ({} if prompt is None else {"prompt": [chat(prompt)] * 4}))
     given = {"train_dataset": rows, "environment_factory": Environment}
     given["processing_class"] = tiny.tokenizer(chat_template=TOOL_TEMPLATE)
-    return rewarded.build(folder, rewarded.Judge(), callback, given=given, beta=0.1, max_steps=1)
+    return rewarded.build(folder, rewarded.Judge(), *callbacks, given=given, beta=0.1, max_steps=4, save_steps=2)
 
 
 @pytest.mark.skipif(tiny.IS_TRL_1_0, reason="its environments need jmespath")
 @pytest.mark.filterwarnings("ignore:You are using 'environment_factory'")
 class TestEnvironments:
-    @pytest.mark.parametrize(
-        ("callback", "prompt", "named"),
-        [
-            (HealthCallback, None, "HealthCallback"),
-            (TargetKLCallback, "", "TargetKLCallback"),
-            (HealthCallback, "t0", "HealthCallback"),
-            (ReferenceUpdateCallback, "t0", "ReferenceUpdateCallback"),
-            (lambda: CurriculumCallback(noting([])), "t0", "the curriculum's prompt_scorer"),
-        ],
-    )
-    def test_nothing_is_measured_without_the_environments_part_of_the_prompt(self, tmp_path, callback, prompt, named):
-        trainer = with_environment(tmp_path, callback(), prompt, " a b")
-        with pytest.raises(CurriError, match=f"supplies the prompt or a part of it, so {named}"):
+    @pytest.mark.parametrize("prompt", [None, "", "t0"])
+    def test_kl_and_health_are_measured_on_the_prompts_that_it_makes(self, tmp_path, monkeypatch, prompt):
+        def run(resume):
+            moving = ReferenceUpdateCallback(every=2, batches=1, max_new_tokens=2)
+            trainer = with_environment(tmp_path, prompt, " a b", TargetKLCallback(0.02), HealthCallback(), moving)
+            trainer.train(resume)
+            return tiny.logged(trainer, "learning_rate"), tiny.lines(tmp_path / "_curri" / "health.jsonl")
+
+        def sample(engine, requests, *args, **kwargs):
+            asked.update(tiny.tokenizer().decode(request.prompt) for request in requests)
+            return stock(engine, requests, *args, **kwargs)
+
+        asked, stock = set(), Engine.sample
+        monkeypatch.setattr(Engine, "sample", sample)
+        rates, checks = run(None)
+        assert checks[-1]["kl"] > 0
+        assert run(str(tmp_path / "checkpoint-2")) == (rates, checks)
+        assert asked == {f"user {'t0 ' if prompt else ''}a b </s> assistant"}
+
+    @pytest.mark.parametrize("prompt", [None, "t0"])
+    def test_no_prompt_is_scored_without_the_environments_part(self, tmp_path, prompt):
+        trainer = with_environment(tmp_path, prompt, " a b", CurriculumCallback(noting([])))
+        with pytest.raises(CurriError, match="supplies the prompt or a part of it, so the curriculum's prompt_scorer"):
             trainer.train()
         assert trainer.state.global_step == 0
 
@@ -110,6 +121,6 @@ class TestEnvironments:
         [(HealthCallback, None), (CurriculumCallback, " a"), (lambda: CurriculumCallback(tiny.column("number")), " a")],
     )
     def test_what_needs_no_more_than_the_dataset_has_still_trains(self, tmp_path, callback, observation):
-        trainer = with_environment(tmp_path, callback(), "t0", observation)
-        assert trainer.train().global_step == 1
-        assert len(tiny.logged(trainer, "curri/tied_share")) == 1
+        trainer = with_environment(tmp_path, "t0", observation, callback())
+        assert trainer.train().global_step == 4
+        assert len(tiny.logged(trainer, "curri/tied_share")) == 4

@@ -1,6 +1,6 @@
-"""Refuses to measure on the dataset's prompts when a GRPO environment supplies or extends them.
+"""Refuses to score the dataset's prompts when a GRPO environment supplies or extends them.
 
-Only `reset()` tells what the prompt is, and calling it ourselves would advance the environment or start its sandbox.
+Only `reset()` tells what the prompt is, and calling it for every row would start as many sandboxes.
 """
 
 import functools
@@ -15,13 +15,19 @@ from curri_plugins.base.text import plain_text
 from curri_plugins.training import compat
 from curri_plugins.training.config import RunConfig
 
+_REFUSAL = (
+    "The environment's reset() supplies the prompt or a part of it, so the curriculum's prompt_scorer would score "
+    "other prompts than the trainer trains on. Use the default scorer or a score column, or put the whole prompt in "
+    "the dataset and return None from reset()."
+)
+
 
 def check_has_prompts(trainer: Any, dataset: Dataset, config: RunConfig) -> None:
     """Raise at once if the rows have no prompt of their own, so that it must come from the environment."""
-    if compat.environments(trainer) and _prompt_readers(config):
+    if compat.environments(trainer) and _scores_prompts(config):
         prompt = dataset.with_format(None)[0].get("prompt")
         if not (prompt and plain_text(prompt)):
-            raise _refusal(config)
+            raise CurriError(_REFUSAL)
 
 
 @contextmanager
@@ -30,23 +36,13 @@ def refusing_observations(trainer: Any, config: RunConfig) -> Iterator[None]:
 
     def reset(stock: Callable[..., Any], /, **row: Any) -> Any:
         if observation := stock(**row):
-            raise _refusal(config)
+            raise CurriError(_REFUSAL)
         return observation
 
     with ExitStack() as stack:
-        for environment in compat.environments(trainer) if _prompt_readers(config) else ():
+        for environment in compat.environments(trainer) if _scores_prompts(config) else ():
             stack.enter_context(compat.replaced(environment, reset=functools.partial(reset, environment.reset)))
         yield
-
-
-def _prompt_readers(config: RunConfig) -> list[str]:
-    readers = {
-        "HealthCallback": config.health,
-        "TargetKLCallback": config.target_kl,
-        "ReferenceUpdateCallback": config.moves_reference,
-        "the curriculum's prompt_scorer (a score column works)": _scores_prompts(config),
-    }
-    return [name for name, is_used in readers.items() if is_used]
 
 
 def _scores_prompts(config: RunConfig) -> bool:
@@ -57,12 +53,3 @@ def _scores_prompts(config: RunConfig) -> bool:
     if curriculum.follows_rewards and traits.cheap:  # The scores only group the rows. The rewards choose among them.
         return False
     return traits.columns is None or "prompt" in traits.columns
-
-
-def _refusal(config: RunConfig) -> CurriError:
-    readers = " and ".join(_prompt_readers(config))
-    return CurriError(
-        f"The environment's reset() supplies the prompt or a part of it, so {readers} would measure on other prompts "
-        "than the trainer trains on. Put the whole prompt in the dataset and return None from reset(), or remove "
-        f"{readers}."
-    )

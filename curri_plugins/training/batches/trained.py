@@ -22,6 +22,8 @@ _MAX_TOKENS = 1024
 _MAX_COMPLETION_TOKENS = 256
 # With their prompts, the completions of a measurement stop at about this many tokens.
 _MAX_TOKENS_READ = 8192
+# A checkpoint stores the prompts that an environment made, so their number is bounded.
+_MAX_PROMPTS = 64
 # Tied rewards leave advantages of rounding size. Rows below this share of the step's largest count as tied.
 _MIN_SHARE_OF_SIGNAL = 0.02
 
@@ -46,6 +48,16 @@ def completions(batches: Sequence[Batch], step_signal: float, rng: np.random.Gen
         tokens += len(completion.tokens)
         tokens_read += len(completion.prompt) + len(completion.tokens)
     return drawn
+
+
+def prompts(batches: Sequence[Batch]) -> list[list[int]]:
+    """Return some of the distinct prompts of a step of GRPO or RLOO, over all processes."""
+    own = {
+        tuple(ids[mask.bool()].tolist())
+        for batch in batches
+        for ids, mask in zip(batch["prompt_ids"], batch["prompt_mask"], strict=True)
+    }
+    return [list(ids) for ids in sorted(set().union(*ranks.gather(own)))[:_MAX_PROMPTS]]
 
 
 def _row_signals(batch: Batch) -> Tensor:

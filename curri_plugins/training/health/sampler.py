@@ -43,9 +43,7 @@ class Sampler:
         """`size` is that of the run which is resumed."""
         self._settings = config.health or HealthSettings()
         self._setup, self._start, self._backend = setup, start, config.health_backend
-        drawn = stream(setup.args.seed, "health").permutation(len(setup.dataset))
-        seen = max(_ROWS_SEEN, 2 * (self._settings.num_prompts or 0))
-        rows = [_tokenized(row, setup) for row in setup.dataset.with_format(None).select(drawn[:seen])]
+        rows = self._draw_rows()
         self._limit = min(filter(None, (setup.max_length, start.models.context_length)), default=None)
         self.size = list(size or self._choose_size(config, rows))
         """The number of prompts, and the most tokens of a response."""
@@ -70,6 +68,14 @@ class Sampler:
         with self._start.at_hand(self._backend):
             responses = [response for _, chunk in models.in_chunks(work, requests, 256) for response in chunk]
         return [self._describe(responses[start : start + count]) for start in range(0, len(responses), count)]
+
+    def _draw_rows(self) -> list[Row]:
+        setup = self._setup
+        if setup.seen_prompts:
+            return [{"prompt_ids": ids, "chosen_ids": []} for ids in setup.seen_prompts]
+        drawn = stream(setup.args.seed, "health").permutation(len(setup.dataset))
+        count = max(_ROWS_SEEN, 2 * (self._settings.num_prompts or 0))
+        return [_tokenized(row, setup) for row in setup.dataset.with_format(None).select(drawn[:count])]
 
     def _describe(self, responses: Sequence[Generation]) -> Samples:
         ids = [response.token_ids for response in responses]

@@ -1,6 +1,7 @@
 """The reference policy's part in a run: ask it after each step, and move the reference when it says so."""
 
 import functools
+import itertools
 from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any, Literal
@@ -152,8 +153,11 @@ class Updates:
         if setup.has_images:
             with self._reference.at(anchor), global_generators_seeded(derive_seed(setup.args.seed, "kl", step)):
                 return kl_along_chosen(setup, np.sort(drawn), max_new_tokens, per)
-        rows, encode = setup.dataset.with_format(None).select(np.sort(drawn)), setup.chat_tokenizer.encode
-        prompts = [(row["prompt_ids"] if "prompt_ids" in row else encode(row)) or encode("") for row in rows]
+        if setup.seen_prompts:
+            prompts = list(itertools.islice(itertools.cycle(setup.seen_prompts), len(drawn)))
+        else:
+            rows, encode = setup.dataset.with_format(None).select(np.sort(drawn)), setup.chat_tokenizer.encode
+            prompts = [(row["prompt_ids"] if "prompt_ids" in row else encode(row)) or encode("") for row in rows]
         seed = derive_seed(setup.args.seed, "kl samples", step)
         with self._reference.at(anchor):
             return estimate_kl(
