@@ -82,6 +82,14 @@ def _to_format_4(state: files.Record) -> files.Record:
     }
 
 
+def predates_reader(state: files.Record, notes: str) -> bool:
+    """Whether today's reader may give other rows than the checkpoint's run had, with no argument to undo that.
+
+    The reader's `notes` name the corrections since formats 1 and 2 that an argument does undo.
+    """
+    return state["version"] < 4 and not (state["first_format"] < 3 and notes)
+
+
 def _steering(progress: files.Record, responses: list[Any]) -> files.Record:
     where = {"step": progress["step"], "kl": progress["kl"]}
     gained = progress["gained"] * progress["kl"] ** 0.15 / 0.85  # It was the growth of KL to the power 0.85.
@@ -91,6 +99,7 @@ def _steering(progress: files.Record, responses: list[Any]) -> files.Record:
         "distance": where | {"gained": gained, "spent": progress["spent"]},
         "totals": {"steps": progress["step"], "learning_rate": progress["total"]},
         "samples": where | {"completions": responses, "response_tokens": fmean(len(ids) for _, ids in responses)},
+        "kl_on_samples": progress["kl"],
         "rewards_differ": True,
         "step": None,
         "trained": [],

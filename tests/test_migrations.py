@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from transformers import AutoModelForCausalLM
 
-from curri_plugins import CurriError, evaluate, load_preferences, score_prompts
+from curri_plugins import CurriError, CurriWarning, evaluate, load_preferences, score_prompts
 from curri_plugins.base import files
 from curri_plugins.cli.main import main
 from curri_plugins.evaluation.report.page import write_report
@@ -94,6 +94,17 @@ def test_a_script_that_now_reads_other_rows_is_told_which_correction_did_it(tmp_
     with pytest.raises(CurriError, match=r"the column 'history' is part of the prompt.*only a hash.*None"):
         resume()
     assert resume(columns={"history": None}).global_step == 6
+
+
+def test_rows_that_are_now_read_differently_are_planned_afresh(tmp_path):
+    rows = load_preferences(tiny.rankings(8), "list")
+    trainer = stored_runs.script("groups", tmp_path, rows)
+    with pytest.warns(CurriWarning, match="corrects how it is read"):
+        trainer.train(str(FIXTURES[2] / "runs" / "groups" / "checkpoint-2"))
+    assert tiny.logged(trainer, "curri/reference_updates") == [0, 1, 1, 2, 2, 3]
+    assert tiny.plan(tmp_path)["traversals"][-1]["steps"] == 4
+    with pytest.raises(CurriError, match="other data"):
+        stored_runs.script("groups", tmp_path).train(str(tmp_path / "checkpoint-4"))
 
 
 def test_a_key_that_an_earlier_release_stored_is_not_shown(tmp_path):

@@ -42,7 +42,7 @@ def run(options: argparse.Namespace) -> tuple[Any, str] | None:
         if resumed := _choose_checkpoint(recipe):
             _inherit(recipe, settings, resumed)
         with explaining_refusals():
-            trainer = _build_trainer(recipe, settings, is_fresh=resumed is None)
+            trainer = _build_trainer(recipe, settings, resumed)
     except (ValueError, ImportError) as error:
         raise CurriError(str(error)) from error
     output = trainer.train(resume_from_checkpoint=str(resumed) if resumed else False)
@@ -98,8 +98,8 @@ def _is_given(name: str, options: argparse.Namespace, settings: dict[str, Any]) 
     return name in (*settings, *(flag.partition("=")[0].lstrip("-").replace("-", "_") for flag in options.others))
 
 
-def _build_trainer(recipe: config.Recipe, settings: dict[str, Any], is_fresh: bool) -> Any:
-    options, args = recipe.options, recipe.args
+def _build_trainer(recipe: config.Recipe, settings: dict[str, Any], resumed: Path | None) -> Any:
+    options, args, is_fresh = recipe.options, recipe.args, resumed is None
     training, test, is_held_out = _read_splits(recipe)
     inputs.warn_of_leaks(training, test)
     defaults.give_way_to_data(options, training)
@@ -111,7 +111,8 @@ def _build_trainer(recipe: config.Recipe, settings: dict[str, Any], is_fresh: bo
     if is_fresh and has_target and not _is_given("num_train_epochs", options, settings):
         args.num_train_epochs = defaults.epochs_with_target(options, training) or args.num_train_epochs
     chooses_otherwise = getattr(options, "keep_last", False) or args.load_best_model_at_end
-    keeps_best = has_target and isinstance(test, Dataset) and not chooses_otherwise
+    can_choose = has_target if is_fresh else bool((checkpoint.load(resumed) or {}).get("best_weights"))
+    keeps_best = can_choose and isinstance(test, Dataset) and not chooses_otherwise
     own = {"keeps_best": keeps_best, "keeps_stored_rate": not has_rate}
     # `curri evaluate` reads these rows by default, and tells by them which prompts chose the weights.
     if is_held_out or (keeps_best and not IMAGE_COLUMNS & set(test.column_names)):

@@ -32,7 +32,10 @@ def count(dataset: Any) -> int:
     return len(np.unique(hashes(dataset["prompt"]))) if "prompt" in dataset.column_names else len(dataset)
 
 
-def write(folder: Path, trained: Hashes) -> None:
+def write(folder: Path, trained: Hashes, is_resumed: bool) -> None:
+    """A resumed run adds to its index, since the model has also seen the prompts that it had before."""
+    if is_resumed and (folder / _FILE).exists():
+        trained = np.concatenate([trained, load_file(folder / _FILE)["hashes"]])
     with files.replacing(folder / _FILE) as scratch:
         save_file({"hashes": np.unique(trained)}, scratch, metadata={"version": str(files.FORMAT_VERSION)})
 

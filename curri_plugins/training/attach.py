@@ -309,7 +309,7 @@ class CurriDriver(TrainerCallback, ExportableState):
 
     def on_evaluate(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if pipeline := self._attachment.running:
-            pipeline.after_evaluation(kwargs["metrics"])
+            pipeline.after_evaluation()
 
     def on_log(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         # An evaluation after training belongs in the run's log too.

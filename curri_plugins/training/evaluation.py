@@ -1,7 +1,9 @@
 """Evaluation on groups, on prompts alone, and with a reference that moves."""
 
 import dataclasses
+import math
 from collections.abc import Callable
+from statistics import fmean, pstdev
 from typing import Any
 
 from datasets import Dataset
@@ -106,4 +108,8 @@ def _sample_held_out(
         ranks.warn(f"{unscored:,} unscored evaluation pairs were left out; others fill their places.")
     filled = JudgedGroups([scored[index % len(scored)] for index in range(len(dataset))])
     feed.serve(feed.examples(filled, args.seed, "evaluation"))
-    return round.judge_log.take_metrics() | {"curri/reward": summarise(judged)["reward"]}
+    by_prompt = [fmean(group.rewards) for group in scored]
+    return round.judge_log.take_metrics() | {
+        "curri/reward": summarise(judged)["reward"],
+        "curri/reward_standard_error": pstdev(by_prompt) / math.sqrt(max(len(by_prompt) - 1, 1)),
+    }

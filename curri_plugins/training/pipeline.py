@@ -132,9 +132,9 @@ class Pipeline:
             if monitor.wants_stop and not any(ranks.gather(self.run.saved_step == self._state.global_step)):
                 self._stop_if_unhealthy(control)
 
-    def after_evaluation(self, metrics: dict[str, float]) -> None:
+    def after_evaluation(self) -> None:
         if self.run.best_weights:
-            self.run.best_weights.after_evaluation(metrics)
+            self.run.best_weights.after_evaluation(self._state.log_history[-1])
 
     def after_log(self, control: Any) -> None:
         entry = self._state.log_history[-1]

@@ -6,9 +6,11 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from curri_plugins import migrations
 from curri_plugins.base import files, identity, ranks
 from curri_plugins.base.errors import CurriError
 from curri_plugins.data import prompt_index
+from curri_plugins.data.reading import READ
 from curri_plugins.models.generation import budget
 from curri_plugins.models.weights import adapters, renamed
 from curri_plugins.plugins import calls
@@ -40,6 +42,8 @@ from curri_plugins.training.steering import Steering
 
 _SAME_EVERYWHERE = {"selector", "reference_policy", "loss"}
 """The kinds of plugin whose state is read as a checkpoint is written."""
+_OF_THE_ROWS = ("scores", "rows_per_epoch", "max_steps")
+"""The stored settings that follow from the rows."""
 _NO_START = (
     "needs the starting model, and cannot copy sharded weights. Use LoRA or a reference that starts as the model does "
     "and is not synced or precomputed (in GRPO and RLOO, a beta above 0)"
@@ -103,8 +107,8 @@ class Run:
         # If one cannot be stored, better to fail now than at the first checkpoint.
         self._export_states(*self.config.plugins)
         stored = (state, resumed_from / checkpoint.FOLDER) if state and resumed_from else None
-        if stored and stored[0]["settings"] is not None:
-            self._check_is_same_run(stored[0])
+        has_plan = bool(state and state["settings"] is not None)  # A run that was only packed or watched has none.
+        has_same_rows = self._check_is_same_run(state) if state and has_plan else True
         if resumed_from:
             self._initial_reference.check_is_same(resumed_from, state)
         setup.log.identify(resumed_from, state)
@@ -116,11 +120,10 @@ class Run:
             self._first_format = stored[0]["first_format"]
             self._began_from_adapter = stored[0]["began_from_adapter"]
             setup.log.restore(stored[0]["log"], stored[1])
-            if setup.rewards and stored[0]["rewards"]:
+            if setup.rewards and stored[0]["rewards"] and has_same_rows:
                 setup.rewards.restore(stored[0]["rewards"], stored[1])
-        # A run that was only packed or watched has no plan to keep to.
-        if stored and stored[0]["settings"] is not None:
-            self._restore(*stored)
+        if stored and has_plan:
+            self._restore(*stored, has_same_rows)
         elif step and self.config.reads_data:
             ranks.notify(f"The checkpoint was made without our callbacks. They start now, at step {step + 1}.")
         self._open_log()
@@ -138,7 +141,7 @@ class Run:
             self._start_measuring()
         if resumed_from and not self.steering:
             self._resume_learning_rate(state)
-        if self.config.keeps_best and self.steering:
+        if self.config.keeps_best and (self.steering or resumed_from):
             self.best_weights = BestWeights(setup, self.adapter)
             self.best_weights.start(state and state["best_weights"], stored and stored[1])
         self._note_plugin_states()
@@ -287,21 +290,43 @@ class Run:
         if (held_out := self.config.held_out) is not None:
             mark = {"run": setup.log.run_id} if setup.log.run_id else {}
             setup.log.write(files.write_lines, setup.log.folder / files.HELD_OUT, (row | mark for row in held_out))
-        setup.log.write(prompt_index.write, setup.log.folder, setup.fingerprint.prompts)
+        setup.log.write(prompt_index.write, setup.log.folder, setup.fingerprint.prompts, setup.state.global_step > 0)
         setup.log.open(self.config.describe() | about, setup.state.log_history)
 
-    def _check_is_same_run(self, state: files.Record) -> None:
+    def _check_is_same_run(self, state: files.Record) -> bool:
+        """Raise unless the checkpoint can be resumed. Return whether its plan for the rows still holds."""
         fingerprint = self.setup.fingerprint
-        fingerprint.check_is_same(state["settings"]["data"], state["fingerprint"])
         stored, current = state["settings"] | {"data": fingerprint.tokens}, self._settings_that_must_hold()
+        has_same_rows = not self._reads_rows_differently(state)
+        if has_same_rows:
+            fingerprint.check_is_same(state["settings"]["data"], state["fingerprint"])
+        else:
+            stored |= {name: current[name] for name in _OF_THE_ROWS if name in current}
+            ranks.warn(
+                "The rows differ from those of the checkpoint, which an earlier release made. Either the data has "
+                "changed, or this release corrects how it is read (see the changelog). Training goes on with the new "
+                "rows, in an order that is planned afresh."
+            )
         if self.config.reward_scale not in (AUTO, None):
             stored["the reward_scale"], current["the reward_scale"] = self.setup.scale.value, self.config.reward_scale
         checkpoint.check_same_settings(_without_budget(stored), _without_budget(current))
         # Other tokens are accepted above only where the chat template prints another date.
         if self.stream and state["settings"]["data"] == fingerprint.tokens:
             self.stream.restore(state.get("stream"))
+        return has_same_rows
 
-    def _restore(self, state: files.Record, folder: Path) -> None:
+    def _reads_rows_differently(self, state: files.Record) -> bool:
+        setup, fingerprint = self.setup, self.setup.fingerprint
+        is_ours = setup.is_stream or (setup.given_dataset.info.description or "").startswith(READ)
+        has_other_text = fingerprint.text != (state["fingerprint"] or {}).get("text")
+        has_changed = has_other_text and state["settings"]["data"] != fingerprint.tokens
+        return is_ours and has_changed and migrations.predates_reader(state, fingerprint.notes)
+
+    def _restore(self, state: files.Record, folder: Path, has_same_rows: bool) -> None:
+        if self.updates:
+            self.updates.restore(state["updates"], folder)
+        if not has_same_rows:
+            return
         self.first_step, self.finished_step = state["first_step"], state["finished_step"]
         states = state["plugins"][ranks.index() % len(state["plugins"])]
         for kind, plugin in self.config.plugins.items():
@@ -312,8 +337,6 @@ class Run:
             has_same_tokens = state["settings"]["data"] == self.setup.fingerprint.tokens
             # A transform may be random, so its prompts need not get the same scores again.
             self.curriculum.restore(folder, has_same_tokens and not has_transform(self.setup.given_dataset))
-        if self.updates:
-            self.updates.restore(state["updates"], folder)
         if state["sampling_budget"]:  # Other batches would round otherwise.
             self.setup.models.engine.budget = budget.resumed(state["sampling_budget"])
         self.source.restore(state, folder)

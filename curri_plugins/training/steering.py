@@ -82,6 +82,8 @@ class Steering:
         self._data_tokens = 1 if config.samples else chosen_length(config, setup)
         self._rewards_differ = True
         """Whether any prompt of the latest sampling had rewards that differ. Offline, it stays true."""
+        self._kl_on_samples = 0.0
+        self._has_paused = False
         self._step: _Step | None = None
         self._trained: list[Completion] = []
         """Some completions of the latest step that was measured."""
@@ -96,7 +98,7 @@ class Steering:
             self._sample(1)
             step_size = StepSize.first_guess(adapters.is_peft(self._setup.model))
             self._open(step_size, Distance(self._samples.step, self._samples.kl), Totals())
-        self._schedule.set_peak_rate(self._controller.rate())
+        self._set_next_rate()
 
     def before_step(self, batches: Sequence[Any], sampled: Sequence[RowResult]) -> None:
         """Look at a step's batches while the weights are still unchanged.
@@ -125,9 +127,9 @@ class Steering:
             if kl is not None:
                 metrics["step_kl"] = max(kl - controller.floor, 0)
         if controller.should_measure_distance(step):
-            metrics["kl_to_start"], furthest = self._measure_distance(step)
-            controller.record_distance(step, furthest)
-        self._schedule.set_peak_rate(controller.rate())
+            self._kl_on_samples = metrics["kl_to_start"] = self._measure_on_samples(step)
+            controller.record_distance(step, max(self._kl_on_samples, self._measure_beyond_samples()))
+        self._set_next_rate()
 
     def state_dict(self) -> files.Record:
         return {
@@ -135,6 +137,7 @@ class Steering:
             "distance": asdict(self._controller.distance),
             "totals": asdict(self._controller.totals),
             "samples": vars(self._samples),
+            "kl_on_samples": self._kl_on_samples,
             "rewards_differ": self._rewards_differ,
             "step": self._step and asdict(self._step),
             "trained": self._trained,
@@ -159,6 +162,7 @@ class Steering:
         self._samples = _Samples(**state["samples"])
         self._samples.completions = [Completion(*each) for each in self._samples.completions]
         self._trained = [Completion(*each) for each in state["trained"]]
+        self._kl_on_samples = state["kl_on_samples"]
         self._rewards_differ = state["rewards_differ"]
         self._step = state["step"] and _Step(**state["step"])
         self._before = load_file(folder / _FILE)["roots"]
@@ -204,6 +208,16 @@ class Steering:
         self._setup.log.add_settings(target_kl=float(f"{target:.3g}") if self._aims_at_target else "auto")
         return target
 
+    def _set_next_rate(self) -> None:
+        controller = self._controller
+        self._schedule.set_peak_rate(rate := controller.rate())
+        if not (rate or self._has_paused) and self._setup.state.global_step < self._setup.timeline.max_steps:
+            self._has_paused = True
+            ranks.warn(
+                f"KL to the initial model has passed {controller.ceiling:.2g}, so the learning rate is 0 while it "
+                "stays there. To train further, raise target_kl or max_kl, or resume from an earlier checkpoint."
+            )
+
     def _snapshot(self) -> np.ndarray:
         models = self._probe.policy
         with models.phase():
@@ -214,22 +228,20 @@ class Steering:
         response_tokens = max(min_response_tokens, samples.statistics.length)
         self._samples = _Samples(samples.completions, self._setup.state.global_step, samples.kl or 0.0, response_tokens)
 
-    def _measure_distance(self, step: int) -> tuple[float, float]:
-        """Return the KL to the initial model along the policy's samples, and the KL to steer by."""
-        if self._are_samples_stale(step):
-            self._sample(self._samples.response_tokens)
-            self._controller.target = self._choose_target()
-            self._controller.max_kl = self._config.max_kl
-            kl = self._samples.kl
-        else:
-            kl = self._probe.kl_along(self._samples.completions)
-        # Samples that end at once do not reach the positions that training changes.
-        if self._trained and 2 * _mean_length(self._samples.completions) < self._reachable_length():
-            return kl, max(kl, self._probe.kl_along(self._trained))
-        return kl, kl
+    def _measure_on_samples(self, step: int) -> float:
+        if not self._are_samples_stale(step):
+            return self._probe.kl_along(self._samples.completions)
+        self._sample(self._samples.response_tokens)
+        self._controller.target = self._choose_target()
+        self._controller.max_kl = self._config.max_kl
+        return self._samples.kl
 
-    def _reachable_length(self) -> float:
-        return min(_mean_length(self._trained), self._probe.sampler.size[1])
+    def _measure_beyond_samples(self) -> float:
+        """Samples that end at once do not reach the positions that training changes, so KL is measured on those too."""
+        if not self._trained:
+            return 0.0
+        reachable = min(_mean_length(self._trained), self._probe.sampler.size[1])
+        return self._probe.kl_along(self._trained) if 2 * _mean_length(self._samples.completions) < reachable else 0.0
 
     def _are_samples_stale(self, step: int) -> bool:
         steps, controller = self._setup.timeline.max_steps, self._controller
@@ -241,7 +253,9 @@ class Steering:
     def _describe_end(self) -> str:
         controller, steps = self._controller, self._setup.timeline.max_steps
         distance = controller.distance
-        found = f"At step {distance.step:,}, KL to the initial model is {self._probe.describe_kl(distance.kl)}"
+        found = f"At step {distance.step:,}, KL to the initial model is {self._probe.describe_kl(self._kl_on_samples)}"
+        if distance.kl > self._kl_on_samples:
+            found += f" on its short samples, and {distance.kl:.2g} on the completions that it trains on"
         if not self._aims_at_target:
             braked = f" The steps were made smaller to stay within max_kl={controller.max_kl:.2g}."
             return f"{found}.{braked if distance.kl > controller.target else ''}"
@@ -249,7 +263,10 @@ class Steering:
         if distance.step < steps or distance.kl >= controller.target / 2:
             return found
         if controller.totals.steps < steps / 2:
-            return f"{found} It ends short because only {controller.totals.steps:,} of {steps:,} steps had a signal."
+            return (
+                f"{found} It ends short because only {controller.totals.steps:,} of {steps:,} steps had a learning "
+                "signal: in the others, all rewards were tied, missing or masked."
+            )
         found += f" It ends short because a step may move the model by only {controller.max_step_kl:.1g} nats per token"
         if distance.kl < _LEVELLED_OFF * (distance.halfway_kl or 0):
             return f"{found}, and at that size KL levelled off. A model can still improve while its KL is level."

@@ -9,6 +9,7 @@ import pytest
 from trl import DPOTrainer
 
 from curri_plugins.base import identity
+from curri_plugins.training.health import checks
 from tests import tiny
 from tests.cli.test_defaults import TRAIN, load, write
 
@@ -91,6 +92,20 @@ def test_a_run_that_overfits_keeps_its_best_epoch_even_if_resumed(curri, monkeyp
     assert curri(*train, "--resume_from_checkpoint", "kept")["summary"][:3] == summary[:3]
     assert tiny.same(weights("out"), kept)
     assert not Path("out/_curri/best.safetensors").exists()
+
+
+def test_a_run_that_is_stopped_keeps_its_last_weights(curri, monkeypatch):
+    monkeypatch.setattr(checks, "chosen_falling", lambda *_: "It falls.")
+    write_scored(by_first_letter)
+    summary = curri(*TRAIN, *SHORT, "--health_stop", "--logging_steps", 5)["summary"]
+    assert tiny.same(weights("out"), weights("out/checkpoint-5"))
+    assert summary[2].startswith("On 6 held-out prompts, its preference accuracy")
+
+
+def test_memorising_the_pairs_of_a_prompt_is_no_gain(curri):
+    write_scored(at_random)
+    flags = ("--pairs", "all", "--test_size", 0.2, "--num_train_epochs", 1)
+    assert "no_gain" in curri(*TRAIN, *SHORT, *flags)["summary"][1]
 
 
 def test_with_a_judge_the_held_out_reward_chooses(curri):

@@ -158,6 +158,8 @@ def test_a_resumed_run_follows_a_lower_target(tmp_path, kind):
     build(tmp_path, kind, TargetKLCallback(0.3), max_steps=24, save_steps=3).train()
     (resumed := build(tmp_path, kind, TargetKLCallback(0.02), max_steps=24)).train(str(tmp_path / "checkpoint-3"))
     assert 0.02 / 2 < tiny.logged(resumed, "curri/kl_to_start")[-1] < 2 * 0.02
+    with pytest.warns(CurriWarning, match="the learning rate is 0.*resume from an earlier checkpoint"):
+        build(tmp_path, kind, TargetKLCallback(1e-3), max_steps=24).train(str(tmp_path / "checkpoint-21"))
 
 
 @pytest.mark.parametrize(
