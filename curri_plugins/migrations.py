@@ -3,12 +3,16 @@
 A resumed run also keeps the `Conventions` of the format that it began in, since its losses depend on them.
 """
 
+import base64
 import json
 import math
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
 from typing import Any, Self
+
+import numpy as np
+from safetensors.numpy import load, save
 
 from curri_plugins.base import files
 from curri_plugins.base.intervals import widened
@@ -133,15 +137,19 @@ def _reward_record(state: files.Record) -> files.Record:
 
 
 def learnability_state(state: files.Record) -> files.Record:
-    """Format 3 kept the selector's counters in a list. Its estimates carry over, and the scale is measured afresh."""
+    """Format 3 kept the selector's counters in a list. Its estimates carry over, and it counted no failures."""
     if "numbers" not in state:
         return state
     number_of_pass, position, _, _, span = state["numbers"]
+    arrays = load(base64.b64decode(state["arrays"]))
+    if arrays:  # Until its next visit, a prompt goes by its estimate alone, as a mastered one does.
+        arrays |= {"failures": np.full(len(arrays["sum"]), -1, np.int32), "bin_unmastered": arrays["bin_sum"].copy()}
     return {
-        "arrays": state["arrays"],
+        "arrays": base64.b64encode(save(arrays)).decode(),
         "pass": number_of_pass,
         "position": position,
-        "recent_signals": [],
+        "retries": 0.0,
+        "recoveries": 0.0,
         "best_rewards": {"": span[1]} if _finite_span(span) else {},
         "tie_counts": {},
     }

@@ -101,7 +101,7 @@ def check_selector(selector: Any) -> None:
         rows, rng = calls.select(plugin, context).tolist(), stream("results", step)
         if report := plugin.traits.report:
             name = plugin.traits.followed_reward or "reward"
-            results = [RowResult(rows[0], None, None, [], {name: []}, signal=0.0)]
+            results = [RowResult(rows[0], None, None, [], {name: []}, has_signal=False)]
             for row in rows[1:]:
                 loss, margin = rng.random(), rng.normal()
                 rewards = rng.integers(2, size=4).tolist()

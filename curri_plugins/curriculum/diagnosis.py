@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, field
 
-from curri_plugins.curriculum.signal import finite, is_tied, mean, signal_of
+from curri_plugins.curriculum.signal import finite, has_signal, is_tied, mean
 from curri_plugins.plugins.protocols import RowResult
 
 # The reasons for which a prompt gives no gradient. Each is also the name of its health warning.
@@ -52,7 +52,7 @@ class RewardHistory:
         self.span = _widen(self.span, rewards)
         for name, own in result.rewards_by_function.items():
             self.function_spans[name] = _widen(self.function_spans.get(name, []), finite(own))
-        if signal_of(result):
+        if has_signal(result):
             self.prompts_with_signal += 1
             self.earlier_prompts += self.streak.get(TIED, 0) + 1
             self.earlier_rewards += self.streak_rewards + (mean(rewards) if rewards else 0.0)

@@ -15,20 +15,10 @@ from curri_plugins.base.arrays import Rows, Scores
 from curri_plugins.base.checks import check
 from curri_plugins.base.errors import CurriError
 from curri_plugins.base.seeds import stream
-from curri_plugins.curriculum.signal import finite, is_tied, mean, signal_of
+from curri_plugins.curriculum.signal import finite, has_signal, is_tied, mean
 from curri_plugins.curriculum.tie_counts import TieCounts
 from curri_plugins.plugins.protocols import RowResult, SelectionContext, Traversal
 
-# A signal of this fraction of the typical one counts in full, so that a dense reward gives a plain shuffle.
-FULL_SIGNAL = 0.25
-# The least that a visit with any gradient counts for, from 0 to 1. The loss already weighs a small signal less, and
-# skipping the prompt in proportion would starve a task whose rewards have a small scale.
-MIN_SIGNAL = 0.5
-# The typical signal is this quantile, which a few outliers cannot move. It is above the median, so that it reflects
-# the task's reward even if most groups differ only by a small penalty.
-TYPICAL_QUANTILE = 0.75
-# The number of recent prompts that the typical signal is taken over. Each counts once, however often it is chosen.
-PROMPTS_FOR_SCALE = 256
 # A prompt with at least this estimate, from 0 to 1, is never skipped.
 SURE_ESTIMATE = 0.8
 # Lower bound on the probability of keeping a prompt. It lets every prompt return, and makes every search end.
@@ -37,6 +27,19 @@ MIN_CHANCE = 0.005
 PROMPTS_PER_BIN = 32
 # The number of imaginary prompts with a full signal in each bin, so that a neglected bin is tried again.
 OPTIMISM = 0.5
+# Prompts that the model fails at stay in full while at least this share of such visits still gives a gradient. A rare
+# success is all that a sparse task starts from, so skipping its prompts would keep the model from ever learning it.
+HOPEFUL_SHARE = 0.05
+# The number of imaginary gradients in that share. It keeps prompts in full for their first few failures.
+BENEFIT_OF_DOUBT = 0.25
+# A prompt counts as stuck after this many failed visits in a row. One that is solved half the time seldom gets there.
+STUCK_AFTER = 2
+# The number of recent visits to stuck prompts that their share of gradients reflects.
+RETRIES_REMEMBERED = 200
+# After this many failed visits in a row, a prompt is tried less and less, whatever becomes of other prompts.
+PATIENCE = 24
+# In place of a prompt's count of failed visits, if its rewards last tied at the best reward.
+MASTERED = -1
 # Upper bound on the weight of a prompt's own visits: 1 + 1/2 + 1/4 + ...
 MAX_VISIT_WEIGHT = 2
 # Lower bound on the number of rows that are examined at once, to keep NumPy's overhead small.
@@ -48,9 +51,10 @@ _TOTAL = ""  # Stands for the weighted sum among the names of reward functions.
 class Learnability:
     """Goes through the prompts in shuffled passes, and skips those that are unlikely to give the loss a gradient.
 
-    A visit counts from 0, if the loss got no gradient, to 1. A prompt's estimate is a mean of its own visits, each
-    weighing half as much as the next, and of its bin's recent visits, which together weigh as one. Copies of a prompt
-    share one estimate.
+    A visit counts 1 if the loss got a gradient, whatever the scale of the rewards, and otherwise 0. A prompt's estimate
+    is a mean of its own visits, each weighing half as much as the next, and of its bin's recent visits, which together
+    weigh as one. Copies of a prompt share one estimate. A prompt that the model has not mastered is skipped only once
+    such prompts have been shown to be hopeless.
 
     Args:
         reward: The name of the one reward function or judge to follow. By default, the selector follows all of them,
@@ -68,12 +72,14 @@ class Learnability:
         check("reward", reward, str | None)
         self.followed_reward = reward
         self._arrays: dict[str, Any] = {}
-        """By row: its `bin`, the `sum` and `count` of its visits, and its `first_copy` if there are copies. By bin:
-        `bin_sum` and `bin_count`. All are saved, because a resumed run may report before it selects."""
+        """By row: its `bin`, the `sum` and `count` of its visits, its `failures` in a row, and its `first_copy` if
+        there are copies. By bin: `bin_sum`, `bin_unmastered` and `bin_count`. All are saved, because a resumed run
+        may report before it selects."""
         self._pass = 0
         self._position = 0
-        self._recent_signals: dict[int, float] = {}
-        """The latest signal above 0 of each recent prompt, oldest first."""
+        self._retries = 0.0
+        self._recoveries = 0.0
+        """The recent visits to stuck prompts, and those of them that gave a gradient."""
         self._best_rewards: dict[str, float] = {}
         self._tie_counts = TieCounts()
         self._traversal: Traversal | None = None
@@ -91,8 +97,9 @@ class Learnability:
                 self._position = 0
                 self._shuffle(context.traversal)
             window = self._order[self._position :][: max(MIN_WINDOW, 4 * missing)]
+            prompts = self._prompts_of(window)
             # Unlike `maximum`, `fmax` ignores NaN, so no estimate can keep the loop from ending.
-            chances = np.fmax((self._estimate(self._prompts_of(window)) / SURE_ESTIMATE) ** 3, MIN_CHANCE)
+            chances = np.fmax((self._estimate(prompts) / SURE_ESTIMATE) ** 3, np.fmax(self._hope(prompts), MIN_CHANCE))
             is_kept = context.rng.random(len(window)) < chances
             kept = np.flatnonzero(is_kept if may_repeat else is_kept & ~np.isin(window, chosen))[:missing]
             self._position += int(kept[-1]) + 1 if len(kept) == missing else len(window)
@@ -102,18 +109,20 @@ class Learnability:
     def report(self, results: Sequence[RowResult]) -> None:
         arrays = self._arrays
         prompts = self._prompts_of(np.array([result.row for result in results], np.int64))
-        signals = self._weigh(prompts, results)
+        signals = np.array([self._counts(result) for result in results], bool)
+        failures = self._find_failures(results) & ~signals
+        self._count_failures(prompts, signals, failures)
         if self.followed_reward is None:
             self._tie_counts.add(results)
             if suggestion := self._tie_counts.take_suggestion():
                 ranks.warn(suggestion)
         decay = math.exp(-len(prompts) / (PROMPTS_PER_BIN * len(arrays["bin_sum"])))
-        for name, values in (("bin_sum", signals), ("bin_count", 1)):
+        for name, values in (("bin_sum", signals), ("bin_unmastered", signals | failures), ("bin_count", 1)):
             arrays[name] *= decay
             np.add.at(arrays[name], arrays["bin"][prompts], values)
         # A prompt that the model fails at may come within its reach. One that it has mastered seldom goes back.
-        signals = np.maximum(signals, self._find_failures(results) * self._estimate(prompts) / 2)
-        for name, values in (("sum", signals), ("count", 1)):
+        worth = np.maximum(signals, failures * self._estimate(prompts) / 2)
+        for name, values in (("sum", worth), ("count", 1)):
             arrays[name][prompts] /= 2
             np.add.at(arrays[name], prompts, values)
 
@@ -122,7 +131,8 @@ class Learnability:
             "arrays": base64.b64encode(save(self._arrays)).decode(),
             "pass": self._pass,
             "position": self._position,
-            "recent_signals": list(self._recent_signals.items()),
+            "retries": self._retries,
+            "recoveries": self._recoveries,
             "best_rewards": dict(self._best_rewards),
             "tie_counts": asdict(self._tie_counts),
         }
@@ -132,7 +142,8 @@ class Learnability:
         self._arrays = load(base64.b64decode(state["arrays"]))
         self._pass = state["pass"]
         self._position = state["position"]
-        self._recent_signals = dict(state["recent_signals"])
+        self._retries = state["retries"]
+        self._recoveries = state["recoveries"]
         self._best_rewards = dict(state["best_rewards"])
         self._tie_counts = TieCounts(**state["tie_counts"])
         self._traversal = None
@@ -143,8 +154,28 @@ class Learnability:
 
     def _estimate(self, prompts: Rows) -> Scores:
         arrays = self._arrays
-        of_bin = (arrays["bin_sum"] + OPTIMISM) / (arrays["bin_count"] + OPTIMISM)
-        return (arrays["sum"][prompts] + of_bin[arrays["bin"][prompts]]) / (arrays["count"][prompts] + 1)
+        return (arrays["sum"][prompts] + self._share_of_bin("bin_sum", prompts)) / (arrays["count"][prompts] + 1)
+
+    def _share_of_bin(self, name: str, prompts: Rows, prior: float = OPTIMISM) -> Scores:
+        arrays = self._arrays
+        return ((arrays[name] + prior) / (arrays["bin_count"] + prior))[arrays["bin"][prompts]]
+
+    def _hope(self, prompts: Rows) -> Scores:
+        """Returns the least chance of each prompt. It is 1 if the prompt is unmastered, and does not look hopeless."""
+        bin_has_signal = np.minimum(self._share_of_bin("bin_sum", prompts, BENEFIT_OF_DOUBT) / HOPEFUL_SHARE, 1)
+        if_new = (self._share_of_bin("bin_unmastered", prompts) * bin_has_signal) ** 3
+        failures = self._arrays["failures"][prompts]
+        recovery_share = (self._recoveries + BENEFIT_OF_DOUBT) / (self._retries + BENEFIT_OF_DOUBT)
+        if_visited = np.minimum(recovery_share / HOPEFUL_SHARE, (PATIENCE / np.maximum(failures, PATIENCE)) ** 3)
+        return np.where(self._arrays["count"][prompts] == 0, if_new, if_visited * (failures != MASTERED))
+
+    def _count_failures(self, prompts: Rows, signals: Any, failures: Any) -> None:
+        earlier = self._arrays["failures"][prompts]
+        was_stuck = earlier >= STUCK_AFTER
+        decay = math.exp(-was_stuck.sum() / RETRIES_REMEMBERED)
+        self._retries = decay * self._retries + int(was_stuck.sum())
+        self._recoveries = decay * self._recoveries + int((was_stuck & signals).sum())
+        self._arrays["failures"][prompts] = np.select([failures, signals], [np.maximum(earlier, 0) + 1, 0], MASTERED)
 
     def _followed(self, result: RowResult) -> tuple[str, list[float]]:
         """Returns the name and the rewards of the function that decides for this prompt.
@@ -156,24 +187,10 @@ class Learnability:
             return name, rewards
         return _TOTAL, finite(result.rewards)
 
-    def _weigh(self, prompts: Rows, results: Sequence[RowResult]) -> Scores:
-        """Returns what each visit counts for: 0 without a gradient, and otherwise from `MIN_SIGNAL` to 1."""
-        signals = [signal_of(result) for result in results]
-        for prompt, signal in zip(prompts.tolist(), signals, strict=True):
-            if signal:
-                self._recent_signals.pop(prompt, None)
-                self._recent_signals[prompt] = signal
-        self._recent_signals = dict(list(self._recent_signals.items())[-PROMPTS_FOR_SCALE:])
-        recent = sorted(self._recent_signals.values())
-        weights = np.zeros(len(results))
-        for index in np.flatnonzero(signals).tolist():
-            name, rewards = self._followed(results[index])
-            if name == _TOTAL:
-                typical = recent[int(TYPICAL_QUANTILE * (len(recent) - 1))]
-                weights[index] = min(max(signals[index] / typical / FULL_SIGNAL, MIN_SIGNAL), 1)
-            else:
-                weights[index] = not is_tied(rewards)
-        return weights
+    def _counts(self, result: RowResult) -> bool:
+        """Returns whether the loss got a gradient from this visit, and from the followed function if there is one."""
+        name, rewards = self._followed(result)
+        return has_signal(result) and (name == _TOTAL or not is_tied(rewards))
 
     def _find_failures(self, results: Sequence[RowResult]) -> Any:
         """Returns whether each prompt was masked, or fell short of the best reward that the run has seen."""
@@ -182,7 +199,10 @@ class Learnability:
         for name, rewards in followed:
             if rewards:
                 best[name] = max(best.get(name, -math.inf), *rewards)
-        falls_short = [bool(rewards) and not is_tied([mean(rewards), best[name]]) for name, rewards in followed]
+        # A best reward of 0 is more often a sparse task that has not been solved yet than full marks.
+        falls_short = [
+            bool(rewards) and not (best[name] and is_tied([mean(rewards), best[name]])) for name, rewards in followed
+        ]
         return np.logical_or(falls_short, [result.is_masked for result in results])
 
     def _open(self, traversal: Traversal) -> None:
@@ -193,7 +213,8 @@ class Learnability:
         if len(self._arrays.get("bin", ())) != rows or len(self._arrays["bin_sum"]) != bins:
             kinds = {"bin": np.uint16, "sum": np.float32, "count": np.float32}
             self._arrays = {name: np.zeros(rows, kind) for name, kind in kinds.items()}
-            self._arrays |= {"bin_sum": np.zeros(bins), "bin_count": np.zeros(bins)}
+            self._arrays["failures"] = np.full(rows, MASTERED, np.int32)
+            self._arrays |= {name: np.zeros(bins) for name in ("bin_sum", "bin_unmastered", "bin_count")}
         self._traversal = traversal
         self._arrays.pop("first_copy", None)
         if traversal.first_copies is not None:
@@ -206,7 +227,7 @@ class Learnability:
 
     def _forget_broken_estimates(self) -> None:
         """Resets restored estimates that are not finite, since they would never recover."""
-        for total, count in (("sum", "count"), ("bin_sum", "bin_count")):
+        for total, count in (("sum", "count"), ("bin_sum", "bin_count"), ("bin_unmastered", "bin_count")):
             is_broken = ~np.isfinite(self._arrays[total])
             self._arrays[total][is_broken] = 0
             self._arrays[count][is_broken] = 0

@@ -1,7 +1,6 @@
-"""Measures how much a loss can learn from one prompt's rewards."""
+"""Tells whether a loss can learn from one prompt's rewards."""
 
 import math
-import sys
 from collections.abc import Iterable, Sequence
 
 from curri_plugins.plugins.protocols import RowResult
@@ -31,31 +30,23 @@ def is_tied(rewards: Sequence[float]) -> bool:
     return math.isclose(lowest, highest, rel_tol=ROUNDING) and highest - lowest <= MAX_TIED_GAP
 
 
-def group_signal(rewards: Sequence[float], weighs_spread: bool, is_trained: Sequence[bool] | None = None) -> float:
-    """Computes `RowResult.signal` for one prompt.
+def gives_gradient(rewards: Sequence[float], is_trained: Sequence[bool] | None = None) -> bool:
+    """Returns whether any of a prompt's responses that reach the loss has an advantage.
 
     Args:
         rewards: One for each response. A value that is not finite counts as no reward.
-        weighs_spread: Whether the loss learns less from a small gap between rewards than from a large one.
         is_trained: Whether each response reaches the loss. A masked response still counts in the group's mean.
-
-    Returns:
-        0 if no trained response has an advantage. Otherwise the largest absolute advantage if `weighs_spread`, and
-        1 if not.
     """
     scored = finite(rewards)
     if is_tied(scored):
-        return 0.0
+        return False
     baseline = mean(scored)
     trained = scored if is_trained is None else finite(r for r, kept in zip(rewards, is_trained, strict=True) if kept)
     largest = max((abs(reward - baseline) for reward in trained), default=0.0)
-    if largest <= ROUNDING * max(baseline - min(scored), max(scored) - baseline) < math.inf:
-        return 0.0
-    return min(largest, sys.float_info.max) if weighs_spread else float(largest > 0)
+    rounding = ROUNDING * max(baseline - min(scored), max(scored) - baseline)
+    return largest > rounding or largest == math.inf
 
 
-def signal_of(result: RowResult) -> float:
-    """Returns the result's signal. If it has no usable one, any rewards that differ count in full."""
-    if result.signal is not None and 0 <= result.signal < math.inf:
-        return result.signal
-    return group_signal(result.rewards, weighs_spread=False)
+def has_signal(result: RowResult) -> bool:
+    """Returns whether the loss got a gradient from a prompt. Where the result does not say, its rewards decide."""
+    return gives_gradient(result.rewards) if result.has_signal is None else result.has_signal

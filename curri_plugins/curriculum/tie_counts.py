@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from curri_plugins.curriculum.signal import finite, is_tied, signal_of
+from curri_plugins.curriculum.signal import finite, has_signal, is_tied
 from curri_plugins.plugins.protocols import RowResult
 
 # Prompts that a function must have scored before its share of ties is trusted.
@@ -35,7 +35,7 @@ class TieCounts:
                 tied = is_tied(finite(rewards))
                 self.scored[name] = self.scored.get(name, 0) + 1
                 self.untied[name] = self.untied.get(name, 0) + (not tied)
-                self.hidden[name] = self.hidden.get(name, 0) + (tied and signal_of(result) > 0)
+                self.hidden[name] = self.hidden.get(name, 0) + (tied and has_signal(result))
 
     def take_suggestion(self) -> str | None:
         """Returns the advice to set the option `reward`, once in a run, as soon as the counts support it."""

@@ -190,10 +190,8 @@ class RowResult:
     rewards_by_function: Mapping[str, Sequence[float]] = field(default_factory=dict)
     """The unweighted rewards that each reward function or judge gave to sampled responses, without None and infinite
     ones. Functions that share a name are numbered, as in `reward_model[0]`."""
-    signal: float | None = None
-    """How much the loss learns from the sampled responses, to be compared only within a run. It is 0 if their rewards
-    give no gradient. Otherwise it is 1 under a loss that treats all untied groups alike, and the largest absolute
-    advantage under one that weighs a small spread less. None where the result has a `loss`."""
+    has_signal: bool | None = None
+    """Whether the rewards of the sampled responses gave the loss a gradient. None where the result has a `loss`."""
     is_masked: bool = False
     """Whether `mask_truncated_completions` left all of its completions out of the loss."""
 

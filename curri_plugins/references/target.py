@@ -10,6 +10,7 @@ several steps add up to at least the distance that they cover. Every "length" be
 
 import math
 from dataclasses import dataclass, field
+from statistics import median
 
 import numpy as np
 
@@ -28,9 +29,9 @@ _ABOVE_FLOOR = 5
 # Guesses at `StepSize.unit_rate` that are meant to be too low for any model. A few measurements correct them.
 _FIRST_UNIT_RATE = 1e-5
 _FIRST_UNIT_RATE_OF_ADAPTER = 2e-4
-# The most that one measurement raises the estimate. 16-bit weights round small updates away, which hides their size.
+# The most that one measurement raises the estimate. It is less where rounding the weights may hide a step's size.
 _MAX_RISE = 10.0
-_MAX_RISE_IN_16_BITS = 3.0
+_MAX_RISE_IF_ROUNDED = 3.0
 # Once the search has ended, this many steps in a row are measured. Adam's steps shrink quickly at first.
 _FIRST_MEASUREMENTS = 5
 # The weight of a measurement in the estimate, on a log scale: during those steps, and after them.
@@ -44,11 +45,14 @@ _TAIL_SHARE = 0.25
 # The estimate stays within this factor of its value after the first measurements. If steps shrink more than that, the
 # gradient is vanishing, and a rate that made up for it would be far too high when the gradient returns.
 _MAX_GROWTH = 8.0
-# A signal this many times weaker than recent ones says nothing about a normal step. One this much stronger is a spike.
-_SIGNAL_RANGE = 10.0
-_SIGNAL_MEMORY = 0.98
-# Adam takes several times its usual step after a spike, so the rate is divided by this before the step.
-_SPIKE_CUT = 4.0
+# No optimizer needs a higher estimate. It keeps the search finite if steps never move the model.
+_MAX_UNIT_RATE = 1e3
+# A step's signal is compared with those of this many recent steps that had one.
+_RECENT_SIGNALS = 15
+# A signal this many times below their median says nothing about a normal step.
+_WEAK_SIGNAL = 10.0
+# A signal this many times their median is always measured. One this many times their maximum is a spike.
+_STRONG_SIGNAL = 3.0
 
 # The rate falls to 0 as KL nears this multiple of the target. That leaves a margin below twice the target.
 _CEILING = 1.5
@@ -89,57 +93,60 @@ class StepSize:
     """The learning rate at which a step would have a length of 1."""
     max_unit_rate: float | None = None
     measurements: int = 0
-    """How many there have been since the search for the first estimate ended."""
+    """How many there have been since the search for the estimate ended. It is 0 during the search."""
     measured_step: int = 0
     measured_share: float = 0.0
     """The schedule's share of its peak at `measured_step`."""
     interval: int = 1
-    recent_signal: float = 0.0
+    recent_signals: list[float] = field(default_factory=list)
 
     @classmethod
     def first_guess(cls, is_adapter: bool) -> "StepSize":
         return cls(_FIRST_UNIT_RATE_OF_ADAPTER if is_adapter else _FIRST_UNIT_RATE)
 
-    def is_spike(self, signal: float) -> bool:
-        return signal > _SIGNAL_RANGE * self.recent_signal > 0
+    def unit_rate_for(self, signal: float) -> float:
+        """Return the estimate for a step with this signal. A spike may lengthen the step in proportion."""
+        if not self._is_spike(signal):
+            return self.unit_rate
+        return max(self.unit_rate * max(self.recent_signals) / signal, min(self.unit_rate, _FIRST_UNIT_RATE))
 
     def is_due(self, step: int, share: float, signal: float) -> bool:
         """Whether to measure this step. Steps with no signal, or a weak one, are no evidence for a higher rate."""
-        if signal * _SIGNAL_RANGE <= self.recent_signal or not share:
+        typical = median(self.recent_signals or [0.0])
+        if signal * _WEAK_SIGNAL <= typical or not share:
             return False
         is_warming_up = share > 2 * self.measured_share
-        return is_warming_up or self.is_spike(signal) or step - self.measured_step >= self.interval
+        return is_warming_up or signal > _STRONG_SIGNAL * typical or step - self.measured_step >= self.interval
 
     def note_signal(self, signal: float) -> None:
-        if self.is_spike(signal):
-            self.unit_rate /= _SPIKE_CUT
-            signal = min(signal, _SIGNAL_RANGE**2 * self.recent_signal)  # So that one outlier is soon forgotten.
+        if self._is_spike(signal):  # What was learnt under weaker signals no longer holds, so search again.
+            self.unit_rate = self.unit_rate_for(signal)
+            self.measurements = 0
+            self.interval = 1
         if signal:
-            self.recent_signal = max(signal, _SIGNAL_MEMORY * self.recent_signal)
+            self.recent_signals = [*self.recent_signals, signal][-_RECENT_SIGNALS:]
 
     def update(self, step: int, share: float, learning_rate: float, kl: float, has_16_bit_weights: bool) -> None:
         """Take in a measurement: a step at `learning_rate` moved the policy by `kl`."""
         self.measured_step, self.measured_share = step, share
-        if not kl and not has_16_bit_weights:  # The step had no gradient after all.
-            return
-        max_rise = _MAX_RISE_IN_16_BITS if has_16_bit_weights else _MAX_RISE
+        max_rise = _MAX_RISE_IF_ROUNDED if has_16_bit_weights or not kl else _MAX_RISE
         change = min(learning_rate / math.sqrt(kl) / self.unit_rate, max_rise) if kl else max_rise
-        if not self.measurements:
-            self.unit_rate *= change
-            self.measurements = int(change < max_rise)
+        # After the search, one noisy batch moves the estimate only a little. A step that was far too long still does.
+        gain = 1 if not self.measurements else _FIRST_GAIN if self.measurements < _FIRST_MEASUREMENTS else _GAIN
+        highest = self.max_unit_rate or _MAX_UNIT_RATE
+        self.unit_rate = min(self.unit_rate * min(change**gain, _STEADY * change), highest)
+        if self.measurements or change < max_rise or self.unit_rate == highest:
+            self.measurements += 1
+        if self.measurements <= _FIRST_MEASUREMENTS:
             return
-        self.measurements += 1
-        is_early = self.measurements <= _FIRST_MEASUREMENTS
-        # One noisy batch moves the estimate only a little, but a step that was far too long is not repeated.
-        self.unit_rate *= min(change ** (_FIRST_GAIN if is_early else _GAIN), _STEADY * change)
-        if is_early:
-            return
-        self.max_unit_rate = self.max_unit_rate or _MAX_GROWTH * self.unit_rate
-        self.unit_rate = min(self.unit_rate, self.max_unit_rate)
+        self.max_unit_rate = self.max_unit_rate or min(_MAX_GROWTH * self.unit_rate, _MAX_UNIT_RATE)
         if change < 1 / _STEADY**2:
             self.interval = 1
-        elif 1 / _STEADY <= change <= _STEADY or self.unit_rate == self.max_unit_rate:
+        elif 1 / _STEADY <= change <= _STEADY or self.unit_rate == highest:
             self.interval = min(2 * self.interval, _MAX_INTERVAL)
+
+    def _is_spike(self, signal: float) -> bool:
+        return signal > _STRONG_SIGNAL * max(self.recent_signals, default=math.inf)
 
 
 @dataclass
@@ -177,6 +184,10 @@ class Totals:
     steps: int = 0
     learning_rate: float = 0.0
     share: float = 0.0
+    """The sum of their shares of the schedule's peak."""
+    searching_share: float = 0.0
+    capped_share: float = 0.0
+    """The parts of that sum in which the search was still going on, and in which steps were near the cap."""
 
 
 @dataclass
@@ -214,9 +225,7 @@ class LearningRateController:
 
     def rate(self, signal: float = 0.0) -> float:
         """Return the rate for the next step, given its `signal` if that is known."""
-        rate = self.step_size.unit_rate * self._step_length()
-        if self.step_size.is_spike(signal):
-            rate /= _SPIKE_CUT
+        rate = self.step_size.unit_rate_for(signal) * self._step_length()
         return min(rate, self._rate_to_arrive()) if self.aims_at_target else rate
 
     def continue_from(self, rate: float, step: int) -> None:
@@ -229,24 +238,22 @@ class LearningRateController:
 
     def should_measure_step(self, step: int, share: float, signal: float) -> bool:
         is_measurable = self.max_step_kl * share**2 > self.floor and self.rate() > 0
-        is_in_tail = self.step_size.max_unit_rate and self._highest_share_left(step - 1) < _TAIL_SHARE
+        is_in_tail = self.step_size.interval > 1 and self._highest_share_left(step - 1) < _TAIL_SHARE
         return is_measurable and not is_in_tail and self.step_size.is_due(step, share, signal)
 
     def record_step(self, step: int, share: float, signal: float, kl: float | None, has_16_bit_weights: bool) -> None:
         """Take in a finished step, with its KL if that was measured. It ran at `share * rate(signal)`."""
         learning_rate, distance = share * self.rate(signal), self.distance
         self.step_size.note_signal(signal)
+        if signal:
+            self._add_to_totals(learning_rate, share)
         if kl is not None:
             above_floor = max(kl - self.floor, self.floor / 2) if kl else 0.0
             self.step_size.update(step, share, learning_rate, above_floor, has_16_bit_weights)
         distance.momentum = 1.0 if signal else _MOMENTUM * distance.momentum
         distance.window_length += max(distance.momentum * learning_rate / self.step_size.unit_rate, math.sqrt(kl or 0))
         distance.window_spent += learning_rate
-        if signal:
-            distance.window_has_signal = True
-            self.totals.steps += 1
-            self.totals.learning_rate += learning_rate
-            self.totals.share += share
+        distance.window_has_signal |= signal > 0
 
     def should_measure_distance(self, step: int) -> bool:
         distance = self.distance
@@ -271,6 +278,17 @@ class LearningRateController:
     def _even_step_kl(self) -> float:
         """The KL of steps that would reach the target by noise alone, if they were independent."""
         return self.target / len(self.shape)
+
+    def _add_to_totals(self, learning_rate: float, share: float) -> None:
+        totals, step_size = self.totals, self.step_size
+        totals.steps += 1
+        totals.learning_rate += learning_rate
+        totals.share += share
+        if not step_size.measurements:
+            totals.searching_share += share
+        elif step_size.unit_rate != step_size.max_unit_rate:
+            at_cap = share * step_size.unit_rate * math.sqrt(self.max_step_kl)
+            totals.capped_share += share * (learning_rate >= at_cap / _STEADY)
 
     def _step_length(self) -> float:
         """The longest step that is allowed at the schedule's peak."""

@@ -108,6 +108,11 @@ def drops_full_prompts() -> bool:
     return Version(trl.__version__).release >= (1, 9)
 
 
+def ignores_unscored_completions() -> bool:
+    """Whether GRPO and RLOO leave out a completion whose rewards are all None. Earlier releases count it as 0."""
+    return Version(trl.__version__).release >= (1, 6)
+
+
 def model_arguments(inputs: Mapping[str, Any], fused: bool) -> dict[str, Any]:
     """As TRL calls the model on a batch."""
     arguments = {name: value for name, value in inputs.items() if name not in ("completion_mask", *REFERENCE_COLUMNS)}

@@ -52,7 +52,6 @@ class Curriculum:
         self._checks_scores = True
         self._bins: Bins | None = None
         self._first_copies: Rows | None = None
-        self.prompt_uses_whole_row = False
         """Whether other columns add to the prompt, as with an environment. Copies must then agree in all of them."""
         self._scores: dict[str, Scores] = {}
         """`prompts` has one for each row of the dataset, `pairs` one for each pair of the current traversal."""
@@ -84,7 +83,7 @@ class Curriculum:
             setup.log.add_settings(curriculum=self._config.describe() | {"prompt_scorer": scorer.describe()})
         if setup.rewards:
             self._bins = categories or Bins.of_scores(self._scores["prompts"], self._settings.grid[0])
-            self._first_copies = find_first_copies(setup.dataset, self._bins.of_row, self.prompt_uses_whole_row)
+            self._first_copies = find_first_copies(setup.dataset, self._bins.of_row, setup.seen_prompts is not None)
             setup.rewards.count_rows(setup.dataset, self._first_copies, setup.state.global_step)
             setup.rewards.count_bins(self._bins)
 

@@ -15,7 +15,7 @@ from curri_plugins.base.errors import UNCHANGED, HealthWarning
 from curri_plugins.curriculum.bins import Bins
 from curri_plugins.curriculum.copies import ROWS_PER_READ
 from curri_plugins.curriculum.diagnosis import TIED, RewardHistory
-from curri_plugins.curriculum.signal import is_tied, signal_of
+from curri_plugins.curriculum.signal import has_signal, is_tied
 from curri_plugins.plugins.protocols import RowResult
 from curri_plugins.training.state.log import RunLog
 
@@ -86,7 +86,7 @@ class RewardRecord:
     def add(self, step: int, results: Sequence[RowResult], is_round: bool = False) -> None:
         history = self._history
         scored = [result for result in results if len(result.rewards) > 1]
-        ties = sum(is_tied(result.rewards) and not signal_of(result) for result in scored)
+        ties = sum(is_tied(result.rewards) and not has_signal(result) for result in scored)
         self._log.add_to_mean("tied_share", ties, len(scored))
         for result in results:
             history.add(result)
@@ -134,7 +134,7 @@ class RewardRecord:
             "responses": len(result.rewards),
             "rewards": sum(result.rewards),
             "best": max(result.rewards, default=-math.inf),
-            "has_signal": signal_of(result) > 0,
+            "has_signal": has_signal(result),
             "was_masked": result.is_masked,
         }
         for name, (_, _, combine) in _BY_ROW.items():

@@ -13,7 +13,7 @@ from safetensors.numpy import load_file, save
 from curri_plugins.base import files, ranks
 from curri_plugins.base.errors import CurriError
 from curri_plugins.base.seeds import stream
-from curri_plugins.curriculum.signal import signal_of
+from curri_plugins.curriculum.signal import has_signal
 from curri_plugins.models.weights import adapters
 from curri_plugins.plugins.protocols import RowResult
 from curri_plugins.references import drift
@@ -106,9 +106,10 @@ class Steering:
         A save after SIGTERM can make the trainer repeat the step, so the controller hears of it only in `after_step`.
         """
         step, share = self._setup.state.global_step + 1, self._schedule.share
+        differed_before = self._rewards_differ and self._setup.timeline.continues_generation(step - 1)
         if sampled and not self._config.groups:  # A group may also hold earlier responses, and tells its own rewards.
-            self._rewards_differ = any(map(signal_of, sampled))
-        signal = trained.signal(batches) if self._rewards_differ else 0.0
+            self._rewards_differ = any(map(has_signal, sampled))
+        signal = trained.signal(batches) if self._rewards_differ or differed_before else 0.0
         completions = []
         if self._controller.should_measure_step(step, share, signal):
             completions = trained.completions(batches, signal, stream(self._setup.args.seed, "step kl", step))
@@ -252,21 +253,26 @@ class Steering:
 
     def _describe_end(self) -> str:
         controller, steps = self._controller, self._setup.timeline.max_steps
-        distance = controller.distance
+        distance, totals = controller.distance, controller.totals
         found = f"At step {distance.step:,}, KL to the initial model is {self._probe.describe_kl(self._kl_on_samples)}"
         if distance.kl > self._kl_on_samples:
             found += f" on its short samples, and {distance.kl:.2g} on the completions that it trains on"
         if not self._aims_at_target:
-            braked = f" The steps were made smaller to stay within max_kl={controller.max_kl:.2g}."
+            action = "slowed down" if controller.rate() else "stopped"
+            braked = f" Training {action} to stay within max_kl={controller.max_kl:.2g}. Raise that to go further."
             return f"{found}.{braked if distance.kl > controller.target else ''}"
         found += f", for a target of {controller.target:.2g}."
         if distance.step < steps or distance.kl >= controller.target / 2:
             return found
-        if controller.totals.steps < steps / 2:
+        if totals.steps < steps / 2:
             return (
-                f"{found} It ends short because only {controller.totals.steps:,} of {steps:,} steps had a learning "
+                f"{found} It ends short because only {totals.steps:,} of {steps:,} steps had a learning "
                 "signal: in the others, all rewards were tied, missing or masked."
             )
+        if totals.capped_share < totals.share / 2:
+            if totals.searching_share > totals.share / 4:
+                return f"{found} It ends short because finding the learning rate took much of the run. Add steps."
+            return f"{found} It ends short because the rate rises only gradually, and KL grew slower than predicted."
         found += f" It ends short because a step may move the model by only {controller.max_step_kl:.1g} nats per token"
         if distance.kl < _LEVELLED_OFF * (distance.halfway_kl or 0):
             return f"{found}, and at that size KL levelled off. A model can still improve while its KL is level."

@@ -16,7 +16,7 @@ from curri_plugins.base.seeds import stream
 from curri_plugins.curriculum.bins import Bins
 from curri_plugins.curriculum.copies import find_first_copies
 from curri_plugins.curriculum.learnability import Learnability
-from curri_plugins.curriculum.signal import group_signal
+from curri_plugins.curriculum.signal import gives_gradient
 
 
 def traverse(count, bins=1, first_copies=None):
@@ -24,12 +24,7 @@ def traverse(count, bins=1, first_copies=None):
     return Traversal(cells, np.zeros(count), np.zeros(count), 1, np.ones(1, int), 1, 0, first_copies)
 
 
-def result(row, rewards, weighs_spread=False):
-    rewards = [*map(float, rewards)]
-    return RowResult(row, None, None, rewards, signal=group_signal(rewards, weighs_spread))
-
-
-def run(rewards, count, steps, size=8, bins=1, weighs_spread=False, first_copies=None, selector=None):
+def run(rewards, count, steps, size=8, bins=1, first_copies=None, selector=None):
     """`rewards(row, step, rng)`. Returns each step's rows."""
     traversal = traverse(count, bins, first_copies)
     selector = selector or Learnability()
@@ -37,7 +32,7 @@ def run(rewards, count, steps, size=8, bins=1, weighs_spread=False, first_copies
     for step in range(steps):
         chosen.append(selector(SelectionContext(step + 1, size, traversal, stream(step))).tolist())
         rng = stream("rewards", step)
-        selector.report([result(row, rewards(row, step, rng), weighs_spread) for row in chosen[-1]])
+        selector.report([RowResult(row, None, None, [*map(float, rewards(row, step, rng))]) for row in chosen[-1]])
     return chosen
 
 
@@ -49,7 +44,8 @@ def passing(chance):
 def test_with_no_prior_it_finds_the_prompts_whose_rewards_differ(others):
     chosen = run(passing(lambda row, step: others if row % 5 else 0.5), 200, 200)
     assert all(len(set(rows)) == 8 for rows in chosen)
-    assert np.mean(np.array(chosen[100:]) % 5 == 0) > 0.6  # A shuffle gives 0.2.
+    # A shuffle gives 0.2. Prompts that are never solved take longer to give up on than those that always are.
+    assert np.mean(np.array(chosen[100:]) % 5 == 0) > (0.6 if others else 0.45)
 
 
 def test_bins_guide_it_where_no_prompt_comes_twice_and_it_follows_a_change():
@@ -63,21 +59,19 @@ def test_a_prompt_that_comes_within_reach_is_found_again():
     assert np.mean(np.array(chosen[300:]) >= 80) > 0.6
 
 
-@pytest.mark.parametrize("weighs_spread", [False, True])
-def test_with_a_dense_reward_it_is_nearly_a_shuffle(weighs_spread):
-    rows = np.ravel(run(lambda row, step, rng: rng.normal(row, 1 + row % 2, 4), 96, 120, 8, 3, weighs_spread))
+def test_with_a_dense_reward_it_is_nearly_a_shuffle():
+    rows = np.ravel(run(lambda row, step, rng: rng.normal(row, 1 + row % 2, 4), 96, 120, 8, 3))
     assert sorted(rows[:96]) == list(range(96))
     assert set(Counter(rows).values()) <= {8, 9, 10, 11}
 
 
-def test_a_small_spread_counts_less_only_if_the_loss_weighs_it_less():
+@pytest.mark.parametrize("dense_offset", [0, -10])
+@pytest.mark.parametrize(("count", "bins"), [(24, 1), (24, 2), (10_000, 2)])
+def test_a_sparse_task_beside_a_dense_one_keeps_its_share(count, bins, dense_offset):
     def rewards(row, step, rng):
-        return (rng.random(4) < (0.5 if row < 40 else 1)) + 0.001 * rng.random(4)  # A small penalty breaks the ties.
+        return rng.random(4) < 0.03 if row < count // 2 else dense_offset + rng.random(4)
 
-    chosen = run(rewards, 80, 60, weighs_spread=True)
-    assert run(lambda *given: 128 * rewards(*given) - 256, 80, 60, weighs_spread=True) == chosen
-    assert np.mean(np.array(chosen[30:]) < 40) > 0.6  # A shuffle gives 0.5.
-    assert set(Counter(np.ravel(run(rewards, 80, 60))).values()) == {6}
+    assert np.mean(np.array(run(rewards, count, 150, size=4, bins=bins)) < count // 2) > 0.42  # A shuffle gives 0.5.
 
 
 SCALES = st.lists(st.sampled_from([1e-3, 1, 100, 1e6, 1e30, -7]), min_size=4, max_size=4)
@@ -86,7 +80,7 @@ OFFSETS = st.sampled_from([0, -100, 1e6])
 
 @settings(max_examples=20)
 @given(SCALES, OFFSETS)
-def test_where_the_loss_normalises_each_group_no_task_gains_by_its_scale(scales, offset):
+def test_no_task_gains_by_its_scale(scales, offset):
     def rewards(row, step, rng):
         return offset + scales[row % 4] * rng.permutation([0, 0, 1, row % 2])
 
@@ -94,24 +88,23 @@ def test_where_the_loss_normalises_each_group_no_task_gains_by_its_scale(scales,
 
 
 @settings(max_examples=20)
-@given(SCALES, st.sampled_from([0, -100, 1e30, math.inf, math.nan]), st.sampled_from([1, 4]), st.booleans())
-def test_no_prompt_whose_rewards_always_differ_is_starved(scales, outlier, bins, weighs_spread):
+@given(SCALES, st.sampled_from([0, -100, 1e30, math.inf, math.nan]), st.sampled_from([1, 4]))
+def test_no_prompt_whose_rewards_always_differ_is_starved(scales, outlier, bins):
     def rewards(row, step, rng):
         """Every third prompt ties, and two prompts sometimes get an outlier."""
         extra = outlier if row in (1, 2) and rng.random() < 0.3 else 0
         return [0, 0, extra, scales[row // 12] * (row % 3 > 0)]
 
-    visits = Counter(np.ravel(run(rewards, 48, 150, bins=bins, weighs_spread=weighs_spread)))
+    visits = Counter(np.ravel(run(rewards, 48, 150, bins=bins)))
     share_of_a_shuffle = min(visits[row] for row in range(48) if row % 3) / 25
-    assert share_of_a_shuffle >= (0.2 if weighs_spread else 1)
+    assert share_of_a_shuffle >= 1
 
 
-@pytest.mark.parametrize("weighs_spread", [False, True])
-def test_a_rare_large_penalty_does_not_change_how_the_other_prompts_count(weighs_spread):
+def test_a_rare_large_penalty_does_not_change_how_the_other_prompts_count():
     def rewards(row, step, rng):
         return [0, 1, 0, -100 if row < 2 and rng.random() < 0.5 else 1]
 
-    assert set(Counter(np.ravel(run(rewards, 48, 60, weighs_spread=weighs_spread))).values()) == {10}
+    assert set(Counter(np.ravel(run(rewards, 48, 60))).values()) == {10}
 
 
 HOSTILE = st.floats() | st.sampled_from([0, 1, sys.float_info.max, -sys.float_info.max, 5e-324])
@@ -120,7 +113,7 @@ HOSTILE = st.floats() | st.sampled_from([0, 1, sys.float_info.max, -sys.float_in
 @settings(max_examples=60)
 @given(st.lists(st.lists(HOSTILE, max_size=4), min_size=1, max_size=6), st.integers(1, 9), st.integers(1, 5), st.data())
 def test_it_ends_and_resumes_exactly_on_any_rewards(groups, count, size, data):
-    signals = data.draw(st.lists(st.none() | HOSTILE, min_size=len(groups), max_size=len(groups)))
+    signals = data.draw(st.lists(st.none() | st.booleans(), min_size=len(groups), max_size=len(groups)))
     traversal = traverse(count, first_copies=np.arange(count) // 2 * 2)
     selector = Learnability(data.draw(st.sampled_from([None, "task"])))
     for step, (rewards, signal) in enumerate(zip(groups, signals, strict=True)):
@@ -132,7 +125,6 @@ def test_it_ends_and_resumes_exactly_on_any_rewards(groups, count, size, data):
         for each in (selector, resumed):
             each.report([RowResult(row, None, None, rewards, {"task": rewards[1:]}, signal) for row in rows])
         assert json.dumps(resumed.state_dict()) == json.dumps(selector.state_dict())
-        assert 0 <= group_signal(rewards, weighs_spread=True) < math.inf
 
 
 def test_an_empty_traversal_raises_an_error():
@@ -163,12 +155,12 @@ def test_estimates_that_were_stored_for_each_copy_are_pooled():
     assert np.mean(selector(context) % 5 == 0) > 0.9
 
 
-def test_copies_are_rows_that_show_the_model_the_same():
+def test_copies_are_rows_that_differ_only_in_an_id():
     rows = Dataset.from_dict({"prompt": ["a", "b", "a", "A", "a", "b"], "id": [0, 1, 2, 3, 4, 1]})
     assert find_first_copies(rows).tolist() == [0, 1, 0, 3, 0, 1]
     assert find_first_copies(rows.select([5, 4, 1])).tolist() == [0, 1, 0]
     assert find_first_copies(rows, bins=np.array([0, 0, 1, 0, 0, 0])).tolist() == [0, 1, 2, 3, 0, 1]
-    assert find_first_copies(rows.add_column("tools", list("xxyxxx"))).tolist() == [0, 1, 2, 3, 0, 1]
+    assert find_first_copies(rows.add_column("answer", list("xxyxxx"))).tolist() == [0, 1, 2, 3, 0, 1]
     assert find_first_copies(rows, whole_rows=True).tolist() == [0, 1, 2, 3, 4, 1]
     assert find_first_copies(rows.with_transform(lambda batch: batch)).tolist() == [0, 1, 2, 3, 4, 1]
     assert find_first_copies(rows.add_column("image", list("uvwxyz"))) is None
@@ -176,21 +168,21 @@ def test_copies_are_rows_that_show_the_model_the_same():
 
 
 @pytest.mark.parametrize(
-    ("rewards", "is_trained", "largest_advantage"),
+    ("rewards", "is_trained", "expected"),
     [
-        ([0, 0, 0, 4], None, 3),
-        ([0, 0, 0, 4], [True, True, True, False], 1),  # The masked response still lifts the mean to 1.
-        ([0, 1, 2], [False, True, False], 0),
-        ([0, 4], [False, False], 0),
-        ([0, 4, math.inf, math.nan], None, 2),
-        ([1, -math.inf], None, 0),
-        ([0.3, float(np.float32(0.1) + np.float32(0.2))], None, 0),
-        ([2e6, 2e6 + 1], None, 0.5),
+        ([0, 0, 0, 4], None, True),
+        ([0, 0, 0, 4], [True, True, True, False], True),  # The masked response still lifts the mean to 1.
+        ([0, 1, 2], [False, True, False], False),
+        ([0, 4], [False, False], False),
+        ([0, 4, math.inf, math.nan], None, True),
+        ([1, -math.inf], None, False),
+        ([0.3, float(np.float32(0.1) + np.float32(0.2))], None, False),
+        ([2e6, 2e6 + 1], None, True),
+        ([sys.float_info.max] * 3 + [-sys.float_info.max], None, True),
     ],
 )
-def test_a_groups_signal_is_its_largest_advantage_that_reaches_the_loss(rewards, is_trained, largest_advantage):
-    assert group_signal(rewards, True, is_trained) == largest_advantage
-    assert group_signal(rewards, False, is_trained) == (largest_advantage > 0)
+def test_a_group_gives_a_gradient_if_an_advantage_reaches_the_loss(rewards, is_trained, expected):
+    assert gives_gradient(rewards, is_trained) == expected
 
 
 @pytest.mark.parametrize(

@@ -128,29 +128,7 @@ def test_it_follows_one_judge_of_a_list_and_suggests_that(tmp_path, every, group
     assert not train("followed", reward="accuracy")
     assert open_share(tmp_path / "followed") > 0.6
     assert len(train("summed")) == 1
-    if groups:  # Hard labels learn as much from the small penalty as from a right answer.
-        assert open_share(tmp_path / "summed") == pytest.approx(1 / 3)
-
-
-@pytest.mark.parametrize(
-    ("labels", "groups", "signal"),
-    [
-        ("soft", None, 0.005),
-        ("sampled", None, 0.005),
-        ("hard", None, 1),
-        (None, "regression", 0.005),
-        ("hard", "all_pairs", 1),
-    ],
-)
-def test_the_signal_is_as_large_as_the_loss_weighs_it(tmp_path, labels, groups, signal):
-    options = {"labels": labels} if labels else {}
-    callbacks = [OnlineSamplingCallback("on_policy", brevity, resample_every="step", max_new_tokens=2, **options)]
-    callbacks += [GroupCallback(groups)] if groups else []
-    selector = rewarded.Heard()
-    selector.follows_rewards = True
-    data = online_dataset(rewarded.prompts(4))
-    tiny.trainer(tmp_path, *callbacks, CurriculumCallback(selector=selector), data=data, max_steps=1).train()
-    assert [result.signal for result in selector.results] == pytest.approx([signal] * 2)
+    assert open_share(tmp_path / "summed") == pytest.approx(1 / 3)
 
 
 def test_a_single_judge_is_followed_without_the_penalty_and_its_rewards_are_stored(tmp_path):

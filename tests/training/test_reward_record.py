@@ -17,13 +17,13 @@ def group(*rewards, **fields):
     return RowResult(UNKNOWN_ROW, None, None, rewards, **fields)
 
 
-MASKED = group(0, 1, signal=0, is_masked=True)
+MASKED = group(0, 1, has_signal=False, is_masked=True)
 FORMAT_ONLY = group(1, 1, rewards_by_function={"formatted": [1, 1], "accuracy": [0, 0]})
 
 
 @pytest.fixture
 def record(tmp_path):
-    log = RunLog(SimpleNamespace(output_dir=tmp_path, should_save=True))
+    log = RunLog(SimpleNamespace(should_save=True), tmp_path)
     yield RewardRecord(log, max_steps=10)
     log.close()
 
@@ -35,7 +35,7 @@ def record(tmp_path):
         ([group(math.inf, -math.inf)], "every reward was None or not finite"),
         ([group(), group(1)], "at most one reward of a prompt was a finite number"),
         ([MASKED], "every completion was truncated, .* set mask_truncated_completions=False"),
-        ([group(0, 0, signal=0, is_masked=True)], "every completion was truncated"),
+        ([group(0, 0, has_signal=False, is_masked=True)], "every completion was truncated"),
         ([MASKED, group(0, 0), MASKED], "in 2 of 3 cases, every completion was truncated"),
         ([group(2, 2)], "had the same reward, .* Every reward so far was 2, so check"),
         ([FORMAT_ONLY], "'accuracy' never returned anything but 0"),
@@ -80,7 +80,9 @@ def test_a_long_tie_gets_the_diagnosis_that_the_rewards_support(record, before, 
 def test_the_record_of_format_3_carries_over(record, tmp_path, stored, message):
     for name, content in record.large_files().items():
         (tmp_path / name).write_bytes(content)
-    state = migrations.checkpoint_state({"version": 3, "rewards": stored | {"warned": True}})
+    state = migrations.checkpoint_state(
+        {"version": 3, "probe": None, "steering": None, "rewards": stored | {"warned": True}}
+    )
     record.restore(json.loads(json.dumps(state["rewards"], allow_nan=False)), tmp_path)
     assert record.has_warned
     assert message in record.why_no_signal if message else record.why_no_signal is None

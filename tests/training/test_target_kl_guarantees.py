@@ -26,10 +26,13 @@ PATTERNS = {
     "sparse": lambda ids, row, step: is_right(ids) * (row % 6 == 0),
     "long ties": lambda ids, row, step: 0.3 if 4 <= step < 34 else is_right(ids),
     "late": lambda ids, row, step: is_right(ids) * (step >= 30),
-    "growing scale": lambda ids, row, step: is_right(ids) * (1e-4 if step < 24 else 100),
+    "growing scale": lambda ids, row, step: is_right(ids) * (1e-3 if step < 30 else 1),
     "shrinking scale": lambda ids, row, step: is_right(ids) * (1e-4 if step % 20 > 3 else 100),
+    "tiny, then ordinary": lambda ids, row, step: is_right(ids) * (1e-10 if step < 36 else 1),
+    "early outlier": lambda ids, row, step: -100 * (ids[0] % 2) if step == 0 else is_right(ids),
     "none": lambda ids, row, step: 0.3,
 }
+UNNORMALIZED = ("growing scale", "shrinking scale", "tiny, then ordinary", "early outlier")
 SCHEDULES = [
     {"lr_scheduler_type": "linear"},
     {"lr_scheduler_type": "constant"},
@@ -71,7 +74,7 @@ def draw_settings(pattern, repeat):
         "max_completion_length": rng.choice([1, 2, 4, 12]),
         "lora": rng.random() < 0.4,
         "bf16": rng.random() < 0.3,
-        "kind": "RLOO" if "scale" in pattern else rng.choice(["GRPO", "GRPO", "RLOO"]),
+        "kind": "RLOO" if pattern in UNNORMALIZED else rng.choice(["GRPO", "GRPO", "RLOO"]),
         "beta": rng.choice([0.0, 0.0, 0.04]),
         "target": rng.choice([0.005, 0.03, 0.1]),
     }
@@ -91,21 +94,41 @@ def test_no_measurement_is_past_twice_the_target_and_the_account_is_true(tmp_pat
     said = float(re.search(r"KL to the initial model is (\S+) nats", printed)[1])
     assert true_kl / 2 < said < 2 * true_kl
     assert ("ends short" in printed) == (measured[-1] < target / 2)
+    if cap := re.search(r"by only (\S+) nats", printed):
+        assert max(tiny.logged(run.trainer, "curri/step_kl")) > float(cap[1]) / 10
     if few := re.search(r"only (\d+) of", printed):
         assert int(few[1]) == len(run.rates)
     rates, shares = zip(*run.rates, strict=True)
     assert float(re.search(r"averaged (\S+),", printed)[1]) == pytest.approx(sum(rates) / sum(shares), rel=0.06)
 
 
-@pytest.mark.parametrize("pattern", ["binary", "sparse", "long ties", "late", "shrinking scale"])
+@pytest.mark.parametrize("pattern", ["binary", "sparse", "long ties", "late", "shrinking scale", "early outlier"])
 def test_a_target_that_is_out_of_reach_ends_short_and_does_no_harm(tmp_path, capsys, pattern):
     settings = draw_settings(pattern, "far") | {"target": 3, "max_completion_length": 4}
+    settings["max_steps"] = 2 * STEPS if pattern == "sparse" else STEPS
     run = Run(tmp_path, pattern, settings.pop("target"), HealthCallback(), **settings)
     assert "ends short" in capsys.readouterr().out
     assert plain_kl(run.trainer.model, 4) < 1.5
     stride = 6 if pattern == "sparse" else 1
     assert pass_rate(run.trainer.model, stride) > pass_rate(tiny.model(), stride)
     assert not any(check["troubles"] for check in tiny.lines(tmp_path / "_curri" / "health.jsonl"))
+
+
+@pytest.mark.parametrize("seed", [1, 3])
+def test_sgd_does_not_jump_when_the_rewards_grow(tmp_path, seed):
+    args = {"kind": "RLOO", "optim": "sgd", "lr_scheduler_type": "constant", "seed": seed, "beta": 0.0}
+    measured = tiny.logged(Run(tmp_path, "growing scale", 0.01, **args).trainer, "curri/kl_to_start")
+    assert 0.01 / 10 < max(measured) <= 2 * 0.01
+
+
+def test_an_early_outlier_does_not_hold_the_rate_down(tmp_path):
+    run = Run(tmp_path, "early outlier", "auto", kind="RLOO", beta=0.0)
+    assert pass_rate(run.trainer.model) > 1.5 * pass_rate(tiny.model())
+
+
+def test_a_very_short_run_does_not_blame_the_cap(tmp_path, capsys):
+    Run(tmp_path, "dense", 0.1, max_steps=3)
+    assert "finding the learning rate took much of the run" in capsys.readouterr().out
 
 
 def test_steps_with_no_signal_leave_the_rate_where_it_was(tmp_path):

@@ -6,7 +6,7 @@ from typing import Any
 
 from curri_plugins.base import files, ranks
 from curri_plugins.curriculum.copies import find_first_copies
-from curri_plugins.curriculum.signal import group_signal
+from curri_plugins.curriculum.signal import gives_gradient
 from curri_plugins.judges.log import JudgeLog
 from curri_plugins.plugins.protocols import RowResult
 from curri_plugins.sampling import stored
@@ -87,15 +87,11 @@ class SampledSource(GroupSource):
         """Returns a result for each sampled group. Stored responses say nothing about the model, so they get none."""
         if not (online := self._config.online):
             return []
-        # Hard labels, and a group loss that takes no reward scale, use only the order of the rewards.
-        loss = self._config.groups.loss.traits if self._config.groups else None
-        weighs_spread = loss.reward_scale is not None if loss else online.labels != "hard"
         results = []
         for group in groups:
             rewards = list(group.candidate_rewards or group.rewards)
             by_function = group.rewards_by_judge or {online.judge.name: rewards}
-            signal = group_signal(rewards, weighs_spread)
-            results.append(RowResult(group.row, None, None, rewards, by_function, signal))
+            results.append(RowResult(group.row, None, None, rewards, by_function, gives_gradient(rewards)))
         return results
 
     def _advance(self, groups: Sequence[Group]) -> None:

@@ -10,7 +10,7 @@ import torch
 
 from curri_plugins.base import ranks
 from curri_plugins.base.arrays import Rows
-from curri_plugins.curriculum.signal import finite, group_signal, is_tied
+from curri_plugins.curriculum.signal import finite, gives_gradient, is_tied
 from curri_plugins.plugins.protocols import RowResult
 from curri_plugins.plugins.resolve import distinct_names
 from curri_plugins.training import compat
@@ -36,9 +36,6 @@ class RewardSource(GroupSource):
         self._names = distinct_names(trainer.reward_func_names)
         self._warned_of_infinity = False
         selection.check_followed_reward(self._names)
-        if curriculum:
-            environments = getattr(trainer, "environment_factories", None) or getattr(trainer, "environments", None)
-            curriculum.prompt_uses_whole_row = bool(environments)
 
     def start(self, steps: range) -> None:
         self._wrap("_calculate_rewards", self._calculate_rewards)
@@ -88,19 +85,16 @@ class RewardSource(GroupSource):
         trainer = self._trainer
         if getattr(trainer, "multi_objective_aggregation", None) == "normalize_then_sum":
             normalized = torch.stack([_normalize(own) for own in by_function.T], dim=1)
-            advantages = _weighted_sum(normalized, trainer.reward_weights.cpu()).tolist()
-            signal = group_signal(advantages, weighs_spread=True, is_trained=is_trained)
+            combined = _weighted_sum(normalized, trainer.reward_weights.cpu()).tolist()
         else:
-            # RLOO has no scale_rewards, and never divides by a group's own standard deviation.
-            weighs_spread = getattr(trainer, "scale_rewards", "none") != "group"
-            signal = group_signal(rewards, weighs_spread, is_trained)
+            combined = rewards
         return RowResult(
             row,
             loss=None,
             margin=None,
-            rewards=finite(rewards),
+            rewards=[] if by_function.isnan().all() else finite(rewards),
             rewards_by_function=dict(zip(self._names, map(finite, by_function.T.tolist()), strict=False)),
-            signal=signal,
+            has_signal=gives_gradient(combined, is_trained),
             is_masked=not any(is_trained),
         )
 
@@ -125,8 +119,9 @@ class RewardSource(GroupSource):
 
 
 def _weighted_sum(by_function: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
-    """Sums (completions, reward functions) over the functions. A completion that no function scored gets NaN."""
-    return (by_function * weights).nansum(1).masked_fill(by_function.isnan().all(1), torch.nan)
+    """Sums (completions, reward functions) over the functions. An unscored completion gets what TRL gives it."""
+    unscored = torch.nan if compat.ignores_unscored_completions() else 0
+    return (by_function * weights).nansum(1).masked_fill(by_function.isnan().all(1), unscored)
 
 
 def _normalize(rewards: torch.Tensor) -> torch.Tensor:

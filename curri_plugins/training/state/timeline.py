@@ -41,6 +41,10 @@ class Timeline:
     def filled_sizes(self, steps: range) -> Rows:
         return -(-self.step_sizes(steps) // self.multiple_of) * self.multiple_of
 
+    def continues_generation(self, step: int) -> bool:
+        """Whether `step` begins with completions that the trainer sampled in an earlier step."""
+        return False
+
     def span(self, step: int, epochs: int = 1) -> range:
         """The steps of the epoch, or of the run of so many epochs, that holds `step`. It may end past `max_steps`."""
         length = epochs * self.epoch_steps
@@ -77,6 +81,9 @@ class GenerationTimeline(Timeline):
     @property
     def epoch_steps(self) -> int:
         return -(-self._epoch_batches // self.accumulation)
+
+    def continues_generation(self, step: int) -> bool:
+        return bool(self._first_batch(step) % self.generate_every)
 
     def batches(self, step: int) -> range:
         """Their numbers in the run. An epoch's last step may have fewer."""
