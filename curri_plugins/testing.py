@@ -105,7 +105,7 @@ def check_selector(selector: Any) -> None:
             for row in rows[1:]:
                 loss, margin = rng.random(), rng.normal()
                 rewards = rng.integers(2, size=4).tolist()
-                results.append(RowResult(row, loss, margin, rewards, {name: rewards}, float(len(set(rewards)) > 1)))
+                results.append(RowResult(row, loss, margin, rewards, {name: rewards}, len(set(rewards)) > 1))
             report(results)
         return rows
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from statistics import fmean
 
-from benchmarks.study import whole
+from benchmarks.study import verifiable, whole
 from benchmarks.study.cells import PARTS, against_control, markdown, share_of_gain, span, unit_of
 from curri_plugins.base import files
 
@@ -81,7 +81,7 @@ def ordering(found: Summaries) -> str:
 
 def targets(found: Summaries) -> str:
     rows = []
-    for task in ("exact", "noisy", "sentiment", "truthfulqa", "sums", "verifiable"):
+    for task in ("exact", "noisy", "sentiment", "truthfulqa", "sums"):
         summary = found.get(f"target_{task}") or found[task]
         tuned, *_ = summary["arms"].values()
         steered = {name.removeprefix("target_"): arm for name, arm in summary["arms"].items() if arm is not tuned}
@@ -92,6 +92,23 @@ def targets(found: Summaries) -> str:
             row.append(f"{unit_of(task).difference(against_control(arm))} ({share_of_gain(summary, arm)}%)")
         rows.append(row)
     return markdown(["task", "tuned run's KL", "target", "against tuned (of its gain)", "with `auto`"], rows)
+
+
+def grpo_targets(found: Summaries) -> str:
+    rows = []
+    for task in (
+        "target_sorting_200",
+        "target_verifiable",
+        "target_sorting_800",
+        "target_sorting_3200",
+        "target_sums_grpo",
+    ):
+        summary, unit = found[task], unit_of(task)
+        tuned, auto = (summary["arms"][name] for name in ("grpo", "target_auto"))
+        row = [verifiable.TASKS[task].title.partition(":")[0], unit.value(summary["start"])]
+        row += [unit.value(tuned["mean"]), unit.value(auto["mean"]), unit.difference(against_control(auto))]
+        rows.append([*row, f"{share_of_gain(summary, auto)}%", span(auto["kl_by_seed"])])
+    return markdown(["pass rate, %", "start", "tuned", "`auto`", "against tuned", "of its gain", "KL of `auto`"], rows)
 
 
 def grid(found: Summaries) -> str:
@@ -132,5 +149,6 @@ def _differences(found: Summaries, task: str, names: Sequence[str], part: str | 
 
 
 TABLES: dict[str, Callable[[Summaries], str]] = {
-    table.__name__: table for table in (quality, cost, groups, following, ordering, targets, grid, samplers)
+    table.__name__: table
+    for table in (quality, cost, groups, following, ordering, targets, grpo_targets, grid, samplers)
 }

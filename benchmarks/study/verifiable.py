@@ -74,7 +74,7 @@ TASKS = {
 
 
 def _against_auto(task: str, title: str, **changes: Any) -> Task:
-    """Tuned GRPO, and the same run with the default KL target in place of its learning rate."""
+    """A tuned run, by default of GRPO, and the same run with the default KL target in place of its learning rate."""
     return replace(TASKS[task], title=f"{title}: a KL target", **{"arms": ("grpo",), "targets": ()} | changes)
 
 
@@ -89,7 +89,7 @@ TASKS |= {
         "verifiable", "Sorting, 3,200 steps", steps=3200, learning_rates=(1.5e-4, 3e-4, 6e-4), seeds=3
     ),
     "target_sums_grpo": _against_auto("sums", "Sums, GRPO", learning_rates=(2e-4, 5e-4, 1.5e-3), seeds=3),
-    "target_sums": _against_auto("sums", "Sums, online DPO in bf16", seeds=3, **_IN_BF16),
+    "target_sums": _against_auto("sums", "Sums, online DPO in bf16", targets=(1,), **_IN_BF16),
 }
 _GIVEN_RATES = (1e-7, 1e-6, 1e-4, 1e-3, 1e-2)
 """To the runs with a KL target, one for each seed."""

@@ -113,7 +113,7 @@ def _build_trainer(recipe: config.Recipe, settings: dict[str, Any], resumed: Pat
     chooses_otherwise = getattr(options, "keep_last", False) or args.load_best_model_at_end
     can_choose = has_target if is_fresh else bool((checkpoint.load(resumed) or {}).get("best_weights"))
     keeps_best = can_choose and isinstance(test, Dataset) and not chooses_otherwise
-    own = {"keeps_best": keeps_best, "keeps_stored_rate": not has_rate}
+    own: dict[str, Any] = {"keeps_best": keeps_best, "keeps_stored_rate": not has_rate}
     # `curri evaluate` reads these rows by default, and tells by them which prompts chose the weights.
     if is_held_out or (keeps_best and not IMAGE_COLUMNS & set(test.column_names)):
         own["held_out"] = test.remove_columns(["chosen", "rejected"]) if "judge" in options else test

@@ -78,10 +78,8 @@ def _completions(batch: Batch, min_signal: float) -> Iterator[Completion]:
     for row in np.flatnonzero(_row_signals(batch).numpy() > min_signal):
         columns = np.flatnonzero(is_token[row])
         # With `padding_free`, a row holds several sequences, and each starts again at position 0.
-        starts = (
-            np.flatnonzero(batch["position_ids"][row].cpu().numpy()[columns] == 0) if "position_ids" in batch else []
-        )
-        for sequence in np.split(columns, starts[1:]):
+        positions = batch["position_ids"][row].cpu().numpy()[columns] if "position_ids" in batch else columns
+        for sequence in np.split(columns, np.flatnonzero(positions == 0)[1:]):
             trained = np.flatnonzero(is_trained[row, sequence[1:]]) + 1
             unbroken = trained[trained - np.arange(len(trained)) == trained[:1]][:_MAX_COMPLETION_TOKENS]
             if len(unbroken):
