@@ -11,9 +11,6 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any, Self
 
-import numpy as np
-from safetensors.numpy import load, save
-
 from curri_plugins.base import files
 from curri_plugins.base.intervals import widened
 
@@ -138,6 +135,9 @@ def _reward_record(state: files.Record) -> files.Record:
 
 def learnability_state(state: files.Record) -> files.Record:
     """Format 3 kept the selector's counters in a list. Its estimates carry over, and it counted no failures."""
+    import numpy as np  # `curri --help` imports this module, and must not wait for NumPy.
+    from safetensors.numpy import load, save
+
     if "numbers" not in state:
         return state
     number_of_pass, position, _, _, span = state["numbers"]
