@@ -41,8 +41,10 @@ def snapshot(models: Models, completions: Sequence[Completion]) -> np.ndarray:
     """Return the square roots of the policy's probabilities at each token of the completions: (tokens, buckets)."""
 
     def measure(tokens: Tensor, logits: Tensor) -> Tensor:
-        padded = torch.nn.functional.pad(logits.softmax(-1), (0, -logits.shape[1] % _BUCKETS))
-        return padded.view(len(logits), -1, _BUCKETS).sum(1).sqrt()
+        probabilities = logits.softmax(-1)
+        if missing := -logits.shape[1] % _BUCKETS:
+            probabilities = torch.nn.functional.pad(probabilities, (0, missing))
+        return probabilities.view(len(logits), -1, _BUCKETS).sum(1).sqrt()
 
     return _per_token(models, [models.policy], completions, measure)
 
@@ -81,14 +83,16 @@ def _per_token(
         return [np.array(values, np.float32) for values in likelihood.per_token(networks, prompts, tokens, measure)]
 
     def run_in_float32(share: Sequence[Completion]) -> list[np.ndarray]:
-        if policy.runs_in_float32:
+        if policy.is_widened:
             try:
-                with in_float32([network.module for network in networks], policy.device):
-                    return run(share)
+                with in_float32([network.module for network in networks], policy.device) as mode:
+                    values = run(share)
+                policy.is_widened = mode.was_needed
+                return values
             except (RuntimeError, AssertionError) as error:  # Fused kernels raise either for an unexpected dtype.
                 if isinstance(error, torch.OutOfMemoryError) or should_reduce_batch_size(error):
                     raise
-                policy.runs_in_float32 = False
+                policy.is_widened = False
                 warn(f"KL is measured in the precision of training, because the model fails in float32: {error}")
         return run(share)
 

@@ -64,7 +64,8 @@ def _invert(weights: Tensor, shares: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def exact_kl(policy_logits: Tensor, reference_logits: Tensor) -> Tensor:
-    """KL(policy ‖ reference) over the vocabulary: (rows, vocabulary) twice to (rows,)."""
+    """KL(policy ‖ reference) over the vocabulary: (rows, vocabulary) twice to (rows,). It has no gradient."""
     policy, reference = policy_logits.log_softmax(-1), reference_logits.log_softmax(-1)
-    terms = torch.where(policy.isneginf(), 0, policy.exp() * (policy - reference))
+    log_ratios = reference.neg_().add_(policy).masked_fill_(policy.isneginf(), 0)
+    terms = log_ratios.mul_(policy.exp_())
     return terms.sum(-1).clamp_(min=0)  # Rounding can take a KL near 0 below it.
