@@ -42,8 +42,6 @@ class Network:
         self.can_be_routed: bool | None = None
         self.calls_lora_layers: bool | None = None
         """Both are found out on first use."""
-        self.is_widened = True
-        """Whether KL is measured under `in_float32`. That stops once it fails, or proves to change nothing."""
         self._parameters = inspect.signature(type(self.base).forward).parameters
 
     @classmethod

@@ -76,23 +76,22 @@ def _per_token(
     models: Models, networks: Sequence[Network], completions: Sequence[Completion], measure: Callable[..., Tensor]
 ) -> np.ndarray:
     """Split the completions among the processes. Each process gets the values of all tokens."""
-    policy = models.policy
 
     def run(share: Sequence[Completion]) -> list[np.ndarray]:
         prompts, tokens = zip(*share, strict=True)
         return [np.array(values, np.float32) for values in likelihood.per_token(networks, prompts, tokens, measure)]
 
     def run_in_float32(share: Sequence[Completion]) -> list[np.ndarray]:
-        if policy.is_widened:
+        if models.is_widened:
             try:
-                with in_float32([network.module for network in networks], policy.device) as mode:
+                with in_float32([network.module for network in networks], models.policy.device) as mode:
                     values = run(share)
-                policy.is_widened = mode.was_needed
+                models.is_widened = mode.was_needed
                 return values
             except (RuntimeError, AssertionError) as error:  # Fused kernels raise either for an unexpected dtype.
                 if isinstance(error, torch.OutOfMemoryError) or should_reduce_batch_size(error):
                     raise
-                policy.is_widened = False
+                models.is_widened = False
                 warn(f"KL is measured in the precision of training, because the model fails in float32: {error}")
         return run(share)
 

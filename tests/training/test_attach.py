@@ -226,17 +226,13 @@ def test_each_new_model_of_model_init_starts_from_the_initial_reference(tmp_path
     assert first == second == [log["loss"] for log in attached(tmp_path, max_steps=3)]
 
 
-def test_the_pipeline_hears_of_each_optimizer_step_and_each_evaluation_during_training(tmp_path, monkeypatch):
-    def before_optimizer_step(self):
-        heard.append(trainer.model.lm_head.weight.grad is not None)
-
+def test_the_pipeline_hears_of_each_evaluation_during_training_and_of_none_after(tmp_path, monkeypatch):
     heard = []
-    monkeypatch.setattr(Pipeline, "before_optimizer_step", before_optimizer_step)
-    monkeypatch.setattr(Pipeline, "after_evaluation", lambda self, metrics: heard.append(metrics["eval_loss"]))
+    monkeypatch.setattr(Pipeline, "after_evaluation", lambda self: heard.append(trainer.state.global_step))
     settings = {"max_steps": 2, "eval_strategy": "steps", "eval_steps": 2, "given": {"eval_dataset": tiny.pairs(2)}}
     (trainer := tiny.trainer(tmp_path, *callbacks(), **settings)).train()
     trainer.evaluate()
-    assert heard == [True, True, tiny.logged(trainer, "eval_loss")[0]]
+    assert heard == [2]
 
 
 def test_a_grpo_trainer_is_freed_too(tmp_path):

@@ -47,6 +47,12 @@ class Models:
         self.in_lockstep = False
         """Whether, in this phase, each forward pass needs every rank."""
         self._backend: Backend | None = None
+        self.is_widened = True
+        """Whether KL is measured under `in_float32`. That stops once it fails, or proves to change nothing."""
+
+    def beside(self, reference: Network | None) -> "Models":
+        """Return the same policy with another reference. What is known about the policy is not found out again."""
+        return Models(self.policy, reference, self.chat_tokenizer, gather=self._gather, optimizer=self._optimizer)
 
     @property
     def context_length(self) -> int | None:

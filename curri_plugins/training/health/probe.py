@@ -37,9 +37,9 @@ class Probe:
         self, config: RunConfig, setup: Setup, reference: Network | None, moving: MovingReference | None
     ) -> None:
         self._config, self._setup = config, setup
-        self.starting_model = StartingModel(setup, reference, moving)
         self.policy = build_models(setup.model, None, setup.chat_tokenizer, setup.args, setup.optimizer)
         """For measurements that need no second model."""
+        self.starting_model = StartingModel(setup, self.policy, reference, moving)
         self.floor = 0.0
         """The KL that rounding alone produces."""
         self._latest: tuple[int, Samples] | None = None

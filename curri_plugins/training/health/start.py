@@ -11,7 +11,7 @@ from curri_plugins.models.network import Network
 from curri_plugins.models.weights import sharding
 from curri_plugins.models.weights.snapshot import Snapshot
 from curri_plugins.references.moving import MovingReference
-from curri_plugins.training.setup import Setup, build_models
+from curri_plugins.training.setup import Setup
 
 START_FILE = "start.safetensors"
 _ROUNDING = 2e-3  # The KL between two copies of a model in different precisions.
@@ -20,8 +20,8 @@ _ROUNDING = 2e-3  # The KL between two copies of a model in different precisions
 class StartingModel:
     """The reference, where that is at hand and the same. Otherwise a snapshot; or nothing, if weights are sharded."""
 
-    def __init__(self, setup: Setup, reference: Network | None, moving: MovingReference | None) -> None:
-        self._setup, self._moving = setup, moving
+    def __init__(self, setup: Setup, policy: Models, reference: Network | None, moving: MovingReference | None) -> None:
+        self._setup, self._moving, self._beside = setup, moving, policy.beside
         self._path = setup.log.folder / START_FILE
         self._snapshot: Snapshot | None = None
         self._is_written = False
@@ -85,7 +85,3 @@ class StartingModel:
                 "The starting model is out of reach, so its KL is not measured; the other health checks go on. For "
                 "it, use a reference that starts as the model does and is not synced or precomputed."
             )
-
-    def _beside(self, start: Network | None) -> Models:
-        setup = self._setup
-        return build_models(setup.model, start, setup.chat_tokenizer, setup.args, setup.optimizer)
