@@ -51,7 +51,6 @@ if TYPE_CHECKING:
     from curri_plugins.training.callbacks.curriculum import CurriculumCallback
     from curri_plugins.training.callbacks.groups import GroupCallback
     from curri_plugins.training.callbacks.health import HealthCallback
-    from curri_plugins.training.callbacks.listwise import ListwiseCallback
     from curri_plugins.training.callbacks.offline import OfflineSamplingCallback
     from curri_plugins.training.callbacks.online import OnlineSamplingCallback
     from curri_plugins.training.callbacks.packing import PackingCallback
@@ -73,7 +72,6 @@ __all__ = [
     "GroupCallback",
     "HealthCallback",
     "Judge",
-    "ListwiseCallback",
     "Loss",
     "OfflineSamplingCallback",
     "OnlineSamplingCallback",
@@ -115,7 +113,6 @@ _IMPORTED_ON_USE = {
     "CurriculumCallback": "training.callbacks.curriculum",
     "GroupCallback": "training.callbacks.groups",
     "HealthCallback": "training.callbacks.health",
-    "ListwiseCallback": "training.callbacks.listwise",
     "OfflineSamplingCallback": "training.callbacks.offline",
     "OnlineSamplingCallback": "training.callbacks.online",
     "PackingCallback": "training.callbacks.packing",

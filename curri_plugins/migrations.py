@@ -1,67 +1,14 @@
-"""All that is known of formats 1 to 3. What they stored is brought to today's shape here, as it is read.
-
-A resumed run also keeps the `Conventions` of the format that it began in, since its losses depend on them.
-"""
+"""Converts what formats 1 to 3 stored to the current format, as it is read. No other module knows them."""
 
 import base64
 import json
 import math
-from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
-from typing import Any, Self
+from typing import Any
 
 from curri_plugins.base import files
 from curri_plugins.base.intervals import widened
-
-
-@dataclass(frozen=True)
-class Conventions:
-    """How data becomes rows and labels. The defaults are today's."""
-
-    reads_history: bool = True
-    """History columns and messages that a cell holds as text are read, and a sheet's prompts are trimmed."""
-    splits_by_data_seed: bool = True
-    reads_context: bool = True
-    """A column of plain-text context is part of the prompt, and a tool call's arguments are parsed."""
-    joins_spellings: bool = True
-    """Prompts that differ only in case or spacing are held out together."""
-    label_wins: bool = True
-    """Where a pair's scores contradict its label."""
-    fits_reward_inputs: bool = True
-    """A plain prompt reaches a reward model or its server in the form that the model was trained on."""
-    continues_initialised_adapter: bool = True
-    """An adapter such as PiSSA is trained further without changing the base weights a second time."""
-    finds_prompts: bool = True
-    """A conversation in `messages` has a prompt: all before its last answer."""
-    bounds_reference: bool = True
-    """A reference stops moving at the run's KL budget, even if its policy was given none."""
-    reads_streams_lazily: bool = True
-    """A stream that needs our loader is not read whole before the first step, and so is not shuffled."""
-    pairs: str = "auto"
-    pairs_of_stored_recipe: str | None = None
-    """It also holds where groups are asked for."""
-    quoting: str = "auto"
-
-    @classmethod
-    def of_format(cls, version: int) -> Self:
-        if version >= 3:
-            return cls()
-        return cls(
-            reads_history=version > 1,
-            splits_by_data_seed=version > 1,
-            reads_context=False,
-            joins_spellings=False,
-            label_wins=False,
-            fits_reward_inputs=False,
-            continues_initialised_adapter=False,
-            finds_prompts=False,
-            bounds_reference=False,
-            reads_streams_lazily=False,
-            pairs="top",
-            pairs_of_stored_recipe="top",
-            quoting="csv",
-        )
 
 
 def checkpoint_state(state: files.Record) -> files.Record:

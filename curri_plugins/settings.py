@@ -124,12 +124,6 @@ class SoftLabelSettings:
     reward_scale: Scale = _reward_scale()
 
 
-@checked
-@dataclass(frozen=True)
-class ListwiseSettings:
-    reward_scale: Scale = _reward_scale()
-
-
 @dataclass(frozen=True)
 class ReferenceUpdateSettings:
     policy: Spec = setting("kl_adaptive", "kl_adaptive, per_stage, interval, fixed or a plugin", flag=False)

@@ -3,7 +3,6 @@
 from curri_plugins import (
     CurriculumCallback,
     GroupCallback,
-    ListwiseCallback,
     OfflineSamplingCallback,
     OnlineSamplingCallback,
     PackingCallback,
@@ -69,7 +68,7 @@ def build(
         *([] if plain else [PackingCallback()]),
     ]
     if listwise:
-        callbacks.append(ListwiseCallback())
+        callbacks.append(GroupCallback("lipo", size=256))
     if has_groups := groups is not None or "loss" in plugins:
         callbacks.append(GroupCallback(plugins.get("loss", "all_pairs"), **{"size": 3} | (groups or {})))
     if picker := plugins.get("pair_picker"):

@@ -15,7 +15,6 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 from curri_plugins import (
     CurriculumCallback,
     GroupCallback,
-    ListwiseCallback,
     OfflineSamplingCallback,
     OnlineSamplingCallback,
     PackingCallback,
@@ -48,7 +47,7 @@ def _lists(callback):
 SCRIPTS = {
     "pairs": lambda: (tiny.pairs(6),),
     "soft": lambda: (tiny.pairs(6), SoftLabelCallback(reward_scale=0.5)),
-    "listwise": lambda: _lists(ListwiseCallback()),
+    "listwise": lambda: _lists(GroupCallback("lipo", size=256)),
     "picked": lambda: _lists(OfflineSamplingCallback()),
     "rounds": _online,
     "rounds_hard": lambda: _online(sampler="best_worst", labels="hard"),

@@ -142,8 +142,7 @@ def _read_splits(recipe: config.Recipe) -> tuple[Any, Any, bool]:
     training = builder.read_split(recipe, script.dataset_train_split)
     has_no_test_split = inputs.has_no_test_split(script.dataset_name, args.eval_strategy)
     if getattr(options, "test_size", 0) or has_no_test_split:
-        by_seed = args.data_seed is None or not inputs.reading_options(options).conventions.splits_by_data_seed
-        training, test = inputs.hold_out(training, options, args.seed if by_seed else args.data_seed)
+        training, test = inputs.hold_out(training, options, args.seed if args.data_seed is None else args.data_seed)
         if test is not None:
             ranks.notify(
                 f"Holding out {len(test):,} rows, in {Path(args.output_dir, files.RUN_FOLDER, files.HELD_OUT)}."

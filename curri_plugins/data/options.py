@@ -7,7 +7,6 @@ from typing import Any, Literal
 from curri_plugins.base.checks import checked
 from curri_plugins.base.declarations import setting
 from curri_plugins.base.errors import CurriError, suggest
-from curri_plugins.migrations import Conventions
 from curri_plugins.plugins.resolve import Spec
 
 OF_A_RESPONSE = ("response", "score", "rank")
@@ -32,7 +31,6 @@ class ReadingOptions:
         None, "for every row's chat template: '{enable_thinking: false}'"
     )
     quoting: Quoting = setting("auto", "of a table: csv if quotes enclose cells, or none if they are text")
-    conventions: Conventions = field(default_factory=Conventions)
     first_rows: int | None = None
     """If given, only this many rows of the source are read."""
 

@@ -43,13 +43,8 @@ class Reading:
         """With `of_prompts`, an item that is no row is a prompt."""
         self.options, columns = options, dict(options.columns or {})
         self._taken = {names.squashed(path) for target, path in columns.items() if path and target != "context"}
-        self._conventions = conventions = options.conventions
-        quoting = conventions.quoting if options.quoting == "auto" else options.quoting
-        located = read_source(source, options.split, columns, options.encoding, conventions.reads_history, quoting)
+        located = read_source(source, options.split, columns, options.encoding, options.quoting)
         located = itertools.islice(located, options.first_rows)
-        if not conventions.reads_history:
-            unknown = (*names.HISTORY, *names.CONVERSATION[1:], *names.SYSTEM[1:], *names.TOOLS[1:])
-            columns = dict.fromkeys(unknown) | columns
         self.records = Records(_as_rows(located) if of_prompts else located, columns)
         is_path = isinstance(source, str | os.PathLike)
         self._name = os.fspath(source) if is_path else getattr(getattr(source, "info", None), "dataset_name", None)
@@ -100,7 +95,7 @@ class Reading:
     def rows(self, reader: Plugin | None = None) -> Iterator[Row]:
         for record in self.records.parsed() if self._parses(reader) else self.records:
             self._take_notes(record)
-            yield self._completed(record) if self._conventions.reads_context else record
+            yield self._completed(record)
 
     def items(self, reader: Plugin, records: Iterable[Row] | None = None) -> Iterator[Pair | Ranking]:
         context = ReadingContext(self.drop, lambda: self.records.place or "")
@@ -177,7 +172,7 @@ class Reading:
             )
 
     def _template_columns(self, record: Row) -> dict[str, Any]:
-        tools = prompt_parts.tools_of(record) if self._conventions.reads_history else record.get("tools")
+        tools = prompt_parts.tools_of(record)
         own = names.cell(record, ("chat_template_kwargs",))
         if own is not None and not isinstance(own, Mapping):
             raise CurriError(f"chat_template_kwargs must be an object, not {own!r:.80}.")
@@ -186,7 +181,7 @@ class Reading:
         return {name: value for name, value in optional.items() if value is not None}
 
     def _parses(self, reader: Plugin | None) -> bool:
-        return self._conventions.reads_history and (reader is None or reader.traits.parses_cells)
+        return reader is None or reader.traits.parses_cells
 
     def _completed(self, record: Row) -> Row:
         """With its context in its prompt, and its tool calls as chat templates take them."""

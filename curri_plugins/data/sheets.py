@@ -33,8 +33,8 @@ class Trimmed(str):
 class Header:
     """The column names that mark a table's header: the usual ones, and those in the user's `columns`."""
 
-    def __init__(self, columns: Mapping[str, Any], trims: bool = True, quoting: str = "auto") -> None:
-        self.trims, self.quoting = trims, quoting
+    def __init__(self, columns: Mapping[str, Any], quoting: str = "auto") -> None:
+        self.quoting = quoting
         self._known = {*map(names.squashed, (*_KNOWN, *filter(None, columns.values())))}
         own = [columns[target] for target in ("prompt", "instruction", "input", "system") if columns.get(target)]
         self._prompts = {*map(names.squashed, (*names.PROMPT, *names.SYSTEM, *own))}
@@ -106,7 +106,7 @@ def read_table(rows: Callable[[], Lines], header: Header, if_too_wide: str) -> R
     prompts: list[str] = []
     for place, record in _records(rows(), if_too_wide):
         prompts = prompts or [name for name in record if header.names_prompt(name)]
-        for name in prompts if header.trims else ():
+        for name in prompts:
             if (text := record[name]) and text != text.strip() and digest(text.strip()) in varying():
                 record[name] = Trimmed(text.strip())
         if sides := header.sides(record):

@@ -28,11 +28,10 @@ def read_source(
     split: str | None = None,
     columns: Any = None,
     encoding: str = "utf-8",
-    trims: bool = True,
     quoting: str = "auto",
 ) -> Located:
     """The names in the user's `columns` help to find a sheet's header."""
-    header, encoding = Header(columns or {}, trims, quoting), formats.codec_of(encoding)
+    header, encoding = Header(columns or {}, quoting), formats.codec_of(encoding)
     if isinstance(source, str | os.PathLike):
         path = Path(source).expanduser()
         if path.is_file():

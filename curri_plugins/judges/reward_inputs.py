@@ -38,7 +38,7 @@ class RewardInputs:
             self._without_template = "pair"
         else:
             self._without_template = "text_with_eos" if tokenizer.eos_token else "text"
-        self._is_scalar, self.refuses_to_guess = is_scalar, is_trls
+        self._is_scalar, self._refuses_to_guess = is_scalar, is_trls
         special = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
         self._markers = [*special, *chat_tokenizer.template.turn_markers]
         self.cut = 0
@@ -46,7 +46,7 @@ class RewardInputs:
 
     def format_for(self, prompt: Text) -> str:
         kind = self.likely_format(prompt)
-        if self._format == "auto" and kind == "chat" and self.refuses_to_guess and isinstance(prompt, str):
+        if self._format == "auto" and kind == "chat" and self._refuses_to_guess and isinstance(prompt, str):
             raise CurriError(
                 "The prompts are plain text, and the reward model has a chat template. RewardTrainer made it, which "
                 f"uses the template only for data that is chats, and does not record which it had. {CHOICE}"

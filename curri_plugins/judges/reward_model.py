@@ -14,7 +14,6 @@ from curri_plugins.base.checks import Count, checked
 from curri_plugins.base.errors import CurriError, suggest, warn
 from curri_plugins.base.text import Text
 from curri_plugins.judges.reward_inputs import CHOICE, Encoding, RewardInputs, is_from_reward_trainer
-from curri_plugins.migrations import Conventions
 from curri_plugins.models.attention.positions import rope_switch, split_at
 from curri_plugins.models.loading import OffloadedModel
 from curri_plugins.models.weights import adapters
@@ -66,9 +65,6 @@ class RewardModel:
     def cache_key(self) -> Any:
         formats = [self._inputs.likely_format(prompt) for prompt in ("a", [{"role": "user", "content": "a"}])]
         return [self._fingerprint, self._chat_tokenizer.fingerprint(False), self._max_length, self._label, formats]
-
-    def follow_conventions(self, conventions: Conventions) -> None:
-        self._inputs.refuses_to_guess &= conventions.fits_reward_inputs
 
     def __enter__(self) -> Self:
         self._loaded.load()

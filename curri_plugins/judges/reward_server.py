@@ -15,7 +15,6 @@ from curri_plugins.base.text import Text, as_messages, plain_text
 from curri_plugins.judges.client import NoAnswer, Server
 from curri_plugins.judges.reward_inputs import RewardInputs, is_from_reward_trainer
 from curri_plugins.judges.verdicts import Keep, Verdict, Verdicts
-from curri_plugins.migrations import Conventions
 from curri_plugins.models.chat_tokenizer import ChatTokenizer
 from curri_plugins.models.loading import open_chat_tokenizer
 from curri_plugins.plugins.resolve import check_options
@@ -46,13 +45,10 @@ class RewardServer:
                 f"{self._path} gives 1 for any text: it takes a softmax over one class, and ignores use_activation. "
                 "Use a vLLM that knows that field."
             )
-        self._has_shown_input, self._fits_inputs = False, True
+        self._has_shown_input = False
 
     def cache_key(self) -> Any:
         return self._verdicts.identity and [self._verdicts.identity, self._format]
-
-    def follow_conventions(self, conventions: Conventions) -> None:
-        self._fits_inputs = conventions.fits_reward_inputs
 
     def __enter__(self) -> Self:
         return self
@@ -71,7 +67,7 @@ class RewardServer:
     def _question(self, prompt: Text, response: str) -> dict[str, Any]:
         kind: str = self._format
         if kind == "auto" and isinstance(prompt, str):
-            kind = self._inputs.format_for(prompt) if self._fits_inputs else "text"
+            kind = self._inputs.format_for(prompt)
         elif kind == "auto":
             kind = "chat"
         if kind == "chat":

@@ -9,7 +9,6 @@ from curri_plugins.base.checks import Finite, check, checked
 from curri_plugins.base.errors import CurriError
 from curri_plugins.base.text import Text
 from curri_plugins.judges.resolve import resolve_judge
-from curri_plugins.migrations import Conventions
 from curri_plugins.plugins import calls
 from curri_plugins.plugins.resolve import distinct_names
 
@@ -45,10 +44,6 @@ class Weighted:
     def cache_key(self) -> Any:
         keys = [judge.cache_key() for judge in self.judges]
         return None if None in keys else [keys, self._weights, self._skips]
-
-    def follow_conventions(self, conventions: Conventions) -> None:
-        for follow in filter(None, (judge.traits.follow_conventions for judge in self.judges)):
-            follow(conventions)
 
     def __enter__(self) -> Self:
         with ExitStack() as stack:

@@ -5,7 +5,6 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, fields
 from typing import Any, Literal, Self
 
-from curri_plugins.migrations import Conventions
 from curri_plugins.plugins.protocols import Example, Loss, PairPicker, RowResult, Source, Traversal
 
 
@@ -130,8 +129,6 @@ class JudgeTraits(CommonTraits):
     """Keeps it from being taken for a safety classifier, whose verdict is a sign."""
     in_steady_use: Callable[[], AbstractContextManager[Any]] = nullcontext
     """That context spans a run which samples at every step."""
-    follow_conventions: Callable[[Conventions], None] | None = None
-    """Told those of the checkpoint that is resumed."""
     part_names: Sequence[str] = ()
     """The names of the judges whose rewards it combines."""
     latest_parts: Callable[[], Mapping[str, Sequence[float | None]]] | None = None

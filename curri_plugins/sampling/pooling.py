@@ -69,7 +69,7 @@ class Pools:
 class Pairs:
     """What pooling needs to know of a dataset's rows."""
 
-    def __init__(self, dataset: Dataset, label_wins: bool = True) -> None:
+    def __init__(self, dataset: Dataset) -> None:
         dataset = dataset.with_format(None)
         suffix = "" if "prompt" in dataset.column_names else "_ids"
         prompt_columns = [name for name in (f"prompt{suffix}", *PROMPT_COLUMNS[1:]) if name in dataset.column_names]
@@ -77,9 +77,9 @@ class Pairs:
         self._responses = np.stack([_hashes(dataset, [f"{side}{suffix}"]) for side in SIDES], 1).ravel()
         self.scores = _scores(dataset)
         """(rows, 2). NaN where one is missing."""
-        if label_wins:  # It says which response is the better, and the scores only by how much.
-            contrary = self.scores[:, 0] < self.scores[:, 1]
-            self.scores[contrary] = self.scores[contrary, ::-1]
+        # The label says which response is the better one, and the scores only by how much.
+        contrary = self.scores[:, 0] < self.scores[:, 1]
+        self.scores[contrary] = self.scores[contrary, ::-1]
 
     def pool_by_scores(self) -> tuple[Pools, Rows]:
         """A pool for each prompt, and each row's pool. A response keeps the first score that it has."""

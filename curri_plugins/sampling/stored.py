@@ -116,7 +116,7 @@ class Ranked:
 class LabelledPairs:
     """Each row as it is, with the probability that its chosen response is the better."""
 
-    def __init__(self, dataset: Dataset, column: str | None, scale: RewardScale, label_wins: bool) -> None:
+    def __init__(self, dataset: Dataset, column: str | None, scale: RewardScale) -> None:
         columns = list(SCORE_COLUMNS) if column is None else [column]
         if not set(columns) <= set(dataset.column_names):
             raise CurriError(
@@ -126,7 +126,7 @@ class LabelledPairs:
         self._dataset = dataset.with_format(None).select_columns([f"{part}_ids" for part in ("prompt", *SIDES)])
         rows = zip(*dataset.select_columns(columns).with_format(None)[:].values(), strict=True)
         self._values = [_label_values(number, values) for number, values in enumerate(rows)]
-        self._whole, self._has_scores, self._scale, self._label_wins = dataset, column is None, scale, label_wins
+        self._whole, self._has_scores, self._scale = dataset, column is None, scale
 
     def __len__(self) -> int:
         return len(self._values)
@@ -143,17 +143,17 @@ class LabelledPairs:
         """From one probability, or from two scores."""
         if second is None:
             return first
-        return sigmoid(self._scale.value * (abs(first - second) if self._label_wins else first - second))
+        return sigmoid(self._scale.value * abs(first - second))
 
 
-def for_each_row(dataset: Dataset, chat_tokenizer: ChatTokenizer, label_wins: bool) -> StoredGroups:
+def for_each_row(dataset: Dataset, chat_tokenizer: ChatTokenizer) -> StoredGroups:
     """A group for each row. Rows that are pairs each get all the responses to their prompt."""
     groups: StoredGroups
     if is_listed(dataset):
         groups = lists = Lists(dataset, chat_tokenizer)
         largest = lists.largest
     elif set(SCORE_COLUMNS) <= set(dataset.column_names):
-        pairs = Pairs(dataset, label_wins)
+        pairs = Pairs(dataset)
         if len(missing := np.flatnonzero(~np.isfinite(pairs.scores).all(1))):
             raise CurriError(f"Row {missing[0]} (from 0) lacks a score. Correct or remove it.")
         groups = pooled = Pooled(dataset.with_format(None), *pairs.pool_by_scores())
@@ -171,10 +171,10 @@ def for_each_row(dataset: Dataset, chat_tokenizer: ChatTokenizer, label_wins: bo
 
 
 def pool(
-    dataset: Dataset, loss: Plugin, with_responses: bool = False, label_wins: bool = True
+    dataset: Dataset, loss: Plugin, with_responses: bool = False
 ) -> tuple[Dataset, Pools]:
     """A row for each group of the pairs in `dataset`, with its `scores` or else its `ranks`; and those groups."""
-    pairs, apart = checked_pairs(dataset, loss, label_wins), Counter[str]()
+    pairs, apart = checked_pairs(dataset, loss), Counter[str]()
     pools = pairs.pool(loss.traits.needs_scores, apart)
     for reason, count in apart.items():
         ranks.warn(f"{count:,} prompts {reason}.")
@@ -191,8 +191,8 @@ def pool(
     return rows, pools
 
 
-def checked_pairs(dataset: Dataset, loss: Plugin, label_wins: bool) -> Pairs:
-    pairs = Pairs(dataset, label_wins)
+def checked_pairs(dataset: Dataset, loss: Plugin) -> Pairs:
+    pairs = Pairs(dataset)
     unscored = np.flatnonzero(~np.isfinite(pairs.scores).all(1))
     if len(unscored) and loss.traits.needs_scores and loss.traits.on_ranks is None:
         raise CurriError(

@@ -7,7 +7,6 @@ from typing import Any
 from curri_plugins.base import files, ranks
 from curri_plugins.base.errors import CurriError
 from curri_plugins.curriculum.config import CurriculumConfig
-from curri_plugins.migrations import Conventions
 from curri_plugins.models.generation import backend
 from curri_plugins.plugins.resolve import Plugin
 from curri_plugins.sampling.online import OnlineConfig
@@ -60,15 +59,10 @@ class RunConfig:
     """Whether a resumed run goes on with its checkpoint's learning rate, because the command was given none."""
     samples: bool = False
     """Whether the responses are sampled as the run goes, by us or by the trainer."""
-    conventions: Conventions = field(default_factory=Conventions)
 
     def settle(self, trainer_samples: bool, state: files.Record | None) -> None:
         """What the user has left at its default, by the kind of run and our `state` in its checkpoint."""
         self.samples = trainer_samples or self.online is not None
-        if state:
-            self.conventions = Conventions.of_format(state["first_format"])
-            if self.online and (follow := self.online.judge.traits.follow_conventions):
-                follow(self.conventions)
         if self.curriculum:
             stored = (state["settings"] or {}).get("curriculum") if state else None
             self.curriculum = self.curriculum.for_run(self.samples, stored)

@@ -13,7 +13,6 @@ import pytest
 from curri_plugins import CurriError, CurriWarning, GenerationContext, GenerationRequest, testing
 from curri_plugins.judges.client import _pause
 from curri_plugins.judges.resolve import resolve_judge
-from curri_plugins.migrations import Conventions
 from curri_plugins.plugins import calls
 from curri_plugins.plugins.resolve import resolve
 from tests import tiny
@@ -209,10 +208,6 @@ def test_a_reward_server_gets_plain_text_as_its_trainer_had_it(stand_in, tmp_pat
     assert sent(input_format="chat") == [{"role": "user", "content": "t0 a"}, {"role": "assistant", "content": "b"}]
     with pytest.raises(CurriError, match="input_format='chat', or 'text'"):
         sent()
-    resumed = resolve_judge([{"name": "reward_server", "base_url": stand_in.url}]).instance
-    resumed.follow_conventions(Conventions.of_format(2))
-    resumed(["t0"], [" c"])
-    assert stand_in.requests[-1]["input"] == "t0 c"
 
 
 @pytest.mark.parametrize(("seconds", "pause"), [(20, 20), (-5, 0), (600, 60)])

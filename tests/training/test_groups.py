@@ -14,7 +14,6 @@ from curri_plugins import (
     CurriError,
     CurriWarning,
     GroupCallback,
-    ListwiseCallback,
     OfflineSamplingCallback,
     PackingCallback,
     ReferenceUpdateCallback,
@@ -232,7 +231,7 @@ def test_a_single_response_that_does_not_fit_is_named(tmp_path):
         trainer.train()
 
 
-@pytest.mark.parametrize("callback", [GroupCallback, ListwiseCallback, lambda: OfflineSamplingCallback("uniform")])
+@pytest.mark.parametrize("callback", [GroupCallback, lambda: OfflineSamplingCallback("uniform")])
 def test_only_the_lists_that_a_step_takes_are_tokenized(tmp_path, monkeypatch, callback):
     encoded, stock = [], ChatTokenizer.encode_responses
     monkeypatch.setattr(ChatTokenizer, "encode_responses", lambda *args: encoded.append(1) or stock(*args))

@@ -9,7 +9,7 @@ import torch
 from curri_plugins import (
     CurriculumCallback,
     CurriError,
-    ListwiseCallback,
+    GroupCallback,
     OfflineSamplingCallback,
     PackingCallback,
     SoftLabelCallback,
@@ -70,7 +70,7 @@ def test_the_listwise_loss_is_lipo_lambda(tmp_path, packs):
     rankings = tiny.rankings(3)
     rankings[1]["scores"][0] = rankings[1]["scores"][1]
     trainer = train_one_step(
-        tmp_path, load_preferences(rankings, "list"), ListwiseCallback(reward_scale=1), *[PackingCallback()] * packs
+        tmp_path, load_preferences(rankings, "list"), GroupCallback("lipo", size=256, reward_scale=1), *[PackingCallback()] * packs
     )
     policy, loss = tiny.model(), 0
     for row in rankings:
@@ -89,11 +89,9 @@ def test_the_listwise_loss_is_lipo_lambda(tmp_path, packs):
     [
         ([OfflineSamplingCallback], tiny.pairs(2), {}, "more than two responses"),
         ([OfflineSamplingCallback], tiny.pairs(2).remove_columns("score_chosen"), {}, "need scores"),
-        ([ListwiseCallback], tiny.pairs(2), {}, "pairs='list'"),
-        ([ListwiseCallback], tiny.pairs(2), {"ld_alpha": 0.5}, "ld_alpha"),
         ([lambda: SoftLabelCallback("p")], tiny.pairs(2, p=[1, 80]), {}, r"Row 1 .* from 0 to 1"),
         ([lambda: SoftLabelCallback("p")], tiny.pairs(2), {}, "reads the columns"),
-        ([SoftLabelCallback, ListwiseCallback], tiny.pairs(2), {}, "Keep one"),
+        ([SoftLabelCallback, GroupCallback], tiny.pairs(2), {}, "Keep one"),
     ],
 )
 def test_bad_input_fails_before_a_step(tmp_path, callbacks, data, args, message):

@@ -7,7 +7,6 @@ from datasets import Dataset
 from curri_plugins import (
     CurriError,
     GroupCallback,
-    ListwiseCallback,
     OfflineSamplingCallback,
     OnlineSamplingCallback,
     PackingCallback,
@@ -47,7 +46,7 @@ RUNS = {
     "pooled": stored("all", GroupCallback),
     "regression": stored("list", lambda: GroupCallback("regression")),
     "soft": stored("top", SoftLabelCallback),
-    "listwise": stored("list", ListwiseCallback),
+    "listwise": stored("list", lambda: GroupCallback("lipo")),
     "picked": stored("list", lambda: OfflineSamplingCallback("mix_r")),
     "rounds": online(),
     "mix_r": online(sampler="mix_r", labels="sampled"),

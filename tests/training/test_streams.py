@@ -11,7 +11,6 @@ from curri_plugins import (
     CurriWarning,
     GroupCallback,
     HealthCallback,
-    ListwiseCallback,
     PackingCallback,
     ReferenceUpdateCallback,
     SoftLabelCallback,
@@ -37,7 +36,7 @@ def run(folder, data, *callbacks, resume=None, **args):
     [
         ("list", False, GroupCallback, 512),
         ("list", True, lambda: GroupCallback(size=3, reward_scale=1), 5),
-        ("list", False, lambda: ListwiseCallback(reward_scale=1), 5),
+        ("list", False, lambda: GroupCallback("lipo", size=256, reward_scale=1), 5),
         ("all", True, GroupCallback, 512),
         ("top", False, lambda: GroupCallback(labels="hard"), 4),
     ],

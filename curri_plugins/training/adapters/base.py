@@ -89,7 +89,7 @@ class Adapter:
     def with_prompts(self, dataset: Dataset, config: RunConfig) -> Dataset:
         """For scorers and health checks: with each row's prompt as the trainer reads it, in `PROMPT_COLUMNS`."""
         dataset = apply_transform(dataset, self.trainer.args.seed)
-        return with_prompts(dataset) if config.conventions.finds_prompts else dataset
+        return with_prompts(dataset)
 
     def own_source(
         self, config: RunConfig, setup: Setup, selection: Selection, curriculum: Curriculum | None

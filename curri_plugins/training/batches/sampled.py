@@ -47,7 +47,7 @@ class SampledSource(GroupSource):
             selection.check_followed_reward(judge.traits.part_names or [judge.name])
             self._prompts = config.online.find_prompts(setup.dataset, setup.models, setup.args.max_length)
         else:
-            self._stored = stored.for_each_row(setup.dataset, setup.chat_tokenizer, config.conventions.label_wins)
+            self._stored = stored.for_each_row(setup.dataset, setup.chat_tokenizer)
             self._prompts = to_pick_from(setup.dataset, self._stored, setup.args.max_length)
         self._judge_log = JudgeLog(setup.state)
         self._folder = setup.log.folder / "rounds"

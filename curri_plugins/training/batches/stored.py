@@ -46,7 +46,7 @@ def group_rows(trainer: Any, dataset: Any, config: RunConfig) -> GroupedRows:
         return GroupedRows(dataset, stored.Ranked(lists) if settings.is_listwise else lists)
     if settings.is_listwise:
         raise CurriError("ListwiseCallback needs a row for each prompt. Use load_preferences(..., pairs='list').")
-    rows, pools = stored.pool(dataset, settings.loss, is_scored, config.conventions.label_wins)
+    rows, pools = stored.pool(dataset, settings.loss, is_scored)
     return GroupedRows(rows, stored.Pooled(dataset.with_format(None), pools))
 
 
@@ -58,7 +58,7 @@ def served_as_groups(
     if settings and grouped.head is not None:
         args, chat_tokenizer = trainer.args, ChatTokenizer(trainer.processing_class).follow(grouped.head)
         seed, is_endless = args.seed if args.data_seed is None else args.data_seed, attribute == "train_dataset"
-        served = streams.GroupStream(rows, settings, chat_tokenizer, config.conventions.label_wins, seed, is_endless)
+        served = streams.GroupStream(rows, settings, chat_tokenizer, seed, is_endless)
         collator = GroupCollator(collator, True, settings.is_listwise)
     return compat.replaced(trainer, data_collator=collator, **{attribute: {key: served} if key else served})
 
@@ -75,7 +75,7 @@ class StoredSource(GroupSource):
         self._groups = None if grouped is None else grouped.groups
         if labels := config.soft_labels:
             self._groups = stored.LabelledPairs(
-                setup.dataset, labels.column, setup.scale, config.conventions.label_wins
+                setup.dataset, labels.column, setup.scale
             )
         is_fed = not setup.is_stream and (self._groups is not None or curriculum is not None)
         super().__init__(setup, selection, curriculum, Feed(setup.loader, config.groups, True) if is_fed else None)

@@ -59,7 +59,6 @@ class GroupStream(IterableDataset[Example]):
     rows: Any
     settings: GroupConfig
     chat_tokenizer: ChatTokenizer
-    label_wins: bool
     seed: int
     is_endless: bool
     """The trainer takes a stream for one long epoch, and could not skip past its end to resume."""
@@ -84,7 +83,7 @@ class GroupStream(IterableDataset[Example]):
             lists = stored.Lists(chunk, self.chat_tokenizer)
             return stored.Ranked(lists) if self.settings.is_listwise else lists
         apart = Counter[str]()
-        pools = stored.checked_pairs(chunk, self.settings.loss, self.label_wins).pool(
+        pools = stored.checked_pairs(chunk, self.settings.loss).pool(
             self.settings.loss.traits.needs_scores, apart
         )
         for reason in apart.keys() - warned:

@@ -60,10 +60,9 @@ def build_trainer(recipe: Recipe, training: Any, evaluated: Any = None, callback
             "The data is chats, and the model has no chat template. It gets a plain one, and is saved with it."
         )
         tokenizer.chat_template, policy["processing_class"] = PLAIN_TEMPLATE, tokenizer
-    is_guarded = base and inputs.reading_options(recipe.options).conventions.continues_initialised_adapter
     cache_setting = _CacheSetting()
     # TRL adds its reference adapter by this configuration, and PiSSA and its kin would change the base weights again.
-    with compat.replaced(policy["model"].active_peft_config, init_lora_weights=True) if is_guarded else nullcontext():
+    with compat.replaced(policy["model"].active_peft_config, init_lora_weights=True) if base else nullcontext():
         trainer = trl.DPOTrainer(
             **policy, args=args, train_dataset=training, eval_dataset=evaluated, callbacks=[*callbacks, cache_setting]
         )

@@ -10,7 +10,6 @@ from datasets import Dataset
 from curri_plugins.base import ranks
 from curri_plugins.base.seeds import digest
 from curri_plugins.base.text import IMAGE_COLUMNS
-from curri_plugins.migrations import Conventions
 from curri_plugins.models.chat_template import split_off_prompt
 from curri_plugins.training import compat
 from curri_plugins.training.recipes.settings import asks_for_groups, given, wants_groups
@@ -65,7 +64,6 @@ def inherit(options: argparse.Namespace, resumed: Path) -> None:
     """What the user has not named is as in the checkpoint, whose release may have had other defaults."""
     state = checkpoint.load(resumed) or {}
     settings = state.get("settings") or {}
-    options.conventions = conventions = Conventions.of_format(state["first_format"]) if state else Conventions()
     groups, policy = settings.get("groups"), settings.get("reference_policy")
     found: Mapping[str, Any] = {
         "groups": bool(groups),
@@ -74,7 +72,6 @@ def inherit(options: argparse.Namespace, resumed: Path) -> None:
         "reference_policy": policy and policy["name"],
         "target_kl": settings.get("target_kl"),
         "test_size": state.get("test_size", 0),
-        "pairs": conventions.pairs_of_stored_recipe if getattr(options, "recipe", None) == "stored" else None,
     }
     vars(options).update({name: value for name, value in found.items() if name not in options and value is not None})
 

@@ -69,9 +69,7 @@ def _needs_trls_loader(name: str, reading: ReadingOptions, streaming: bool) -> b
         return streaming or looks_like_hub_name(name)
     if path.is_file() or is_saved(path):
         return False
-    if streaming and (is_loaded_by_datasets(path) or not reading.conventions.reads_streams_lazily):
-        return True
-    if not reading.conventions.reads_history and not any(path.glob("*.[ct]sv*")):
+    if streaming and is_loaded_by_datasets(path):
         return True
     return bool(_IMAGES & Reading(name, reading, of_prompts=True).records.first.keys())
 
@@ -81,9 +79,7 @@ def convert(dataset: Any, options: argparse.Namespace) -> Any:
     first: dict[str, Any] = next(iter(dataset), {})
     reading = dataclasses.replace(reading_options(options), split=None)
     streaming = not isinstance(dataset, datasets.Dataset)
-    is_grouped = reading.conventions.reads_streams_lazily and wants_groups(options)
-    may_stay = (streaming and not is_grouped) or bool(_IMAGES & first.keys())
-    may_stay = may_stay or not reading.conventions.reads_history
+    may_stay = (streaming and not wants_groups(options)) or bool(_IMAGES & first.keys())
     if not may_stay or given(options, "judge", *DATA) or not is_in_trls_format(first):
         return _read(dataset, reading, options, keeps_all=True, streaming=streaming)
     if streaming:  # Of any other, the run itself will warn.
@@ -111,7 +107,6 @@ def read_pairs(
     chosen["keep"] = [*([keep] if isinstance(keep, str) else keep), *named]
     if wants_groups(options) and "pairs" not in chosen:
         chosen |= {"pairs": "list", "pairs_will_do": True}
-    chosen.setdefault("pairs", reading.conventions.pairs)
     records = Reading(source, reading).records
     is_trls = is_in_trls_format(records.first)
     if keeps_all and is_trls:
@@ -139,7 +134,7 @@ def read_pairs(
 
 def _can_stream(options: argparse.Namespace, is_trls: bool) -> bool:
     """Whether the run can take its rows as they are needed. Otherwise a stream is read whole, to disk."""
-    if not (getattr(options, "has_max_steps", False) and reading_options(options).conventions.reads_streams_lazily):
+    if not getattr(options, "has_max_steps", False):
         return False
     if wants_curriculum(options) or vars(options).get("test_size"):
         return False
@@ -211,7 +206,7 @@ def hold_out(dataset: Any, options: argparse.Namespace, seed: int) -> tuple[Any,
     if share == 0 or (share is None and not can_be_split):
         return dataset, None
     dataset = with_prompts(dataset)
-    of_rows = openings(dataset, reading_options(options).conventions.joins_spellings)
+    of_rows = openings(dataset)
     order = shuffled(of_rows, seed)
     if share is None and len(order) < _MIN_TO_SPLIT:
         return dataset, None
@@ -221,11 +216,9 @@ def hold_out(dataset: Any, options: argparse.Namespace, seed: int) -> tuple[Any,
     return select(dataset, (each not in held for each in of_rows)), select(dataset, (each in held for each in of_rows))
 
 
-def openings(dataset: Any, joins_spellings: bool = True) -> list[str]:
+def openings(dataset: Any) -> list[str]:
     """A digest of how each row's prompt begins. Conversations that begin alike must stay on one side of a split."""
     firsts = [*map(opening, dataset["prompt"])]
-    if not joins_spellings:
-        return [*map(digest, firsts)]
     spellings: dict[int, str] = {}
     return [spellings.setdefault(opening_key(first), digest(first)) for first in firsts]
 

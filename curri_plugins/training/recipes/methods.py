@@ -14,7 +14,6 @@ from curri_plugins.training import compat
 from curri_plugins.training.callbacks.curriculum import CurriculumCallback
 from curri_plugins.training.callbacks.groups import GroupCallback
 from curri_plugins.training.callbacks.health import HealthCallback
-from curri_plugins.training.callbacks.listwise import ListwiseCallback
 from curri_plugins.training.callbacks.offline import OfflineSamplingCallback
 from curri_plugins.training.callbacks.online import OnlineSamplingCallback
 from curri_plugins.training.callbacks.packing import PackingCallback
@@ -105,7 +104,7 @@ def _pairs_callback(options: argparse.Namespace) -> Any:
     settings = given(options, *ONLINE, *SAMPLING, "picker", "label_column")
     if getattr(options, "listwise", False):
         _refuse_unused(settings.keys() - {"reward_scale"}, "with --listwise")
-        return ListwiseCallback(**settings)
+        return GroupCallback("lipo", size=MAX_RESPONSES, **settings)
     if "judge" in settings:
         _refuse_unused(settings.keys() - {*ONLINE, *SAMPLING}, "with --judge")
         return OnlineSamplingCallback(**settings)

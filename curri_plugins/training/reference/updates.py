@@ -32,7 +32,7 @@ class Updates:
     def __init__(self, config: RunConfig, reference: MovingReference, setup: Setup) -> None:
         assert config.reference_policy is not None
         self._policy, self._reference, self._setup = config.reference_policy, reference, setup
-        self._is_bounded = config.conventions.bounds_reference
+        self._is_bounded = True
         self._config, traits = config, self._policy.traits
         self._per: Per = "token" if traits.max_kl == "auto" else traits.per
         self._measured: list[float] | None = None
