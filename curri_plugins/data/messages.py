@@ -57,12 +57,6 @@ def after_last_question(text: Text) -> int:
     return max((number + 1 for number, turn in enumerate(turns) if turn["role"] == "user"), default=0)
 
 
-def renamed_role(message: Any) -> str | None:
-    """Its role as the file spells it, if that is not as chat templates know it."""
-    role = message.get("role") if isinstance(message, Mapping) else None
-    return role if names.normal(role) in _ROLES else None
-
-
 def joined_parts(content: Any) -> Any:
     """Parts that are all text, as one string. A template for text would print the list itself."""
     if not isinstance(content, list):

@@ -1,7 +1,7 @@
 """How data is read. The commands' flags for data derive from these, so this needs no `datasets`."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Literal
 
 from curri_plugins.base.checks import checked

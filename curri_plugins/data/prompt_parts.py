@@ -56,24 +56,24 @@ def in_context(prompt: Text, record: Row) -> Text:
     return [{"role": "system", "content": system}, *messages] if system and not _system_of(messages) else messages
 
 
-def with_context(record: Row, taken: Collection[str] = ()) -> tuple[Row, list[str]]:
-    """`record` with its plain-text context before its question, and the columns that it came from.
+def with_context(record: Row, taken: Collection[str] = ()) -> Row:
+    """Return `record` with its plain-text context before its question.
 
     `taken` are the columns that the user has given another part.
     """
     columns = [name for name in names.columns(record, names.CONTEXT) if names.squashed(name) not in taken]
     if not columns or not (asked := _holders_of_question(record)):
-        return record, []
+        return record
     seen = plain_text(next(iter(asked.values())))
     found = {name: [text for text in _passages(record[name]) if text not in seen] for name in columns}
     if not (passages := [text for some in found.values() for text in some]):
-        return record, []
+        return record
     for key, text in asked.items():
         if isinstance(text, str):
             asked[key] = "\n\n".join([*passages, text])
         elif first := _first_question(text):
             first["content"] = "\n\n".join([*passages, plain_text([first])])
-    return {**record, **asked}, [name for name, some in found.items() if some]
+    return {**record, **asked}
 
 
 def _holders_of_question(record: Row) -> dict[str, Text]:

@@ -13,11 +13,10 @@ from curri_plugins.base.text import Row, Text, as_messages
 from curri_plugins.data import names, prompt_parts
 from curri_plugins.data.examples import as_example
 from curri_plugins.data.formats import Located
-from curri_plugins.data.messages import renamed_role, with_parsed_arguments
+from curri_plugins.data.messages import with_parsed_arguments
 from curri_plugins.data.options import ReadingOptions
 from curri_plugins.data.readers.scored import advice_on_lists
 from curri_plugins.data.records import Records
-from curri_plugins.data.sheets import Trimmed
 from curri_plugins.data.sources import read_source
 from curri_plugins.data.table import blank_row, build_dataset
 from curri_plugins.plugins.protocols import Example, Pair, Ranking, ReadingContext
@@ -51,7 +50,6 @@ class Reading:
         self.dropped: Counter[str] = Counter()
         self.on_drop: OnDrop | None = None
         self._left_out = prompt_parts.LeftOut(keep)
-        self._notes: dict[str, None] = {}
         self._forms: set[bool] = set()
         """Whether the rows so far are chats."""
         self._has_parts = False
@@ -94,7 +92,7 @@ class Reading:
 
     def rows(self, reader: Plugin | None = None) -> Iterator[Row]:
         for record in self.records.parsed() if self._parses(reader) else self.records:
-            self._take_notes(record)
+            self._has_parts = self._has_parts or any(prompt_parts.used_parts(record))
             yield self._completed(record)
 
     def items(self, reader: Plugin, records: Iterable[Row] | None = None) -> Iterator[Pair | Ranking]:
@@ -138,9 +136,7 @@ class Reading:
         )
         for name, count in (+self.records.cells.unparsed).items():
             warn(f"{count:,} cells of the column {name!r} spell chat messages, but its first does not. They stay text.")
-        parsed = [name for name, holds_data in self.records.cells.holds_data.items() if holds_data]
-        notes = [*self._notes, *(f"the text in the column {name!r} is parsed" for name in parsed)]
-        dataset.info.description = f"{READ} {'; '.join(notes)}".strip()
+        dataset.info.description = READ
         dataset.info.dataset_name = self._name
         return dataset
 
@@ -185,21 +181,7 @@ class Reading:
 
     def _completed(self, record: Row) -> Row:
         """With its context in its prompt, and its tool calls as chat templates take them."""
-        completed, context = prompt_parts.with_context(record, self._taken)
-        self._notes |= dict.fromkeys(f"the column {name!r} is part of the prompt" for name in context)
-        if (parsed := with_parsed_arguments(completed)) is not completed:
-            self._notes["the arguments of tool calls are parsed"] = None
-        return parsed
-
-    def _take_notes(self, record: Row) -> None:
-        for name in prompt_parts.used_parts(record):
-            self._has_parts = True
-            self._notes[f"the column {name!r} is part of the prompt"] = None
-        for value in record.values():
-            if isinstance(value, Trimmed):
-                self._notes["prompts that differ only in the spaces around them are one"] = None
-            for role in filter(None, map(renamed_role, value)) if isinstance(value, list) else ():
-                self._notes[f"the role {role!r} has its usual name"] = None
+        return with_parsed_arguments(prompt_parts.with_context(record, self._taken))
 
     def _in_one_form(self, row: Row) -> Row:
         is_chat = self.options.chat or any(isinstance(row[name], list) for name in ("prompt", "chosen", "rejected"))

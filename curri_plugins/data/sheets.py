@@ -26,10 +26,6 @@ _KNOWN = (
 Records = Iterator[tuple[str, dict[str, Any]]]
 
 
-class Trimmed(str):
-    """A prompt that was typed with spaces around it."""
-
-
 class Header:
     """The column names that mark a table's header: the usual ones, and those in the user's `columns`."""
 
@@ -108,7 +104,7 @@ def read_table(rows: Callable[[], Lines], header: Header, if_too_wide: str) -> R
         prompts = prompts or [name for name in record if header.names_prompt(name)]
         for name in prompts:
             if (text := record[name]) and text != text.strip() and digest(text.strip()) in varying():
-                record[name] = Trimmed(text.strip())
+                record[name] = text.strip()
         if sides := header.sides(record):
             for name in filter(record.get, list_columns(*sides)):
                 record[name] = list_cells.parse_list_cell(record[name], name, place)

@@ -170,9 +170,7 @@ def for_each_row(dataset: Dataset, chat_tokenizer: ChatTokenizer) -> StoredGroup
     return Ranked(groups)
 
 
-def pool(
-    dataset: Dataset, loss: Plugin, with_responses: bool = False
-) -> tuple[Dataset, Pools]:
+def pool(dataset: Dataset, loss: Plugin, with_responses: bool = False) -> tuple[Dataset, Pools]:
     """A row for each group of the pairs in `dataset`, with its `scores` or else its `ranks`; and those groups."""
     pairs, apart = checked_pairs(dataset, loss), Counter[str]()
     pools = pairs.pool(loss.traits.needs_scores, apart)

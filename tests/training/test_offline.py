@@ -70,7 +70,10 @@ def test_the_listwise_loss_is_lipo_lambda(tmp_path, packs):
     rankings = tiny.rankings(3)
     rankings[1]["scores"][0] = rankings[1]["scores"][1]
     trainer = train_one_step(
-        tmp_path, load_preferences(rankings, "list"), GroupCallback("lipo", size=256, reward_scale=1), *[PackingCallback()] * packs
+        tmp_path,
+        load_preferences(rankings, "list"),
+        GroupCallback("lipo", size=256, reward_scale=1),
+        *[PackingCallback()] * packs,
     )
     policy, loss = tiny.model(), 0
     for row in rankings:

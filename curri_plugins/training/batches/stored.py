@@ -74,9 +74,7 @@ class StoredSource(GroupSource):
     ) -> None:
         self._groups = None if grouped is None else grouped.groups
         if labels := config.soft_labels:
-            self._groups = stored.LabelledPairs(
-                setup.dataset, labels.column, setup.scale
-            )
+            self._groups = stored.LabelledPairs(setup.dataset, labels.column, setup.scale)
         is_fed = not setup.is_stream and (self._groups is not None or curriculum is not None)
         super().__init__(setup, selection, curriculum, Feed(setup.loader, config.groups, True) if is_fed else None)
         self._costs = _costs(config, setup)

@@ -83,9 +83,7 @@ class GroupStream(IterableDataset[Example]):
             lists = stored.Lists(chunk, self.chat_tokenizer)
             return stored.Ranked(lists) if self.settings.is_listwise else lists
         apart = Counter[str]()
-        pools = stored.checked_pairs(chunk, self.settings.loss).pool(
-            self.settings.loss.traits.needs_scores, apart
-        )
+        pools = stored.checked_pairs(chunk, self.settings.loss).pool(self.settings.loss.traits.needs_scores, apart)
         for reason in apart.keys() - warned:
             ranks.warn(f"Some prompts of the stream {reason}.")
         warned.update(apart)
