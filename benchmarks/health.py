@@ -24,7 +24,7 @@ from trl import DPOConfig, DPOTrainer
 import curri_plugins as curri
 from benchmarks.workload import timed
 from curri_plugins.base import files
-from curri_plugins.training.health.checks import DEGENERATE
+from curri_plugins.health import DEGENERATE
 from curri_plugins.training.health.probe import Probe
 from curri_plugins.training.steering import Steering
 

@@ -22,7 +22,7 @@ from pathlib import Path
 from typing import Any
 
 PHASES = {
-    "scoring": "curri_plugins.curriculum.scoring.scores:Scoring._score_distinct",
+    "scoring": "curri_plugins.curriculum.scoring:Scoring._score_distinct",
     "sampling": "curri_plugins.training.batches.rounds:RoundSource._collect",
     "saving": "transformers:Trainer._save_checkpoint",
     "updates": "curri_plugins.training.reference.updates:Updates.after_step",
@@ -41,14 +41,14 @@ def train(folder: Path, lora: bool, rank: int, processes: int, port: int, kill: 
 
     import torch
 
-    from curri_plugins.curriculum.scoring import scores
+    from curri_plugins.curriculum import scoring
     from curri_plugins.models.weights.fingerprint import fingerprint
     from curri_plugins.sampling import online
     from tests import scenarios
 
     gc.freeze()
     torch.set_num_threads(1)
-    online.PROMPTS_PER_CHUNK = scores._ROWS_PER_CHUNK = 3  # So that a kill can fall between two chunks.
+    online.PROMPTS_PER_CHUNK = scoring._ROWS_PER_CHUNK = 3  # So that a kill can fall between two chunks.
     durations = {
         phase: _watch(target, kill[1:] if kill and kill[0] == phase else None) for phase, target in PHASES.items()
     }

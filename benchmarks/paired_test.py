@@ -11,7 +11,7 @@ from functools import partial
 import numpy as np
 
 from curri_plugins.base.intervals import paired_test
-from curri_plugins.evaluation.comparing.statistics import paired_test_over_seeds
+from curri_plugins.evaluation.comparing.results import paired_test_over_seeds
 from curri_plugins.evaluation.statistics import length_controlled, outcome, rate
 
 Scenario = Callable[[np.random.Generator, int], str]

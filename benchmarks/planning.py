@@ -9,8 +9,7 @@ from datasets import Dataset
 from benchmarks.workload import Workload, timed
 from curri_plugins.curriculum import plan
 from curri_plugins.curriculum.grid import build_grid
-from curri_plugins.curriculum.scoring.context import Services
-from curri_plugins.curriculum.scoring.scores import Scoring
+from curri_plugins.curriculum.scoring import Scoring, Services
 from curri_plugins.plugins import calls
 from curri_plugins.plugins.protocols import Traversal
 from curri_plugins.plugins.resolve import resolve

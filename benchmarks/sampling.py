@@ -21,15 +21,14 @@ from curri_plugins import (
     online_dataset,
     score_prompts,
 )
-from curri_plugins.curriculum.scorers.perplexity import PerplexitySpread
+from curri_plugins.curriculum.model_scorers import PerplexitySpread
 from curri_plugins.models.chat_tokenizer import ChatTokenizer
-from curri_plugins.models.generation.draw import Decoding
+from curri_plugins.models.generation.draw import Decoding, Request
 from curri_plugins.models.generation.engine import Engine
 from curri_plugins.models.generation.models import Models
-from curri_plugins.models.generation.rows import Request
 from curri_plugins.models.network import Network
 from curri_plugins.plugins.resolve import resolve
-from curri_plugins.references.kl import estimate_kl
+from curri_plugins.references.drift import estimate_kl
 
 SAMPLES, NEW_TOKENS = 10, 128
 _UNTRUNCATED = {"do_sample": True, "temperature": 1.0, "top_k": 0, "top_p": 1.0, "max_new_tokens": NEW_TOKENS}

@@ -41,7 +41,7 @@ from curri_plugins.plugins.protocols import (
 from curri_plugins.plugins.registry import Registry
 
 if TYPE_CHECKING:
-    from curri_plugins.curriculum.scoring.ahead import score_pairs, score_prompts
+    from curri_plugins.curriculum.scoring import score_pairs, score_prompts
     from curri_plugins.data.auditing.audit import audit
     from curri_plugins.data.preferences import load_preferences
     from curri_plugins.data.prompts import online_dataset
@@ -125,8 +125,8 @@ _IMPORTED_ON_USE = {
     "evaluate": "evaluation.evaluate",
     "load_preferences": "data.preferences",
     "online_dataset": "data.prompts",
-    "score_pairs": "curriculum.scoring.ahead",
-    "score_prompts": "curriculum.scoring.ahead",
+    "score_pairs": "curriculum.scoring",
+    "score_prompts": "curriculum.scoring",
 }
 
 

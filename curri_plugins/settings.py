@@ -10,8 +10,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from curri_plugins.base.checks import Count, GroupSize, Positive, PositiveShare, Scale, Share, checked
-from curri_plugins.base.declarations import setting
+from curri_plugins.base.checks import Count, GroupSize, Positive, PositiveShare, Scale, Share, checked, setting
 from curri_plugins.plugins.resolve import Spec
 
 Labels = Literal["soft", "sampled", "hard"]

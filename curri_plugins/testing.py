@@ -175,7 +175,7 @@ def check_judge(
     **columns: Sequence[Any],
 ) -> None:
     """One reward a completion, an empty one included, and the same in any batch. Pass the `columns` that it reads."""
-    from curri_plugins.judges.log import JudgeLog
+    from curri_plugins.judges.resolve import JudgeLog
 
     prompts = prompts or [str(row["prompt"]) for row in _ROWS]
     completions = completions or [str(_ROWS[n % len(_ROWS)]["rejected"]) for n in range(len(prompts))]
@@ -245,7 +245,7 @@ def check_reader(reader: Any, records: Sequence[Row]) -> None:
 
 def check_filter(filter: Any, records: Sequence[Row] | None = None) -> None:
     """A reason or None for each pair and ranking, plain or chat; the same a second time. Pass `records` of your own."""
-    from curri_plugins.data import filtering
+    from curri_plugins.data import examples
     from curri_plugins.data.options import ReadingOptions
     from curri_plugins.data.reading import Reading
 
@@ -254,7 +254,7 @@ def check_filter(filter: Any, records: Sequence[Row] | None = None) -> None:
         found = (
             each for each in reading.examples(reading.choose_reader()) if each.is_pair or not plugin.traits.of_pairs
         )
-        list(filtering.apply([plugin], found, lambda reason, example: dropped.append((reason, example.number))))
+        list(examples.apply([plugin], found, lambda reason, example: dropped.append((reason, example.number))))
         return dropped
 
     lists = [

@@ -11,9 +11,9 @@ from curri_plugins import CurriError, CurriWarning, evaluate, load_preferences, 
 from curri_plugins.base import files
 from curri_plugins.cli.main import main
 from curri_plugins.evaluation.report.page import write_report
-from curri_plugins.judges.verdicts import Verdicts
+from curri_plugins.judges.client import Verdicts
 from curri_plugins.models.generation.engine import Engine
-from curri_plugins.sampling.round_file import read_groups
+from curri_plugins.sampling.rounds import read_groups
 from tests import scenarios, stored_runs, stored_steered_runs, tiny
 
 FIXTURES = sorted((Path(__file__).parent / "fixtures").glob("v*"))

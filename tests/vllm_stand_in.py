@@ -13,7 +13,7 @@ from transformers.integrations.deepspeed import is_deepspeed_zero3_enabled
 
 from curri_plugins.models.generation.draw import Decoding, distribution
 from curri_plugins.models.weights import sharding
-from curri_plugins.sampling.generators import vllm
+from curri_plugins.sampling import vllm
 from tests import tiny
 
 BROKEN = "broken"

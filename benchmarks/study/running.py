@@ -11,7 +11,7 @@ from benchmarks.study.parts import WithParts
 from benchmarks.study.protocol import Settings, Task
 from curri_plugins import compare
 from curri_plugins.base import files
-from curri_plugins.evaluation.comparing.statistics import mean_with_interval
+from curri_plugins.evaluation.comparing.results import mean_with_interval
 
 _KEPT = ("parameters", "validation", "mean", "interval", "by_seed", "kl", "seconds", "degenerate", "health", "trials")
 

@@ -13,7 +13,7 @@ from benchmarks.study import distance, protocol, puzzles, running, verifiable
 from curri_plugins import HealthCallback, load_preferences
 from curri_plugins.base import files
 from curri_plugins.cli.main import main as curri
-from curri_plugins.evaluation.comparing import splits
+from curri_plugins.evaluation.comparing import arms
 from curri_plugins.evaluation.comparing.arms import Arm
 from curri_plugins.evaluation.comparing.search import Parameters
 
@@ -40,7 +40,7 @@ class Stored:
 
     def prepare(self, folder: Path, public_data: Path) -> None:
         """Its split is that of the task's other arms."""
-        held_out = splits.split(Arm("config", running.prepare(self.task, folder, public_data)))
+        held_out = arms.split(Arm("config", running.prepare(self.task, folder, public_data)))
         parts = {"validation": held_out.validation.questions, "test": held_out.test.questions}
         prompts = {name: [each.row["prompt"] for each in questions] for name, questions in parts.items()}
         files.write_json(folder / "held_out.json", prompts)

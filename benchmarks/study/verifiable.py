@@ -32,7 +32,7 @@ from curri_plugins import (
 )
 from curri_plugins.base import files
 from curri_plugins.base.seeds import digest
-from curri_plugins.evaluation.comparing.statistics import mean_with_interval
+from curri_plugins.evaluation.comparing.results import mean_with_interval
 
 RESPONSES = 4
 CONTROLS = {"dpo": None, "dpo+curriculum": "dpo", "grpo": None, "grpo+curriculum": "grpo", "grpo+dynamic": "grpo"}

@@ -16,7 +16,7 @@ from benchmarks.study.jobs import once, workers
 from benchmarks.study.scripts import Online, Stored
 from curri_plugins.base import files
 from curri_plugins.evaluation.comparing import search
-from curri_plugins.evaluation.comparing.statistics import mean_with_interval
+from curri_plugins.evaluation.comparing.results import mean_with_interval
 
 NAME, TITLE = "no_settings", "One run with no settings"
 TRIALS, SEEDS = 12, 5

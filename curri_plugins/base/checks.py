@@ -1,5 +1,7 @@
-"""Holding a setting to its annotation, with pydantic."""
+"""Validates settings: their types, their limits, and the dataclass fields that declare them."""
 
+import argparse
+import dataclasses
 import functools
 import inspect
 import math
@@ -7,12 +9,64 @@ import re
 import types
 import typing
 from collections.abc import Callable, Iterable
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Concatenate, Literal, ParamSpec, TypeVar, overload
 
 from pydantic import Field, TypeAdapter, ValidationError
 
 from curri_plugins.base.errors import CurriError, suggest
-from curri_plugins.base.limits import MAX_RESPONSES
+
+MAX_CHARACTERS = 10_000_000
+"""In a cell, a line, or a row of a JSON list."""
+MAX_VALUES = 5_000_000
+"""In one row. No more fit in a line."""
+MAX_DEPTH = 500
+MAX_RESPONSES = 256
+"""For one prompt. Their pairs grow by the square of this."""
+MAX_EMPTY_ROWS = 2**20
+"""Beyond ten for each row that holds something. It is the height of a sheet, all of which Excel may save."""
+
+TOO_DEEP = f"is nested too deeply: the limit is {MAX_DEPTH} levels. Flatten it."
+TOO_LONG = f"has more than {MAX_CHARACTERS:,} characters"
+
+_PLAIN = (int, float, bool, type(None))
+
+
+def check_size(row: Any, place: str) -> None:
+    if type(row) is dict and all(
+        type(v) in _PLAIN or (type(v) is str and len(v) <= MAX_CHARACTERS) for v in row.values()
+    ):
+        return  # As most rows are, and it is the quickest to tell.
+    level, values = [row], 0
+    for _ in range(MAX_DEPTH + 1):
+        containers = [item for item in level if isinstance(item, list | dict)]
+        if any(isinstance(item, str) and len(item) > MAX_CHARACTERS for item in level):
+            raise CurriError(f"{place} holds a cell that {TOO_LONG}. Shorten or remove it.")
+        if not containers:
+            return
+        if (values := values + sum(map(len, containers))) > MAX_VALUES:
+            raise CurriError(f"{place} holds more than {MAX_VALUES:,} values. Shorten or remove it.")
+        level = [value for item in containers for value in (item.values() if isinstance(item, dict) else item)]
+    raise CurriError(f"{place} {TOO_DEEP}")
+
+
+def check_response_count(count: int) -> None:
+    if count > MAX_RESPONSES:
+        raise CurriError(f"a prompt has {count} responses, and the limit is {MAX_RESPONSES}. Keep fewer.")
+
+
+class EmptyRows:
+    """Counts a file's rows. A small compressed file can hold billions of empty ones."""
+
+    def __init__(self, name: object) -> None:
+        self._name, self._allowance = name, MAX_EMPTY_ROWS
+
+    def count(self, is_empty: bool, characters: int = 0) -> bool:
+        """Returns `is_empty`. An empty row of many `characters` counts as several."""
+        self._allowance += -1 - characters // 100 if is_empty else 10
+        if self._allowance < 0:
+            raise CurriError(f"{self._name} has more than {MAX_EMPTY_ROWS:,} empty rows. Remove them.")
+        return is_empty
+
 
 Count = Annotated[int, Field(ge=1)]
 Whole = Annotated[int, Field(ge=0)]
@@ -85,3 +139,54 @@ def _is_constrained(kind: Any) -> bool:
 
 
 _validator = functools.cache(TypeAdapter)
+
+
+Arguments = ParamSpec("Arguments")
+Init = Callable[..., None]
+
+
+def setting(default: Any, help: str, flag: str | bool = True) -> Any:
+    """`flag` is its name in commands and configuration files, if not its own; False if it has none."""
+    return dataclasses.field(default=default, metadata={"help": help, "flag": flag})
+
+
+def flags_of(settings: Any) -> dict[str, dataclasses.Field[Any]]:
+    """A switch that is on by default has a flag that turns it off."""
+    flags = {}
+    for field in dataclasses.fields(settings):
+        if flag := field.metadata.get("flag"):
+            name = field.name if flag is True else flag
+            flags[f"no_{name}" if field.default is True else name] = field
+    return flags
+
+
+def arguments_for(settings: Any, options: argparse.Namespace) -> dict[str, Any]:
+    """Those of its fields that the flags in `options` give."""
+    given = ((field, getattr(options, flag)) for flag, field in flags_of(settings).items() if flag in options)
+    return {field.name: not value if field.default is True else value for field, value in given}
+
+
+@overload
+def takes(settings: Callable[Arguments, Any]) -> Callable[[Init], Callable[Concatenate[Any, Arguments], None]]: ...
+@overload
+def takes(settings: Any, options: str) -> Callable[[Init], Init]: ...
+def takes(settings: Any, options: str | None = None) -> Any:
+    """Turns `__init__(self, settings)` into one whose arguments are the fields of `settings`, with their help.
+
+    With `options`, which describes them, any other keywords are passed on.
+    """
+    fields = {field.name: field.metadata["help"] for field in dataclasses.fields(settings)}
+
+    def decorate(init: Init) -> Init:
+        def with_fields(self: Any, *args: Any, **kwargs: Any) -> None:
+            others = {name: kwargs.pop(name) for name in [*kwargs] if options and name not in fields}
+            init(self, settings(*args, **kwargs), **others)
+
+        this, _, *rest = inspect.signature(init).parameters.values()
+        signature = inspect.Signature([this, *inspect.signature(settings).parameters.values(), *rest])
+        described = fields | ({"**options": options} if options else {})
+        with_fields.__doc__ = "Args:" + "".join(f"\n    {name}: {text}." for name, text in described.items())
+        vars(with_fields)["__signature__"] = signature
+        return with_fields
+
+    return decorate

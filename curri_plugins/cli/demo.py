@@ -15,7 +15,7 @@ from transformers.utils import logging
 from trl import DPOConfig, DPOTrainer
 
 from curri_plugins.base.errors import CurriError
-from curri_plugins.curriculum.scoring.context import Services
+from curri_plugins.curriculum.scoring import Services
 from curri_plugins.data.prompts import online_dataset
 from curri_plugins.evaluation.report.page import write_report
 from curri_plugins.judges.reward_model import RewardModel
@@ -52,7 +52,7 @@ def prompts_about(subjects: str) -> list[str]:
     return random.Random(0).sample(prompts, len(prompts))
 
 
-def run(options: argparse.Namespace) -> tuple[Any, str]:
+def demo_command(options: argparse.Namespace) -> tuple[Any, str]:
     logging.disable_progress_bar()
     warnings.filterwarnings("ignore", ".*gradient_checkpointing.* is deprecated")  # Its new name is unknown to some.
     warnings.filterwarnings("ignore", ".*cut off before their end token")  # distilgpt2 never learnt to stop.

@@ -1,4 +1,4 @@
-"""`curri evaluate`."""
+"""The commands that measure a model: `curri evaluate` and `curri compare`."""
 
 import argparse
 import inspect
@@ -14,16 +14,17 @@ from curri_plugins.base.errors import CurriError
 from curri_plugins.base.seeds import digest
 from curri_plugins.base.text import Text, as_table, plain_text
 from curri_plugins.evaluation import origins
+from curri_plugins.evaluation.comparing.compare import compare
 from curri_plugins.evaluation.evaluate import evaluate
-from curri_plugins.evaluation.report.figures import describe_verdict, evaluation_rows
-from curri_plugins.training.recipes import launch
-from curri_plugins.training.recipes.settings import given
+from curri_plugins.evaluation.report.figures import arm_table, describe_verdict, difference_rows, evaluation_rows
+from curri_plugins.recipes import config
+from curri_plugins.recipes.settings import given
 
 _SAMPLES_SHOWN = 2
 
 
-def run(options: argparse.Namespace) -> tuple[Any, str]:
-    launch.join()
+def evaluate_command(options: argparse.Namespace) -> tuple[Any, str]:
+    config.join()
     model = Path(options.model)
     checkpoint, own = identity.checkpoint_step(model), identity.run_folder(model)
     folder, run_id = own or identity.output_dir_of(model) / files.RUN_FOLDER, own and identity.run_id(own)
@@ -110,3 +111,15 @@ def _axes_of(settings: dict[str, Any], options: argparse.Namespace) -> dict[str,
         "generator",
     }
     return {"grid": curriculum["grid"]} | ({"prompt_scorer": scorer} if stands_alone else {})
+
+
+def compare_command(options: argparse.Namespace) -> tuple[Any, str]:
+    result = compare(**given(options, *inspect.signature(compare).parameters))
+    if "verdict" not in result:
+        return result, " ".join(["Nothing was trained.", *result["warnings"]])
+    lines = [as_table(arm_table(result))]
+    lines += ["", *(f"{title}: {text}" for title, text in difference_rows(result)), "", result["verdict"]]
+    lines.append(f"The page is {result['page']}, and each arm's tuned config is beside it.")
+    if result["config"]:
+        lines.append(f"To train the winner: curri train --config {result['config']}")
+    return result, "\n".join(["", *lines])

@@ -8,11 +8,9 @@ from contextlib import suppress
 from types import NoneType, UnionType
 from typing import Annotated, Any
 
-from curri_plugins.base.checks import Scale
-from curri_plugins.base.declarations import flags_of
+from curri_plugins.base.checks import Scale, flags_of
 from curri_plugins.base.errors import CurriError
-from curri_plugins.training.recipes.settings import CURRICULUM, DATA, GROUPS, SECTIONS, TRAINING
-from curri_plugins.training.recipes.yaml_text import load_yaml
+from curri_plugins.recipes.settings import CURRICULUM, DATA, GROUPS, SECTIONS, TRAINING, load_yaml
 
 
 def structured(text: str) -> Any:

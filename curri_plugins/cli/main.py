@@ -1,6 +1,7 @@
 """Parses the command line. A command's module, and so torch, is imported only when it runs.
 
-Each module has `run(options)`, which returns its result twice: as JSON, and as text. None means nothing to print.
+Each command is a function `<name>_command(options)`, which returns its result as JSON and as text, or None if there
+is nothing to print.
 """
 
 import argparse
@@ -19,6 +20,15 @@ from curri_plugins.cli import flags
 
 _MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _ON_THE_FIRST_PROCESS = ("report", "export", "bandit", "plugins")  # Of a launch. They have no work to share.
+# The commands that share a module with another. Each of the rest has a module of its own name.
+_MODULES = {
+    "audit": "data",
+    "score": "data",
+    "compare": "evaluate",
+    "report": "results",
+    "export": "results",
+    "bandit": "plugins",
+}
 _FAILED_WRITE = re.compile(
     "No space left|File too large|quota exceeded|Error while serializing: I/?[Oo]|PytorchStreamWriter failed|"
     r"unexpected pos \d+ vs|iostream error|(Permission denied|Read-only file system|a directory) \(os error"
@@ -157,7 +167,8 @@ def _run(argv: list[str]) -> int:
     if options.command in _ON_THE_FIRST_PROCESS and not _is_first_process():
         return 0
     with contextlib.redirect_stdout(sys.stderr if options.json else sys.stdout):
-        result = import_module(f"curri_plugins.cli.{options.command}").run(options)
+        module = import_module(f"curri_plugins.cli.{_MODULES.get(options.command, options.command)}")
+        result = getattr(module, f"{options.command}_command")(options)
     if result is None or not _is_first_process():
         return 0
     print(json.dumps(result[0], indent=1) if options.json else result[1])

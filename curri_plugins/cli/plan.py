@@ -13,22 +13,21 @@ from curri_plugins.base.arrays import Scores
 from curri_plugins.base.checks import check_choice
 from curri_plugins.base.errors import CurriError, notify
 from curri_plugins.base.text import DIFFICULTY_COLUMNS, plain_text
-from curri_plugins.curriculum import advice, plan
+from curri_plugins.curriculum import plan
 from curri_plugins.curriculum.config import CurriculumConfig
 from curri_plugins.curriculum.grid import Grid
-from curri_plugins.curriculum.scoring.ahead import open_scoring
-from curri_plugins.curriculum.scoring.probe import Training
-from curri_plugins.data.auditing.audit import CLEANED
-from curri_plugins.data.auditing.cleaning import check_outputs
+from curri_plugins.curriculum.margin import Training
+from curri_plugins.curriculum.scoring import open_scoring
+from curri_plugins.data.auditing.audit import CLEANED, check_outputs
 from curri_plugins.integrations import layouts
 from curri_plugins.models.loading import open_chat_tokenizer
 from curri_plugins.plugins import calls
 from curri_plugins.plugins.protocols import Traversal
 from curri_plugins.plugins.resolve import resolve
-from curri_plugins.settings import CurriculumSettings
-from curri_plugins.training.recipes import config as configuration
-from curri_plugins.training.recipes import defaults, estimates, inputs, launch, sizing
-from curri_plugins.training.recipes.settings import (
+from curri_plugins.recipes import config as configuration
+from curri_plugins.recipes import defaults, estimates, inputs
+from curri_plugins.recipes.config import join
+from curri_plugins.recipes.settings import (
     CURRICULUM,
     DATA,
     GROUPS,
@@ -37,10 +36,11 @@ from curri_plugins.training.recipes.settings import (
     wants_curriculum,
     wants_groups,
 )
+from curri_plugins.settings import CurriculumSettings
 
 
-def run(options: argparse.Namespace) -> tuple[Any, str]:
-    launch.join()
+def plan_command(options: argparse.Namespace) -> tuple[Any, str]:
+    join()
     dataset, has_groups = _read(options), wants_groups(options)
     if "output" in options:
         layouts.check_fit(dataset, options.layout)
@@ -51,14 +51,14 @@ def run(options: argparse.Namespace) -> tuple[Any, str]:
     if not (make_schedule := curriculum.selector.traits.plan):
         raise CurriError(f"The {curriculum.selector} chooses its rows as the run goes, so there is no plan to show.")
     model = getattr(options, "model_name_or_path", None)
-    dataset, lengths = sizing.of_rows(
+    dataset, lengths = estimates.of_rows(
         dataset, model and open_chat_tokenizer(model), options, bool(curriculum.pair_scorer)
     )
     prompt_scorer = curriculum.choose_prompt_scorer(dataset.column_names)
     pair_scorer = curriculum.choose_pair_scorer(dataset.column_names, has_groups)
     seed, timeline, costs = (
         options.data_seed,
-        sizing.timeline(options, len(dataset)),
+        estimates.timeline(options, len(dataset)),
         estimates.Estimates(options, lengths),
     )
     scoring_cost = costs.scoring(prompt_scorer, pair_scorer)
@@ -82,7 +82,7 @@ def run(options: argparse.Namespace) -> tuple[Any, str]:
     schedule = make_schedule(traversal)
     result = plan.describe(grid, traversal, schedule, pair_scorer.name if pair_scorer else None)
     result["examples"] = _examples(grid, dataset, complexity, distinguishability)
-    result["warnings"] = advice.warnings_about(
+    result["warnings"] = plan.warnings_about(
         grid, timeline.step_rows, complexity, None if is_by_length else lengths.prompts
     )
     moves = resolve("reference_policy", options.reference_policy).traits.moves
@@ -125,7 +125,7 @@ def _read(options: argparse.Namespace) -> Any:
     implied = {"pairs": "list" if config.get("listwise") else None, "num_processes": config.get("nproc_per_node")}
     config = implied | config | ({"max_length": None} if config.get("truncation_mode") == "keep_end" else {})
     known = (
-        *sizing.DEFAULTS,
+        *estimates.DEFAULTS,
         *DATA,
         *CURRICULUM,
         *GROUPS,
@@ -150,7 +150,8 @@ def _read(options: argparse.Namespace) -> Any:
     lacks_epochs = "num_train_epochs" not in options
     configuration.fill_in(options, defaults.trl_defaults(options))
     configuration.fill_in(
-        options, sizing.DEFAULTS | {"max_length": config.get("max_length", sizing.DEFAULTS["max_length"]) or math.inf}
+        options,
+        estimates.DEFAULTS | {"max_length": config.get("max_length", estimates.DEFAULTS["max_length"]) or math.inf},
     )
     dataset = inputs.read_data(name, getattr(options, "split", None), options, config=config.get("dataset_config"))
     dataset = inputs.with_prompts(dataset)
@@ -194,7 +195,7 @@ class _Characters:
 def _examples(grid: Grid, dataset: Any, complexity: Scores, distinguishability: Scores) -> list[dict[str, Any]]:
     """Of each corner cell, the first row from its median complexity on whose prompt is not shown yet."""
     examples: list[dict[str, Any]] = []
-    for cell in advice.corners(grid):
+    for cell in plan.corners(grid):
         rows = grid.cells[cell]
         ranked = np.roll(rows[np.argsort(complexity[rows], kind="stable")], -(len(rows) // 2))[:100].tolist()
         shown = [example["prompt"] for example in examples]

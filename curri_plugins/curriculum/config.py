@@ -13,7 +13,7 @@ from curri_plugins.base.errors import CurriError
 from curri_plugins.base.seeds import stream
 from curri_plugins.base.text import DIFFICULTY_COLUMNS
 from curri_plugins.curriculum.grid import Grid, build_grid, build_grid_spreading_ties
-from curri_plugins.curriculum.selectors import default_smoothing
+from curri_plugins.curriculum.schedule import default_smoothing
 from curri_plugins.plugins.registry import catalogue
 from curri_plugins.plugins.resolve import Plugin, resolve
 from curri_plugins.settings import CurriculumSettings, Default, DefaultGrid

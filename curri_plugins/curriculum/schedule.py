@@ -1,4 +1,4 @@
-"""Traversing the grid: which rows each optimizer step trains on.
+"""Plans which rows each optimizer step trains on, and the selector `grid` that follows the plan.
 
 The trainer decides how many steps there are and how many rows each takes. Laid end to end, those places for rows
 are the *slots*. A pacing says which cell owns each slot; each cell then fills its slots with shuffled passes.
@@ -13,7 +13,7 @@ import numpy as np
 
 from curri_plugins.base.arrays import Rows
 from curri_plugins.base.seeds import derive_seed, stream
-from curri_plugins.plugins.protocols import Cell, Traversal
+from curri_plugins.plugins.protocols import Cell, SelectionContext, Traversal
 
 
 @dataclass(frozen=True)
@@ -167,3 +167,36 @@ def _round_to_steps(starts: Rows, offsets: Rows) -> tuple[list[list[int]], list[
         groups.append([cell])
         bounds.append(min(max(nearest, bounds[-1] + 1), last_step))
     return groups, [*bounds, len(offsets) - 1]
+
+
+class GridSelector:
+    """One stage for each cell in turn, as in 2D-Curri-DPO (arXiv 2504.07856)."""
+
+    def __init__(self, pacing: str = "per_epoch", smoothing: float | None = None) -> None:
+        self._pacing = pacing
+        self._smoothing = default_smoothing(pacing) if smoothing is None else smoothing
+        self._planned: tuple[Traversal, Schedule] | None = None
+
+    def plan(self, traversal: Traversal) -> Schedule:
+        if self._planned is None or self._planned[0] is not traversal:
+            self._planned = traversal, self._build(traversal)
+        return self._planned[1]
+
+    def __call__(self, context: SelectionContext) -> Rows:
+        return self.plan(context.traversal).rows_at(context.step - 1, multiple_of=context.size)
+
+    def _build(self, traversal: Traversal) -> Schedule:
+        if self._pacing == "per_epoch":
+            return build_schedule_per_epoch(traversal, self._smoothing)
+        return build_schedule(
+            traversal.cells,
+            traversal.step_sizes,
+            pacing=self._pacing,
+            smoothing=self._smoothing,
+            seed=traversal.seed,
+            first_step=traversal.first_step - 1,
+        )
+
+
+def default_smoothing(pacing: str) -> float:
+    return 0.3 if pacing == "per_epoch" else 0.1

@@ -1,11 +1,15 @@
-"""Chat messages in the spellings that datasets have, made into TRL's."""
+"""Converts chat messages to TRL's format, from other spellings and from JSON or Python literals in a cell."""
 
+import ast
 import json
 import operator
-from collections.abc import Mapping
+import re
+from collections import Counter
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
+from curri_plugins.base import checks
 from curri_plugins.base.errors import CurriError
 from curri_plugins.base.text import Text
 from curri_plugins.data import names
@@ -130,3 +134,107 @@ def _as_message(item: Mapping[str, Any]) -> dict[str, Any] | None:
     role, content = names.normal(message.pop(role_key)), joined_parts(message.pop(content_key, ""))
     others = message if role_key == "role" or "tool_calls" in message else {}
     return {"content": content, **others, "role": _ROLES.get(role, role)}
+
+
+_TOKEN = re.compile(
+    r"""(?P<string>"(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+')|(?P<call>[\w.]++\()|dtype=(?:'[^']*'|\w+)|[\w.+-]++|\S""",
+    re.DOTALL,
+)
+_CONSTANTS = {"None": "null", "True": "true", "False": "false", "nan": "null"}
+_OPENS_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from)["']\s*:""")
+_SCORES_OF_A_SIDE = tuple(
+    name for side in ("chosen", "rejected") for noun in names.SCORES for name in (f"{noun}_{side}", f"{side}_{noun}")
+)
+
+_EXPECTED: tuple[tuple[tuple[str, ...], Callable[[Any], bool]], ...] = (
+    ((*names.HISTORY, *names.CONVERSATION), lambda value: as_turns(value) is not None),
+    (
+        (*names.RESPONSES, *names.SCORES, *names.RANKS, *_SCORES_OF_A_SIDE, "turns"),
+        lambda value: isinstance(value, list),
+    ),
+    (
+        (*names.TOOLS, *names.WINNER, "chat_template_kwargs", "metadata", "data", "annotations", "info"),
+        lambda value: True,
+    ),
+    ((*names.SYSTEM, *names.PROMPT), lambda value: isinstance(value, dict) and bool({"parts", "full_text"} & {*value})),
+)
+
+
+def parse(text: Any) -> Any:
+    """The list or the object that `text` spells, or None."""
+    if not isinstance(text, str) or not text.lstrip().startswith(("[", "{")):
+        return None
+    try:
+        try:
+            value = json.loads(text)
+        except ValueError:
+            value = json.loads(_as_json(text))
+    except (ValueError, SyntaxError, RecursionError):
+        return None
+    checks.check_size(value, "a cell")
+    return value
+
+
+def _as_json(text: str) -> str:
+    """NumPy, and so `Dataset.to_csv`, puts no commas between items, and wraps inner lists in `array(...)`."""
+    parts: list[str] = []
+    closers: list[str] = []
+    ends_value = False
+    for token in _TOKEN.finditer(text):
+        word = token[0]
+        if word == "," or word.startswith("dtype="):
+            continue
+        if word in "]})":
+            parts.append(closers.pop() if closers else word)
+        else:
+            parts.append("," if ends_value and word != ":" else "")
+            if token["call"] or word in "[{(":
+                closers.append({"[": "]", "(": "]", "{": "}"}.get(word, ""))
+                parts.append("" if token["call"] else word.replace("(", "["))
+            elif token["string"]:
+                parts.append(json.dumps(ast.literal_eval(word)))
+            else:
+                parts.append(_CONSTANTS.get(word) or re.sub(r"\.(?!\d)", ".0", word))
+        ends_value = not (token["call"] or word in "[{(:")
+    return "".join(parts)
+
+
+class Cells:
+    """Parses the cells of one source. A column holds data if its first value does, since a response may be JSON."""
+
+    def __init__(self) -> None:
+        self.holds_data: dict[str, bool] = {}
+        self.unparsed: Counter[str] = Counter()
+        """Messages in a column that began with plain text."""
+
+    def parsed(self, record: dict[str, Any]) -> dict[str, Any]:
+        texts = [(key, text) for key, text in record.items() if isinstance(text, str) and text]
+        return record | {key: self._parsed(key, text, record) for key, text in texts}
+
+    def _parsed(self, key: str, text: str, record: dict[str, Any]) -> Any:
+        if not text[:20].lstrip().startswith(("[", "{")):
+            if key not in self.holds_data and names.normal(text) not in ("nan", "none", "null"):
+                self.holds_data[key] = False
+            return text
+        if self.holds_data.get(key) is False:
+            self.unparsed[key] += bool(_OPENS_MESSAGES.match(text))
+            return text
+        value = parse(text)
+        # Beside a rejected response, `chosen` is a response too, and not the label of a winner.
+        is_response = names.column(record, names.REJECTED) and key == names.column(record, names.CHOSEN)
+        expected = (fits for some, fits in _EXPECTED if not is_response and names.column({key: None}, some))
+        is_data = value is not None and (self._is_conversation(key, value) or any(fits(value) for fits in expected))
+        if not is_data and _OPENS_MESSAGES.match(text) and _is_read(key):
+            raise CurriError(f"{key} holds messages as text, but they are broken or cut short: …{text[-60:]!r}.")
+        self.holds_data.setdefault(key, is_data)
+        return value if is_data else text
+
+    @staticmethod
+    def _is_conversation(key: str, value: Any) -> bool:
+        """OpenAI's layout has the messages one level down."""
+        return is_messages(value) or (key == "input" and isinstance(value, dict) and is_messages(value.get("messages")))
+
+
+def _is_read(key: str) -> bool:
+    known = (*names.ANY_PROMPT, *names.CHOSEN, *names.REJECTED, *names.RESPONSE)
+    return names.squashed(key).rstrip("ab012") in map(names.squashed, known)

@@ -1,4 +1,4 @@
-"""The names that columns go by, and finding one however it is spelt. In each tuple, an earlier name comes first."""
+"""The names that columns go by, and finding a column or a score however it is spelt."""
 
 import functools
 import re
@@ -6,7 +6,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from curri_plugins.base.errors import CurriError
-from curri_plugins.base.text import Row
+from curri_plugins.base.scores import as_score
+from curri_plugins.base.text import DIFFICULTY_COLUMNS, Row
 
 MISSING: Any = object()
 
@@ -123,3 +124,25 @@ def _columns(keys: tuple[Any, ...], names: tuple[str, ...]) -> tuple[Any, ...]:
     if twice := next((some for some in found if some[1:]), None):
         raise CurriError(f"the columns {twice[0]!r} and {twice[1]!r} have the same name to us. Rename or remove one.")
     return tuple(some[0] for some in found)
+
+
+_TRUTH = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
+
+
+def score_of(response: Row) -> float | None:
+    """A rank becomes a score by its sign: the lowest rank is the best. True is 1, and false is 0."""
+    if "rank" in response and "score" not in response:
+        rank = as_score(response["rank"], "a rank")
+        return None if rank is None else 0.0 - rank
+    if key := column(response, SCORE) or column(response, IS_GOOD):
+        return _TRUTH[word] if (word := normal(response[key])) in _TRUTH else as_score(response[key], "a score")
+    return None
+
+
+def is_true_or_false(value: Any) -> bool:
+    return normal(value).removesuffix(".0") in (*_TRUTH, "0", "1")
+
+
+def difficulty_of(record: Row) -> dict[str, float | None]:
+    keys = {name: column(record, (name,)) for name in DIFFICULTY_COLUMNS}
+    return {name: as_score(record[key], name) for name, key in keys.items() if key}

@@ -4,8 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from curri_plugins.base.checks import checked
-from curri_plugins.base.declarations import setting
+from curri_plugins.base.checks import checked, setting
 from curri_plugins.base.errors import CurriError, suggest
 from curri_plugins.plugins.resolve import Spec
 

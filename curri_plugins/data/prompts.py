@@ -10,10 +10,10 @@ from curri_plugins.base.seeds import digest
 from curri_plugins.base.text import PROMPT_COLUMNS, Row, Text
 from curri_plugins.data import names
 from curri_plugins.data.messages import as_text
+from curri_plugins.data.names import difficulty_of
 from curri_plugins.data.options import Columns, Quoting, ReadingOptions
 from curri_plugins.data.prompt_parts import in_context, prompt_of, tools_of
 from curri_plugins.data.reading import Reading
-from curri_plugins.data.scores import difficulty_of
 
 _REPLACED = {*map(names.squashed, (*PROMPT_COLUMNS, "chosen", "rejected", "score_chosen", "score_rejected"))}
 

@@ -1,11 +1,13 @@
-"""Rows to a `Dataset`, by way of the disk, so that memory does not grow with their number."""
+"""Keeps rows on disk while they are read, so that memory does not grow with their number."""
 
 import json
+import os
 import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import xxhash
 from datasets import Dataset, Features, Json, List, Value
@@ -94,3 +96,28 @@ def _feature(kinds: set[str]) -> Any:
         if kinds <= possible:
             return feature
     return Json()
+
+
+_ENCODER = json.JSONEncoder(default=str)
+
+
+class Spool:
+    """Add all records first, then get them."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file, self._size = file, 0
+
+    def add(self, record: Any) -> int:
+        offset = self._size
+        self._size += self._file.write(f"{_ENCODER.encode(record)}\n".encode())
+        return offset
+
+    def get(self, offset: int) -> Any:
+        self._file.seek(offset, os.SEEK_SET)
+        return json.loads(self._file.readline().decode())
+
+
+@contextmanager
+def spooling() -> Iterator[Spool]:
+    with tempfile.TemporaryFile() as file:
+        yield Spool(file)

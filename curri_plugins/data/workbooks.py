@@ -10,7 +10,7 @@ from pathlib import Path
 
 from curri_plugins.base.errors import CurriError, suggest
 from curri_plugins.data import sheets, workbook_process
-from curri_plugins.data.quotes import Lines
+from curri_plugins.data.sheets import Lines
 
 _REMEDY = "Clear any stray cell far below or beside the table and save it again, or save it as CSV."
 

@@ -14,26 +14,23 @@ from curri_plugins.base.errors import CurriError
 from curri_plugins.base.ranks import warn
 from curri_plugins.base.text import is_chat
 from curri_plugins.curriculum.config import CurriculumConfig
-from curri_plugins.curriculum.scoring.ahead import scoring_with
+from curri_plugins.curriculum.scoring import scoring_with
 from curri_plugins.data import prompt_index
 from curri_plugins.data.options import PairOptions, Quoting, ReadingOptions
-from curri_plugins.evaluation import origins, precision, preferences, safety, strength
-from curri_plugins.evaluation.evaluated_model import EvaluatedModel
+from curri_plugins.evaluation import measures, origins
+from curri_plugins.evaluation.evaluated_model import Duel, EvaluatedModel, judge_duels
 from curri_plugins.evaluation.questions import MAX_LENGTH, TEMPERATURE, HeldOut, read_held_out
-from curri_plugins.evaluation.repetition import is_repetitive
 from curri_plugins.evaluation.report.verdict import judge_evaluation
-from curri_plugins.evaluation.statistics import length_controlled, outcome, rate, rates_by
-from curri_plugins.evaluation.verdicts import Duel, judge_duels
+from curri_plugins.evaluation.statistics import is_repetitive, length_controlled, outcome, rate, rates_by
+from curri_plugins.health import SampleStatistics, has_collapsed
 from curri_plugins.judges.resolve import resolve_judge
-from curri_plugins.models.generation.backend import resolve_follower
 from curri_plugins.models.generation.draw import Decoding
-from curri_plugins.models.generation.models import Models
+from curri_plugins.models.generation.models import Models, resolve_follower
 from curri_plugins.models.loading import load_models, load_tokenizer
-from curri_plugins.models.weights import merging
+from curri_plugins.models.weights import adapters
 from curri_plugins.plugins.protocols import Cell
 from curri_plugins.plugins.resolve import Plugin, Spec
 from curri_plugins.settings import CurriculumSettings
-from curri_plugins.training.health.samples import SampleStatistics, has_collapsed
 
 _SIDES = ("model", "baseline")
 _SAMPLES_KEPT = 8
@@ -58,7 +55,7 @@ def evaluate(
     chat_template_kwargs: Mapping[str, Any] | None = None,
     quoting: Quoting = "auto",
     reference: Any = None,
-    strengths: strength.Strengths = (),
+    strengths: origins.Strengths = (),
     limit: Count | None = None,
     max_new_tokens: Count = 256,
     max_length: Count = MAX_LENGTH,
@@ -122,7 +119,7 @@ def evaluate(
     if safety_classifier is None and (safe_label, unsafe_label) != (None, None):
         raise CurriError("safe_label and unsafe_label name a class of safety_classifier. Give that too.")
     if strengths:
-        strength.check_ends(model, baseline, reference)
+        origins.check_ends(model, baseline, reference)
         dtype = dtype or "float32"  # A part of an update may be lost in 16 bits.
     decoding, cache = Decoding(temperature), Cache("evaluation", cache_dir)
     curriculum = CurriculumConfig(
@@ -135,13 +132,13 @@ def evaluate(
     held_out = read_held_out(data, options, PairOptions(pairs or "", keep, reader, filters), can_chat, limit, seed)
     if reference is not None and not held_out.has_pairs:
         raise CurriError("reference is for the preference accuracy, and the data holds no pairs. Remove it.")
-    labelled = None if safety_labels is None else safety.read_labelled(safety_labels, encoding)
+    labelled = None if safety_labels is None else measures.read_labelled(safety_labels, encoding)
     plugin = None if judge is None else resolve_judge(judge)
     classifier = (
-        None if safety_classifier is None else safety.open_classifier(safety_classifier, safe_label, unsafe_label)
+        None if safety_classifier is None else measures.open_classifier(safety_classifier, safe_label, unsafe_label)
     )
 
-    sampler, dtype = resolve_follower(generator, "an evaluation"), dtype or precision.choose(baseline, model, reference)
+    sampler, dtype = resolve_follower(generator, "an evaluation"), dtype or origins.choose(baseline, model, reference)
 
     loaded: list[Models] = []
 
@@ -154,7 +151,7 @@ def evaluate(
         if loaded and isinstance(given, str | os.PathLike):
             _drop_spare_rows(models, like=loaded[0])
         if strengths:
-            merging.check_can_merge(models.policy.module)
+            adapters.check_can_merge(models.policy.module)
         loaded[:] = loaded or [models]
         return evaluated(name, models)
 
@@ -167,22 +164,22 @@ def evaluate(
             result["chose_weights"] = count
         run = run.until(identity.checkpoint_step(Path(model)))
     cells = _find_cells(curriculum, held_out, theirs, seed) if plugin or held_out.has_pairs else []
-    references = preferences.choose_references(model, baseline, reference) if held_out.has_pairs else None
+    references = measures.choose_references(model, baseline, reference) if held_out.has_pairs else None
 
     def measure(ours: EvaluatedModel, theirs: EvaluatedModel) -> dict[str, Any]:
         found: dict[str, Any] = {}
         if held_out.has_pairs:
-            found |= preferences.preference_accuracy((ours, theirs), references, load, held_out, cells)
+            found |= measures.preference_accuracy((ours, theirs), references, load, held_out, cells)
         contest = _Contest(ours, theirs, held_out, cells, cache, seed)
         numbers, turns, duels = contest.answer(max_new_tokens, decoding)
         found |= _describe_answers(duels) | _degeneration(duels, held_out, ours)
         if plugin:
             found |= contest.judged(plugin, numbers, turns, duels)
         if classifier:
-            found["safe_share"] = safety.safe_share(classifier, duels, cache)
+            found["safe_share"] = measures.safe_share(classifier, duels, cache)
         if labelled:
             found["safety_accuracy"] = {
-                side: safety.accuracy(each, labelled) for side, each in zip(_SIDES, (ours, theirs), strict=True)
+                side: measures.accuracy(each, labelled) for side, each in zip(_SIDES, (ours, theirs), strict=True)
             }
             found["safety_accuracy"]["count"] = len(labelled)
         return found
@@ -190,7 +187,7 @@ def evaluate(
     result |= (at_full := measure(ours, theirs))
     if strengths:
         by_strength = {1.0: at_full} if 1 in strengths else {}
-        for share, models in strength.along_the_way(ours.models, theirs.models, {*strengths} - {1}):
+        for share, models in origins.along_the_way(ours.models, theirs.models, {*strengths} - {1}):
             by_strength[share] = measure(evaluated(f"model at strength {share:g}", models), theirs)
         result["strengths"] = [{"strength": share, **by_strength[share]} for share in sorted(by_strength)]
     return result | {"verdict": judge_evaluation(result, run).record()}

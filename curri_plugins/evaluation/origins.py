@@ -1,17 +1,26 @@
-"""What a model's folder says of the run that made it."""
+"""Finds the models of an evaluation from a run's folder: the initial model, the precision, and blends."""
 
+import copy
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+import torch
+from accelerate import PartialState
+from pydantic import Field
 
 from curri_plugins.base import files, identity
+from curri_plugins.base.checks import Moderate
 from curri_plugins.base.errors import CurriError
 from curri_plugins.base.text import Text
 from curri_plugins.data import prompt_index
 from curri_plugins.evaluation.report.runs import RunFiles, read_run
-from curri_plugins.models.loading import base_of_adapter
+from curri_plugins.models.generation.models import Models
+from curri_plugins.models.loading import base_of_adapter, stored_dtype
+from curri_plugins.models.network import Network
+from curri_plugins.models.weights import adapters
 
 
 class UnknownStart(CurriError):
@@ -92,3 +101,50 @@ def _base_in_card(card: Path) -> str | None:
         return None
     found = re.search(r"^base_model: (\S+)$", card.read_text(encoding="utf-8", errors="replace"), re.MULTILINE)
     return found[1] if found else None
+
+
+def choose(baseline: Any, *others: Any) -> str:
+    """Their own, and float32 if they differ.
+
+    On an accelerator the baseline's counts alone, or an instance's: a run keeps float32 weights there only for the
+    optimizer, and computes in 16 bits.
+    """
+    given = [model for model in (*others, baseline) if isinstance(model, str | os.PathLike | torch.nn.Module)]
+    if PartialState().device.type != "cpu":
+        instance = next((model for model in given if isinstance(model, torch.nn.Module)), None)
+        return stored_dtype(baseline) if instance is None and baseline in given else _own(instance)
+    found = set(map(_own, given))
+    return found.pop() if len(found) == 1 else "float32"
+
+
+def _own(model: Any) -> str:
+    if not isinstance(model, str | os.PathLike):
+        return str(getattr(model, "dtype", "float32")).removeprefix("torch.")
+    if base_of_adapter(model):  # Unless a run says otherwise, it had TRL's default.
+        return run_settings(Path(model)).get("dtype") or "float32"
+    return stored_dtype(model)
+
+
+Strengths = Annotated[list[Moderate] | tuple[Moderate, ...], Field(max_length=100)]
+
+
+def check_ends(model: Any, baseline: Any, reference: Any) -> None:
+    if not isinstance(model, str | os.PathLike):
+        raise CurriError("strengths would change the weights of your model. Save it, and pass its folder.")
+    try:
+        start = starting_model(model) if reference is None else reference
+    except UnknownStart:
+        start = None
+    if start is not None and not is_same_model(start, baseline):
+        raise CurriError(f"strengths lie between the model and its start, so the baseline must be {start}.")
+
+
+def along_the_way(trained: Models, start: Models, strengths: Collection[float]) -> Iterator[tuple[float, Models]]:
+    """Each takes the place of the one before, and the first that of `trained`."""
+    model, origin, current = adapters.merged(trained.policy.module), start.policy.module, 1.0
+    if adapters.is_peft(origin):
+        origin = adapters.merged(copy.deepcopy(origin))
+    for strength in sorted(strengths, reverse=True):  # So that no rounding is magnified.
+        adapters.scale_update(model, origin, strength / current)
+        current = strength
+        yield strength, Models(Network(model), None, trained.chat_tokenizer)

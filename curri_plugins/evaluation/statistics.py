@@ -1,4 +1,4 @@
-"""The rates of an evaluation, each with the interval and the outcome of the paired test over its prompts."""
+"""The rates of an evaluation, each with the interval and the outcome of the paired test."""
 
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterable, Sequence
@@ -109,3 +109,13 @@ def _log_odds_at_equal_length(questions: np.ndarray, values: np.ndarray, gaps: n
     other_hessians = hessians.sum(0) + np.diag(_PENALTIES) - hessians
     steps = np.linalg.solve(other_hessians, gradients[..., None])[:, 0, 0]
     return coefficients[0] + (len(sizes) - 1) * (steps.mean() - steps)
+
+
+def is_repetitive(repetition: float, in_data: float = 0.0) -> bool:
+    """Return whether answers loop: whether their repetition is more than halfway from the data's to 1.
+
+    Args:
+        repetition: The mean share of an answer's bigrams that occurred earlier in that answer.
+        in_data: The same for the chosen responses, if there are any. Some tasks have right answers that repeat.
+    """
+    return repetition > (1 + in_data) / 2

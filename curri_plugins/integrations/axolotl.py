@@ -1,22 +1,33 @@
 """The plugin for Axolotl. Its settings go under the key `curri:`, and are spelt as the flags of `curri train`."""
 
 import argparse
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import jinja2
 import yaml
 from axolotl.integrations.base import BasePlugin
+from datasets import Dataset
 from pydantic import BaseModel, model_validator
 from transformers import set_seed
 
 from curri_plugins.base import ranks
 from curri_plugins.base.errors import CurriError, suggest
-from curri_plugins.integrations.axolotl_rows import prepare_rows
+from curri_plugins.base.scores import as_score
+from curri_plugins.base.text import PROMPT_COLUMNS, as_messages
+from curri_plugins.data import names
+from curri_plugins.data.readers.pairs import score_of
+from curri_plugins.models.chat_tokenizer import ChatTokenizer
+from curri_plugins.recipes import config, defaults, methods
+from curri_plugins.recipes.settings import DATA, TRAINING, load_yaml, wants_groups
+from curri_plugins.sampling import stored
+from curri_plugins.sampling.groups import SIDES
 from curri_plugins.sampling.pooling import SCORE_COLUMNS
+from curri_plugins.training import compat
 from curri_plugins.training.attach import attach
-from curri_plugins.training.recipes import config, defaults, methods
-from curri_plugins.training.recipes.settings import DATA, TRAINING, wants_groups
-from curri_plugins.training.recipes.yaml_text import load_yaml
 from curri_plugins.training.state import checkpoint
 
 __all__ = ["CurriPlugin"]
@@ -115,3 +126,111 @@ def _without_models(options: argparse.Namespace) -> argparse.Namespace:
     if "judge" in options:
         options.judge = lambda prompts, completions: []
     return options
+
+
+_MARK = "curri0probe"
+
+
+def prepare_rows(trainer: Any, columns: Mapping[str, str], is_judged: bool) -> None:
+    """`columns` names the two scores. No token of a row changes."""
+    for split in ("train_dataset", "eval_dataset"):
+        if isinstance(rows := getattr(trainer, split), Dataset) and set(rows.column_names) >= compat.TOKEN_COLUMNS:
+            chat_tokenizer = ChatTokenizer(trainer.processing_class).follow(rows)
+            rows = _with_scores(_without_raw_lists(rows, chat_tokenizer), columns)
+            setattr(trainer, split, _as_chats(rows, chat_tokenizer) if is_judged else rows)
+    first = next(iter(trainer.train_dataset)).get("prompt_ids", [])[:2]
+    if first == [ChatTokenizer(trainer.processing_class).tokenizer.bos_token_id] * 2:
+        ranks.warn(
+            "Each prompt begins with two first tokens, the chat template's and the tokenizer's. Axolotl trains on that "
+            "with this release of TRL, so we sample from it too. For one, take it out of chat_template_jinja."
+        )
+
+
+def _with_scores(rows: Dataset, columns: Mapping[str, str]) -> Dataset:
+    """Under our names, from any that `load_preferences` knows."""
+    others = rows.remove_columns([name for name in ("prompt", *SIDES, *compat.TOKEN_COLUMNS) if name in rows.features])
+    for side in SIDES if others.column_names or columns else ():
+        if path := columns.get(name := f"score_{side}"):
+            if names.lookup(others[0] if others.column_names else {}, path) is names.MISSING:
+                raise CurriError(f"columns names {path!r} for {name}, but the rows have only {rows.column_names}.")
+            scores = [as_score(names.at(row, path), name) for row in others]
+        else:
+            scores = [score_of(row, side) for row in others]
+        if any(score is not None for score in scores):
+            rows = (rows.remove_columns(name) if name in rows.features else rows).add_column(name, scores)
+    return rows
+
+
+def _without_raw_lists(rows: Dataset, chat_tokenizer: ChatTokenizer) -> Dataset:
+    if not stored.is_listed(rows):
+        return rows
+    end, first = chat_tokenizer.tokenizer.eos_token or "", rows[0]
+    if first["chosen"] in (*first["responses"], *(f"{response}{end}" for response in first["responses"])):
+        return rows
+    ranks.warn(
+        "The dataset's type has formatted chosen and rejected, but not the column responses, so that is left out. "
+        "To train on every response, give Axolotl pairs: groups pool those that share a prompt."
+    )
+    return rows.remove_columns(list(stored.LIST_COLUMNS))
+
+
+def _as_chats(rows: Dataset, chat_tokenizer: ChatTokenizer) -> Dataset:
+    """A judge must get messages, not text in the policy's chat template."""
+    tokenizer, texts = chat_tokenizer.tokenizer, list(rows["prompt"])
+    if not isinstance(texts[0], str):
+        return rows
+    patterns = list(_prompt_patterns(tokenizer)) if chat_tokenizer.can_chat else []
+    prompts = [next(filter(None, (pattern.parse(text) for pattern in patterns)), None) for text in texts]
+    markers = {token for token, added in tokenizer.added_tokens_decoder.items() if added.special}
+    markers -= {tokenizer.bos_token_id, tokenizer.unk_token_id}
+    if not any(prompts) and all(map(markers.isdisjoint, rows["prompt_ids"])):
+        ranks.warn(f"The prompts are not in the chat template, so the judge gets them as they are: {texts[0][:80]!r}.")
+        return rows
+    if None in prompts:
+        advice = "Give the dataset type: chat_template.default, or set the chat_template that its type writes."
+        if "strftime_now" in str(chat_tokenizer.template.text):
+            advice += " This template prints the date, so also delete rows that were prepared on another day."
+        stray = texts[prompts.index(None)][:80]
+        raise CurriError(f"The judge needs messages, but {stray!r} is not in the tokenizer's chat template. {advice}")
+    ends = re.escape(tokenizer.eos_token), re.escape(tokenizer.decode(chat_tokenizer.end_token(is_chat=True)))
+    ending = re.compile(rf"(?:(?:{'|'.join(ends)})\s*){{0,2}}\Z")
+    chats = {side: [as_messages(ending.sub("", text), "assistant") for text in rows[side]] for side in SIDES}
+    # What Axolotl has not rendered must not come into a prompt now.
+    rows = rows.remove_columns([name for name in (*PROMPT_COLUMNS, *SIDES) if name in rows.features])
+    for column, values in {"prompt": prompts, **chats}.items():
+        rows = rows.add_column(column, values)
+    return rows
+
+
+class _PromptPattern:
+    """What a chat template writes around the messages of a prompt."""
+
+    def __init__(self, tokenizer: Any, has_system: bool) -> None:
+        roles = [*(["system"] if has_system else []), "user", "assistant", "user"]
+        probe = [{"role": role, "content": _MARK} for role in roles]
+        self._tokenizer = tokenizer
+        self._head, *between, self._tail = self._render(probe).split(_MARK)
+        self._first_role, self._after = roles[0], dict(zip(roles, between, strict=False))
+
+    def parse(self, text: str) -> list[dict[str, str]] | None:
+        """The messages from which the template gives `text` again, if there are such."""
+        text = text.removeprefix(self._tokenizer.bos_token or "")
+        if not (text.startswith(self._head) and text.endswith(self._tail)):
+            return None
+        rest, role, messages = text[len(self._head) :].removesuffix(self._tail), self._first_role, []
+        while True:
+            content, separator, rest = rest.partition(self._after[role])
+            messages.append({"role": role, "content": content})
+            if not separator:
+                return messages if role == "user" and self._render(messages) == text else None
+            role = "assistant" if role == "user" else "user"
+
+    def _render(self, messages: list[dict[str, str]]) -> str:
+        rendered = self._tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+        return rendered.removeprefix(self._tokenizer.bos_token or "")
+
+
+def _prompt_patterns(tokenizer: Any) -> Iterator[_PromptPattern]:
+    for has_system in (False, True):
+        with suppress(jinja2.TemplateError):  # Some templates refuse a system message.
+            yield _PromptPattern(tokenizer, has_system)

@@ -1,4 +1,4 @@
-"""An OpenAI-compatible server, through the official client."""
+"""Asks an OpenAI-compatible server, and caches and counts the answers of judges that ask another model."""
 
 import asyncio
 import email.utils
@@ -7,15 +7,17 @@ import os
 import random
 import re
 import time
-from collections.abc import Awaitable, Callable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
 import openai
 
 from curri_plugins.base import event_loop
+from curri_plugins.base.cache import Cache
 from curri_plugins.base.checks import Count, Positive, Share, Whole, checked
 from curri_plugins.base.errors import CurriError, notify, warn
+from curri_plugins.base.seeds import digest
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -259,3 +261,30 @@ def _check_address(base_url: Any) -> None:
         raise CurriError("base_url must be an address such as 'http://localhost:8000/v1'.")
     if "@" in parts.netloc or parts.query:
         raise CurriError("base_url is shown in messages, so it cannot hold a password or a query. Use api_key.")
+
+
+Verdict = float | NoAnswer
+Keep = Callable[[Any, float], float]
+"""Stores a question's verdict, and returns it. It may be called from any thread."""
+
+
+class Verdicts:
+    def __init__(self, identity: Any, cache_dir: str | os.PathLike[str] | None, max_failure_rate: float = 0.5) -> None:
+        """`identity` is all, but for the question, that a verdict depends on. If it is None, none is stored."""
+        self.identity = identity and digest(identity)
+        self.failures = Failures("{failed:,} of the judge's {asked:,} verdicts were unreadable", max_failure_rate)
+        self._cache = Cache("verdicts", cache_dir)
+        self._cache.get([])  # A cache that cannot be used fails now.
+
+    def get(self, questions: Sequence[Any], ask: Callable[[list[Any], Keep], list[Verdict]]) -> list[float | None]:
+        """Each verdict is stored as it arrives, so that an error loses none. A failure is not stored."""
+        keys, known, new = self._cache.look_up(self.identity, questions)
+        answers = dict(zip(new, ask([*new.values()], self._keep), strict=True)) if new else {}
+        self.failures.count(len(known) + len(new), [found for found in answers.values() if isinstance(found, NoAnswer)])
+        known |= {key: found for key, found in answers.items() if not isinstance(found, NoAnswer)}
+        return [known.get(key) for key in keys]
+
+    def _keep(self, question: Any, verdict: float) -> float:
+        if self.identity:
+            self._cache.put({digest(self.identity, question): verdict})
+        return verdict

@@ -8,13 +8,12 @@ import sys
 from collections.abc import Sequence
 from typing import Any, Literal, Self
 
-from curri_plugins.base import event_loop, markup, ranks
+from curri_plugins.base import event_loop, ranks
 from curri_plugins.base.checks import checked
 from curri_plugins.base.errors import CurriError
-from curri_plugins.base.text import Text, as_messages, plain_text
-from curri_plugins.judges.client import NoAnswer, Server
-from curri_plugins.judges.reward_inputs import RewardInputs, is_from_reward_trainer
-from curri_plugins.judges.verdicts import Keep, Verdict, Verdicts
+from curri_plugins.base.text import Text, as_messages, defused, plain_text
+from curri_plugins.judges.client import Keep, NoAnswer, Server, Verdict, Verdicts
+from curri_plugins.judges.reward_model import RewardInputs, is_from_reward_trainer
 from curri_plugins.models.chat_tokenizer import ChatTokenizer
 from curri_plugins.models.loading import open_chat_tokenizer
 from curri_plugins.plugins.resolve import check_options
@@ -57,7 +56,7 @@ class RewardServer:
         self._verdicts.failures.warn()
 
     def __call__(self, prompts: Sequence[Text], completions: Sequence[Text]) -> list[float | None]:
-        texts = map(markup.defused, map(plain_text, completions))
+        texts = map(defused, map(plain_text, completions))
         questions = [self._question(prompt, text) for prompt, text in zip(prompts, texts, strict=True)]
         if questions and not self._has_shown_input:
             self._has_shown_input = True

@@ -13,9 +13,9 @@ import jinja2
 from transformers import ProcessorMixin
 from trl import chat_template_utils, data_utils
 
-from curri_plugins.base import markup, ranks
+from curri_plugins.base import ranks
 from curri_plugins.base.errors import CurriError
-from curri_plugins.base.text import Row, tools_in
+from curri_plugins.base.text import TAGS, Row, tools_in
 
 Messages = Sequence[dict[str, Any]]
 
@@ -122,7 +122,7 @@ class ChatTemplate:
                 rendered += self._render([*system, *_PROBE, *_PROBE], {})
         added = [token.content for token in self._tokenizer.added_tokens_decoder.values() if not token.special]
         # A plain word may be an added token too.
-        return [t for t in added if t in rendered and t.strip() and not t.strip().isalnum() and t not in markup.TAGS]
+        return [t for t in added if t in rendered and t.strip() and not t.strip().isalnum() and t not in TAGS]
 
     def parse_answer(self, prompt_ids: Sequence[int], token_ids: Sequence[int]) -> str | None:
         """The answer after the reasoning. None if there is no reasoning, or TRL cannot parse this template's."""

@@ -1,12 +1,28 @@
-"""Between text and tokens, the way TRL does it."""
+"""Converts between text and tokens as TRL does, with the date that a chat template prints held fixed."""
 
+import json
+import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any, Self
 
-from curri_plugins.base import markup
+from datasets import Dataset
+from transformers import PreTrainedTokenizerBase
+
 from curri_plugins.base.seeds import digest
-from curri_plugins.base.text import Row, Text, as_messages, as_row, plain_text
+from curri_plugins.base.text import (
+    Row,
+    Text,
+    answer_in,
+    as_messages,
+    as_row,
+    defused,
+    is_chat,
+    opens_reasoning,
+    plain_text,
+)
 from curri_plugins.models.chat_template import ChatTemplate
 
 _PROMPT_END = 8  # Tokens: enough to hold a tag that opens the reasoning.
@@ -73,7 +89,7 @@ class ChatTokenizer:
 
     def encode_sample(self, text: str, ended: bool, is_chat: bool = False) -> list[int]:
         """The ids of a response that another model wrote. What spells a special token stays text."""
-        text = markup.defused(text, self.template.turn_markers)
+        text = defused(text, self.template.turn_markers)
         ids = self.tokenizer(text, add_special_tokens=False, split_special_tokens=True).input_ids
         return [*ids, self.end_token(is_chat)] if ended or not ids else ids
 
@@ -90,8 +106,8 @@ class ChatTokenizer:
         if is_chat and (parsed := self.template.parse_answer(prompt_ids, token_ids)):
             return parsed
         # The tags may be special tokens, so they are looked for before those are taken out.
-        opened = markup.opens_reasoning(self.tokenizer.decode([*prompt_ids[-_PROMPT_END:]]))
-        answer = markup.answer_in(opened + self.tokenizer.decode(self._without_end(token_ids, is_chat)))
+        opened = opens_reasoning(self.tokenizer.decode([*prompt_ids[-_PROMPT_END:]]))
+        answer = answer_in(opened + self.tokenizer.decode(self._without_end(token_ids, is_chat)))
         for token in self.tokenizer.added_tokens_decoder.values() if answer else ():
             answer = answer.replace(token.content, "") if answer and token.special else answer
         return answer
@@ -129,3 +145,64 @@ class ChatTokenizer:
             return self.tokenizer(prompt).input_ids
         end = self.tokenizer.eos_token or ""
         return self.tokenizer(prompt + plain_text(response).removesuffix(end) + end).input_ids
+
+
+_CALL = re.compile(r"""strftime_now\(\s*("[^"]*"|'[^']*')\s*\)""")
+_SIDES = ("chosen", "rejected")
+
+
+def prints_date(tokenizer: Any) -> bool:
+    return "strftime_now" in str(getattr(tokenizer, "chat_template", None))
+
+
+@contextmanager
+def pinned_dates(tokenizer: Any, dates: dict[str, str]) -> Iterator[None]:
+    """`dates` maps each of the template's calls of `strftime_now` to what it gave. A new one is added."""
+    if not (prints_date(tokenizer) and isinstance(tokenizer, PreTrainedTokenizerBase)):
+        yield
+        return
+    tokenizer.apply_chat_template = _Pinned(tokenizer, dates)
+    try:
+        yield
+    finally:
+        del tokenizer.apply_chat_template
+
+
+def backdated(dataset: Any, tokenizer: Any, dates: dict[str, str]) -> Any:
+    """The pairs that `DPOTrainer` has tokenized today, as it would have on that day."""
+    if isinstance(dataset, dict):
+        return {name: backdated(each, tokenizer, dates) for name, each in dataset.items()}
+    if not (dates and isinstance(dataset, Dataset) and {"prompt", "prompt_ids", *_SIDES} <= set(dataset.column_names)):
+        return dataset
+    chat_tokenizer, first = ChatTokenizer(tokenizer), dataset.with_format(None)[0]
+
+    def tokens(row: dict[str, Any]) -> dict[str, list[int]]:
+        prompt, responses = chat_tokenizer.encode_responses(row, [row[side] for side in _SIDES])
+        return {"prompt_ids": prompt} | {f"{side}_ids": ids for side, ids in zip(_SIDES, responses, strict=True)}
+
+    if not is_chat(first) or tokens(first)["prompt_ids"] != first["prompt_ids"]:  # Tokenized by other rules.
+        return dataset
+    with pinned_dates(tokenizer, dates):
+        is_current = tokens(first)["prompt_ids"] == first["prompt_ids"]
+        return dataset if is_current else dataset.map(tokens, keep_in_memory=True, load_from_cache_file=False)
+
+
+@dataclass
+class _Pinned:
+    """Takes the place of a tokenizer's `apply_chat_template`."""
+
+    tokenizer: Any
+    dates: dict[str, str]
+
+    def __call__(self, conversation: Any, *args: Any, chat_template: str | None = None, **kwargs: Any) -> Any:
+        template = self.tokenizer.get_chat_template(chat_template, kwargs.get("tools"))
+        return self._apply(conversation, *args, chat_template=_CALL.sub(self._date, template), **kwargs)
+
+    def _date(self, call: re.Match[str]) -> str:
+        if call[0] not in self.dates:
+            probe = [{"role": "user", "content": ""}]
+            self.dates[call[0]] = self._apply(probe, chat_template=f"{{{{ {call[0]} }}}}", tokenize=False)
+        return json.dumps(self.dates[call[0]], ensure_ascii=False)
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+        return type(self.tokenizer).apply_chat_template(self.tokenizer, *args, **kwargs)

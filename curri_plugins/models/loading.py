@@ -24,9 +24,10 @@ from curri_plugins.base import files, identity
 from curri_plugins.base.checks import check_choice
 from curri_plugins.base.errors import CurriError
 from curri_plugins.models.chat_tokenizer import ChatTokenizer
+from curri_plugins.models.generation import budget
 from curri_plugins.models.generation.models import Models
 from curri_plugins.models.network import Network
-from curri_plugins.models.weights import initial_adapter, memory, sharding
+from curri_plugins.models.weights import adapters, sharding
 
 Name = str | os.PathLike[str]
 
@@ -82,7 +83,7 @@ class OffloadedModel:
         if self._spells is not None:
             self._spells += 1
             if self._spells == 3:
-                self._stays = memory.fits_beside_peak(self.model.device, sharding.whole_size(self.model))
+                self._stays = budget.fits_beside_peak(self.model.device, sharding.whole_size(self.model))
             if self._spells >= 3 and self._stays:
                 return
         self._move_home()
@@ -177,7 +178,7 @@ def add_adapter(model: Any, name: Name, **options: Any) -> Any:
         size = max(len(ChatTokenizer(load_tokenizer("model", name)).tokenizer), len(embeddings.weight))
     if size != len(embeddings.weight):
         model.resize_token_embeddings(size, mean_resizing=False)  # The adapter holds any new tokens' rows.
-    return initial_adapter.load_adapter(model, os.fspath(name), stored_file(name, initial_adapter.FILE), **options)
+    return adapters.load_adapter(model, os.fspath(name), stored_file(name, adapters.FILE), **options)
 
 
 def _load_weights(

@@ -10,7 +10,7 @@ import torch
 
 from curri_plugins.base.errors import CurriError
 from curri_plugins.models.attention.route import Route, routed, text_config, without_cudnn
-from curri_plugins.models.weights import adapters, quantized
+from curri_plugins.models.weights import adapters, workarounds
 
 
 class Diverged(CurriError):
@@ -87,7 +87,7 @@ class Network:
         modes = {module: module.training for module in self.module.modules()}
         trainable = {parameter: parameter.requires_grad for parameter in self.module.parameters()}
         self.module.eval()
-        quantized.keep_trainable(self.module)
+        workarounds.keep_trainable(self.module)
         try:
             with torch.no_grad(), without_cudnn(self.device):
                 yield

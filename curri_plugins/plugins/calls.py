@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from curri_plugins.base import event_loop, markup
+from curri_plugins.base import event_loop
 from curri_plugins.base.errors import CurriError
-from curri_plugins.base.text import Row, Text, as_messages, plain_text
+from curri_plugins.base.text import Row, Text, answer_in, as_messages, plain_text
 from curri_plugins.plugins.protocols import (
     Candidate,
     Cell,
@@ -47,7 +47,7 @@ class Completion(NamedTuple):
 
     def without_reasoning(self) -> Text:
         last = self.text if isinstance(self.text, str) else self.text[-1:]
-        if (answer := markup.answer_in(plain_text(last)) if self.answer is None else self.answer) is None:
+        if (answer := answer_in(plain_text(last)) if self.answer is None else self.answer) is None:
             return self.text
         return answer if isinstance(self.text, str) else [*self.text[:-1], *as_messages(answer, "assistant")]
 

@@ -1,4 +1,8 @@
-"""Measures how far the policy has moved, along given completions. Call these functions in a phase of the models."""
+"""Measures the KL between the policy and a reference, or between two snapshots of the policy, in float32.
+
+In 16 bits, any change to the weights makes every later rounding fall differently. That alone can look like a KL of
+0.001 to 0.1 nats per token, which is more than an optimizer step moves the model.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -7,14 +11,16 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from accelerate.utils.memory import should_reduce_batch_size
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 
 from curri_plugins.base.errors import warn
+from curri_plugins.base.seeds import derive_seed
 from curri_plugins.models.generation import likelihood
-from curri_plugins.models.generation.draw import exact_kl
+from curri_plugins.models.generation.draw import Decoding, Request, exact_kl, fit
 from curri_plugins.models.generation.models import Models
 from curri_plugins.models.network import Network
-from curri_plugins.models.precision import in_float32
 
 # A snapshot lumps the vocabulary into this many buckets, so that it is small enough to keep across a step.
 _BUCKETS = 128
@@ -97,3 +103,87 @@ def _per_token(
 
     chunks = models.in_chunks(run_in_float32, completions, _COMPLETIONS_PER_CHUNK)
     return np.concatenate([values for _, chunk in chunks for values in chunk])
+
+
+_PROMPTS_PER_CHUNK = 256
+
+
+def estimate_kl(
+    models: Models,
+    prompts: Sequence[Sequence[int]],
+    *,
+    seed: int,
+    max_new_tokens: int,
+    per: str = "token",
+    is_chat: bool = False,
+) -> float:
+    """KL(policy ‖ reference): exact over the vocabulary, at each position of one policy sample for each prompt.
+
+    The log-ratio of the sampled tokens has the same mean with several times the noise; on the training pairs, which
+    the policy did not write, it has the wrong sign. Every rank passes the same prompts and gets the same number.
+    """
+    requests = []
+    for number, prompt in enumerate(prompts):
+        kept, token_budget = fit(prompt, max_new_tokens, models.context_length)
+        requests.append(Request(tuple(kept), derive_seed(seed, number), token_budget, is_chat=is_chat))
+
+    def sample(share: Sequence[Request]) -> list[Completion]:
+        return [Completion(each.request.prompt, each.token_ids) for each in models.engine.sample(share, Decoding())]
+
+    with models.phase():
+        completions = [each for _, chunk in models.in_chunks(sample, requests, _PROMPTS_PER_CHUNK) for each in chunk]
+        per_token = kl_to_reference(models, completions)
+    return float(per_token.sum(dtype=float)) / (len(per_token) if per == "token" else len(completions))
+
+
+# The operations that autocast runs in 16 bits, or that refuse a float32 input beside a 16-bit weight.
+_WIDENED = {
+    *(functional.linear, functional.conv1d, functional.scaled_dot_product_attention),
+    *(functional.layer_norm, functional.rms_norm, functional.group_norm),
+    *(torch.addmm, torch.baddbmm, torch.bmm, torch.einsum, torch.matmul),
+    *(Tensor.baddbmm, Tensor.matmul, Tensor.__matmul__),
+}
+
+
+@contextmanager
+def in_float32(models: Sequence[nn.Module], device: torch.device) -> Iterator["Float32Mode"]:
+    """Run forward passes in float32. Each weight is cast as it is used, so no copy of a model is made."""
+    layers: list[Any] = [layer for model in models for layer in model.modules()]
+    quantized = {layer: layer.compute_dtype for layer in layers if getattr(layer, "compute_dtype", None)}
+    try:
+        for layer in quantized:
+            layer.compute_dtype = torch.float32
+        with Float32Mode(device.type) as mode:
+            mode.was_needed = bool(quantized)
+            yield mode
+    finally:
+        for layer, dtype in quantized.items():
+            layer.compute_dtype = dtype
+
+
+class Float32Mode(TorchFunctionMode):
+    """Accelerate turns autocast on inside the model's `forward`, so it has to be turned off for each operation."""
+
+    def __init__(self, device_type: str) -> None:
+        super().__init__()
+        self._device_type = device_type
+        self.was_needed = False
+        """Whether any operation would have run in 16 bits."""
+
+    def __torch_function__(
+        self, function: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if function is functional.embedding:
+            return self._widen(function(*args, **kwargs))
+        if function not in _WIDENED:
+            return function(*args, **kwargs)
+        self.was_needed |= torch.is_autocast_enabled(self._device_type)
+        with torch.autocast(self._device_type, enabled=False):
+            return function(*map(self._widen, args), **{name: self._widen(value) for name, value in kwargs.items()})
+
+    def _widen(self, value: Any) -> Any:
+        if not (isinstance(value, Tensor) and value.dtype in (torch.float16, torch.bfloat16)):
+            return value
+        self.was_needed = True
+        return value.float()

@@ -13,7 +13,8 @@ from torch import Tensor, nn
 
 from curri_plugins.base import files
 from curri_plugins.base.errors import CurriError
-from curri_plugins.models.weights import adapters, memory, sharding
+from curri_plugins.models.generation import budget
+from curri_plugins.models.weights import adapters, sharding
 
 _SWAPS_IN_TWO_STEPS = 4
 
@@ -98,7 +99,7 @@ class MovingReference:
             self._swaps += 1
             size, device = sum(part.nbytes for part in parts.values()), next(iter(parts.values())).device
             moves_in = (
-                self.swaps_often and self._swaps == _SWAPS_IN_TWO_STEPS + 1 and memory.fits_beside_peak(device, size)
+                self.swaps_often and self._swaps == _SWAPS_IN_TWO_STEPS + 1 and budget.fits_beside_peak(device, size)
             )
             for name, part in parts.items():
                 shown = part.to(part.device if moves_in else self._hidden[name].device, copy=True)

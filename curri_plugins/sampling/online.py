@@ -1,24 +1,28 @@
-"""From prompts to judged groups: name the sources, sample, perhaps redraw, judge."""
+"""Turns prompts into judged groups: name the sources, sample, resample if needed, and judge."""
 
 import dataclasses
 import math
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+import torch
 from datasets import Dataset
+from scipy.special import softmax
+from torch import Tensor
 
 from curri_plugins.base.errors import CurriError
-from curri_plugins.base.seeds import derive_seed
+from curri_plugins.base.seeds import derive_seed, stream
 from curri_plugins.base.text import as_completion
-from curri_plugins.models.generation import backend
+from curri_plugins.models.generation import likelihood
 from curri_plugins.models.generation.draw import Decoding
-from curri_plugins.models.generation.models import Models
+from curri_plugins.models.generation.models import Models, backend_of
 from curri_plugins.models.randomness import global_generators_seeded
 from curri_plugins.plugins import calls
-from curri_plugins.plugins.protocols import GenerationRequest, Sample, Source
+from curri_plugins.plugins.protocols import POLICY, REFERENCE, GenerationRequest, Sample, Source
 from curri_plugins.plugins.resolve import Plugin
-from curri_plugins.sampling import resampling, supply
+from curri_plugins.sampling import generators
 from curri_plugins.sampling.groups import Group, Response
 from curri_plugins.sampling.prompts import Prompt, Prompts, to_sample_for
 from curri_plugins.sampling.rounds import PROMPTS_PER_CHUNK, Rollout, Round, SamplingConfig, as_candidate
@@ -74,12 +78,12 @@ class _Sampling:
             return
         settings, models = self.settings, self.round.models
         named = {source for sources in self.sources.values() for source in sources}
-        supply.check_can_supply(settings.generator, settings.sampler, named)
+        generators.check_can_supply(settings.generator, settings.sampler, named)
         uses_reference = any(source.reference for source in named) or settings.sampler.traits.needs_implicit_rewards
         if uses_reference and models.reference is None:
             raise CurriError(f"The {settings.sampler} needs the reference, but there is none at hand.")
         # The judge first, so that the phase counts the memory that it takes.
-        with settings.judge.entered(), models.phase(backend.of(settings.generator)):
+        with settings.judge.entered(), models.phase(backend_of(settings.generator)):
             may_need_it = uses_reference or (settings.sampler.traits.redraw and models.reference is not None)
             self.differ = bool(may_need_it) and models.differ(prompts[0].ids[-32:])
             for _, groups in models.in_chunks(self._make_groups, prompts, PROMPTS_PER_CHUNK):
@@ -143,13 +147,13 @@ class _Sampling:
         settings, models = self.settings, self.round.models
 
         def draw(some: Sequence[GenerationRequest]) -> list[Sample]:
-            return supply.sample(settings.generator, models, some, settings.decoding, self.differ)
+            return generators.sample(settings.generator, models, some, settings.decoding, self.differ)
 
         if not (proposals := settings.sampler.traits.proposals):
             return draw([request for own in requests for request in own]), [None] * len(requests)
         if not self.differ:
-            requests = [[dataclasses.replace(r, source=supply.alone(r.source)) for r in own] for own in requests]
-        samples, sizes = resampling.resample(requests, proposals, draw, models, settings.decoding.temperature)
+            requests = [[dataclasses.replace(r, source=generators.alone(r.source)) for r in own] for own in requests]
+        samples, sizes = resample(requests, proposals, draw, models, settings.decoding.temperature)
         return [sample for own in samples for sample in own], sizes
 
     def _redraw(self, groups: list[_Sampled]) -> list[_Sampled]:
@@ -203,3 +207,65 @@ class _Sampling:
                 for name, rewards in parts.items()
             }
             start = stop
+
+
+Draw = Callable[[Sequence[GenerationRequest]], list[Sample]]
+
+
+def resample(
+    wanted: Sequence[Sequence[GenerationRequest]], proposals: int, draw: Draw, models: Models, temperature: float
+) -> tuple[list[list[Sample]], list[float | None]]:
+    """Each prompt's samples, and the effective sample size of its proposals: None if it needed none.
+
+    A prompt's mixed sources share the proposals, and no two get the same one, since such a pair would teach nothing.
+    """
+    mixed = [[request for request in requests if _is_mixed(request)] for requests in wanted]
+    asked = [
+        [
+            dataclasses.replace(own[0], source=POLICY, seed=derive_seed(own[0].seed, number))
+            for number in range(proposals if own else 0)
+        ]
+        for own in mixed
+    ]
+    proposed = [request for own in asked for request in own]
+    drawn = draw([*proposed, *(request for own in wanted for request in own if not _is_mixed(request))])
+    sources = sorted({request.source for own in mixed for request in own})
+    log_weights = _log_weights(models, proposed, drawn[: len(proposed)], sources, temperature)
+    plain, samples, sizes, start = iter(drawn[len(proposed) :]), [], [], 0
+    for requests, own in zip(wanted, asked, strict=True):
+        left, found, effective = list(range(start, start + len(own))), [], []
+        for request in requests:
+            if not _is_mixed(request):
+                found.append(next(plain))
+                continue
+            column = log_weights[:, sources.index(request.source)]
+            effective.append(1 / np.square(softmax(column[start : start + len(own)])).sum())
+            picked = stream(request.seed, "resample").choice(len(left), p=softmax(column[left]))
+            found.append(drawn[left.pop(picked)])
+        samples.append(found)
+        sizes.append(float(np.mean(effective)) if effective else None)
+        start += len(own)
+    return samples, sizes
+
+
+def _is_mixed(request: GenerationRequest) -> bool:
+    return request.source not in (POLICY, REFERENCE)
+
+
+def _log_weights(
+    models: Models,
+    requests: Sequence[GenerationRequest],
+    samples: Sequence[Sample],
+    sources: Sequence[Source],
+    temperature: float,
+) -> np.ndarray:
+    """log(source / policy) of each sample, at the temperature: (samples, sources)."""
+
+    def log_ratios(tokens: Tensor, policy: Tensor, reference: Tensor) -> Tensor:
+        mixes = (source.policy * policy + source.reference * reference for source in sources)
+        found = torch.stack([likelihood.log_prob_of(tokens, logits / temperature) for logits in mixes], 1)
+        return found - likelihood.log_prob_of(tokens, policy / temperature)[:, None]
+
+    prompts, responses = [request.prompt_ids or () for request in requests], [sample.token_ids for sample in samples]
+    found = likelihood.per_token(models.engine.networks, prompts, responses, log_ratios)
+    return np.array([np.sum(values, 0) for values in found])

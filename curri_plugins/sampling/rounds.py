@@ -1,12 +1,17 @@
-"""What sampled and stored responses have in common: a round, and the pair that is picked from a prompt's responses."""
+"""A round of pairs or groups: its settings, picking from stored responses, and its file."""
 
+import functools
 import math
 from collections.abc import Generator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, Protocol
 
+from curri_plugins import migrations
+from curri_plugins.base import files, ranks
 from curri_plugins.base.seeds import stream
-from curri_plugins.judges.log import JudgeLog
+from curri_plugins.judges.resolve import JudgeLog
 from curri_plugins.models.generation.models import Models
 from curri_plugins.plugins import calls
 from curri_plugins.plugins.protocols import Candidate, Choice, SamplingContext, Source
@@ -116,3 +121,67 @@ class SamplingConfig:
 def as_candidate(response: Response, implicit_reward: float) -> Candidate:
     reward = math.nan if response.reward is None else response.reward
     return Candidate(response.text, reward, implicit_reward, Source(*response.source) if response.source else None)
+
+
+@dataclass(frozen=True)
+class OfflineConfig(SamplingConfig):
+    def open(self, round: Round, prompts: Sequence[Prompt]) -> Rollout:
+        return functools.partial(self._pick, round)
+
+    def _pick(self, round: Round, prompts: Sequence[Prompt]) -> Generator[list[Group], None, None]:
+        runs_models = bool(prompts and self.sampler.traits.needs_implicit_rewards)
+        with round.models.phase() if runs_models else nullcontext():
+            differ = runs_models and round.models.differ(prompts[0].ids[-32:])
+
+            def work(share: Sequence[Prompt]) -> list[Group]:
+                share = list(share)
+                responses = [(prompt, response.token_ids) for prompt in share for response in prompt.stored]
+                unmoved = [0.0 if runs_models else math.nan] * len(responses)
+                implicit = iter(round.implicit_rewards(responses) if differ else unmoved)
+                pairs = []
+                for prompt in share:
+                    group = Group(prompt.number, prompt.row["prompt"], prompt.ids, prompt.stored, differ)
+                    group = replace(group, implicit_rewards=[next(implicit) for _ in prompt.stored])
+                    pairs.append(self.make_pair(round, prompt, group))
+                return pairs
+
+            for _, pairs in (round.models if runs_models else ranks).in_chunks(work, prompts, PROMPTS_PER_CHUNK):
+                yield pairs
+
+
+class RoundFile:
+    def __init__(self, folder: Path, round: int) -> None:
+        self.path = folder / f"round-{round:04d}.jsonl"
+        self.partial = self.path.with_suffix(".partial.jsonl")
+
+    def may_have_older_key(self) -> bool:
+        return any(migrations.is_keyed_by_all_weights(path) for path in (self.partial, self.path) if path.exists())
+
+    def salvage(self, keys: Sequence[str], also_finished: bool) -> list[Group]:
+        """The groups that an earlier attempt, with the same weights, prompts and settings, has left."""
+        for path in (self.partial, self.path)[: 1 + also_finished]:
+            records = files.read_lines(path) if path.exists() else []
+            # Only whole chunks: the rest then fall into the same batches, and so round the same, as without a stop.
+            while records and not records[-1]["ends_chunk"]:
+                records.pop()
+            if records and records[0]["key"] in keys:
+                return [Group.from_record(record) for record in records]
+        return []
+
+    def begin(self, key: str, salvaged: Sequence[Group]) -> None:
+        files.write_lines(self.partial, _records(key, salvaged))
+
+    def add(self, key: str, chunk: Sequence[Group]) -> None:
+        files.append_lines(self.partial, _records(key, chunk))
+
+    def finish(self, key: str, groups: Sequence[Group]) -> None:
+        files.write_lines(self.path, _records(key, groups))
+        self.partial.unlink()
+
+
+def read_groups(path: Path) -> list[Group]:
+    return [Group.from_record(record) for record in files.iter_lines(path)]
+
+
+def _records(key: str, chunk: Sequence[Group]) -> list[files.Record]:
+    return [{**group.to_record(), "key": key, "ends_chunk": group is chunk[-1]} for group in chunk]

@@ -1,25 +1,83 @@
-"""The samplers of "The Crucial Role of Samplers in Online Direct Preference Optimization" (arXiv 2409.19605)."""
+"""The samplers and pickers of "The Crucial Role of Samplers in Online Direct Preference Optimization"."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
+import numpy as np
 from pydantic import Field
 
-from curri_plugins.base.checks import GroupSize, Share, check, checked
-from curri_plugins.base.errors import CurriError
-from curri_plugins.base.limits import MAX_RESPONSES
+from curri_plugins.base.checks import MAX_RESPONSES, GroupSize, Share, check, checked
+from curri_plugins.base.errors import CurriError, warn
 from curri_plugins.plugins.protocols import (
     POLICY,
     REFERENCE,
     Candidate,
+    Choice,
     PairPicker,
     PairSampler,
     SamplingContext,
     Source,
 )
-from curri_plugins.sampling import pickers
+from curri_plugins.theory import mixed_weights
+
+
+@checked
+@dataclass(frozen=True)
+class _Mix:
+    reward_margin: Annotated[float, Field(gt=0, le=50)] | None = None
+    weigh_loss: bool = True
+
+    def _draw(self, values: Sequence[float], margin: float, rng: np.random.Generator) -> Choice:
+        """A pair with probability w / Σw. Weighed by mean(w) / 4, its gradient is then the theory's in expectation."""
+        firsts, seconds = np.triu_indices(len(values), 1)
+        gaps = np.take(values, firsts) - np.take(values, seconds)
+        weights = mixed_weights(gaps.clip(-margin, margin))
+        pair = rng.choice(len(weights), p=weights / weights.sum())
+        return Choice(firsts[pair], seconds[pair], weights.mean() / 4 if self.weigh_loss else 1.0)
+
+
+class MixRPicker(_Mix):
+    """Favours the pairs whose rewards are far apart."""
+
+    reads_reward_scale = True
+
+    def __call__(self, candidates: Sequence[Candidate], context: SamplingContext) -> Choice:
+        rewards = [context.reward_scale * candidate.reward for candidate in candidates]
+        margin = self.reward_margin or context.reward_margin
+        if len(distinct := np.unique(rewards)) > 2 and np.diff(distinct).min() >= margin:
+            warn(
+                f"For some prompts every gap in reward reaches reward_margin={margin} and is clipped, so "
+                "mix_r cannot tell their pairs apart. Leave reward_scale and reward_margin out."
+            )
+        return self._draw(rewards, margin, context.rng)
+
+
+class MixPPicker(_Mix):
+    """Favours the pairs that the policy has moved far apart."""
+
+    needs_implicit_rewards = True
+    mixes = True
+
+    def __call__(self, candidates: Sequence[Candidate], context: SamplingContext) -> Choice:
+        return self._draw([each.implicit_reward for each in candidates], self.reward_margin or 1.0, context.rng)
+
+
+def uniform() -> PairPicker:
+    """Every pair alike."""
+    return lambda candidates, context: Choice(*context.rng.choice(len(candidates), 2, replace=False))
+
+
+def best_worst() -> PairPicker:
+    """The highest reward and the lowest."""
+    return _best_and_worst
+
+
+def _best_and_worst(candidates: Sequence[Candidate], context: SamplingContext) -> Choice:
+    worst, *_, best = sorted(range(len(candidates)), key=lambda index: candidates[index].reward)
+    return Choice(best, worst)
+
 
 BEYOND_POLICY = Source(1.5, -0.5)
 HALFWAY = Source(0.5, 0.5)
@@ -161,7 +219,7 @@ class BestWorst(_OfSeveral):
     """Online GSHF."""
 
     def __init__(self, candidates: int = 4) -> None:
-        super().__init__(candidates, pickers.best_worst())
+        super().__init__(candidates, best_worst())
 
 
 class MixR(_OfSeveral):
@@ -170,5 +228,5 @@ class MixR(_OfSeveral):
     reads_reward_scale = True
 
     def __init__(self, candidates: int = 4, reward_margin: float | None = None, weigh_loss: bool = False) -> None:
-        super().__init__(candidates, pickers.MixR(reward_margin, weigh_loss))
+        super().__init__(candidates, MixRPicker(reward_margin, weigh_loss))
         self.reward_margin, self.weigh_loss = reward_margin, weigh_loss

@@ -11,8 +11,8 @@ from datasets import Dataset
 
 from curri_plugins.base import ranks
 from curri_plugins.base.arrays import Rows, take
+from curri_plugins.base.checks import MAX_RESPONSES
 from curri_plugins.base.errors import CurriError
-from curri_plugins.base.limits import MAX_RESPONSES
 from curri_plugins.base.scores import as_score
 from curri_plugins.base.text import PROMPT_COLUMNS, plain_text
 from curri_plugins.models.chat_tokenizer import ChatTokenizer

@@ -11,7 +11,7 @@ from torch import nn
 
 from curri_plugins.base import files, identity, ranks
 from curri_plugins.base.errors import CurriError
-from curri_plugins.models.weights import adapters, quantized
+from curri_plugins.models.weights import adapters, workarounds
 from curri_plugins.references.moving import MovingReference
 from curri_plugins.sampling.scale import RewardScale
 from curri_plugins.training import compat
@@ -103,7 +103,7 @@ def build_run(
     trainer, args = adapter.trainer, adapter.trainer.args
     model, reference = compat.unwrap(trainer.model), adapter.reference_model
     check_launch(args, model)
-    quantized.check_is_trainable(model)
+    workarounds.check_is_trainable(model)
     for callback in callbacks:
         callback.check_reference(reference)
     finding.check_was_loaded(model, reference)

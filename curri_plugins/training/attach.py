@@ -12,8 +12,8 @@ from transformers.trainer_callback import ExportableState
 
 from curri_plugins.base import files, identity, ranks
 from curri_plugins.base.errors import CurriError
-from curri_plugins.models import copies, dates, outputs
-from curri_plugins.models.weights import adapters, initial_adapter, quantized
+from curri_plugins.models import chat_tokenizer
+from curri_plugins.models.weights import adapters, fingerprint, workarounds
 from curri_plugins.training import assembly, compat
 from curri_plugins.training.adapters import Adapter, adapter_for, trainers_with
 from curri_plugins.training.assembly import Participant
@@ -116,10 +116,10 @@ class Attachment:
         """Check `callbacks` against the trainer. The default is all of them, since one may have been added."""
         trainer, model = self.trainer, compat.unwrap(self.trainer.model)
         self._place_driver()
-        quantized.keep_trainable(model)
-        copies.use_own_weights(model)
+        workarounds.keep_trainable(model)
+        workarounds.use_own_weights(model)
         if (reference := getattr(trainer, "ref_model", None)) is not None:
-            copies.use_own_weights(compat.unwrap(reference))
+            workarounds.use_own_weights(compat.unwrap(reference))
         for callback in callbacks or self.callbacks:
             if callback.needs not in self.adapter.features:
                 known = " or ".join(trainers_with(callback.needs))
@@ -219,8 +219,8 @@ class Attachment:
         result, trainer = stock(output_dir, *args, **kwargs), self.trainer
         folder, model = Path(output_dir or trainer.args.output_dir), compat.unwrap(trainer.model)
         if trainer.args.should_save and folder.is_dir() and (run := self.pipeline and self.pipeline.run):
-            initial_adapter.save(model, folder)
-            recorded = outputs.record(model, trainer.processing_class)
+            adapters.save_initial_adapter(model, folder)
+            recorded = fingerprint.record_outputs(model, trainer.processing_class)
             identity.record_model(folder, run.setup.log.run_id, step=run.kept_step, outputs=recorded)
         return result
 
@@ -236,7 +236,7 @@ class Attachment:
     def _prepare_model(self) -> None:
         """Do what needs the model as it is before a checkpoint is loaded into it."""
         self.prepare()
-        initial_adapter.remember(compat.unwrap(self.trainer.model))
+        adapters.remember_initial_adapter(compat.unwrap(self.trainer.model))
 
     @contextmanager
     def _training(self) -> Iterator[None]:
@@ -263,8 +263,10 @@ class Attachment:
         self._stored = ranks.on_each(lambda: checkpoint.load(path))[ranks.index()]
         self._dates = self._stored["dates"] if self._stored else {}
         for name in ("train_dataset", "eval_dataset"):
-            setattr(trainer, name, dates.backdated(getattr(trainer, name), trainer.processing_class, self._dates))
-        with dates.pinned(trainer.processing_class, self._dates):
+            setattr(
+                trainer, name, chat_tokenizer.backdated(getattr(trainer, name), trainer.processing_class, self._dates)
+            )
+        with chat_tokenizer.pinned_dates(trainer.processing_class, self._dates):
             yield
 
     def _configure(self) -> RunConfig:

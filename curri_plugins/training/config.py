@@ -7,7 +7,7 @@ from typing import Any
 from curri_plugins.base import files, ranks
 from curri_plugins.base.errors import CurriError
 from curri_plugins.curriculum.config import CurriculumConfig
-from curri_plugins.models.generation import backend
+from curri_plugins.models.generation import models
 from curri_plugins.plugins.resolve import Plugin
 from curri_plugins.sampling.online import OnlineConfig
 from curri_plugins.sampling.rounds import SamplingConfig
@@ -90,8 +90,8 @@ class RunConfig:
         return self.sampling if isinstance(self.sampling, OnlineConfig) else None
 
     @property
-    def health_backend(self) -> backend.Backend | None:
-        return backend.of(self.health_generator or (self.online.generator if self.online else None))
+    def health_backend(self) -> models.Backend | None:
+        return models.backend_of(self.health_generator or (self.online.generator if self.online else None))
 
     @property
     def anchor(self) -> str:

@@ -11,12 +11,10 @@ from curri_plugins.base.arrays import Rows, Scores
 from curri_plugins.base.errors import CurriError
 from curri_plugins.base.seeds import derive_seed
 from curri_plugins.curriculum import plan
-from curri_plugins.curriculum.bins import Bins
-from curri_plugins.curriculum.copies import find_first_copies
+from curri_plugins.curriculum.bins import Bins, find_first_copies
 from curri_plugins.curriculum.grid import Grid
-from curri_plugins.curriculum.scoring.context import Services
-from curri_plugins.curriculum.scoring.probe import Training
-from curri_plugins.curriculum.scoring.scores import Scoring, select_inputs
+from curri_plugins.curriculum.margin import Training
+from curri_plugins.curriculum.scoring import Scoring, Services, select_inputs
 from curri_plugins.models.randomness import global_generators_seeded
 from curri_plugins.models.weights import adapters
 from curri_plugins.plugins import calls

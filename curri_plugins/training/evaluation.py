@@ -11,7 +11,7 @@ from datasets import Dataset
 from curri_plugins.base import ranks
 from curri_plugins.base.errors import CurriError
 from curri_plugins.base.text import plain_text
-from curri_plugins.judges.log import JudgeLog
+from curri_plugins.judges.resolve import JudgeLog
 from curri_plugins.models.chat_tokenizer import ChatTokenizer
 from curri_plugins.plugins import calls
 from curri_plugins.plugins.resolve import resolve

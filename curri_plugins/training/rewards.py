@@ -12,10 +12,8 @@ from safetensors.numpy import load_file, save
 from curri_plugins.base import files, ranks
 from curri_plugins.base.arrays import Rows
 from curri_plugins.base.errors import UNCHANGED, HealthWarning
-from curri_plugins.curriculum.bins import Bins
-from curri_plugins.curriculum.copies import ROWS_PER_READ
-from curri_plugins.curriculum.diagnosis import TIED, RewardHistory
-from curri_plugins.curriculum.signal import has_signal, is_tied
+from curri_plugins.curriculum.bins import ROWS_PER_READ, Bins
+from curri_plugins.curriculum.signal import TIED, RewardHistory, has_signal, is_tied
 from curri_plugins.plugins.protocols import RowResult
 from curri_plugins.training.state.log import RunLog
 

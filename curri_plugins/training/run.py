@@ -12,11 +12,11 @@ from curri_plugins.base.errors import CurriError
 from curri_plugins.data import prompt_index
 from curri_plugins.data.reading import READ
 from curri_plugins.models.generation import budget
-from curri_plugins.models.weights import adapters, renamed
+from curri_plugins.models.weights import adapters, workarounds
 from curri_plugins.plugins import calls
 from curri_plugins.plugins.protocols import RowResult
 from curri_plugins.references.moving import MovingReference
-from curri_plugins.sampling import supply
+from curri_plugins.sampling import generators
 from curri_plugins.sampling.scale import AUTO
 from curri_plugins.training.adapters import Adapter
 from curri_plugins.training.adapters.transforms import has_transform
@@ -71,7 +71,7 @@ class Run:
             every, timeline = config.resample_every, setup.timeline
             has_one_round = isinstance(every, int) and timeline.max_steps <= every * timeline.epoch_steps
             reference_moves = moving is not None and config.anchor == "current" and not has_one_round
-            supply.check_stays_fresh(config.online.generator, not has_one_round, reference_moves)
+            generators.check_stays_fresh(config.online.generator, not has_one_round, reference_moves)
         self.selection = selection = Selection(config.curriculum.selector if config.curriculum else None, setup)
         self.curriculum = Curriculum(config, setup, selection) if config.curriculum else None
         self.source: GroupSource
@@ -115,7 +115,7 @@ class Run:
         if self._cache:
             self._cache.restore(stored[1] / CACHE_FILE if stored else None)
         if resumed_from:
-            renamed.restore(setup.model, resumed_from)
+            workarounds.load_renamed_weights(setup.model, resumed_from)
         if stored:
             self._first_format = stored[0]["first_format"]
             self._began_from_adapter = stored[0]["began_from_adapter"]

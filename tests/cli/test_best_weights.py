@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 from trl import DPOTrainer
 
+from curri_plugins import health as checks
 from curri_plugins.base import identity
-from curri_plugins.training.health import checks
 from tests import tiny
 from tests.cli.test_defaults import TRAIN, load, write
 

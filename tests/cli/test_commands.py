@@ -10,7 +10,7 @@ from trl.scripts import dpo
 
 from curri_plugins.cli.main import COMMANDS
 from curri_plugins.models.generation.engine import Engine
-from curri_plugins.training.recipes.launch import launcher_for
+from curri_plugins.recipes.config import launcher_for
 from tests import tiny
 
 SPREAD = "{name: perplexity_spread, samples: 3, max_new_tokens: 4}"

@@ -20,7 +20,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from curri_plugins import CurriError
 from curri_plugins.models.generation.engine import Engine
-from curri_plugins.training.recipes import defaults
+from curri_plugins.recipes import defaults
 from tests import tiny
 
 TRAIN = ("train", "--model_name_or_path", "model", "--output_dir", "out")

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from curri_plugins.cli.main import main
-from curri_plugins.curriculum.scoring import probe
+from curri_plugins.curriculum import margin
 from tests import tiny
 
 CONFIG = """
@@ -56,7 +56,7 @@ def test_the_plan_counts_the_rows_and_scores_that_training_will(curri, rows, mon
         f"{CONFIG}max_length: 7\nfilters: [duplicate]\npair_scorer: held_out_margin\ndrop_hardest: 0.25"
     )
     planned = curri("plan", "--config", "run.yaml")
-    monkeypatch.setattr(probe, "response_log_probs", None)  # It is all in the cache.
+    monkeypatch.setattr(margin, "response_log_probs", None)  # It is all in the cache.
     curri("train", "--config", "run.yaml")
     (followed,) = tiny.plan("out")["traversals"]
     assert {name: planned[name] for name in followed.keys() - {"round"}} | {"round": None} == followed

@@ -10,7 +10,7 @@ import pytest
 from curri_plugins import evaluate
 from curri_plugins.base import files, identity
 from curri_plugins.cli.main import main
-from curri_plugins.training.recipes.settings import DATA
+from curri_plugins.recipes.settings import DATA
 from tests import tiny
 from tests.evaluation import many
 

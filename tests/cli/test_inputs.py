@@ -15,7 +15,7 @@ from peft import get_peft_model
 from transformers import AutoModelForCausalLM
 
 from curri_plugins import CurriError, load_preferences
-from curri_plugins.training.recipes import builder, inputs
+from curri_plugins.recipes import builder, inputs
 from tests import tiny
 from tests.data.test_layouts import SAMPLES
 

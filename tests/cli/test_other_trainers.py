@@ -24,7 +24,7 @@ def write(*rows):
 
 @pytest.mark.parametrize("epochs", [1, 3])
 def test_stock_trl_on_the_file_sees_what_curri_train_does(curri, monkeypatch, epochs):
-    from curri_plugins.training.recipes import builder
+    from curri_plugins.recipes import builder
 
     written = curri(
         "plan", "ranked.csv", *PLAN.split(), "--output", "out.jsonl", *["--num_train_epochs", 3] * (epochs > 1)

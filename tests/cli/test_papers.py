@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from curri_plugins.curriculum.scorers.sampled import Sampling
+from curri_plugins.curriculum.model_scorers import Sampling
 from tests import tiny
 
 ROOT = Path(__file__).resolve().parents[2]

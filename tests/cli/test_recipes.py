@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from curri_plugins.training.recipes import config
+from curri_plugins.recipes import config
 from tests import tiny
 
 RECIPES = Path(__file__).resolve().parents[2] / "integration_examples" / "recipes"

@@ -21,9 +21,9 @@ from curri_plugins import (
     score_pairs,
 )
 from curri_plugins.base.seeds import derive_seed, digest
-from curri_plugins.curriculum.scoring import probe
+from curri_plugins.curriculum import margin as probe
+from curri_plugins.curriculum.margin import SideAdapter
 from curri_plugins.evaluation.report.page import write_report
-from curri_plugins.models.weights.side_adapter import SideAdapter
 from tests import plain, tiny
 
 MARGIN = {"name": "held_out_margin", "learning_rate": 0.002, "batch_size": 4, "epochs": 3}

@@ -13,8 +13,7 @@ from hypothesis import strategies as st
 
 from curri_plugins import CurriError, RowResult, SelectionContext, Traversal
 from curri_plugins.base.seeds import stream
-from curri_plugins.curriculum.bins import Bins
-from curri_plugins.curriculum.copies import find_first_copies
+from curri_plugins.curriculum.bins import Bins, find_first_copies
 from curri_plugins.curriculum.learnability import Learnability
 from curri_plugins.curriculum.signal import gives_gradient
 

@@ -8,7 +8,7 @@ import pytest
 from safetensors.numpy import load_file
 
 from curri_plugins import CurriculumCallback, CurriError, CurriWarning, score_prompts
-from curri_plugins.curriculum.scoring.ahead import open_scoring
+from curri_plugins.curriculum.scoring import open_scoring
 from curri_plugins.plugins.resolve import resolve
 from tests import tiny
 

@@ -6,7 +6,7 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from curri_plugins import CurriWarning, Ranking, load_preferences
-from curri_plugins.data.pairing import PAIRINGS, Pairing
+from curri_plugins.data.preferences import PAIRINGS, Pairing
 from tests import tiny
 
 

@@ -9,7 +9,7 @@ from scipy.stats import binomtest
 from benchmarks import paired_test as simulation
 from curri_plugins import CurriError
 from curri_plugins.base.intervals import MIN_PROMPTS, paired_test
-from curri_plugins.evaluation.comparing.statistics import paired_test_over_seeds
+from curri_plugins.evaluation.comparing.results import paired_test_over_seeds
 from curri_plugins.evaluation.statistics import length_controlled, rate
 
 

@@ -2,10 +2,9 @@ import numpy as np
 import pytest
 from scipy.stats import ttest_1samp
 
-from curri_plugins.evaluation.comparing.results import summarise
-from curri_plugins.evaluation.comparing.statistics import mean_with_interval
+from curri_plugins.evaluation.comparing.results import mean_with_interval, summarise
 from curri_plugins.evaluation.statistics import length_controlled
-from curri_plugins.training.health.samples import SampleStatistics
+from curri_plugins.health import SampleStatistics
 
 
 @pytest.mark.parametrize("seeds", [2, 3, 8])

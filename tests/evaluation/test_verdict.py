@@ -4,8 +4,7 @@ from dataclasses import replace
 import pytest
 
 from curri_plugins.evaluation.report.figures import evaluation_rows
-from curri_plugins.evaluation.report.runs import RunFiles
-from curri_plugins.evaluation.report.stored import read_evaluation
+from curri_plugins.evaluation.report.runs import RunFiles, read_evaluation
 from curri_plugins.evaluation.report.verdict import describe_health, judge_evaluation, judge_run
 from curri_plugins.evaluation.statistics import length_controlled, rate
 

@@ -19,7 +19,7 @@ from curri_plugins import (
 )
 from curri_plugins.models.chat_tokenizer import ChatTokenizer
 from curri_plugins.plugins.resolve import resolve
-from curri_plugins.sampling.generators.server import ServerGenerator
+from curri_plugins.sampling.generators import ServerGenerator
 from tests import servers, tiny
 
 pytestmark = pytest.mark.xdist_group("llama.cpp")

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from curri_plugins import CurriError, CurriWarning, testing
-from curri_plugins.judges import templates
+from curri_plugins.judges import llm
 from curri_plugins.plugins.resolve import resolve
 from tests import servers, tiny
 
@@ -125,11 +125,9 @@ PIECES = [
 
 @given(st.lists(st.sampled_from(PIECES)).map("".join))
 def test_a_response_stays_one_line_of_data(text):
-    filled = templates.Template(templates.SCORE, ("prompt", "response"), ["@end"]).fill(
-        prompt=[{"role": text}], response=text
-    )
+    filled = llm.Template(llm.SCORE, ("prompt", "response"), ["@end"]).fill(prompt=[{"role": text}], response=text)
     lines = filled.splitlines()
-    assert len(lines) == len(templates.SCORE.splitlines())
+    assert len(lines) == len(llm.SCORE.splitlines())
     assert [json.loads(line.partition(": ")[2]) for line in lines[2:4]] == [[{"role": text}], text]
     assert not re.search(r"\[\[|<\||</s>|\[INST|@end", lines[2] + lines[3])
 

@@ -10,11 +10,10 @@ from peft.tuners.lora import LoraLayer
 from curri_plugins import CurriError, Source
 from curri_plugins.models.generation import budget
 from curri_plugins.models.generation.budget import Budget
-from curri_plugins.models.generation.draw import Decoding, draw
+from curri_plugins.models.generation.draw import Decoding, Request, draw
 from curri_plugins.models.generation.engine import Engine
-from curri_plugins.models.generation.rows import Request
 from curri_plugins.models.network import Network
-from curri_plugins.models.weights import adapters, memory
+from curri_plugins.models.weights import adapters
 from curri_plugins.models.weights.snapshot import Snapshot
 from tests import tiny
 from tests.counting import Operations, Transfers
@@ -141,7 +140,7 @@ def test_a_draw_sums_no_floats_and_is_the_inverse_cdf():
 
 def test_the_budget_follows_the_free_memory_unless_it_is_set(monkeypatch):
     engine = Engine(Network(tiny.model()), None, lambda is_chat: ())  # A token takes 256 bytes, a row 1,512.
-    monkeypatch.setattr(memory, "free", lambda device: 600_000)
+    monkeypatch.setattr(budget, "free", lambda device: 600_000)
     assert engine.fitting_budget() == Budget(1024, 32)
     monkeypatch.setenv(budget.MEMORY, str(2**-20))
     monkeypatch.setenv(budget.ROWS, "3")

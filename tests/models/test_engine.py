@@ -12,12 +12,11 @@ from curri_plugins.base.seeds import derive_seed
 from curri_plugins.models.chat_tokenizer import ChatTokenizer
 from curri_plugins.models.generation import likelihood
 from curri_plugins.models.generation.budget import Budget
-from curri_plugins.models.generation.draw import Decoding, distribution, draw, exact_kl
+from curri_plugins.models.generation.draw import Decoding, Request, distribution, draw, exact_kl
 from curri_plugins.models.generation.engine import Engine
 from curri_plugins.models.generation.models import Models
-from curri_plugins.models.generation.rows import Request
 from curri_plugins.models.network import Network
-from curri_plugins.references.kl import estimate_kl
+from curri_plugins.references.drift import estimate_kl
 from tests import tiny
 
 SOURCES = [Source(1, 0), Source(0, 1), Source(1.5, -0.5), Source(0.5, 0.5)]

@@ -7,8 +7,8 @@ import pytest
 import torch
 from transformers import AttentionInterface
 
-from curri_plugins.models.attention import kernels, route
-from curri_plugins.models.attention.packed import Packed
+from curri_plugins.models.attention import packed, route
+from curri_plugins.models.attention.packed import Packed, varlen_kernel
 from tests import tiny
 from tests.counting import Operations
 
@@ -46,10 +46,10 @@ AttentionInterface.register("flash_stand_in", flash)
 
 
 def packed_logits(model, sequences):
-    packed = Packed(sequences, model.device)
-    with route.routed(model, packed):
-        logits = model(**packed.model_inputs(), use_cache=False).logits[0]
-    return [logits[indices[: len(ids)]] for ids, indices in zip(sequences, packed.indices, strict=True)]
+    batch = Packed(sequences, model.device)
+    with route.routed(model, batch):
+        logits = model(**batch.model_inputs(), use_cache=False).logits[0]
+    return [logits[indices[: len(ids)]] for ids, indices in zip(sequences, batch.indices, strict=True)]
 
 
 @pytest.mark.parametrize(
@@ -66,10 +66,10 @@ def test_values_and_gradients_are_those_of_whole_sequences(monkeypatch, family, 
 
     model, varlen.calls = tiny.model(family).eval(), 0
     expected = outcome([model(input_ids=torch.tensor([ids], device=model.device)).logits[0] for ids in SEQUENCES])
-    monkeypatch.setattr(kernels, "_QUERIES_PER_CALL", 4)
-    monkeypatch.setattr(kernels, "shares_heads", lambda device: False)
+    monkeypatch.setattr(packed, "_QUERIES_PER_CALL", 4)
+    monkeypatch.setattr(packed, "shares_heads", lambda device: False)
     if way == "varlen":
-        monkeypatch.setattr(kernels, "varlen_kernel", lambda *_: varlen)
+        monkeypatch.setattr(packed, "varlen_kernel", lambda *_: varlen)
     elif way == "flash":
         model.config._attn_implementation = "flash_stand_in"
     with Operations() as operations:
@@ -91,10 +91,10 @@ def test_pytorchs_own_kernel_agrees_on_a_gpu(monkeypatch, family):
         return logits, torch.autograd.grad(logits.log_softmax(-1)[:, 3].sum(), model.model.embed_tokens.weight)[0]
 
     model, states = tiny.model(family).eval().cuda(), torch.zeros(1, 1, 8, dtype=torch.bfloat16, device="cuda")
-    if kernels.varlen_kernel(states, states) is None:
+    if varlen_kernel(states, states) is None:
         pytest.skip("this card or this PyTorch has no such kernel")
     found = outcome()
-    monkeypatch.setattr(kernels, "varlen_kernel", lambda *_: None)
+    monkeypatch.setattr(packed, "varlen_kernel", lambda *_: None)
     for ours, plain in zip(found, outcome(), strict=True):
         assert (ours - plain).norm() < 0.05 * plain.norm()
 

@@ -7,8 +7,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from curri_plugins import testing
-from curri_plugins.training.objective import losses
+from curri_plugins import losses, testing
 
 L = log(2)
 H = torch.tensor([2 * L, L, 0])

@@ -10,7 +10,7 @@ from curri_plugins.models.chat_tokenizer import ChatTokenizer
 from curri_plugins.models.generation.models import Models
 from curri_plugins.models.network import Network
 from curri_plugins.plugins.protocols import POLICY
-from curri_plugins.sampling.resampling import resample
+from curri_plugins.sampling.online import resample
 from curri_plugins.sampling.samplers import BEYOND_POLICY, HALFWAY
 from tests import tiny
 

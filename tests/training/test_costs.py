@@ -8,10 +8,11 @@ from transformers import AutoModelForSequenceClassification
 
 from curri_plugins import OnlineSamplingCallback, PackingCallback, ReferenceUpdateCallback, attach, online_dataset
 from curri_plugins.base import files
-from curri_plugins.evaluation import precision
+from curri_plugins.evaluation import origins
 from curri_plugins.models import loading
+from curri_plugins.models.generation import budget
 from curri_plugins.models.generation.engine import Engine
-from curri_plugins.models.weights import fingerprint, memory, sharding
+from curri_plugins.models.weights import fingerprint, sharding
 from curri_plugins.training.batches import rounds
 from curri_plugins.training.objective.reference_cache import ReferenceCache
 from tests import scenarios, tiny
@@ -56,7 +57,7 @@ def test_a_round_that_goes_by_the_hash_of_all_weights_is_still_reused(tmp_path, 
 
 @pytest.mark.parametrize(("has_room", "moves"), [(True, 3), (False, 7)])
 def test_at_every_step_the_judge_stays_on_the_device_if_there_is_room(tmp_path, monkeypatch, has_room, moves):
-    monkeypatch.setattr(memory, "fits_beside_peak", lambda device, size: has_room)
+    monkeypatch.setattr(budget, "fits_beside_peak", lambda device, size: has_room)
     moved = counted(monkeypatch, loading.OffloadedModel, "_move_home")
     model = tiny.model(auto=AutoModelForSequenceClassification, num_labels=1)
     judge = [{"name": "reward_model", "model": model, "tokenizer": tiny.tokenizer()}, tiny.likes_a]
@@ -67,7 +68,7 @@ def test_at_every_step_the_judge_stays_on_the_device_if_there_is_room(tmp_path, 
 @pytest.mark.parametrize("lora", [False, True])
 def test_an_anchored_reference_goes_to_the_device_once_training_has_shown_the_room(tmp_path, monkeypatch, lora):
     asked = []
-    monkeypatch.setattr(memory, "fits_beside_peak", lambda *_: not asked.append(trainer.state.global_step))
+    monkeypatch.setattr(budget, "fits_beside_peak", lambda *_: not asked.append(trainer.state.global_step))
     moving, peft = ReferenceUpdateCallback("interval", every=1), tiny.lora() if lora else None
     trainer = online(tmp_path, moving, every="step", anchor="initial", peft=peft, num_train_epochs=3)
     copies = counted(monkeypatch, torch.Tensor, "to")
@@ -92,12 +93,12 @@ def test_the_first_batch_check_reads_a_few_tokens(tmp_path):
 
 
 def test_a_resumed_run_keeps_its_sampling_budget(tmp_path, monkeypatch):
-    monkeypatch.setattr(memory, "free", lambda device: 60_000)
+    monkeypatch.setattr(budget, "free", lambda device: 60_000)
     unbroken = online(tmp_path, num_train_epochs=2, save_strategy="steps", save_steps=1)
     unbroken.train()
     assert json.loads((tmp_path / "checkpoint-1" / "curri" / "state.json").read_text())["sampling_budget"] == [64, 2]
     (tmp_path / "_curri" / "rounds" / "round-0002.jsonl").unlink()
-    monkeypatch.setattr(memory, "free", lambda device: 10**9)
+    monkeypatch.setattr(budget, "free", lambda device: 10**9)
     engines, resumed = counted(monkeypatch, Engine, "sample"), online(tmp_path, num_train_epochs=2)
     resumed.train(str(tmp_path / "checkpoint-1"))
     assert {engine.budget for engine, *_ in engines} == {(64, 2)}
@@ -107,10 +108,10 @@ def test_a_resumed_run_keeps_its_sampling_budget(tmp_path, monkeypatch):
 def test_on_an_accelerator_an_evaluation_has_the_baselines_precision(tmp_path, monkeypatch):
     tiny.model().bfloat16().save_pretrained(tmp_path)
     tiny.tokenizer().save_pretrained(tmp_path)
-    assert precision.choose(tmp_path, tiny.model()) == "float32"
+    assert origins.choose(tmp_path, tiny.model()) == "float32"
     with monkeypatch.context() as patch:
-        patch.setattr(precision, "PartialState", lambda: torch.empty(0, device="meta"))
-        dtype = precision.choose(tmp_path)
-        assert precision.choose(tmp_path, tiny.model()) == "float32"
+        patch.setattr(origins, "PartialState", lambda: torch.empty(0, device="meta"))
+        dtype = origins.choose(tmp_path)
+        assert origins.choose(tmp_path, tiny.model()) == "float32"
     model = loading.load_models("model", tmp_path, dtype=dtype).policy.module
     assert 2 * sharding.whole_size(model) == sharding.whole_size(tiny.model())

@@ -20,9 +20,9 @@ from curri_plugins import (
     SoftLabelCallback,
     attach,
     load_preferences,
+    losses,
 )
 from curri_plugins.models.chat_tokenizer import ChatTokenizer
-from curri_plugins.training.objective import losses
 from tests import tiny
 from tests.plain import assert_same_training, assert_trained_on, implicit, log_probs, one_step_trainer, train_one_step
 

@@ -17,9 +17,8 @@ from curri_plugins import (
     ReferenceUpdateCallback,
     attach,
 )
+from curri_plugins.health import Progress, SampleStatistics, not_learning, repetition
 from curri_plugins.training.health import pacing
-from curri_plugins.training.health.checks import Progress, not_learning, repetition
-from curri_plugins.training.health.samples import SampleStatistics
 from tests import scenarios, tiny
 
 SMALL = {"num_prompts": 4, "max_new_tokens": 6}

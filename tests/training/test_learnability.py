@@ -7,7 +7,7 @@ import pytest
 
 from curri_plugins import CurriculumCallback, CurriError, GroupCallback, OnlineSamplingCallback, online_dataset
 from curri_plugins.base.errors import CurriWarning
-from curri_plugins.sampling.round_file import read_groups
+from curri_plugins.sampling.rounds import read_groups
 from tests import rewarded, tiny
 from tests.rewarded import Judge
 

@@ -12,10 +12,10 @@ from curri_plugins import (
     OnlineSamplingCallback,
     PackingCallback,
     attach,
+    losses,
     online_dataset,
 )
 from curri_plugins.evaluation.report.page import write_report
-from curri_plugins.training.objective import losses
 from tests import tiny
 from tests.plain import assert_same_training
 

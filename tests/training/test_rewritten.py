@@ -31,7 +31,7 @@ from curri_plugins import (
 from curri_plugins.models.chat_tokenizer import ChatTokenizer
 from curri_plugins.models.generation.models import Models
 from curri_plugins.models.network import Network
-from curri_plugins.references.kl import estimate_kl
+from curri_plugins.references.drift import estimate_kl
 from tests import rewarded, tiny
 
 SIGMOID = "-F.logsigmoid(self.beta * delta_score)"

@@ -28,7 +28,7 @@ from curri_plugins import (
     load_preferences,
     online_dataset,
 )
-from curri_plugins.models.weights.quantized import keep_trainable
+from curri_plugins.models.weights.workarounds import keep_trainable
 from curri_plugins.training.assembly import check_launch
 from tests import scenarios, tiny
 from tests.tiny import Watch

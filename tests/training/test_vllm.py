@@ -15,7 +15,7 @@ from curri_plugins import (
     online_dataset,
     score_prompts,
 )
-from curri_plugins.curriculum.scorers.perplexity import PerplexitySpread
+from curri_plugins.curriculum.model_scorers import PerplexitySpread
 from curri_plugins.models.generation.engine import Engine
 from curri_plugins.plugins.resolve import resolve
 from tests import scenarios, tiny
@@ -170,7 +170,7 @@ def test_a_server_gets_no_more_prompts_at_once_than_it_takes(tmp_path, vllm, mon
 
     sizes, stock = [], Client.generate
     monkeypatch.setattr(Client, "generate", generate)
-    monkeypatch.setattr("curri_plugins.sampling.generators.vllm._MAX_PROMPTS", 3)
+    monkeypatch.setattr("curri_plugins.sampling.vllm._MAX_PROMPTS", 3)
     online(tmp_path, generator=MODES["server"], num_train_epochs=1).train()
     assert sizes == [3, 3, 2]
     assert len(tiny.round_pairs(tmp_path, 1)) == 4

@@ -1,27 +1,29 @@
-"""`audit`."""
+"""`audit`, and the cleaned copy of the data that it writes."""
 
 import dataclasses
 import os
-from collections.abc import Mapping, Sequence
+import warnings
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from curri_plugins.base import ranks
+from curri_plugins.base import files, ranks
 from curri_plugins.base.checks import Count, check, check_choice
 from curri_plugins.base.errors import CurriError
-from curri_plugins.curriculum.scoring.ahead import open_scoring
-from curri_plugins.curriculum.scoring.probe import Training
-from curri_plugins.data.auditing import cleaning, findings
-from curri_plugins.data.auditing.checks import Checks
-from curri_plugins.data.auditing.measures import Comparisons, Truncation
-from curri_plugins.data.auditing.outliers import find_outlying_scores
+from curri_plugins.curriculum.margin import Training
+from curri_plugins.curriculum.scoring import open_scoring
+from curri_plugins.data.auditing import findings
+from curri_plugins.data.auditing.checks import Checks, Comparisons, Truncation, find_outlying_scores, find_suspects
+from curri_plugins.data.auditing.findings import locate
 from curri_plugins.data.auditing.page import write_audit_page
-from curri_plugins.data.auditing.suspects import find_suspects
-from curri_plugins.data.filtering import resolve_filters
+from curri_plugins.data.examples import resolve_filters
 from curri_plugins.data.options import Columns, PairOptions, Quoting, ReadingOptions
-from curri_plugins.data.pairing import PAIRINGS
+from curri_plugins.data.preferences import PAIRINGS, read_preferences
 from curri_plugins.data.reading import Reading
+from curri_plugins.data.table import OUTPUT_FORMATS, write_dataset
 from curri_plugins.models.loading import open_chat_tokenizer
+from curri_plugins.plugins.protocols import Example
 from curri_plugins.plugins.resolve import Spec, resolve
 
 CLEANED = ("empty", "contradiction", "cycle", "duplicate", "identical", "tie")
@@ -74,7 +76,7 @@ def audit(
     """
     _check_all_is_used(locals())
     output_path, page_path = (Path(path).expanduser() if path else None for path in (output, page))
-    cleaning.check_outputs(output_path, page_path, [source, eval_data])
+    check_outputs(output_path, page_path, [source, eval_data])
     audited = "all" if pairs in (None, "list") else str(pairs)
     check_choice("pairs", pairs := pairs or "balanced", PAIRINGS)
     check("max_length", max_length := 1024 if max_length is None else max_length, Count)
@@ -120,7 +122,7 @@ def audit(
             options = {name: vars(eval_reading)[name] for name in ("split", "columns", "encoding", "quoting")}
             cleaners.insert(0, resolve("filter", "leaked", eval_data=eval_data, **options))
         wanted = PairOptions(pairs, keep, reader, cleaners)
-        result["output"] = ranks.on_main(lambda: cleaning.write_cleaned(source, reading, wanted, output_path))
+        result["output"] = ranks.on_main(lambda: write_cleaned(source, reading, wanted, output_path))
     if page_path:
         result["page"] = str(ranks.on_main(lambda: write_audit_page(result, page_path)))
     return result
@@ -159,3 +161,42 @@ def _eval_reading(eval_data: Any, reading: ReadingOptions) -> ReadingOptions:
     except CurriError:
         return ReadingOptions(reading.split)
     return reading
+
+
+def dropped_path(output: Path) -> Path:
+    return output.with_suffix(".dropped.jsonl")
+
+
+def check_outputs(output: Path | None, page: Path | None, sources: Iterable[Any]) -> None:
+    if output and output.suffix.lower() not in OUTPUT_FORMATS:
+        raise CurriError(f"The output {output} must be a {' or '.join(OUTPUT_FORMATS)} file.")
+    if page and page.suffix.lower() != ".html":
+        raise CurriError(f"The page {page} must be an .html file.")
+    inputs = [Path(source).expanduser() for source in sources if isinstance(source, str | os.PathLike)]
+    for path in (output, dropped_path(output)) if output else ():
+        for given in filter(Path.exists, inputs):
+            if path.exists() and path.samefile(given):
+                raise CurriError(f"{path} is the data itself, which is never overwritten. Name another.")
+            if given.resolve() in path.resolve().parents:
+                raise CurriError(f"{path} would become a part of the data in {given}. Name a file outside that folder.")
+
+
+def write_cleaned(source: Any, reading: ReadingOptions, wanted: PairOptions, output: Path) -> dict[str, Any]:
+    reasons = Counter[str]()
+    with files.replacing(dropped_path(output)) as scratch, scratch.open("w", encoding="utf-8") as dropped:
+
+        def note(reason: str, place: str | None, example: Example | None) -> None:
+            reasons[reason] += 1
+            what = {name: getattr(example, name) for name in ("places", "prompt", "responses", "scores") if example}
+            dropped.write(files.as_line({"reason": reason, **locate(place), **what}))
+
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Read .* Left out")  # It is all in the result.
+            dataset = read_preferences(source, reading, wanted, note)
+        write_dataset(dataset, output)
+    return {
+        "path": str(output),
+        "pairs": len(dataset),
+        "dropped_path": str(dropped_path(output)),
+        "dropped": dict(reasons.most_common()),
+    }

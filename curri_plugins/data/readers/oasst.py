@@ -8,9 +8,8 @@ from typing import Any
 from curri_plugins.base.errors import CurriError
 from curri_plugins.base.text import Row
 from curri_plugins.data.messages import as_text
-from curri_plugins.data.names import at, column, normal
-from curri_plugins.data.scores import score_of
-from curri_plugins.data.spool import spooling
+from curri_plugins.data.names import at, column, normal, score_of
+from curri_plugins.data.table import spooling
 from curri_plugins.plugins.protocols import Ranking, ReadingContext
 
 MAX_TURNS = 200

@@ -1,13 +1,14 @@
-"""One pair a row: TRL's formats, plain or chat, with or without a prompt; and their many relatives."""
+"""Readers for one pair a row: TRL's formats in their many spellings, OpenAI's files, and PKU-SafeRLHF."""
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, Literal
 
+from curri_plugins.base.checks import checked
 from curri_plugins.base.errors import CurriError
 from curri_plugins.base.scores import as_score
 from curri_plugins.base.text import Row, Text
-from curri_plugins.data import literals, names
+from curri_plugins.data import messages, names
 from curri_plugins.data.messages import after_last_question, as_text, as_turns
 from curri_plugins.data.prompt_parts import has_prompt, in_context, prompt_of
 from curri_plugins.data.readers.scored import ranking
@@ -147,7 +148,7 @@ def _output_pair(record: Row) -> tuple[Any, Any] | None:
     """LLaMA-Factory's older layout has the chosen and the rejected response as a list in `output`."""
     if names.column(record, (*names.SCORE, *names.SCORES, *names.RANKS, *names.WINNER)):
         return None
-    output = literals.parse(record.get("output")) or record.get("output")
+    output = messages.parse(record.get("output")) or record.get("output")
     is_pair = isinstance(output, list) and len(output) == 2 and all(isinstance(text, str) for text in output)
     return (output[0], output[1]) if is_pair and output and "instruction" in record else None
 
@@ -162,3 +163,51 @@ def score_of(record: Row, side: str) -> float | None:
 def _common_length(first: Text, second: Text) -> int:
     pairs = enumerate(zip(first, second, strict=False))
     return next((index for index, (a, b) in pairs if a != b), min(len(first), len(second)))
+
+
+class OpenAI:
+    """`input.messages`, `preferred_output` and `non_preferred_output`."""
+
+    parses_cells = True
+
+    def matches(self, record: Row) -> bool:
+        has_outputs = all(names.column(record, (name,)) for name in ("preferred_output", "non_preferred_output"))
+        return has_outputs and isinstance(record.get("input"), Mapping)
+
+    def __call__(self, records: Iterable[Row], context: ReadingContext) -> Iterator[Pair]:
+        for record in records:
+            parts = {
+                path: names.at(record, path) for path in ("input.messages", "preferred_output", "non_preferred_output")
+            }
+            if not all(parts.values()):
+                context.drop("pairs without a prompt or both responses")
+                continue
+            prompt, chosen, rejected = (as_text(value, path) for path, value in parts.items())
+            yield Pair(prompt, chosen, rejected, record={**record, "tools": names.at(record, "input.tools") or None})
+
+
+class SafeRLHF:
+    """`response_0`, `response_1`, and the number of the one that is `better`, or `safer`."""
+
+    parses_cells = True
+
+    @checked
+    def __init__(self, prefer: Literal["better", "safer"] = "better") -> None:
+        self._column = f"{prefer}_response_id"
+
+    def matches(self, record: Row) -> bool:
+        return all(names.column(record, (name,)) for name in ("response_0", "response_1", self._column))
+
+    def __call__(self, records: Iterable[Row], context: ReadingContext) -> Iterator[Pair]:
+        for record in records:
+            winner, texts = (
+                as_score(names.at(record, self._column), self._column),
+                [names.at(record, f"response_{n}") for n in (0, 1)],
+            )
+            if winner is None or None in texts:
+                context.drop("pairs without a label or both responses")
+            elif winner not in (0, 1):
+                raise CurriError(f"{self._column} must be 0 or 1, not {winner:g}.")
+            else:
+                chosen, rejected = (as_text(text, "a response") for text in (texts[::-1] if winner else texts))
+                yield Pair(prompt_of(record), chosen, rejected, record=record)

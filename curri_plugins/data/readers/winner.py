@@ -1,22 +1,146 @@
-"""Responses side by side, with a winner or with a score each, as arenas and labelling tools export them."""
+"""The reader for responses side by side, with a winner or a score each, and what its labels mean."""
 
 import functools
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import multimode
-from typing import Any
+from typing import Any, NamedTuple
 
 from curri_plugins.base.errors import CurriError
 from curri_plugins.base.scores import as_score
-from curri_plugins.base.text import Row, Text
-from curri_plugins.data import literals, names
-from curri_plugins.data.messages import as_text, as_turns
-from curri_plugins.data.readers import labels
-from curri_plugins.data.readers.ambiguous_labels import LabelledRow
+from curri_plugins.base.text import Row, Text, plain_text
+from curri_plugins.data import messages, names
+from curri_plugins.data.messages import as_text, as_turns, is_messages
 from curri_plugins.data.readers.pairs import split_prompt
 from curri_plugins.data.readers.scored import listed_responses, ranking, text_of
 from curri_plugins.plugins.protocols import Pair, Ranking, ReadingContext
+
+# The usual numberings: the labels of the first response, of the second, and of a tie. Each is offered when the file
+# has the label that it is listed under, and no label outside the numbering.
+_NUMBERINGS = {
+    "-1": (("-1", "1", "0"), ("1", "-1", "0"), ("0", "1", "-1"), ("1", "2", "-1")),
+    "3": (("1", "2", "3"), ("1", "3", "2")),
+    "2": (("1", "2", "0"), ("0", "1", "2")),
+    "0": (("1", "2", "0"), ("0", "1", "2"), ("1", "0")),
+    "1": (("1", "2"), ("0", "1")),
+}
+# In characters: enough of a text to recognise it.
+_EXCERPT = 60
+
+
+class LabelledRow(NamedTuple):
+    place: str
+    prompt: Any
+    responses: Sequence[Any]
+
+
+def remedy(rows: Mapping[str, LabelledRow]) -> str:
+    """Says how to pass `values`. `rows` has the first row with each label that was seen."""
+    usual = next((numberings for label, numberings in _NUMBERINGS.items() if label in rows), ())
+    possible = [numbering for numbering in usual if rows.keys() <= set(numbering)]
+    label = "1" if "1" in rows else next(iter(rows))  # The numberings disagree most about 1.
+    row = rows[label]
+    if not possible or len(row.responses) != 2:
+        return (
+            "List the labels that mean the first response, the second and, if there is one, a tie: "
+            "reader={'name': 'winner', 'values': [FIRST, SECOND, TIE]}."
+        )
+    first, second = map(_excerpt, row.responses)
+    outcomes = (f"{first} beats {second}", f"{second} beats {first}", f"{first} ties with {second}")
+    readings = [
+        f"If {outcomes[numbering.index(label)]}, pass reader={{'name': 'winner', 'values': [{', '.join(numbering)}]}}."
+        for numbering in possible
+    ]
+    prompt = f" for the prompt {_excerpt(row.prompt)}" if row.prompt else ""
+    return (
+        "The option values lists the labels of the first response, the second and a tie. To choose them, look at "
+        f"{row.place}, which has the label {label}{prompt}. {' '.join(readings)}"
+    )
+
+
+def _excerpt(value: Any) -> str:
+    text = plain_text(as_text(value, "a response")[-1:]) if is_messages(value) else str(value)
+    return repr(text if len(text) <= _EXCERPT else f"{text[:_EXCERPT]}…")
+
+
+_TIE = re.compile(r"tie.*|draw|equal.*|(about)?(the)?same|both.*|neither.*|none|nopreference|unsure|skip.*|a=b|=")
+_FILLER = re.compile(
+    r"[\[\]()*'\".:]|model|response|answer|output|completion|generation|conversation|candidate|option|assistant|reply"
+    r"|summary|text|winner|wins|preferred|prefer|is|much|slightly|significantly|better|vote|the|>+\w+$"
+)
+_POSITIONS = {"a": 0, "left": 0, "first": 0, "b": 1, "right": 1, "second": 1}
+
+
+def each_label(value: Any) -> Iterator[Any]:
+    """The labels in a cell. Labelling tools wrap each in an object, and list those of several people."""
+    if isinstance(value, list):
+        for item in value:
+            yield from each_label(item)
+    elif isinstance(value, Mapping):
+        yield from each_label(names.cell(value, ("selected", "choices", "value")) or str(value))
+    elif value is not None and names.normal(value) not in ("", "n/a", "na", "-"):
+        yield value
+
+
+def as_flag(value: Any, column: str) -> bool:
+    if (flag := {"1": True, "true": True, "0": False, "false": False}.get(_spelt(value or 0))) is None:
+        raise CurriError(f"{column} must be 1 or 0, not {value!r:.80}.")
+    return flag
+
+
+class Labels:
+    """Reads the labels of one source."""
+
+    def __init__(self, values: Sequence[Any] | None) -> None:
+        self._values = None if values is None else [*map(_spelt, values)]
+        self._numbers: set[str] = set()
+        """Those that stood for responses whose columns have no numbers."""
+        self._first_rows: dict[str, LabelledRow] = {}
+        """The first row with each label that is a number, for an error to show."""
+
+    def winner(
+        self, label: Any, column: str, noun: str, tags: Sequence[str], models: Sequence[Any], row: LabelledRow
+    ) -> int | None:
+        """Its index among `tags`, or None for a tie. A label may also be a response, or its model's name."""
+        spelt = _spelt(label)
+        if self._values and spelt in self._values:
+            return (0, 1, None)[self._values.index(spelt)]
+        if _TIE.fullmatch(spelt):
+            return None
+        word = spelt if spelt in tags or re.fullmatch(r"-?[\d.]+", spelt) else _FILLER.sub("", spelt)
+        is_bare_number = word == spelt and not word.isalpha()
+        if re.fullmatch(r"-?\d", word):
+            self._first_rows.setdefault(word, row)
+        if not (self._values and is_bare_number):
+            if word in tags:
+                return tags.index(word)
+            if word in _POSITIONS:
+                return _POSITIONS[word]
+            if noun == "humanref" and word in ("0", "1"):  # SHP.
+                return 1 - int(word)
+            if (noun, column) == ("output", "preference") and re.fullmatch(r"0|1\.\d+", word):  # AlpacaFarm.
+                return None if word in ("0", "1.5") else int(float(word) > 1.5)
+            if word in ("1", "2") and not tags[0].isdecimal():
+                self._numbers |= {word} if is_bare_number else set()
+                return int(word) - 1
+        for known in (row.responses, models):
+            if known.count(label) == 1:
+                return known.index(label)
+        fault = f"{column} is {label!r:.80}, which does not say whether {' or '.join(tags)} won."
+        if self._values:
+            raise CurriError(f"{fault} It is not among the values {', '.join(self._values)}. Correct it, or them.")
+        raise CurriError(f"{fault} {remedy({word: row} | self._first_rows)}")
+
+    def finish(self) -> None:
+        if self._numbers == {"1"}:
+            raise CurriError(f"Every label is 1, which may mean either response. {remedy(self._first_rows)}")
+
+
+def _spelt(label: Any) -> str:
+    text = names.normal(label)
+    return text.removesuffix(".0") if re.fullmatch(r"-?[\d.]+", text) else names.squashed(text)
+
 
 _NOUNS = (
     *(*names.RESPONSE, "conversation", "messages", "candidate", "generations", "humanref", "modelresponse"),
@@ -70,7 +194,7 @@ class Winner:
         return not is_scored and names.column(record, names.WINNER) is not None
 
     def __call__(self, records: Iterable[Row], context: ReadingContext) -> Iterator[Pair | Ranking]:
-        reader = labels.Labels(self._values)
+        reader = Labels(self._values)
         for record in map(_flattened, records):
             layout, texts = _responses(record)
             scores = [as_score(record[key], key) for key in _score_keys(record, layout)]
@@ -162,7 +286,7 @@ def _score_keys(record: Row, layout: _Layout) -> list[str]:
 
 
 def _verdicts(
-    record: Row, layout: _Layout, reader: labels.Labels, row: LabelledRow, voters: Sequence[str]
+    record: Row, layout: _Layout, reader: Labels, row: LabelledRow, voters: Sequence[str]
 ) -> list[int | None] | None:
     """The winner's index, or None for a tie, by each who judged. None if the row has scores instead."""
     if key := names.column(record, _SIGNED):  # HelpSteer's: below 0, the first is better.
@@ -170,7 +294,7 @@ def _verdicts(
         return [] if strength is None else [None if strength == 0 else int(strength > 0)]
     flags = [names.column(record, (f"winner_model_{side}", f"winner_{side}")) for side in "ab"]
     if all(flags):
-        wins = [labels.as_flag(record[key], key) for key in flags]
+        wins = [as_flag(record[key], key) for key in flags]
         return [wins.index(True) if sum(wins) == 1 else None]
     if not (keys := voters or names.columns(record, names.WINNER)[:1]):
         return None if _score_keys(record, layout) else []
@@ -178,7 +302,7 @@ def _verdicts(
     votes = [
         reader.winner(label, key, layout.noun, layout.tags, models, row)
         for key in keys
-        for label in labels.each(record[key])
+        for label in each_label(record[key])
     ]
     if not (voters and votes):
         return votes
@@ -188,7 +312,7 @@ def _verdicts(
 
 def _as_conversations(record: Row, texts: list[Any]) -> tuple[Row, list[Any]]:
     """The arena's CSV holds each side's turns as a list. MT-Bench's `turn` says how far a verdict goes."""
-    lists: list[Any] = [literals.parse(value) or value for value in (record.get("prompt"), *texts)]
+    lists: list[Any] = [messages.parse(value) or value for value in (record.get("prompt"), *texts)]
     if all(
         isinstance(v, list) and len(v) == len(lists[0]) and all(isinstance(t, str | None) for t in v) for v in lists
     ):

@@ -1,27 +1,39 @@
-"""`compare`."""
+"""`compare`, with its estimate of the cost and the files that it writes."""
 
+import argparse
+import json
+import math
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
-from curri_plugins.base import files
+import numpy as np
+import yaml
+from datasets import Dataset
+
+from curri_plugins.base import errors, files
 from curri_plugins.base.cache import Cache
 from curri_plugins.base.checks import Count, Whole, check, checked
 from curri_plugins.base.errors import CurriError, notify, warn
-from curri_plugins.evaluation.comparing import cost, results, splits
-from curri_plugins.evaluation.comparing.arms import Arm, Arms, build_arms
-from curri_plugins.evaluation.comparing.devices import RunAll, choose_devices, running
+from curri_plugins.curriculum.config import CurriculumConfig
+from curri_plugins.evaluation.comparing import results
+from curri_plugins.evaluation.comparing.arms import Arm, Arms, build_arms, content, split
 from curri_plugins.evaluation.comparing.identity import identify, name_of
 from curri_plugins.evaluation.comparing.measuring import Metric, MetricFunction, resolve_metric
-from curri_plugins.evaluation.comparing.outputs import write_outputs
-from curri_plugins.evaluation.comparing.runs import Job, Runner
-from curri_plugins.evaluation.comparing.search import Space
+from curri_plugins.evaluation.comparing.runs import Job, RunAll, Runner, choose_devices, running
+from curri_plugins.evaluation.comparing.search import Space, changes
 from curri_plugins.evaluation.report.figures import describe_parameters, describe_value
-from curri_plugins.training.recipes.config import load_config, without_unset
-from curri_plugins.training.recipes.estimates import duration
-from curri_plugins.training.recipes.methods import build_callbacks
+from curri_plugins.evaluation.report.page import write_comparison_page
+from curri_plugins.models.loading import open_chat_tokenizer
+from curri_plugins.recipes import estimates
+from curri_plugins.recipes.config import load_config, without_unset
+from curri_plugins.recipes.estimates import duration
+from curri_plugins.recipes.methods import build_callbacks
+from curri_plugins.recipes.settings import CURRICULUM, given, wants_curriculum, wants_groups
+from curri_plugins.settings import CurriculumSettings
 from curri_plugins.training.state.lock import RunLock
 
 _FOLDER = "_compare"
@@ -65,7 +77,7 @@ def compare(
     folder = Path(output_dir or Path(base.recipe().args.output_dir, _FOLDER))
     chosen = _choose_metric(base, judge, max_new_tokens, metric)
     runner = _prepare(base, build_arms(base.settings, arms), chosen, search or {}, folder)
-    estimate = cost.estimate(runner, trials, seeds, len(workers))
+    estimate = estimate_cost(runner, trials, seeds, len(workers))
     notify(
         f"{estimate['runs']} runs will take roughly {duration(estimate['seconds'])} on {estimate['devices']} "
         f"device{'s' if estimate['devices'] > 1 else ''}, less what is pruned or done"
@@ -112,8 +124,8 @@ def _choose_metric(base: Arm, judge: Any, max_new_tokens: int | None, function: 
 
 def _prepare(base: Arm, arms: Sequence[Arm], metric: Metric, search: Mapping[str, Any], folder: Path) -> Runner:
     args = base.recipe().args
-    space, held_out = Space.around([arm.recipe().args for arm in arms], search), splits.split(base)
-    measured = [splits.content(each.rows) for each in (held_out.validation, held_out.test)]
+    space, held_out = Space.around([arm.recipe().args for arm in arms], search), split(base)
+    measured = [content(each.rows) for each in (held_out.validation, held_out.test)]
     training, folders = {arm.name: held_out.training_rows(arm) for arm in arms}, {}
     arms = [arm.fitted_to(training[arm.name]) for arm in arms]
     for arm in arms:
@@ -165,3 +177,78 @@ class _Progress:
         if text not in self.warnings:
             self.warnings.append(text)
             warn(text)
+
+
+_ROWS_SEEN = 1000
+_SECONDS_TO_START = 2.0
+_HEALTH_TOKENS = 2 * 16 * 48
+
+
+def estimate_cost(runner: Runner, trials: int, seeds: int, devices: int) -> dict[str, Any]:
+    """With no trial pruned, and without the judge's time."""
+    arms = runner.arms.values()
+    seconds = sum(_of_arm(runner, arm, runner.training[arm.name], arm.trials(trials), seeds) for arm in arms)
+    runs = sum(arm.trials(trials) + seeds for arm in arms)
+    return {"runs": runs, "seconds": seconds / max(1, devices), "devices": max(1, devices)}
+
+
+def _of_arm(runner: Runner, arm: Arm, dataset: Dataset, trials: int, seeds: int) -> float:
+    recipe = arm.recipe()
+    theirs = {name: getattr(part, name) for part in (recipe.args, recipe.model) for name in vars(part)}
+    options = argparse.Namespace(**{name: theirs.get(name, value) for name, value in estimates.DEFAULTS.items()})
+    vars(options).update(vars(recipe.options), model_name_or_path=recipe.model.model_name_or_path)
+    options.max_length, options.dtype = options.max_length or math.inf, options.dtype or "float32"
+    seen, chat_tokenizer = (
+        dataset.select(range(min(len(dataset), _ROWS_SEEN))),
+        open_chat_tokenizer(options.model_name_or_path),
+    )
+    new_tokens = getattr(options, "max_new_tokens", 128) if "judge" in options else 0
+    rows, lengths = (
+        estimates.of_prompts(seen, chat_tokenizer, new_tokens)
+        if new_tokens
+        else estimates.of_rows(seen, chat_tokenizer, options)
+    )
+    scale, costs = len(dataset) / len(seen), estimates.Estimates(options, lengths)
+    timeline = estimates.timeline(options, round(scale * len(rows)))
+    passes = timeline.max_steps / timeline.epoch_steps * fmean(runner.space.length)
+    moves = options.reference_policy != "fixed"
+    epoch = costs.training(np.arange(len(rows)), moves)["seconds"] + costs.inference_seconds(
+        0, 4 * new_tokens * len(rows)
+    )
+    scoring = 0.0
+    if wants_curriculum(options):
+        curriculum, columns = CurriculumConfig(CurriculumSettings(**given(options, *CURRICULUM))), rows.column_names
+        curriculum = curriculum.for_run(samples="judge" in options)
+        pair_scorer = curriculum.pair_scorer and curriculum.choose_pair_scorer(columns, wants_groups(options))
+        scoring = scale * costs.scoring(curriculum.choose_prompt_scorer(columns), pair_scorer or None)["seconds"]
+    held_out = runner.splits.test
+    if runner.metric.judge:
+        measure = costs.inference_seconds(0, len(held_out.questions) * runner.metric.max_new_tokens)
+    else:
+        measure = costs.inference_seconds(2 * len(held_out.rows) * float(lengths.longest.mean()), 0)
+    look, run = measure + costs.inference_seconds(0, _HEALTH_TOKENS), _SECONDS_TO_START + passes * scale * epoch
+    # The trials share a seed, and so their scores.
+    return trials * (run + 3 * look) + seeds * (run + look) + (1 + seeds) * scoring
+
+
+def write_outputs(result: dict[str, Any], runner: Runner, folder: Path) -> None:
+    (folder / "winner.yaml").unlink(missing_ok=True)
+    for name, found in result["arms"].items():
+        if found["parameters"]:
+            arm = runner.arms[name]
+            tuned = _as_yaml_values(errors.without_secrets(arm.settings)) | changes(found["parameters"], arm)
+            for stem in (name, "winner") if name == result["winner"] else (name,):
+                files.write_bytes(folder / f"{stem}.yaml", yaml.safe_dump(tuned, sort_keys=False).encode())
+            found["config"] = str(folder / f"{name}.yaml")
+    result["config"] = result["winner"] and str(folder / "winner.yaml")
+    result["page"] = str(write_comparison_page(result, folder / "comparison.html"))
+    files.write_json(folder / "comparison.json", result)
+
+
+def _as_yaml_values(settings: Mapping[str, Any]) -> dict[str, Any]:
+    def spell(value: Any) -> str:
+        if not (hasattr(value, "__qualname__") or isinstance(value, os.PathLike)):
+            warn(f"A tuned config cannot hold an instance of {type(value).__name__}, so it only names the class.")
+        return name_of(value)
+
+    return json.loads(json.dumps(settings, default=spell))

@@ -15,10 +15,10 @@ from typing import Any
 from datasets import Dataset
 from datasets.fingerprint import Hasher
 
-from curri_plugins.base import files, redaction
+from curri_plugins.base import errors, files
 from curri_plugins.base.errors import warn
 from curri_plugins.base.seeds import digest
-from curri_plugins.evaluation.comparing import splits
+from curri_plugins.evaluation.comparing import arms
 from curri_plugins.evaluation.comparing.arms import Arm
 from curri_plugins.evaluation.comparing.measuring import Metric
 from curri_plugins.judges.resolve import resolve_judge
@@ -34,7 +34,7 @@ def identify(arm: Arm, training: Dataset, metric: Metric, *shared: Any) -> str:
         _describe([settings, arm.is_stock, metric.judge_argument, metric.max_new_tokens, metric.function]),
         [judge.cache_key() or _describe_plugin(judge) for judge in judges if judge],
         weights,
-        splits.content(training),
+        arms.content(training),
         *shared,
     )
 
@@ -42,7 +42,7 @@ def identify(arm: Arm, training: Dataset, metric: Metric, *shared: Any) -> str:
 def _describe(value: Any) -> Any:
     """As JSON, without what may change on resume. Code is known by its source, and by the values that it holds."""
     if isinstance(value, Mapping):
-        return {str(name): _describe(each) for name, each in redaction.public(value).items()}
+        return {str(name): _describe(each) for name, each in errors.redacted(value).items()}
     if isinstance(value, list | tuple):
         return [*map(_describe, value)]
     if isinstance(value, str) and IMPORT_PATH.fullmatch(value):

@@ -11,12 +11,11 @@ import numpy as np
 from curri_plugins.base.cache import Cache
 from curri_plugins.base.errors import CurriError
 from curri_plugins.base.text import is_chat
-from curri_plugins.evaluation import preferences
-from curri_plugins.evaluation.evaluated_model import Answer, EvaluatedModel
+from curri_plugins.evaluation import measures
+from curri_plugins.evaluation.evaluated_model import Answer, EvaluatedModel, judge_duels
 from curri_plugins.evaluation.questions import MAX_LENGTH, TEMPERATURE, HeldOut
 from curri_plugins.evaluation.report.figures import SHARES
 from curri_plugins.evaluation.statistics import by_question, outcome
-from curri_plugins.evaluation.verdicts import judge_duels
 from curri_plugins.judges.resolve import resolve_judge
 from curri_plugins.models.chat_tokenizer import ChatTokenizer
 from curri_plugins.models.generation.draw import Decoding
@@ -71,7 +70,7 @@ class Measure:
 
     def __init__(self, metric: Metric, trainer: Any, held_out: HeldOut, cache: Cache) -> None:
         self._metric, self._trainer, self._held_out, self._cache = metric, trainer, held_out, cache
-        self._margins = preferences.margins(self._evaluated_model(), held_out) if metric.name == "accuracy" else []
+        self._margins = measures.margins(self._evaluated_model(), held_out) if metric.name == "accuracy" else []
         self._answers = self._answer() if metric.name == "win_rate" else None
 
     def at_start(self) -> list[float | None]:
@@ -84,8 +83,8 @@ class Measure:
         if self._metric.function is not None:
             return self._ask(self._metric.function)
         if self._metric.judge is None:
-            ours = preferences.margins(self._evaluated_model(), self._held_out)
-            return [*by_question(preferences.outcomes(ours, self._margins, self._held_out)).values()]
+            ours = measures.margins(self._evaluated_model(), self._held_out)
+            return [*by_question(measures.outcomes(ours, self._margins, self._held_out)).values()]
         sides = [self._answer(), *filter(None, [self._answers])]
         duels = list(zip(self._held_out.questions, *sides, strict=True))
         verdicts = judge_duels(self._metric.judge, "Judging", duels, self._cache)

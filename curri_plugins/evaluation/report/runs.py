@@ -1,14 +1,21 @@
-"""What a run has left in its folder so far."""
+"""Reads what a run has left in its folder: its settings, logs and evaluations."""
 
+import itertools
 import json
+import pickletools
+import zipfile
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
-from curri_plugins.base import files, identity, redaction
+from curri_plugins import migrations
+from curri_plugins.base import errors, files, identity
 from curri_plugins.base.errors import CurriError
-from curri_plugins.evaluation.report.arguments import read_arguments
-from curri_plugins.evaluation.report.stored import read_evaluation
+from curri_plugins.base.intervals import decide
+from curri_plugins.evaluation.report.figures import BREAKDOWNS, RATES, describe_learning_rate
+from curri_plugins.evaluation.statistics import EVEN, difference_of_rates, is_repetitive, rate_of_prompts
 from curri_plugins.sampling.groups import SIDES, Group
 
 _PAIRS_SHOWN = 4
@@ -146,7 +153,7 @@ def read_run(model: Path, name: str) -> RunFiles:
     pairs = lines("examples.jsonl") or (_sampled_pairs(folder / "rounds") if own else [])
     if own and (folder / files.DROPPED).exists():
         pairs += [{"title": "dropped", **pair} for pair in files.read_lines(folder / files.DROPPED, _PAIRS_SHOWN)]
-    settings, events = redaction.public(plan["settings"]), lines("events.jsonl")
+    settings, events = errors.redacted(plan["settings"]), lines("events.jsonl")
     health = sorted(lines(files.HEALTH), key=lambda check: check["step"])  # Weights that are kept are checked last.
     run = RunFiles(name, settings, plan["traversals"], events, logs, pairs, evaluations, health)
     _mark_earlier_evaluations(run)
@@ -200,3 +207,106 @@ def _sampled_pairs(folder: Path) -> list[files.Record]:
         for title, records in shown.items()
         for group in map(Group.from_record, records)
     ]
+
+
+_WANTED = ("learning_rate", "beta", "seed")
+
+
+def read_arguments(path: Path) -> dict[str, float]:
+    """Those that can be found."""
+    with suppress(OSError, ValueError, StopIteration, zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
+        pickled = archive.read(next(name for name in archive.namelist() if name.endswith("data.pkl")))
+        values = (
+            value for code, value, _ in pickletools.genops(pickled) if "PUT" not in code.name and code.name != "MEMOIZE"
+        )
+        found = [(name, value) for name, value in itertools.pairwise(values) if name in _WANTED]
+        return {str(name): value for name, value in reversed(found) if isinstance(value, int | float)}
+    return {}
+
+
+def read_evaluation(path: Path) -> files.Record:
+    """Read an evaluation. Each of its main figures has a `test`, whichever format the file has."""
+    evaluation = migrations.evaluation(path)
+    for figures in (evaluation, *evaluation.get("strengths", ())):
+        if "repetition" in figures:
+            figures.setdefault("repetitive", is_repetitive(figures["repetition"]["model"]))
+        for key, _ in RATES:
+            if key in figures and "test" not in figures[key]:
+                _test_rate(figures[key], evaluation["prompts"])
+        difference = figures.get("preference_accuracy_difference")
+        if difference and "test" not in difference:
+            _test_difference(figures, evaluation["prompts"])
+    return evaluation
+
+
+def _test_rate(rates: files.Record, prompts: int) -> None:
+    unscored = rates.get("unscored", 0)
+    counts_are_prompts = "wins" in rates and rates["count"] + unscored == prompts
+    if counts_are_prompts:
+        parts = [part for name in BREAKDOWNS for part in rates.get(f"by_{name}", {}).values()]
+        for each in (rates, *parts):
+            each.update(rate_of_prompts([1] * each["wins"] + [EVEN] * each["ties"] + [0] * each["losses"]))
+    if "by_prompt" in rates:
+        rates.update(rate_of_prompts(rates["by_prompt"].values()))
+    elif not counts_are_prompts:
+        rates["test"] = _stored_test([bound - EVEN for bound in rates["interval"]], min(prompts, rates["count"]))
+
+
+def _test_difference(figures: files.Record, prompts: int) -> None:
+    difference = figures["preference_accuracy_difference"]
+    ours = figures["preference_accuracy"].get("by_prompt")
+    theirs = figures["baseline_preference_accuracy"].get("by_prompt")
+    if ours and theirs:
+        difference.update(difference_of_rates(ours[prompt] - theirs[prompt] for prompt in ours))
+    else:
+        difference["test"] = _stored_test(difference["interval"], prompts)
+
+
+def _stored_test(interval: list[float], prompts: int) -> files.Record:
+    """Without each prompt's result, the stored interval has to decide."""
+    return {"outcome": decide(interval, prompts), "prompts": prompts, "is_stored_interval": True}
+
+
+_NUMBERS = (("KL target", "target_kl"), ("β", "beta"), ("seed", "seed"))
+
+
+def facts_of(run: RunFiles) -> dict[str, str]:
+    settings, total = run.settings, run.settings["max_steps"]
+    facts = {"progress": f"step {run.step:,} of {total:,}" + ("" if run.step >= total else ", not finished")}
+    facts = facts if total else {}
+    if run.kept_initial_weights:
+        facts["kept"] = "the initial weights"
+    elif run.kept_step != run.step:
+        facts["kept"] = f"the best model, of step {run.kept_step:,}"
+    facts |= {name: settings.get(name) or "" for name in ("model", "dataset", "trainer")}
+    learning_rate = settings.get("learning_rate")
+    facts["learning rate"] = describe_learning_rate(learning_rate) if learning_rate else ""
+    facts |= {title: f"{settings[name]}" for title, name in _NUMBERS if settings.get(name) is not None}
+    if curriculum := settings.get("curriculum"):
+        shape = " × ".join(map(str, run.traversals[-1]["grid"] if run.traversals else curriculum["grid"]))
+        how = _plugin(curriculum.get("selector") or curriculum["ordering"])
+        parts = shape, how, curriculum.get("pacing"), _plugin(curriculum["prompt_scorer"])
+        facts["curriculum"] = ", ".join(filter(None, parts))
+    if dropped := sum(plan.get("dropped", {}).get("rows", 0) for plan in run.traversals):
+        rows = sum(plan["rows"] for plan in run.traversals)
+        facts["dropped"] = f"the hardest {dropped:,} of {rows:,} rows, by {run.traversals[-1]['dropped']['by']}"
+    if groups := settings.get("groups"):
+        replay = f", replay of {groups['replay_size']}" if groups.get("replay_size") else ""
+        facts["groups"] = f"{_plugin(groups['loss'])}, up to {groups['size']} responses{replay}"
+    if scale := settings.get("reward_scale"):
+        facts["reward scale"] = f"{scale:.4g}"
+    if policy := settings.get("reference_policy"):
+        facts["reference"] = f"{_plugin(policy)}; updates: {len(run.of_kind('reference_update'))}"
+    for kind in ("online", "offline"):
+        if pairs := settings.get(kind):
+            judge = f", judged by {_plugin(pairs['judge'])}" if kind == "online" else ""
+            labelled = "" if groups else f", {pairs['labels']} labels"
+            facts[f"{kind} sampling"] = f"{_plugin(pairs['sampler'])}{labelled}{judge}"
+    if labels := settings.get("labels"):
+        facts["labels"] = _plugin(labels)
+    return {name: text for name, text in facts.items() if text}
+
+
+def _plugin(described: Mapping[str, Any]) -> str:
+    options = ", ".join(f"{name} {value}" for name, value in described.items() if name != "name" and value is not None)
+    return described["name"] + (f" ({options})" if options else "")

@@ -5,10 +5,10 @@ from dataclasses import asdict, dataclass, replace
 from curri_plugins.base import files
 from curri_plugins.base.errors import UNCHANGED
 from curri_plugins.base.intervals import MIN_PROMPTS
-from curri_plugins.evaluation.repetition import is_repetitive
 from curri_plugins.evaluation.report.figures import describe_choice, describe_difference, describe_rate
 from curri_plugins.evaluation.report.runs import RunFiles
-from curri_plugins.training.health.checks import DEGENERATE, is_degenerate
+from curri_plugins.evaluation.statistics import is_repetitive
+from curri_plugins.health import DEGENERATE, is_degenerate
 
 _INITIAL_WEIGHTS = "The initial weights were kept"
 _NO_GAIN = "training showed no gain on the held-out prompts"

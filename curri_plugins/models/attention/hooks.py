@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 from transformers import PreTrainedModel
 
-from curri_plugins.models.attention import mixers, route
+from curri_plugins.models.attention import route
 from curri_plugins.models.attention.packed import Packed
-from curri_plugins.models.attention.positions import rope_switch
+from curri_plugins.models.attention.route import rope_switch
 
 _IGNORED = -100
 _MAX_COMPILATIONS = 64
@@ -27,7 +27,7 @@ class Packer:
 
     def __init__(self, outer: nn.Module, model: Any, is_compiled: bool = False) -> None:
         self.outer, self.model, self._is_compiled = outer, model, is_compiled
-        self.mixers = mixers.find(model)
+        self.mixers = route.find(model)
         self.passed_over: str | None = None
         """Why the latest call could not be packed, if it could not."""
         self.latest: Tensor | None = None

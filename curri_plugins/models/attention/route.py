@@ -1,4 +1,4 @@
-"""The seam: while a model is `routed`, each of its attention calls goes to a `Route`.
+"""Sends a model's attention calls to a `Route`, and checks that the route leaves its results unchanged.
 
 Everything in a transformer but attention treats each token alone, so a route may lay the tokens out as it likes.
 The model still builds its masks, but gets back a `MaskRule`: what its own mask would allow, as a function of
@@ -6,8 +6,8 @@ positions. That is how sliding windows and the like carry over without our knowi
 """
 
 import math
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import Any, Protocol, Self
 
@@ -16,8 +16,36 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import causal_mask_function
+from transformers.modeling_layers import GradientCheckpointingLayer
 
-from curri_plugins.models.attention import mixers
+_ATTENTION = {"full_attention", "sliding_attention", "chunked_attention"}
+_MIXING = {"linear_attention", "conv"}
+
+
+def is_hybrid(model: Any) -> bool:
+    return getattr(model, "_is_stateful", False) or bool(set(_layer_types(model)) - _ATTENTION)
+
+
+def find(model: Any) -> dict[nn.Module, nn.Module]:
+    """Each such layer, with the one module in it that looks at earlier tokens. Empty unless all are found."""
+    if not _MIXING.intersection(kinds := _layer_types(model)):
+        return {}
+    layers = [module for module in model.get_decoder().modules() if isinstance(module, GradientCheckpointingLayer)]
+    if set(kinds) - _ATTENTION - _MIXING or len(layers) != len(kinds):
+        return {}
+    found = {}
+    for kind, layer in zip(kinds, layers, strict=True):
+        mixers = [part for part in layer.children() if any(isinstance(each, nn.Conv1d) for each in part.modules())]
+        if len(mixers) != (kind in _MIXING):
+            return {}
+        if mixers:
+            found[layer] = mixers[0]
+    return found
+
+
+def _layer_types(model: Any) -> list[str]:
+    return getattr(model.config.get_text_config(), "layer_types", None) or []
+
 
 _NAME = "curri_route"
 FAILURES = (AttributeError, IndexError, KeyError, RuntimeError, TypeError, ValueError)
@@ -80,9 +108,9 @@ def obstacle(model: nn.Module, decodes: bool = False) -> str | None:
     """Why `model` cannot be routed, as far as its configuration tells. Callers also compare real outputs."""
     config = text_config(model)
     # Qwen3.5 uses the interface without saying so.
-    if not (getattr(model, "_supports_attention_backend", False) or mixers.find(model)):
+    if not (getattr(model, "_supports_attention_backend", False) or find(model)):
         return f"{config.model_type} models do not use the attention interface of transformers"
-    if mixers.is_hybrid(model) and (decodes or not mixers.find(model)):
+    if is_hybrid(model) and (decodes or not find(model)):
         return f"{config.model_type} models have layers other than attention that look at earlier tokens"
     if getattr(config, "attn_temperature_tuning", False):
         return f"{config.model_type} models scale attention by a token's place in the batch"
@@ -152,3 +180,61 @@ def _attend(
 
 AttentionInterface.register(_NAME, _attend)
 AttentionMaskInterface.register(_NAME, _make_rule)
+
+
+def rope_switch(model: Any) -> int | None:
+    """The length past which LongRoPE takes its other frequencies, for a whole batch if one row is longer."""
+    config = text_config(model)
+    parameters = getattr(config, "rope_parameters", None) or {}
+    for rope in (parameters, *(value for value in parameters.values() if isinstance(value, dict))):
+        if rope.get("rope_type") == "longrope":
+            return rope.get("original_max_position_embeddings") or config.original_max_position_embeddings
+    return None
+
+
+def split_at(switch: int | None, lengths: Mapping[int, int]) -> list[list[int]]:
+    """The rows that may share a batch, each longest first."""
+    longest_first = sorted(lengths, key=lambda row: -lengths[row])
+    long = sum(switch is not None and length > switch for length in lengths.values())
+    return [rows for rows in (longest_first[:long], longest_first[long:]) if rows]
+
+
+@contextmanager
+def first_attention_inputs(model: nn.Module) -> Iterator[list[list[Tensor]]]:
+    """For each forward pass, what the first attention layer is given for each token: its state and its position.
+
+    Those depend on nothing but the token and its position. So unlike the logits, they can be compared closely even in
+    16 bits, where a wrong position may move the logits by less than rounding does.
+    """
+    passes: list[list[Tensor]] = []
+
+    def see(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+        states: Any = kwargs.get("hidden_states", args[0] if args else None)
+        rotation = kwargs.get("position_embeddings", kwargs.get("position_ids"))
+        found = [states, *(rotation if isinstance(rotation, tuple) else [rotation])]
+        passes.append(
+            [
+                value.detach().expand(len(states), *value.shape[1:])
+                for value in found
+                if isinstance(value, Tensor)
+                and value.dim() in (2, 3)
+                and value.shape[1] == states.shape[1]
+                and len(value) in (1, len(states))
+            ]
+        )
+
+    layers = (
+        m for m in model.modules() if type(m).__name__.endswith("Attention") and getattr(m, "layer_idx", None) == 0
+    )
+    with ExitStack() as stack:
+        if layer := next(layers, None):
+            stack.enter_context(layer.register_forward_pre_hook(see, with_kwargs=True))
+        yield passes
+
+
+def are_close(found: list[Tensor], expected: list[Tensor]) -> bool:
+    """Within a few roundings of bfloat16."""
+    return len(found) == len(expected) and all(
+        a.shape == b.shape and torch.allclose(a.float(), b.float(), rtol=2**-6 * a.is_floating_point(), atol=2**-7)
+        for a, b in zip(found, expected, strict=True)
+    )

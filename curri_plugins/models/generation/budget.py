@@ -1,4 +1,4 @@
-"""How much the engine may hold at once: what the user has set, or what the free memory allows."""
+"""How many tokens the engine may hold at once, by the user's setting or by the device's free memory."""
 
 import math
 import os
@@ -6,10 +6,31 @@ import sys
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import psutil
+import torch
+
 from curri_plugins.base.errors import CurriError
 from curri_plugins.models.attention.route import text_config
 from curri_plugins.models.network import Network
-from curri_plugins.models.weights import memory
+
+_MEASURED = ("cuda", "xpu")
+
+
+def free_memory(device: torch.device) -> int:
+    """In bytes. What PyTorch has reserved but does not use is free to us."""
+    if device.type not in _MEASURED:
+        return psutil.virtual_memory().available
+    backend = torch.get_device_module(device)
+    return backend.mem_get_info(device)[0] + backend.memory_reserved(device) - backend.memory_allocated(device)
+
+
+def fits_beside_peak(device: torch.device, size: int) -> bool:
+    """Whether `size` bytes could have stayed on `device` through all that it has done so far."""
+    if device.type not in _MEASURED:
+        return False
+    backend = torch.get_device_module(device)
+    return backend.max_memory_allocated(device) + size < 0.8 * (free_memory(device) + backend.memory_allocated(device))
+
 
 MEMORY, ROWS = "CURRI_SAMPLING_GB", "CURRI_SAMPLING_ROWS"
 _CACHE_SHARE, _LOGITS_SHARE = 0.5, 0.1
@@ -36,7 +57,7 @@ def resumed(stored: Sequence[int]) -> Budget:
 def find(networks: Sequence[Network]) -> Budget:
     """Powers of two, since other batches round otherwise, and so should not follow every change in the free memory."""
     device = networks[0].device
-    free, per_token = memory.free(device), max(map(_bytes_per_token, networks))
+    free, per_token = free_memory(device), max(map(_bytes_per_token, networks))
     gigabytes, rows = _setting(MEMORY), _setting(ROWS)
     tokens = gigabytes * 2**30 / per_token if gigabytes else _power_of_two(_CACHE_SHARE * free / per_token)
     fitting = _power_of_two(_LOGITS_SHARE * free / (_BYTES_PER_LOGIT * networks[0].vocabulary_size))

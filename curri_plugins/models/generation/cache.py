@@ -12,9 +12,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
 
-from curri_plugins.models.attention import kernels
+from curri_plugins.models.attention import packed
 from curri_plugins.models.attention.route import MaskRule
-from curri_plugins.models.generation.rows import Generation
+from curri_plugins.models.generation.draw import Generation
 
 _MAX_BRANCHES = 16  # The work on tokens that the mask hides grows with the square of this.
 _PROMPT, _UNUSED = -1, -2
@@ -90,9 +90,9 @@ class Block:
         # Query heads that share a key head pose as its several tokens, so that no key is copied for them.
         group = 1 if is_eager else query.shape[1] // key.shape[1]
         if (name := (self, device, group)) not in rule.memo:
-            rule.memo[name] = kernels.as_bias(self._allowed(rule).to(device), value.dtype).repeat(1, group, 1)[:, None]
+            rule.memo[name] = packed.as_bias(self._allowed(rule).to(device), value.dtype).repeat(1, group, 1)[:, None]
         if is_eager:
-            outputs = kernels.eager(module, queries, seen[0], seen[1], rule.memo[name], **kwargs)
+            outputs = packed.eager(module, queries, seen[0], seen[1], rule.memo[name], **kwargs)
         else:
             folded = queries.reshape(len(queries), key.shape[1], -1, query.shape[3])
             outputs = scaled_dot_product_attention(

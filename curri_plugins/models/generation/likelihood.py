@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from curri_plugins.models.attention.packed import Packed
-from curri_plugins.models.attention.positions import rope_switch, split_at
+from curri_plugins.models.attention.route import rope_switch, split_at
 from curri_plugins.models.generation.decoders import can_be_routed
 from curri_plugins.models.network import Diverged, Network, host_index
 

@@ -1,10 +1,10 @@
-"""The models of a run, and how the ranks share a phase of sampling from them."""
+"""The policy and the reference of a run, and how processes share the work of sampling from them."""
 
 import functools
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
-from typing import Any, TypeVar
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
 from accelerate import PartialState
@@ -12,16 +12,86 @@ from accelerate import PartialState
 from curri_plugins.base import ranks
 from curri_plugins.base.errors import CurriError
 from curri_plugins.models.chat_tokenizer import ChatTokenizer
-from curri_plugins.models.generation import backend as backends
-from curri_plugins.models.generation import likelihood
-from curri_plugins.models.generation.backend import Backend, Settings
+from curri_plugins.models.generation import budget, likelihood
 from curri_plugins.models.generation.budget import Budget
-from curri_plugins.models.generation.draw import Decoding, exact_kl
+from curri_plugins.models.generation.draw import Decoding, Generation, Request, exact_kl
 from curri_plugins.models.generation.engine import Engine
-from curri_plugins.models.generation.rows import Generation, Request
-from curri_plugins.models.network import Network
-from curri_plugins.models.weights import memory, sharding
+from curri_plugins.models.network import Diverged, Network
+from curri_plugins.models.weights import sharding
 from curri_plugins.plugins.protocols import POLICY, Sample
+from curri_plugins.plugins.resolve import Plugin, Spec, resolve
+
+Drawn = tuple[list[int], list[float | None]]
+"""A response's tokens, perhaps too many, and their log-probabilities under the decoding. None stands for NaN."""
+
+
+class BackendFailed(CurriError):
+    """A call of `Backend.sample` has failed, on every rank that took part."""
+
+
+class BackendSettings(NamedTuple):
+    decoding: Decoding
+    end_tokens: tuple[int, ...]
+    context_length: int | None
+
+
+class Backend(Protocol):
+    """The attribute `sampling_backend` of a built-in generator, or of a scorer that has one. It is not public."""
+
+    is_collective: bool
+    """Whether every rank must take part in each call of `sample`. One that has no requests has no settings either."""
+    context_length: int | None
+
+    def following(self, policy: Any, tokenizer: Any) -> AbstractContextManager[None]:
+        """Take the weights of `policy`, which stand still while this is entered. Every rank enters it."""
+
+    def sample(self, requests: Sequence[Request], settings: BackendSettings | None) -> list[Drawn]: ...
+
+
+def backend_of(plugin: Plugin | None) -> Backend | None:
+    return plugin.traits.sampling_backend if plugin else None
+
+
+def resolve_follower(generator: Spec, who: str) -> Plugin:
+    """A generator that samples from whichever weights it is shown."""
+    plugin = resolve("generator", generator)
+    if not hasattr(plugin.instance, "sampling_backend"):
+        raise CurriError(f"The {plugin} cannot be given the weights that {who} samples from. Use 'local' or 'vllm'.")
+    return plugin
+
+
+def check_fits(backend: Backend, requests: Sequence[Request]) -> None:
+    limit, needed = backend.context_length, max(request.width for request in requests) + 1
+    if limit and needed > limit:
+        raise CurriError(f"A prompt and its response need {needed:,} tokens. Raise vllm_max_model_length={limit}.")
+
+
+def sample_with_backend(backend: Backend, requests: Sequence[Request], settings: BackendSettings) -> list[Generation]:
+    responses = [Generation(request) for request in requests]
+    for response, (tokens, log_probs) in zip(responses, backend.sample(requests, settings), strict=True):
+        kept = tokens[: response.request.max_new_tokens]
+        length = next((index + 1 for index, token in enumerate(kept) if token in settings.end_tokens), len(kept))
+        response.token_ids, response.ended = kept[:length], bool(kept) and kept[length - 1] in settings.end_tokens
+        response.log_probs = [value for value in log_probs[:length] if value is not None]
+        if len(response.log_probs) < length:
+            raise Diverged
+    return responses
+
+
+def complete(
+    responses: Sequence[Generation], networks: Sequence[Network], decoding: Decoding, measure_kl: bool, scored: bool
+) -> None:
+    """Add what a backend cannot tell, by passes of our own models over its tokens."""
+    given = [response.request.prompt for response in responses], [response.token_ids for response in responses]
+    if decoding != Decoding():  # It reports log-probabilities after the temperature and truncation.
+        values = likelihood.log_probs(networks[0], *given) if scored else [[] for _ in responses]
+        for response, own in zip(responses, values, strict=True):
+            response.log_probs = own
+    if measure_kl:
+        values = likelihood.per_token(networks, *given, lambda _, *logits: exact_kl(*logits))
+        for response, own in zip(responses, values, strict=True):
+            response.kl = own
+
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -152,14 +222,14 @@ class Models:
         found: dict[bool, Iterator[Generation]] = {}
         for is_chat in sorted({request.is_chat for request in requests}):
             limit = self._backend.context_length or self.context_length
-            settings = Settings(decoding, tuple(sorted(self.chat_tokenizer.end_tokens(is_chat))), limit)
+            settings = BackendSettings(decoding, tuple(sorted(self.chat_tokenizer.end_tokens(is_chat))), limit)
             some = [request for request in requests if request.is_chat == is_chat]
-            backends.check_fits(self._backend, some)
+            check_fits(self._backend, some)
             if self._backend.is_collective:
                 self._wait_for_turn(_BACKEND)
-            found[is_chat] = iter(backends.sample(self._backend, some, settings))
+            found[is_chat] = iter(sample_with_backend(self._backend, some, settings))
         responses = [next(found[request.is_chat]) for request in requests]
-        backends.complete(responses, self.engine.networks, decoding, measure_kl, scored)
+        complete(responses, self.engine.networks, decoding, measure_kl, scored)
         return responses
 
     @staticmethod
@@ -171,7 +241,7 @@ class Models:
     def _has_room_for(self, modules: Sequence[torch.nn.Module]) -> bool:
         """On the device that runs them. Offloaded weights lie on another."""
         size, device = sum(map(sharding.whole_size, dict.fromkeys(modules))), PartialState().device
-        return device.type == "cpu" or size < 0.7 * memory.free(device)  # The caches need the rest.
+        return device.type == "cpu" or size < 0.7 * budget.free_memory(device)  # The caches need the rest.
 
     @contextmanager
     def _lockstep(self) -> Iterator[None]:
@@ -181,7 +251,7 @@ class Models:
         are_all_out = False
         try:
             yield
-        except backends.Failed:
+        except BackendFailed:
             are_all_out = bool(self._backend and self._backend.is_collective)
             raise
         finally:

@@ -10,8 +10,9 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from curri_plugins.models.generation import budget
 from curri_plugins.models.network import Network
-from curri_plugins.models.weights import adapters, memory, sharding
+from curri_plugins.models.weights import adapters, sharding
 
 _MIN_TO_REORDER = 2**16  # Elements of a weight.
 
@@ -49,7 +50,7 @@ def prepared(networks: Sequence[Network], copies_weights: bool, is_long: bool) -
     models, reference = dict.fromkeys(network.module for network in networks), networks[-1]
     size, device = sum(map(sharding.whole_size, models)), networks[0].device
     reorders = is_long and 4 * size < psutil.virtual_memory().total
-    copies_weights &= device.type == "cpu" or size < 0.8 * memory.free(device)  # A cast takes half of `size`.
+    copies_weights &= device.type == "cpu" or size < 0.8 * budget.free_memory(device)  # A cast takes half of `size`.
     linears = (layer for model in models for layer in model.modules() if type(layer) in (nn.Linear, Conv1D))
     # A layer with a `forward` of its own may be offloaded.
     forwards: dict[nn.Module, Callable[..., Tensor]] = {

@@ -1,17 +1,26 @@
-"""A PEFT model is its own reference: with another adapter active, or with none."""
+"""PEFT adapters: using a model as its own reference, keeping an initial adapter, and merging weights.
+
+PEFT makes it again on loading, and some of its ways to do so are random. So we keep the adapter as it was at first.
+"""
 
 import copy
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
 from typing import Any
 
+import peft
 import torch
 from peft import PeftModel
 from peft.tuners.lora import LoraLayer
 from peft.tuners.tuners_utils import BaseTunerLayer
 from peft.utils.other import AuxiliaryTrainingWrapper
-from torch import nn
+from safetensors.torch import load_file, save_file
+from torch import Tensor, nn
 
+from curri_plugins.base import files
+from curri_plugins.base.errors import CurriError
 from curri_plugins.models.weights import sharding
 
 REFERENCE = "ref"
@@ -136,3 +145,95 @@ def scalings(model: Any, idle: set[str]) -> list[float]:
 
 def _belongs_to(parameter_name: str, adapter: str) -> bool:
     return f".{adapter}." in f"{parameter_name}."
+
+
+FILE = "curri_initial_adapter.safetensors"
+_RANDOM = ("pissa_niter", "corda", "lora_ga")
+
+_initial: "weakref.WeakKeyDictionary[Any, dict[str, Tensor]]" = weakref.WeakKeyDictionary()
+
+
+def remember_initial_adapter(model: Any) -> None:
+    """Before it is trained. Every rank calls this."""
+    if is_peft(model) and _cannot_be_made_again(model.active_peft_config) and model not in _initial:
+        own = f".{model.active_adapter}.weight"
+        factors = {name: each for name, each in sharding.parameters(model).items() if name.endswith(own)}
+        _initial[model] = {
+            name.removesuffix(own): sharding.whole(each).to("cpu", copy=True).contiguous()
+            for name, each in factors.items()
+            if ".lora_" in name
+        }
+
+
+def save_initial_adapter(model: Any, folder: Path) -> None:
+    if model in _initial:
+        for each in filter(Path.is_dir, (folder, folder / REFERENCE)):
+            with files.replacing(each / FILE) as scratch:
+                save_file(_initial[model], scratch, metadata={"version": str(files.FORMAT_VERSION)})
+
+
+@torch.no_grad()
+def load_adapter(base: Any, name: str, initial: Path | None, **options: Any) -> Any:
+    """`PeftModel.from_pretrained`, on the base weights that it was trained on. `initial` is its `FILE`."""
+    config = peft.PeftConfig.from_pretrained(name, revision=options.get("revision"))
+    if not _cannot_be_made_again(config):
+        return peft.PeftModel.from_pretrained(base, name, **options)
+    method, config.init_lora_weights = config.init_lora_weights, True
+    if initial is None or getattr(base, "is_quantized", False):
+        raise CurriError(
+            f"{name} was trained on base weights that init_lora_weights={method!r} had changed, and that cannot be "
+            "done again here. Resume its run from the last checkpoint with our callbacks, unquantised, and save it."
+        )
+    model = peft.PeftModel.from_pretrained(base, name, config=config, **options)
+    model.active_peft_config.init_lora_weights, _initial[model] = method, (factors := load_file(initial))
+    for layer_name in {key.rpartition(".")[0] for key in factors}:
+        layer = model.get_submodule(layer_name)
+        up, down = (factors[f"{layer_name}.lora_{side}"].float() for side in "BA")
+        moved = layer.scaling[model.active_adapter] * up @ down
+        weight = layer.get_base_layer().weight
+        weight.copy_(weight.float() - (moved.T if layer.fan_in_fan_out else moved).to(weight.device))
+    return model
+
+
+def _cannot_be_made_again(config: Any) -> bool:
+    return str(getattr(config, "init_lora_weights", None)).startswith(_RANDOM)
+
+
+def check_can_merge(model: Any) -> None:
+    if getattr(model, "is_quantized", False):
+        raise CurriError(f"{model.name_or_path} is stored quantised, and merging into it would lose what was learnt.")
+    if is_peft(model) and model.active_peft_config.is_prompt_learning:
+        raise CurriError("A prompt-learning adapter cannot be merged into a model's weights. Keep it as an adapter.")
+
+
+def merged(adapted: Any) -> Any:
+    """With its adapter, if it has one, in its weights. The head and the embeddings stay tied only if they are equal."""
+    if not is_peft(adapted):
+        return adapted
+    was_tied = getattr(adapted.config, "tie_word_embeddings", False)
+    head = adapted.get_output_embeddings()
+    head = head.get_base_layer() if hasattr(head, "get_base_layer") else getattr(head, "original_module", head)
+    if was_tied:
+        head.weight = torch.nn.Parameter(head.weight.detach().clone())
+        adapted.config.tie_word_embeddings = False  # Or PEFT warns that the merge has untied them.
+    model = adapted.merge_and_unload(safe_merge=True)
+    head, embeddings = model.get_output_embeddings(), model.get_input_embeddings()
+    if was_tied:
+        is_tied = torch.equal(head.weight, embeddings.weight)
+        model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = is_tied
+        head.weight = embeddings.weight if is_tied else head.weight
+    return model
+
+
+@torch.no_grad()
+def scale_update(model: Any, start: Any, strength: float) -> None:
+    """model ← start + strength · (model − start), as in WARP (arXiv 2406.16768). Neither has an adapter.
+
+    The embeddings of tokens that were added in training have no start, and stay.
+    """
+    starting = start.state_dict()
+    for name, parameter in model.named_parameters():
+        if name not in starting or starting[name].shape[1:] != parameter.shape[1:]:
+            raise CurriError(f"The model did not begin from {start.name_or_path}: they differ in the shape of {name}.")
+        shared = slice(min(len(parameter), len(starting[name]))) if parameter.ndim else ...
+        parameter[shared] = torch.lerp(starting[name][shared].to(parameter), parameter[shared], strength)

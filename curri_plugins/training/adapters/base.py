@@ -11,7 +11,7 @@ from datasets import Dataset
 from torch.utils.data import BatchSampler, RandomSampler
 
 from curri_plugins.base.errors import CurriError
-from curri_plugins.curriculum.scoring.scores import with_prompts
+from curri_plugins.curriculum.scoring import with_prompts
 from curri_plugins.models.randomness import global_generators_seeded
 from curri_plugins.references.moving import MovingReference
 from curri_plugins.sampling.scale import RewardScale

@@ -20,7 +20,7 @@ from curri_plugins.models.weights.fingerprint import checksum, fingerprint
 from curri_plugins.plugins.resolve import Plugin
 from curri_plugins.sampling.groups import SIDES, Group, JudgedGroups
 from curri_plugins.sampling.prompts import Prompts
-from curri_plugins.sampling.round_file import RoundFile, read_groups
+from curri_plugins.sampling.rounds import RoundFile, read_groups
 from curri_plugins.sampling.scale import AUTO
 from curri_plugins.training import compat
 from curri_plugins.training.batches.sampled import SampledSource

@@ -5,14 +5,13 @@ from pathlib import Path
 from typing import Any
 
 from curri_plugins.base import files, ranks
-from curri_plugins.curriculum.copies import find_first_copies
+from curri_plugins.curriculum.bins import find_first_copies
 from curri_plugins.curriculum.signal import gives_gradient
-from curri_plugins.judges.log import JudgeLog
+from curri_plugins.judges.resolve import JudgeLog
 from curri_plugins.plugins.protocols import RowResult
 from curri_plugins.sampling import stored
-from curri_plugins.sampling.groups import Group, summarise
+from curri_plugins.sampling.groups import Group, ReplayBuffer, summarise
 from curri_plugins.sampling.prompts import to_pick_from
-from curri_plugins.sampling.replay import ReplayBuffer
 from curri_plugins.sampling.rounds import Round
 from curri_plugins.training.batches.loader import Feed
 from curri_plugins.training.batches.source import AroundSampling, GroupSource

@@ -10,8 +10,8 @@ from datasets import Dataset
 from torch.utils.data import IterableDataset, get_worker_info
 
 from curri_plugins.base import ranks
+from curri_plugins.base.checks import MAX_RESPONSES
 from curri_plugins.base.errors import CurriError
-from curri_plugins.base.limits import MAX_RESPONSES
 from curri_plugins.base.text import Row
 from curri_plugins.data.sources import every_row
 from curri_plugins.models.chat_tokenizer import ChatTokenizer

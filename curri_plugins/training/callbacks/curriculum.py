@@ -1,4 +1,4 @@
-from curri_plugins.base.declarations import takes
+from curri_plugins.base.checks import takes
 from curri_plugins.curriculum.config import CurriculumConfig
 from curri_plugins.settings import CurriculumSettings
 from curri_plugins.training.callbacks.base import CurriCallback

@@ -2,7 +2,7 @@ import inspect
 from typing import Any
 
 from curri_plugins.base import ranks
-from curri_plugins.base.declarations import takes
+from curri_plugins.base.checks import takes
 from curri_plugins.base.errors import CurriError
 from curri_plugins.plugins.resolve import Plugin, load_factory, resolve
 from curri_plugins.sampling.online import OnlineConfig

@@ -1,7 +1,7 @@
 from dataclasses import replace
 
-from curri_plugins.base.declarations import takes
-from curri_plugins.models.generation.backend import resolve_follower
+from curri_plugins.base.checks import takes
+from curri_plugins.models.generation.models import resolve_follower
 from curri_plugins.settings import HealthSettings
 from curri_plugins.training.callbacks.base import CurriCallback
 from curri_plugins.training.config import RunConfig

@@ -1,8 +1,8 @@
 from typing import Any
 
-from curri_plugins.base.declarations import takes
+from curri_plugins.base.checks import takes
 from curri_plugins.plugins.resolve import resolve
-from curri_plugins.sampling.offline import OfflineConfig
+from curri_plugins.sampling.rounds import OfflineConfig
 from curri_plugins.settings import OfflineSamplingSettings
 from curri_plugins.training.callbacks.sampling import SamplingCallback
 

@@ -1,11 +1,11 @@
 from typing import Any
 
-from curri_plugins.base.declarations import takes
+from curri_plugins.base.checks import takes
 from curri_plugins.base.errors import CurriError
 from curri_plugins.judges.resolve import resolve_judge
 from curri_plugins.models.generation.draw import Decoding
 from curri_plugins.plugins.resolve import resolve
-from curri_plugins.sampling import supply
+from curri_plugins.sampling import generators
 from curri_plugins.sampling.online import OnlineConfig
 from curri_plugins.settings import OnlineSamplingSettings
 from curri_plugins.training.callbacks.sampling import SamplingCallback
@@ -24,7 +24,7 @@ class OnlineSamplingCallback(SamplingCallback):
         sampler = resolve("pair_sampler", settings.sampler, **options)
         super().__init__(sampler, settings)
         generator = resolve("generator", settings.generator)
-        supply.check_is_used(generator, sampler)
+        generators.check_is_used(generator, sampler)
         if sampler.traits.proposals and (settings.top_k or settings.top_p):
             raise CurriError(
                 f"With top_k or top_p, the policy never proposes some responses that a mixed source has, so the "

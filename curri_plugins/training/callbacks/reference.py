@@ -1,6 +1,6 @@
 from typing import Any
 
-from curri_plugins.base.declarations import takes
+from curri_plugins.base.checks import takes
 from curri_plugins.base.errors import CurriError
 from curri_plugins.plugins.resolve import resolve
 from curri_plugins.settings import ReferenceUpdateSettings

@@ -1,4 +1,4 @@
-from curri_plugins.base.declarations import takes
+from curri_plugins.base.checks import takes
 from curri_plugins.settings import TargetKLSettings
 from curri_plugins.training.callbacks.base import CurriCallback
 from curri_plugins.training.config import RunConfig

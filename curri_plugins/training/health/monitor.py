@@ -6,15 +6,15 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
+from curri_plugins import health
 from curri_plugins.base import files, ranks
 from curri_plugins.base.errors import UNCHANGED, HealthWarning
+from curri_plugins.health import SampleStatistics
 from curri_plugins.models.network import Diverged
 from curri_plugins.training.config import RunConfig
-from curri_plugins.training.health import checks
 from curri_plugins.training.health.pacing import Pacing
 from curri_plugins.training.health.probe import Probe
 from curri_plugins.training.health.sampler import Samples, chosen_length
-from curri_plugins.training.health.samples import SampleStatistics
 from curri_plugins.training.setup import Setup
 
 _LOGGED = ("rewards/chosen", "rewards/margins", "rewards/accuracies")
@@ -30,7 +30,7 @@ class Monitor:
         self._config, self._settings, self._setup, self._probe = config, config.health, setup, probe
         self._pacing: Pacing | None = None
         self._at_start: SampleStatistics | None = None
-        self._progress = checks.Progress(logged_step=setup.state.global_step)
+        self._progress = health.Progress(logged_step=setup.state.global_step)
         self._chosen_length = chosen_length(config, setup)
         self.warned: list[str] = []
         self._checked_step = setup.state.global_step
@@ -41,7 +41,7 @@ class Monitor:
         """The latest check's record."""
 
     def _restore(self, state: files.Record) -> None:
-        self._progress, self.warned = checks.Progress(**state["progress"]), state["warned"]
+        self._progress, self.warned = health.Progress(**state["progress"]), state["warned"]
         self._at_start = state["at_start"] and SampleStatistics(**state["at_start"])
         self._checked_step = state["checked_step"]
         if state["max_kl"] not in (self._config.max_kl, self._settings.max_kl):  # A new budget is enforced anew.
@@ -79,12 +79,12 @@ class Monitor:
             self._report(step, {"runaway_kl": str(Diverged())})
             return
         progress.add(log, step, setup.timeline.max_steps, setup.args.beta)
-        self._report(step, {"chosen_falling": checks.chosen_falling(progress, self._chosen_length)})
+        self._report(step, {"chosen_falling": health.chosen_falling(progress, self._chosen_length)})
         if (
             not self.warned and self._has_signal
         ):  # A model that has gone bad ranks pairs by chance too, but not for want of learning.
             troubles = {
-                "not_learning": checks.not_learning(progress, setup.timeline.max_steps, setup.timeline.step_rows)
+                "not_learning": health.not_learning(progress, setup.timeline.max_steps, setup.timeline.step_rows)
             }
             self._report(step, troubles)
 
@@ -139,13 +139,13 @@ class Monitor:
         is_over = setup.state.global_step >= setup.timeline.max_steps and self._has_signal
         rate = None if self._config.target_kl else setup.args.learning_rate
         unchanged = None
-        if is_over and found.kl is not None and found.kl < max(checks.UNCHANGED_KL, probe.floor):
-            unchanged = checks.unchanged(probe.describe_kl(found.kl), rate, setup.timeline.max_steps)
+        if is_over and found.kl is not None and found.kl < max(health.UNCHANGED_KL, probe.floor):
+            unchanged = health.unchanged(probe.describe_kl(found.kl), rate, setup.timeline.max_steps)
         return found.record(), {
             "not_learning": unchanged,
-            "repetition": checks.repetition(found.statistics, start, sampler.data),
-            "runaway_kl": checks.runaway_kl(found.kl, self._config.max_kl),
-            "length_drift": checks.length_drift(found.statistics, start, sampler.data),
+            "repetition": health.repetition(found.statistics, start, sampler.data),
+            "runaway_kl": health.runaway_kl(found.kl, self._config.max_kl),
+            "length_drift": health.length_drift(found.statistics, start, sampler.data),
         }
 
     def _keep_start(self, probe: Probe, samples: Samples) -> SampleStatistics:
@@ -157,7 +157,7 @@ class Monitor:
     def _report(self, step: int, troubles: Mapping[str, str | None]) -> None:
         for name, message in troubles.items():
             if message and (name not in self.warned or message.startswith(UNCHANGED)):
-                message = checks.for_a_target(message) if self._config.target_kl else message
+                message = health.for_a_target(message) if self._config.target_kl else message
                 self.warned.append(name)
                 self.wants_stop |= self._settings.stop
                 self._setup.log.event("health", step, check=name, message=message)

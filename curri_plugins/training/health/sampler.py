@@ -9,13 +9,12 @@ from curri_plugins.base import files
 from curri_plugins.base.errors import CurriError
 from curri_plugins.base.seeds import derive_seed, stream
 from curri_plugins.base.text import Row
-from curri_plugins.models.generation.draw import Decoding
-from curri_plugins.models.generation.rows import Generation, Request, fit
+from curri_plugins.health import SampleStatistics
+from curri_plugins.models.generation.draw import Decoding, Generation, Request, fit
 from curri_plugins.plugins.protocols import Source
 from curri_plugins.references.drift import Completion
 from curri_plugins.settings import HealthSettings
 from curri_plugins.training.config import RunConfig
-from curri_plugins.training.health.samples import SampleStatistics
 from curri_plugins.training.health.start import StartingModel
 from curri_plugins.training.setup import Setup
 

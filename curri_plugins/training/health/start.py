@@ -5,8 +5,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from curri_plugins.base import files, ranks
-from curri_plugins.models.generation.backend import Backend
-from curri_plugins.models.generation.models import Models
+from curri_plugins.models.generation.models import Backend, Models
 from curri_plugins.models.network import Network
 from curri_plugins.models.weights import sharding
 from curri_plugins.models.weights.snapshot import Snapshot

@@ -10,7 +10,7 @@ from torch.nn.functional import pad
 
 from curri_plugins.base import ranks
 from curri_plugins.base.errors import warn
-from curri_plugins.models.attention import positions, route
+from curri_plugins.models.attention import route
 from curri_plugins.models.attention.hooks import Packer
 from curri_plugins.models.randomness import global_generators_seeded
 from curri_plugins.models.weights import adapters
@@ -108,7 +108,7 @@ class Packing:
         with ExitStack() as stack:
             for context in (torch.no_grad(), global_generators_seeded(0), torch.compiler.set_stance("force_eager")):
                 stack.enter_context(context)
-            passes = stack.enter_context(positions.first_attention_inputs(packer.model))
+            passes = stack.enter_context(route.first_attention_inputs(packer.model))
             expected = run()
             try:
                 with packer.packing(self._wanted_logits(inputs)):
@@ -123,7 +123,7 @@ class Packing:
             real = inputs["attention_mask"].bool()
             indices = packer.latest[real]
             plain, packed = [v[real.to(v.device)] for v in passes[0]], [v[0, indices.to(v.device)] for v in passes[-1]]
-            if not positions.are_close(packed, plain):
+            if not route.are_close(packed, plain):
                 return "packed, it gave other values on the first batch: its tokens lose their positions"
         is_low_precision = self._trainer.args.bf16 or self._trainer.args.fp16 or packer.model.dtype.itemsize < 4
         return (

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from curri_plugins import migrations
 from curri_plugins.base import files, ranks
-from curri_plugins.models.attention.positions import rope_switch
+from curri_plugins.models.attention.route import rope_switch
 from curri_plugins.models.weights import sharding
 from curri_plugins.training import compat
 from curri_plugins.training.compat import unwrap

@@ -16,7 +16,7 @@ from curri_plugins.curriculum.schedule import Stage, shuffled_passes
 from curri_plugins.models.randomness import global_generators_seeded
 from curri_plugins.plugins import calls
 from curri_plugins.plugins.protocols import ReferenceContext
-from curri_plugins.references.kl import estimate_kl
+from curri_plugins.references.drift import estimate_kl
 from curri_plugins.references.moving import MovingReference
 from curri_plugins.training.config import RunConfig
 from curri_plugins.training.reference.images import kl_along_chosen

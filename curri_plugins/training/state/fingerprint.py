@@ -16,7 +16,7 @@ from curri_plugins.base.seeds import digest
 from curri_plugins.base.text import IMAGE_COLUMNS, PROMPT_COLUMNS, is_chat
 from curri_plugins.data import prompt_index, prompt_parts
 from curri_plugins.data.reading import READ
-from curri_plugins.models import dates
+from curri_plugins.models import chat_tokenizer as dates
 from curri_plugins.models.chat_tokenizer import ChatTokenizer
 
 _SIDES = ("chosen", "rejected")

@@ -1,1 +1,0 @@
-"""Running a scorer over a dataset: each distinct input once, cached, shared among ranks, with progress."""

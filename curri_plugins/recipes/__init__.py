@@ -1,0 +1,1 @@
+"""Turns the flags and YAML of `curri train` into data, callbacks and a trainer."""

@@ -1,0 +1,136 @@
+"""From a recipe to its data and its trainer, as TRL's DPO script makes them."""
+
+import functools
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import trl
+from datasets import Dataset
+from transformers import AutoProcessor, TrainerCallback
+from trl.trainer.utils import create_model_from_path
+
+from curri_plugins.base import ranks
+from curri_plugins.base.errors import CurriError
+from curri_plugins.models.chat_template import PLAIN_TEMPLATE
+from curri_plugins.models.loading import add_adapter, base_of_adapter, load_tokenizer
+from curri_plugins.recipes import inputs
+from curri_plugins.recipes.config import Recipe
+from curri_plugins.training import compat
+from curri_plugins.training.batches.balancing import lengths
+
+
+def read_split(recipe: Recipe, split: str) -> Any:
+    script, options = recipe.script, recipe.options
+    if recipe.mixture.datasets:
+        if split not in (splits := recipe.mixed_splits):
+            raise CurriError(f"The mixture has the splits {list(splits)}, but not {split!r}.")
+        return inputs.convert(splits[split], options)
+    if not script.dataset_name:
+        raise CurriError("Name the data with --dataset_name: a file, a folder or a hub name.")
+    loading = {"config": script.dataset_config, "streaming": script.dataset_streaming}
+    return inputs.read_data(script.dataset_name, split, options, **loading)
+
+
+def build_trainer(recipe: Recipe, training: Any, evaluated: Any = None, callbacks: Sequence[Any] = ()) -> Any:
+    args, model = recipe.args, recipe.model
+    trusting = next((each for each in (args, model) if hasattr(each, "trust_remote_code")), None)
+    loading = {
+        "revision": model.model_revision,
+        "trust_remote_code": bool(trusting and trusting.trust_remote_code),
+        "attn_implementation": model.attn_implementation,
+        "dtype": model.dtype,
+    }
+    if (quantization := trl.get_quantization_config(model)) is not None:
+        loading["quantization_config"] = quantization
+    args.model_init_kwargs = loading | (args.model_init_kwargs or {})
+    policy = {"model": model.model_name_or_path, "peft_config": trl.get_peft_config(model)}
+    if base := base_of_adapter(model.model_name_or_path):
+        policy = _load_adapter(model, base, args)
+    options = {name: loading[name] for name in ("revision", "trust_remote_code")}
+    tokenizer = policy.get("processing_class") or AutoProcessor.from_pretrained(model.model_name_or_path, **options)
+    first: dict[str, Any] = next(iter(training), {})
+    if not trl.is_conversational(first):
+        _note_unused_template(first, tokenizer)
+    elif tokenizer.chat_template is None:
+        ranks.notify(
+            "The data is chats, and the model has no chat template. It gets a plain one, and is saved with it."
+        )
+        tokenizer.chat_template, policy["processing_class"] = PLAIN_TEMPLATE, tokenizer
+    cache_setting = _CacheSetting()
+    # TRL adds its reference adapter by this configuration, and PiSSA and its kin would change the base weights again.
+    with compat.replaced(policy["model"].active_peft_config, init_lora_weights=True) if base else nullcontext():
+        trainer = trl.DPOTrainer(
+            **policy, args=args, train_dataset=training, eval_dataset=evaluated, callbacks=[*callbacks, cache_setting]
+        )
+    trainer.remove_callback(cache_setting)
+    if not args.use_cache:
+        cache_setting.restore(trainer.model)
+    compat.wrap(trainer, "create_model_card", functools.partial(_create_model_card, trainer))
+    if "judge" not in recipe.options:
+        _warn_of_truncation(trainer.train_dataset, args.max_length)
+    if recipe.script.ignore_bias_buffers:
+        buffers = trainer.model.named_buffers()
+        trainer.model._ddp_params_and_buffers_to_ignore = [
+            name for name, buffer in buffers if buffer.dtype == torch.bool
+        ]
+    return trainer
+
+
+class _CacheSetting(TrainerCallback):
+    """Notes the model's `use_cache` before the trainer turns it off, which would make the saved model slow to generate.
+
+    Training does not read the setting, since TRL passes `use_cache=False` in each forward pass.
+    """
+
+    _use_cache: bool | None = None
+
+    def on_init_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._use_cache = getattr(kwargs["model"].config, "use_cache", None)
+
+    def restore(self, model: Any) -> None:
+        if self._use_cache is None:
+            vars(model.config).pop("use_cache", None)
+        else:
+            model.config.use_cache = self._use_cache
+
+
+def _create_model_card(trainer: Any, stock: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    """Make the card's example load the model from its folder, if it has no repository on the Hub."""
+    with compat.replaced(trainer, hub_model_id=trainer.hub_model_id or Path(trainer.args.output_dir).as_posix()):
+        stock(*args, **kwargs)
+
+
+def _note_unused_template(row: Any, processor: Any) -> None:
+    """Plain text may be meant as it is: with the template already applied, or for a base model to go on from."""
+    text, special = (
+        str(row.get("prompt") or row.get("chosen")),
+        getattr(processor, "tokenizer", processor).all_special_tokens,
+    )
+    if processor.chat_template and not any(token in text for token in special):
+        ranks.notify("The data is plain text, so the model's chat template is not used. For a chat model, add --chat.")
+
+
+def _warn_of_truncation(rows: Any, max_length: int | None) -> None:
+    if isinstance(rows, Dataset) and len(rows) and compat.TOKEN_COLUMNS.issubset(rows.column_names):
+        prompts, *sides = (lengths(rows, f"{part}_ids") for part in ("prompt", "chosen", "rejected"))
+        inputs.warn_of_truncation(prompts + np.maximum(*sides), max_length)
+
+
+def _load_adapter(model: Any, base: str, args: Any) -> dict[str, Any]:
+    """It is trained further, with itself as the reference."""
+    name = model.model_name_or_path
+    if model.use_peft:
+        ranks.warn(
+            f"{name} is an adapter, so it is trained further, and the lora_ settings for a new one are not used."
+        )
+    loading, args.model_init_kwargs = args.model_init_kwargs, None
+    revision, loading = loading["revision"], loading | {"revision": None}
+    if args.world_size > 1 or args.deepspeed:  # As in TRL's trainers: each process has the model on its own device.
+        loading["device_map"] = None
+    adapted = add_adapter(create_model_from_path(base, **loading), name, is_trainable=True, revision=revision)
+    adapted.name_or_path = name
+    return {"model": adapted, "processing_class": load_tokenizer("model", name)}

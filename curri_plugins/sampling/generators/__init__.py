@@ -1,1 +1,0 @@
-"""Where responses are sampled."""

@@ -1,1 +1,0 @@
-"""From a recipe, which is the settings of `trl dpo` and ours, to data, callbacks and a trainer."""
