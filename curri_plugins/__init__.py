@@ -1,4 +1,4 @@
-"""A 2D curriculum, KL-adaptive reference updates and Mix-P online sampling for TRL's stock `DPOTrainer`.
+"""Callbacks for TRL's trainers. Start with `AutoCallback`, which chooses among the others.
 
 The names in `__all__`, here and in `curri_plugins.testing` and `curri_plugins.theory`, are the whole public surface.
 Those that need torch are imported on first use.
@@ -48,6 +48,7 @@ if TYPE_CHECKING:
     from curri_plugins.evaluation.comparing.compare import compare
     from curri_plugins.evaluation.evaluate import evaluate
     from curri_plugins.training.attach import attach
+    from curri_plugins.training.features.auto import AutoCallback
     from curri_plugins.training.callbacks.curriculum import CurriculumCallback
     from curri_plugins.training.callbacks.groups import GroupCallback
     from curri_plugins.training.callbacks.health import HealthCallback
@@ -59,6 +60,7 @@ if TYPE_CHECKING:
     from curri_plugins.training.callbacks.target import TargetKLCallback
 
 __all__ = [
+    "AutoCallback",
     "Candidate",
     "Choice",
     "CurriError",
@@ -110,6 +112,7 @@ __all__ = [
 ]
 
 _IMPORTED_ON_USE = {
+    "AutoCallback": "training.features.auto",
     "CurriculumCallback": "training.callbacks.curriculum",
     "GroupCallback": "training.callbacks.groups",
     "HealthCallback": "training.callbacks.health",

@@ -18,27 +18,58 @@ def checkpoint_state(state: files.Record) -> files.Record:
     return _to_format_4(state) if state["version"] < 4 else state
 
 
+def predates_current_reader(state: files.Record) -> bool:
+    """Return whether this release may read other rows from a file than the checkpoint's run had."""
+    return state["version"] < 4
+
+
+def pooled_pairs_otherwise(state: files.Record, rows_per_epoch: int | None) -> bool:
+    """Return whether the same pairs now make other groups. Formats 1 and 2 let scores overrule a pair's label."""
+    settings = state["settings"]
+    return state["first_format"] < 3 and bool(settings.get("groups")) and settings["rows_per_epoch"] != rows_per_epoch
+
+
+def held_out_prompts(checkpoint: Path) -> list[Any]:
+    """Return the prompts that a run held out. Before format 4, only the run's folder lists them."""
+    path = checkpoint.parent / files.RUN_FOLDER / files.HELD_OUT
+    return [row["prompt"] for row in files.read_lines(path)] if path.exists() else []
+
+
 def _to_format_4(state: files.Record) -> files.Record:
-    """Before format 4, a KL target measured windows of steps in the precision of training, and no single steps."""
+    """Put each part of the state under the name of its component."""
+    settings = state["settings"]
+    has_plan = settings is not None
+    was_listwise = has_plan and (settings.get("labels") or {}).get("name") == "listwise"
+    if was_listwise:  # `ListwiseCallback` trained as `GroupCallback("lipo", size=256)` does.
+        settings = settings | {"labels": None, "groups": {"loss": settings["labels"] | {"name": "lipo"}, "size": 256}}
+    # Such runs scored their rows by other rules, so they keep their stored scores.
+    checks_scores = state["first_format"] >= 3 and not was_listwise
+    source_keys = ("replay", "latest_groups", "rounds", "unfinished_generations")
+    source = {key: state[key] for key in source_keys if key in state}
+    steering = state["steering"]
     return state | {
-        "learning_rate": None,
-        "best_weights": None,
-        "seen_prompts": None,
-        "rewards": state["rewards"] and _reward_record(state["rewards"]),
-        "probe": state["probe"] and state["probe"] | {"floor": None},
-        "steering": state["steering"] and _steering(state["steering"]["progress"], state["steering"]["responses"]),
+        "settings": settings,
+        "command": {
+            "test_size": state["test_size"],
+            "split": None,
+            "may_be_trained_on": False,
+            "num_train_epochs": state.get("num_train_epochs"),
+        },
+        "rewards": _reward_record(state["rewards"]) if state["rewards"] else None,
+        "curriculum": {"checks_scores": checks_scores} if has_plan and settings["curriculum"] else None,
+        "source": source if has_plan and source else None,
+        "reference_cache": {} if "curri/reference_log_probs.safetensors" in state["sizes"] else None,
+        "probe": state["probe"] | {"floor": None} if state["probe"] else None,
+        "target_kl": _target_kl(steering["progress"], steering["responses"]) if steering else None,
+        "reference": state["updates"],
+        "initial_reference": {"checksum": None, "began_from_adapter": state["began_from_adapter"]},
+        "reward_scale": state["reward_scale"] if has_plan else None,
+        "plugins": state["plugins"] if has_plan else None,
     }
 
 
-def predates_reader(state: files.Record, notes: str) -> bool:
-    """Whether today's reader may give other rows than the checkpoint's run had, with no argument to undo that.
-
-    The reader's `notes` name the corrections since formats 1 and 2 that an argument does undo.
-    """
-    return state["version"] < 4 and not (state["first_format"] < 3 and notes)
-
-
-def _steering(progress: files.Record, responses: list[Any]) -> files.Record:
+def _target_kl(progress: files.Record, responses: list[Any]) -> files.Record:
+    """Convert the state of format 3, whose KL target measured windows of steps and no single steps."""
     where = {"step": progress["step"], "kl": progress["kl"]}
     gained = progress["gained"] * progress["kl"] ** 0.15 / 0.85  # It was the growth of KL to the power 0.85.
     return {
@@ -55,7 +86,7 @@ def _steering(progress: files.Record, responses: list[Any]) -> files.Record:
 
 
 def _to_format_3(state: files.Record) -> files.Record:
-    """Before format 3, a run had no id, and `reward_scale` was 1 unless it was given."""
+    """Add what formats 1 and 2 lack. A run had no id, and `reward_scale` was 1 unless it was given."""
     settings = state["settings"] or {}
     owners = [(settings.get("groups") or {}).get("loss"), *map(settings.get, ("labels", "online", "offline"))]
     scale = next((owner.get("reward_scale", 1.0) for owner in owners if owner), None)
@@ -72,7 +103,7 @@ def _to_format_3(state: files.Record) -> files.Record:
 
 
 def _reward_record(state: files.Record) -> files.Record:
-    """Format 3 counted only ties, and knew only whether there had been a signal."""
+    """Convert the record of format 3, which counted only ties, and knew only whether there had been a signal."""
     ties, tied_rewards = state["ties"]
     history = {"span": _finite_span(state["span"]), "prompts_with_signal": int(state["has_signal"])}
     if ties and history["span"]:
@@ -81,7 +112,7 @@ def _reward_record(state: files.Record) -> files.Record:
 
 
 def learnability_state(state: files.Record) -> files.Record:
-    """Format 3 kept the selector's counters in a list. Its estimates carry over, and it counted no failures."""
+    """Convert the selector's state from format 3. The estimates carry over, and no failures were counted."""
     import numpy as np  # `curri --help` imports this module, and must not wait for NumPy.
     from safetensors.numpy import load, save
 
@@ -103,39 +134,39 @@ def learnability_state(state: files.Record) -> files.Record:
 
 
 def _finite_span(span: list[Any] | None) -> list[float]:
-    """Format 3 let infinite rewards into the range of a run's rewards."""
+    """Drop a range of rewards that is infinite, which format 3 allowed."""
     return span if span and all(value is not None and math.isfinite(value) for value in span) else []
 
 
 def journal(path: Path, log_state: files.Record) -> list[files.Record]:
-    """The records of one of a checkpoint's logs. Format 1 has those that it knows in its state."""
+    """Return the records of one of a checkpoint's logs. Format 1 keeps them in its state."""
     return files.read_lines(path) if path.exists() else log_state.get(path.stem) or []
 
 
 def reference_keys(keys: Any, log_probs: Any) -> Any:
-    """One for each of the reference's cached values. Format 1 has one key for both sides of a pair."""
+    """Return a key for each cached value of the reference. Format 1 has one key for both sides of a pair."""
     return keys if log_probs.ndim == 1 else keys[:, None] ^ keys.dtype.type([0, 1])
 
 
 def is_keyed_by_all_weights(round_file: Path) -> bool:
-    """Format 1 goes by a hash of them all, rather than a quick checksum."""
+    """Return whether a round's file is of format 1, whose key hashes all weights instead of a quick checksum."""
     with round_file.open("rb") as file:
         return file.readline().startswith(b'{"version": 1,')
 
 
 def logged_prompts(folder: Path) -> list[Any]:
-    """Format 1 has no index of the prompts that a run trained on. It shows those of its examples and first round."""
+    """Return the prompts in a run's examples and first round. Format 1 has no index of the prompts it trained on."""
     logs = [path for name in ("examples.jsonl", "rounds/round-0001.jsonl") if (path := folder / name).exists()]
     return [record["prompt"] or "" for path in logs for record in files.read_lines(path)]
 
 
 def indexed_prompt(question: str) -> str:
-    """What format 2 hashed in that index, without folding case and spacing."""
+    """Return what format 2 hashed in its index of prompts, which kept case and spacing."""
     return question.strip()
 
 
 def evaluation(path: Path) -> files.Record:
-    """Before format 3, an interval is the bootstrap's alone."""
+    """Read a stored evaluation. Before format 3, an interval came from the bootstrap alone, and could be too narrow."""
     found = files.read_json(path)
     if json.loads(path.read_bytes())["version"] < 3:
         for rates in (each for each in found.values() if isinstance(each, dict) and {"rate", "count"} <= each.keys()):

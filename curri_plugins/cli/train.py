@@ -3,7 +3,6 @@
 import argparse
 import os
 import shlex
-from collections.abc import Sized
 from pathlib import Path
 from typing import Any
 
@@ -12,22 +11,14 @@ from datasets import Dataset
 from curri_plugins.base import files, identity, ranks
 from curri_plugins.base.errors import CurriError
 from curri_plugins.base.intervals import MIN_PROMPTS, wilson_interval
-from curri_plugins.base.text import IMAGE_COLUMNS
 from curri_plugins.data import prompt_index
 from curri_plugins.evaluation.report.runs import RunFiles, read_run
 from curri_plugins.evaluation.report.verdict import describe_health
 from curri_plugins.models.chat_template import explaining_refusals
-from curri_plugins.recipes import builder, config, defaults, inputs
-from curri_plugins.recipes.config import launch
-from curri_plugins.recipes.methods import build_callbacks, health_callbacks
-from curri_plugins.training import compat
-from curri_plugins.training.callbacks.command import CommandCallback
-from curri_plugins.training.callbacks.target import DefaultTargetKLCallback
-from curri_plugins.training.state import checkpoint
-from curri_plugins.training.state.lock import RunLock
-
-_MANY_ROWS, _MAX_PROCESSES = 5000, 8
-"""From so many rows, TRL tokenizes faster on several processes."""
+from curri_plugins.recipes import builder, config, defaults
+from curri_plugins.recipes.settle import settle
+from curri_plugins.training import checkpoint, compat
+from curri_plugins.training.log import RunLock
 
 
 def train_command(options: argparse.Namespace) -> tuple[Any, str] | None:
@@ -35,30 +26,29 @@ def train_command(options: argparse.Namespace) -> tuple[Any, str] | None:
     config.take_ours(options, settings)
     parser, launcher = config.parser_for(defaults.trl_defaults(options) | settings, options.others)
     if launcher:
-        launch(launcher, options.argv)
+        config.launch(launcher, options.argv)
         return None
     if settings.get("fsdp") is True and (reason := _why_not_fsdp(options, settings)):
         ranks.warn(f"fsdp is turned off: {reason}.")
         parser.set_defaults(fsdp=None, fsdp_config=None)
     try:
         recipe = config.Recipe.parse(parser, options)
-        script, args = recipe.script, recipe.args
-        if resumed := _choose_checkpoint(recipe):
-            _inherit(recipe, settings, resumed)
+        resumed = _choose_checkpoint(recipe)
         with explaining_refusals():
             trainer = _build_trainer(recipe, settings, resumed)
     except (ValueError, ImportError) as error:
         raise CurriError(str(error)) from error
+    args = recipe.args
     output = trainer.train(resume_from_checkpoint=str(resumed) if resumed else False)
     trainer.save_model(args.output_dir)
     ranks.gather(None)  # One process writes the model, and whatever any of them does next may read it.
     if trainer.eval_dataset is not None and (args.load_best_model_at_end or not _was_just_evaluated(trainer.state)):
         trainer.evaluate()
     if args.push_to_hub:
-        trainer.push_to_hub(dataset_name=script.dataset_name)
+        trainer.push_to_hub(dataset_name=recipe.script.dataset_name)
     ours = {name: value for log in trainer.state.log_history for name, value in log.items() if "curri/" in name}
     result = {"output_dir": args.output_dir, "steps": output.global_step, "metrics": output.metrics | ours}
-    summary = summarise(trainer, options)
+    summary = _summarise(trainer, options)
     return result | {"summary": summary}, "\n".join(["", *summary])
 
 
@@ -67,7 +57,7 @@ def _was_just_evaluated(state: Any) -> bool:
 
 
 def _why_not_fsdp(options: argparse.Namespace, settings: dict[str, Any]) -> str | None:
-    """So that a recipe for eight GPUs also runs in other ways."""
+    """Return why FSDP cannot be used, or None. A recipe for eight GPUs should also run in other ways."""
     if int(os.environ.get("WORLD_SIZE", 1)) == 1:
         return "one process has nothing to shard"
     has_flag = any(flag.partition("=")[0] == "--deepspeed" for flag in options.others)
@@ -76,7 +66,7 @@ def _why_not_fsdp(options: argparse.Namespace, settings: dict[str, Any]) -> str 
 
 
 def _choose_checkpoint(recipe: config.Recipe) -> Path | None:
-    """The one to resume from. Better to be refused the folder now than after loading the model."""
+    """Return the checkpoint to resume from. A folder that cannot be used raises now, before the model is loaded."""
     args = recipe.args
     wanted = checkpoint.named_in(args)
     identity.check_is_not_overwritten(Path(args.output_dir), recipe.model.model_name_or_path, is_fresh=not wanted)
@@ -85,53 +75,17 @@ def _choose_checkpoint(recipe: config.Recipe) -> Path | None:
     return checkpoint.choose(wanted, args) if wanted else None
 
 
-def _inherit(recipe: config.Recipe, settings: dict[str, Any], resumed: Path) -> None:
-    wants_rate = "target_kl" not in recipe.options and _is_given("learning_rate", recipe.options, settings)
-    defaults.inherit(recipe.options, resumed)
-    if wants_rate:  # It takes the place of the checkpoint's KL target, if there was one.
-        vars(recipe.options).pop("target_kl", None)
-    elif not _is_given("learning_rate", recipe.options, settings):
-        recipe.args.learning_rate = (checkpoint.load(resumed) or {}).get("learning_rate") or recipe.args.learning_rate
-    if not _is_given("num_train_epochs", recipe.options, settings):
-        stored = checkpoint.trainer_state(resumed) | (checkpoint.load(resumed) or {})  # The trainer's is rounded up.
-        recipe.args.num_train_epochs = stored["num_train_epochs"]
-
-
-def _is_given(name: str, options: argparse.Namespace, settings: dict[str, Any]) -> bool:
-    """Of TRL's settings."""
-    return name in (*settings, *(flag.partition("=")[0].lstrip("-").replace("-", "_") for flag in options.others))
-
-
 def _build_trainer(recipe: config.Recipe, settings: dict[str, Any], resumed: Path | None) -> Any:
-    options, args, is_fresh = recipe.options, recipe.args, resumed is None
-    training, test, is_held_out = _read_splits(recipe)
-    inputs.warn_of_leaks(training, test)
-    defaults.give_way_to_data(options, training)
-    callbacks = [*build_callbacks(options, args), *health_callbacks(options)]
-    has_rate = _is_given("learning_rate", options, settings)
-    if lacks_rate := is_fresh and not ("target_kl" in options or has_rate):
-        callbacks.append(DefaultTargetKLCallback())
-    has_target = lacks_rate or "target_kl" in options
-    if is_fresh and has_target and not _is_given("num_train_epochs", options, settings):
-        args.num_train_epochs = defaults.epochs_with_target(options, training) or args.num_train_epochs
-    chooses_otherwise = getattr(options, "keep_last", False) or args.load_best_model_at_end
-    can_choose = has_target if is_fresh else bool((checkpoint.load(resumed) or {}).get("best_weights"))
-    keeps_best = can_choose and isinstance(test, Dataset) and not chooses_otherwise
-    own: dict[str, Any] = {"keeps_best": keeps_best, "keeps_stored_rate": not has_rate}
-    # `curri evaluate` reads these rows by default, and tells by them which prompts chose the weights.
-    if is_held_out or (keeps_best and not IMAGE_COLUMNS & set(test.column_names)):
-        own["held_out"] = test.remove_columns(["chosen", "rejected"]) if "judge" in options else test
-        own["test_size"] = getattr(options, "test_size", None)
-    callbacks.append(CommandCallback(**own))
-    if "judge" in options and test is not None:
-        args.eval_on_start = is_fresh  # A reward means little without the starting model's.
-    if args.dataset_num_proc is None and isinstance(training, Sized) and len(training) >= _MANY_ROWS:
-        args.dataset_num_proc = min(os.cpu_count() or 1, _MAX_PROCESSES)
-    trainer = builder.build_trainer(recipe, training, test, callbacks)
-    if is_held_out and not len(trainer.eval_dataset):
+    args = recipe.args
+    flags = (flag.partition("=")[0].lstrip("-").replace("-", "_") for flag in recipe.options.others)
+    run = settle(recipe, named={*settings, *flags}, resumed=resumed)
+    for name, value in run.trl_settings.items():
+        setattr(args, name, value)
+    trainer = builder.build_trainer(recipe, run.training, run.evaluation, run.callbacks)
+    if run.is_held_out and not len(trainer.eval_dataset):
         raise CurriError(f"Every held-out prompt fills max_length={args.max_length}. Raise it.")
 
-    def keeping_all_rows(stock: Any, *arguments: Any) -> Any:
+    def keeping_all_rows(stock: compat.Method, *arguments: Any) -> Any:
         with compat.replaced(args, dataloader_drop_last=False):
             return stock(*arguments)
 
@@ -139,28 +93,8 @@ def _build_trainer(recipe: config.Recipe, settings: dict[str, Any], resumed: Pat
     return trainer
 
 
-def _read_splits(recipe: config.Recipe) -> tuple[Any, Any, bool]:
-    """The rows to train on, those to evaluate on, and whether these were taken out of those."""
-    options, script, args = recipe.options, recipe.script, recipe.args
-    options.has_max_steps = args.max_steps > 0  # Without it, the trainer takes no stream.
-    training = builder.read_split(recipe, script.dataset_train_split)
-    has_no_test_split = inputs.has_no_test_split(script.dataset_name, args.eval_strategy)
-    if getattr(options, "test_size", 0) or has_no_test_split:
-        training, test = inputs.hold_out(training, options, args.seed if args.data_seed is None else args.data_seed)
-        if test is not None:
-            ranks.notify(
-                f"Holding out {len(test):,} rows, in {Path(args.output_dir, files.RUN_FOLDER, files.HELD_OUT)}."
-            )
-            return training, test, True
-    if args.eval_strategy == "no":
-        return training, None, False
-    if has_no_test_split:
-        raise CurriError("One file has no test split for --eval_strategy. Hold some of it out with --test_size.")
-    return training, builder.read_split(recipe, script.dataset_test_split), False
-
-
-def summarise(trainer: Any, options: argparse.Namespace) -> list[str]:
-    """Every process calls this."""
+def _summarise(trainer: Any, options: argparse.Namespace) -> list[str]:
+    """Return the lines that end the command's output. Every process calls this."""
     folder = Path(trainer.args.output_dir)
 
     def lines() -> list[str]:
@@ -179,9 +113,11 @@ def summarise(trainer: Any, options: argparse.Namespace) -> list[str]:
 def _describe_data(dataset: Any, run: RunFiles) -> str:
     if not isinstance(dataset, Dataset):
         return "a stream"
-    prompts, groups = f"{prompt_index.count(dataset):,} prompts", run.settings["groups"]
+    prompts = f"{prompt_index.count(dataset):,} prompts"
+    groups = run.settings["groups"]
     if run.settings["online"]:
-        rounds, sampled = len(run.of_kind("round")), run.settings.get("sampled_prompts")
+        rounds = len(run.of_kind("round"))
+        sampled = run.settings.get("sampled_prompts")
         prompts = f"some of {prompts}" if sampled is None else f"{sampled:,} prompts"
         return f"responses that were sampled and judged for {prompts}, in {rounds:,} round{'' if rounds == 1 else 's'}"
     if "scores" in dataset.column_names and (groups or run.settings["offline"] or run.settings["labels"]):

@@ -71,9 +71,9 @@ class CurriPlugin(BasePlugin):
         if cfg.auto_resume_from_checkpoints and not cfg.resume_from_checkpoint:
             _choose_checkpoint(cfg, trainer.args)
         if cfg.resume_from_checkpoint:
-            defaults.inherit(options, Path(cfg.resume_from_checkpoint))
-        defaults.give_way_to_settings(options, trainer.args)
-        defaults.give_way_to_data(options, trainer.train_dataset)
+            options = defaults.inherit(options, checkpoint.load(Path(cfg.resume_from_checkpoint)) or {})
+        options = defaults.fit_to_settings(options, trainer.args)
+        options = defaults.fit_to_data(options, trainer.train_dataset)
         attach(trainer, *methods.build_callbacks(options, trainer.args), *methods.health_callbacks(options))
         if wants_groups(options) and not cfg.max_steps:
             _count_steps_by_groups(cfg, trainer.args)

@@ -1,4 +1,4 @@
-"""From a recipe to its data and its trainer, as TRL's DPO script makes them."""
+"""Builds a recipe's data and its trainer, as TRL's DPO script makes them."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -20,7 +20,7 @@ from curri_plugins.models.loading import add_adapter, base_of_adapter, load_toke
 from curri_plugins.recipes import inputs
 from curri_plugins.recipes.config import Recipe
 from curri_plugins.training import compat
-from curri_plugins.training.batches.balancing import lengths
+from curri_plugins.training.dataset import list_lengths
 
 
 def read_split(recipe: Recipe, split: str) -> Any:
@@ -59,7 +59,8 @@ def build_trainer(recipe: Recipe, training: Any, evaluated: Any = None, callback
         ranks.notify(
             "The data is chats, and the model has no chat template. It gets a plain one, and is saved with it."
         )
-        tokenizer.chat_template, policy["processing_class"] = PLAIN_TEMPLATE, tokenizer
+        tokenizer.chat_template = PLAIN_TEMPLATE
+        policy["processing_class"] = tokenizer
     cache_setting = _CacheSetting()
     # TRL adds its reference adapter by this configuration, and PiSSA and its kin would change the base weights again.
     with compat.replaced(policy["model"].active_peft_config, init_lora_weights=True) if base else nullcontext():
@@ -105,30 +106,29 @@ def _create_model_card(trainer: Any, stock: Callable[..., None], *args: Any, **k
 
 
 def _note_unused_template(row: Any, processor: Any) -> None:
-    """Plain text may be meant as it is: with the template already applied, or for a base model to go on from."""
-    text, special = (
-        str(row.get("prompt") or row.get("chosen")),
-        getattr(processor, "tokenizer", processor).all_special_tokens,
-    )
+    """Point out an unused chat template. Plain text may be intended, or may have the template applied already."""
+    text = str(row.get("prompt") or row.get("chosen"))
+    special = getattr(processor, "tokenizer", processor).all_special_tokens
     if processor.chat_template and not any(token in text for token in special):
         ranks.notify("The data is plain text, so the model's chat template is not used. For a chat model, add --chat.")
 
 
 def _warn_of_truncation(rows: Any, max_length: int | None) -> None:
     if isinstance(rows, Dataset) and len(rows) and compat.TOKEN_COLUMNS.issubset(rows.column_names):
-        prompts, *sides = (lengths(rows, f"{part}_ids") for part in ("prompt", "chosen", "rejected"))
+        prompts, *sides = (list_lengths(rows, f"{part}_ids") for part in ("prompt", "chosen", "rejected"))
         inputs.warn_of_truncation(prompts + np.maximum(*sides), max_length)
 
 
 def _load_adapter(model: Any, base: str, args: Any) -> dict[str, Any]:
-    """It is trained further, with itself as the reference."""
+    """Load an adapter to train it further. Its initial weights are the reference."""
     name = model.model_name_or_path
     if model.use_peft:
         ranks.warn(
             f"{name} is an adapter, so it is trained further, and the lora_ settings for a new one are not used."
         )
-    loading, args.model_init_kwargs = args.model_init_kwargs, None
-    revision, loading = loading["revision"], loading | {"revision": None}
+    revision = args.model_init_kwargs["revision"]  # It is the adapter's, not the base model's.
+    loading = args.model_init_kwargs | {"revision": None}
+    args.model_init_kwargs = None
     if args.world_size > 1 or args.deepspeed:  # As in TRL's trainers: each process has the model on its own device.
         loading["device_map"] = None
     adapted = add_adapter(create_model_from_path(base, **loading), name, is_trainable=True, revision=revision)

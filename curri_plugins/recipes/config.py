@@ -35,7 +35,7 @@ class TrlParser(trl.TrlParser):
 
 @dataclass
 class Recipe:
-    """Our `options`, and TRL's four kinds of arguments."""
+    """The parsed settings: our `options`, and TRL's four kinds of arguments."""
 
     options: argparse.Namespace
     script: Any
@@ -48,10 +48,10 @@ class Recipe:
         *parts, _ = parser.parse_args_into_dataclasses(
             options.others, return_remaining_strings=True, look_for_args_file=False
         )
-        if not (recipe := cls(options, *parts)).model.model_name_or_path:
+        script, args, model, mixture = parts
+        if not model.model_name_or_path:
             raise CurriError("Name the model with --model_name_or_path.")
-        defaults.give_way_to_settings(options, recipe.args)
-        return recipe
+        return cls(defaults.fit_to_settings(options, args), script, args, model, mixture)
 
     @functools.cached_property
     def mixed_splits(self) -> Any:
@@ -59,7 +59,7 @@ class Recipe:
 
 
 def read_config(options: argparse.Namespace) -> dict[str, Any]:
-    """That of `--config`, over that of `--recipe`."""
+    """Return the settings of `--recipe`, overruled by those of `--config`."""
     recipe = load_config(shipped_recipe(options.recipe)) if "recipe" in options else {}
     config = load_config(options.config) if "config" in options else {}
     if any((config | vars(options)).get(name) for name in ("listwise", "judge", *GROUPS)):  # These make no pairs.
@@ -74,7 +74,7 @@ def shipped_recipe(name: str) -> Path:
 
 
 def load_config(source: str | os.PathLike[str] | Mapping[str, Any]) -> dict[str, Any]:
-    """From a YAML file or a dict. Its `env` is put into the environment."""
+    """Read settings from a YAML file or a dict. Their `env` is put into the environment."""
     if isinstance(source, Mapping):
         config, source = dict(source), "the configuration"
     else:
@@ -91,12 +91,12 @@ def load_config(source: str | os.PathLike[str] | Mapping[str, Any]) -> dict[str,
 
 
 def without_unset(config: Mapping[str, Any]) -> dict[str, Any]:
-    """For a setting of ours, null is as good as none. For TRL's it may be a value, as of `max_length`."""
+    """Drop our settings that are null. For one of TRL's, such as `max_length`, null may be a value."""
     return {name: value for name, value in config.items() if value is not None or name not in TRAINING}
 
 
 def fill_in(options: argparse.Namespace, values: dict[str, Any]) -> None:
-    """The command line comes first."""
+    """Add `values` to `options`, except those that the command line has set."""
     vars(options).update({name: value for name, value in values.items() if name not in options and value is not None})
 
 
@@ -107,7 +107,7 @@ def take_ours(options: argparse.Namespace, config: Mapping[str, Any]) -> None:
 
 
 def parser_for(config: Mapping[str, Any], others: Iterable[str] = ()) -> tuple[TrlParser, list[str] | None]:
-    """TRL's parser with the configuration as its defaults, and the launcher that is asked for. Refuses all else."""
+    """Return TRL's parser with `config` as its defaults, and the launcher that the other flags ask for, if any."""
     parser = TrlParser()
     # TRL's default, bf16, is an error on a machine with no accelerator.
     of_machine: dict[str, Any] = {} if torch.accelerator.is_available() else {"use_cpu": True, "bf16": False}
@@ -119,7 +119,10 @@ def parser_for(config: Mapping[str, Any], others: Iterable[str] = ()) -> tuple[T
 
 
 def launcher_for(flags: list[str], known: Iterable[str]) -> list[str] | None:
-    """The command that starts the processes; or None, if this one should train. `known` are all other flags."""
+    """Return the command that starts the processes, or None if this process should train.
+
+    As with `trl dpo`, `flags` that the trainer does not know may be a launcher's. `known` are all other flags.
+    """
     flags = list(flags)
     if "--accelerate_config" in flags[:-1]:
         place = flags.index("--accelerate_config")

@@ -1,82 +1,74 @@
-"""The recommended recipe, where the user has said nothing: what it gives way to, and what a checkpoint overrules."""
+"""The command's defaults that depend on TRL's settings, on the data, or on a checkpoint.
+
+No function here changes the options that it is given.
+"""
 
 import argparse
-from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from datasets import Dataset
 
-from curri_plugins.base import ranks
+from curri_plugins.base import files, ranks
 from curri_plugins.base.seeds import digest
-from curri_plugins.base.text import IMAGE_COLUMNS
 from curri_plugins.models.chat_template import split_off_prompt
-from curri_plugins.recipes.settings import asks_for_groups, given, wants_groups
-from curri_plugins.training import compat
-from curri_plugins.training.state import checkpoint
+from curri_plugins.recipes.settings import asks_for_groups, given, wants_groups, with_options
+from curri_plugins.training.features.auto import column_against_groups, setting_against_groups
 
-_PROMPTS_SEEN, _MOST_EPOCHS = 1600, 8
-_FOR_GROUPS = {
-    "ld_alpha": None,
-    "use_weighting": False,
-    "f_divergence_type": "reverse_kl",
-    "precompute_ref_log_probs": False,
-    "train_sampling_strategy": "random",
-}
+# A small file gets enough epochs to show the model about this many prompts, but no more than so many epochs.
+_PROMPTS_TO_SEE = 1600
+_MAX_EPOCHS = 8
 
 
 def trl_defaults(options: argparse.Namespace) -> dict[str, Any]:
-    """One epoch. A run that draws its pairs keeps TRL's three, since they are its rounds."""
+    """Return our defaults for TRL's settings: one epoch. A run that samples keeps TRL's three, as its rounds."""
     return {} if given(options, "judge", "picker") else {"num_train_epochs": 1.0}
 
 
 def epochs_with_target(options: argparse.Namespace, dataset: Any) -> float | None:
-    """A small file of groups gets several, since a few steps go the distance in a poor direction."""
+    """Return the epochs for offline groups under a KL target, or None for any other run.
+
+    A small file gets several, since a few large steps reach the target in a poor direction.
+    """
     if "judge" in options or not (wants_groups(options) and isinstance(dataset, Dataset)):
         return None
     prompts = set[str]()
     for row in dataset:
-        prompts.add(digest((row if "prompt" in row else split_off_prompt(row))["prompt"]))
-        if len(prompts) == _PROMPTS_SEEN:
+        prompts.add(digest(row["prompt"] if "prompt" in row else split_off_prompt(row)["prompt"]))
+        if len(prompts) == _PROMPTS_TO_SEE:
             break
-    return float(min(round(_PROMPTS_SEEN / len(prompts)), _MOST_EPOCHS))
+    return float(min(round(_PROMPTS_TO_SEE / len(prompts)), _MAX_EPOCHS))
 
 
-def give_way_to_settings(options: argparse.Namespace, args: Any) -> None:
-    """Groups that nobody asked for yield to a setting that is defined for pairs, so that any `trl dpo` config runs."""
-    conflicts = [name for name, value in _FOR_GROUPS.items() if getattr(args, name, value) != value]
-    losses = [args.loss_type] if isinstance(args.loss_type, str) else args.loss_type or ["sigmoid"]
-    if [kind for kind in losses if kind != "sft"] != ["sigmoid"]:
-        conflicts.append("loss_type")
-    if compat.uses_liger_loss(args):
-        conflicts.append("use_liger_kernel")
-    if getattr(args.accelerator_config, "dispatch_batches", None):
-        conflicts.append("dispatch_batches")
-    _give_way(options, conflicts)
+def fit_to_settings(options: argparse.Namespace, args: Any) -> argparse.Namespace:
+    """Turn default groups off if a setting of TRL needs pairs, so that any config of `trl dpo` runs."""
+    return _without_default_groups(options, setting_against_groups(args))
 
 
-def give_way_to_data(options: argparse.Namespace, dataset: Any) -> None:
-    unfit = {*IMAGE_COLUMNS, *compat.REFERENCE_COLUMNS}
-    _give_way(options, [f"the column {name}" for name in next(iter(dataset), {}) if name in unfit])
+def fit_to_data(options: argparse.Namespace, dataset: Any) -> argparse.Namespace:
+    """Turn default groups off if a column of the data needs pairs."""
+    return _without_default_groups(options, column_against_groups(dataset))
 
 
-def inherit(options: argparse.Namespace, resumed: Path) -> None:
-    """What the user has not named is as in the checkpoint, whose release may have had other defaults."""
-    state = checkpoint.load(resumed) or {}
-    settings = state.get("settings") or {}
-    groups, policy = settings.get("groups"), settings.get("reference_policy")
-    found: Mapping[str, Any] = {
-        "groups": bool(groups),
-        "group_size": groups["size"] if groups and getattr(options, "groups", True) else None,
+def inherit(options: argparse.Namespace, stored: files.Record) -> argparse.Namespace:
+    """Take the methods that the user has not named from a checkpoint, whose release may have had other defaults."""
+    settings = stored.get("settings") or {}
+    groups = settings.get("groups")
+    policy = settings.get("reference_policy")
+    is_listwise = getattr(options, "listwise", False)  # It implies its own groups.
+    inherited = {
+        "groups": bool(groups) and not is_listwise,
+        "group_size": groups["size"] if groups and getattr(options, "groups", True) and not is_listwise else None,
         "curriculum": True if settings.get("curriculum") else None,
-        "reference_policy": policy and policy["name"],
+        "reference_policy": policy["name"] if policy else None,
         "target_kl": settings.get("target_kl"),
-        "test_size": state.get("test_size", 0),
+        "test_size": stored["command"]["test_size"] if stored else 0,
     }
-    vars(options).update({name: value for name, value in found.items() if name not in options and value is not None})
+    missing = {name: value for name, value in inherited.items() if name not in options and value is not None}
+    return with_options(options, **missing)
 
 
-def _give_way(options: argparse.Namespace, conflicts: list[str]) -> None:
-    if conflicts and wants_groups(options) and not asks_for_groups(options):
-        ranks.warn(f"Groups: turned off, because of {conflicts[0]}. The run trains on pairs.")
-        options.groups = False
+def _without_default_groups(options: argparse.Namespace, obstacle: str | None) -> argparse.Namespace:
+    if obstacle and wants_groups(options) and not asks_for_groups(options):
+        ranks.warn(f"Groups: turned off, because of {obstacle}. The run trains on pairs.")
+        return with_options(options, groups=False)
+    return options

@@ -1,8 +1,9 @@
-"""The data of the commands. All read it as `load_preferences` and `online_dataset` do."""
+"""Reads and splits the data of the commands. All read it as `load_preferences` and `online_dataset` do."""
 
 import argparse
 import dataclasses
-from collections.abc import Iterable
+import itertools
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -30,8 +31,12 @@ from curri_plugins.models.chat_template import split_off_prompt
 from curri_plugins.recipes.settings import DATA, SAMPLING, given, wants_curriculum, wants_groups
 
 _IMAGES = {*IMAGE_COLUMNS, "file_name", "file_names"}
-_DEFAULT_SHARE, _MIN_TO_SPLIT, _MAX_HELD_OUT = 0.05, 100, 500
+# By default this share of the prompts is held out, if there are at least so many, and at most so many are.
+_DEFAULT_SHARE = 0.05
+_MIN_TO_SPLIT = 100
+_MAX_HELD_OUT = 500
 _STREAM_ROWS_AUDITED = 1000
+# The columns that our reader turns into others.
 _READ = {*map(names.squashed, (*names.ANY_PROMPT, *names.SYSTEM, *names.TOOLS, *names.RESPONSE, *names.RESPONSES))}
 
 
@@ -42,14 +47,14 @@ def reading_options(options: argparse.Namespace, split: str | None = None) -> Re
 
 
 def stem(name: str) -> str:
-    """For the names of files that are made from the data."""
+    """Return the data's name without its folder and extension, for the files that are made from it."""
     return Path(Path(name).resolve().name.removesuffix(".gz")).stem
 
 
 def read_data(
     name: str, split: str | None, options: argparse.Namespace, config: str | None = None, streaming: bool = False
 ) -> Any:
-    """Reads pairs, or prompts if there is a judge to sample for. Streaming changes when rows are read, not how."""
+    """Read pairs, or prompts if there is a judge to sample for. Streaming changes when rows are read, not how."""
     path = Path(name).expanduser()
     reading = reading_options(options, None if split == "train" else split)
     if config and path.is_file():
@@ -62,7 +67,7 @@ def read_data(
 
 
 def _needs_trls_loader(name: str, reading: ReadingOptions, streaming: bool) -> bool:
-    """Whether `datasets.load_dataset` has to load the data, as for a hub name or a folder of images."""
+    """Return whether `datasets.load_dataset` has to load the data, as for a hub name or a folder of images."""
     path = Path(name).expanduser()
     if not path.exists():
         return streaming or looks_like_hub_name(name)
@@ -74,14 +79,14 @@ def _needs_trls_loader(name: str, reading: ReadingOptions, streaming: bool) -> b
 
 
 def convert(dataset: Any, options: argparse.Namespace) -> Any:
-    """Reads a dataset that TRL's loader has loaded. Images, and a stream of pairs, stay if TRL can train on them."""
+    """Read a dataset that TRL's loader has loaded. Images, and a stream of pairs, stay if TRL can train on them."""
     first: dict[str, Any] = next(iter(dataset), {})
     reading = dataclasses.replace(reading_options(options), split=None)
     streaming = not isinstance(dataset, datasets.Dataset)
     may_stay = (streaming and not wants_groups(options)) or bool(_IMAGES & first.keys())
     if not may_stay or given(options, "judge", *DATA) or not is_in_trls_format(first):
         return _read(dataset, reading, options, keeps_all=True, streaming=streaming)
-    if streaming:  # Of any other, the run itself will warn.
+    if streaming:  # For a whole dataset, the run itself warns.
         left_out = LeftOut(known=_IMAGES)
         left_out.see(
             first, *(first.get(name, "") for name in ("prompt", "chosen", "rejected")), tools=first.get("tools")
@@ -98,7 +103,7 @@ def read_pairs(
     reports_faults: bool = False,
     streaming: bool = False,
 ) -> Any:
-    """A column that another flag names is kept. With `keeps_all`, so is any that `trl dpo` would have had."""
+    """Read preferences. A column that a flag names is kept and, with `keeps_all`, any that `trl dpo` would keep."""
     scorers = [spec for spec in given(options, "prompt_scorer", "pair_scorer").values() if isinstance(spec, dict)]
     named = [*(spec["column"] for spec in scorers if "column" in spec), *given(options, "label_column").values()]
     keep = getattr(options, "keep", [])
@@ -132,7 +137,7 @@ def read_pairs(
 
 
 def _can_stream(options: argparse.Namespace, is_trls: bool) -> bool:
-    """Whether the run can take its rows as they are needed. Otherwise a stream is read whole, to disk."""
+    """Return whether the run can take its rows as they are needed. Otherwise a stream is read whole, to disk."""
     if not getattr(options, "has_max_steps", False):
         return False
     if wants_curriculum(options) or vars(options).get("test_size"):
@@ -144,7 +149,7 @@ def _can_stream(options: argparse.Namespace, is_trls: bool) -> bool:
 
 
 def with_prompts(dataset: Any) -> Any:
-    """The prompt column that TRL would make."""
+    """Return `dataset` with the prompt column that TRL would make."""
     if not isinstance(dataset, datasets.Dataset):
         raise CurriError("--test_size cannot split a streaming dataset. Remove one of the two.")
     return dataset if "prompt" in dataset.column_names else dataset.map(split_off_prompt)
@@ -166,7 +171,7 @@ def _read(source: Any, reading: ReadingOptions, options: argparse.Namespace, kee
 
 
 def warn_of_truncation(longest: Any, max_length: float | None) -> None:
-    """`longest` has, for each row, the tokens of its prompt with its longer response."""
+    """Warn of rows that are cut. `longest` has each row's tokens: its prompt with its longer response."""
     if max_length and (cut := int((longest > max_length).sum())):
         fits = int(np.quantile(longest, 0.95, method="inverted_cdf"))
         ranks.warn(
@@ -193,37 +198,74 @@ def _load_as_trl_does(name: str, split: str, config: str | None = None, streamin
 
 
 def has_no_test_split(name: str | None, eval_strategy: str) -> bool:
-    """Whether the trainer would have no evaluation data."""
+    """Return whether the trainer would have no evaluation data."""
     path = Path(name or "").expanduser()
     return eval_strategy == "no" or (path.is_file() and not is_workbook(path))
 
 
-def hold_out(dataset: Any, options: argparse.Namespace, seed: int) -> tuple[Any, Any]:
-    """The rows to train on, and the others if there are any. By default 5% of the prompts, from 100 on, up to 500."""
-    check("test_size", share := getattr(options, "test_size", None), Share | None)
+def hold_out(
+    dataset: Any, options: argparse.Namespace, seed: int, earlier: Collection[str] = ()
+) -> tuple[Any, Any, list[str] | None]:
+    """Split the data by prompt. By default 5% of the prompts are held out, if there are 100 or more, up to 500.
+
+    Args:
+        dataset: The rows.
+        options: Our flags, for `--test_size`.
+        seed: Chooses the prompts.
+        earlier: The digests of the prompts that a resumed run has held out so far. They overrule the seed.
+
+    Returns:
+        The rows to train on, those to evaluate on, and the digests of the prompts that were held out. The last two are
+        None if nothing is held out.
+    """
+    share = getattr(options, "test_size", None)
+    check("test_size", share, Share | None)
     can_be_split = isinstance(dataset, datasets.Dataset) and not _IMAGES & set(dataset.column_names)
     if share == 0 or (share is None and not can_be_split):
-        return dataset, None
+        return dataset, None, None
     dataset = with_prompts(dataset)
-    of_rows = openings(dataset)
-    order = shuffled(of_rows, seed)
+    digests = opening_digests(dataset["prompt"])
+    families = openings(dataset)
+    held = set(earlier).intersection(digests)
+    if not held:
+        chosen = _choose_held_out(families, share, seed)
+        held = {each for each, family in zip(digests, families, strict=True) if family in chosen}
+    if not held:
+        return dataset, None, None
+    is_trained = [each not in held for each in digests]
+    # Earlier releases could train on another spelling of a held-out prompt.
+    trained_families = set(itertools.compress(families, is_trained))
+    is_unseen = [family not in trained_families for family in families]
+    if left_out := len(dataset) - sum(is_trained) - sum(is_unseen):
+        ranks.warn(f"{left_out:,} held-out rows are not evaluated on, since the run trains on another spelling of them.")
+    return select(dataset, is_trained), select(dataset, is_unseen), sorted(held)
+
+
+def _choose_held_out(families: list[str], share: float | None, seed: int) -> set[str]:
+    order = shuffled(families, seed)
     if share is None and len(order) < _MIN_TO_SPLIT:
-        return dataset, None
+        return set()
     count = min(round(_DEFAULT_SHARE * len(order)), _MAX_HELD_OUT) if share is None else round(share * len(order))
-    if len(held := set(order[: max(1, count)])) == len(order):
+    chosen = set(order[: max(1, count)])
+    if len(chosen) == len(order):
         raise CurriError(f"--test_size {share} leaves none of the {len(order)} prompts to train on. Lower it.")
-    return select(dataset, (each not in held for each in of_rows)), select(dataset, (each in held for each in of_rows))
+    return chosen
+
+
+def opening_digests(prompts: Iterable[Any]) -> list[str]:
+    """Return a digest of how each prompt begins, exactly as it is spelt."""
+    return [digest(opening(prompt)) for prompt in prompts]
 
 
 def openings(dataset: Any) -> list[str]:
-    """A digest of how each row's prompt begins. Conversations that begin alike must stay on one side of a split."""
-    firsts = [*map(opening, dataset["prompt"])]
+    """Return a digest of how each row's prompt begins, ignoring case and spacing. A split keeps such rows together."""
+    firsts = [opening(prompt) for prompt in dataset["prompt"]]
     spellings: dict[int, str] = {}
     return [spellings.setdefault(opening_key(first), digest(first)) for first in firsts]
 
 
 def shuffled(openings: Iterable[str], seed: int) -> list[str]:
-    """Each distinct one."""
+    """Return the distinct openings in a random order."""
     return stream(seed, "hold out").permutation(sorted(set(openings))).tolist()
 
 
@@ -232,7 +274,7 @@ def select(dataset: Any, are_kept: Iterable[bool]) -> Any:
 
 
 def opening(prompt: Any) -> Any:
-    """The user's first message, or the text up to the first answer."""
+    """Return the user's first message, or the text up to the first answer."""
     if isinstance(prompt, str):
         return prompt.partition("\n\nAssistant:")[0]
     return next((message for message in prompt if message["role"] == "user"), prompt)

@@ -1,9 +1,9 @@
-"""From the flags of `curri train` to its callbacks."""
+"""Turns the flags of `curri train` into callbacks. What no flag decides is left to `AutoCallback`."""
 
 import argparse
+from collections.abc import Iterable
 from typing import Any
 
-from curri_plugins.base import ranks
 from curri_plugins.base.checks import MAX_RESPONSES, arguments_for, check_choice
 from curri_plugins.base.errors import CurriError
 from curri_plugins.plugins.resolve import resolve
@@ -18,106 +18,108 @@ from curri_plugins.recipes.settings import (
     wants_groups,
 )
 from curri_plugins.settings import CurriculumSettings, GroupSettings, HealthSettings, MethodSettings
-from curri_plugins.training import compat
-from curri_plugins.training.callbacks.curriculum import CurriculumCallback
-from curri_plugins.training.callbacks.groups import GroupCallback
-from curri_plugins.training.callbacks.health import HealthCallback
-from curri_plugins.training.callbacks.offline import OfflineSamplingCallback
-from curri_plugins.training.callbacks.online import OnlineSamplingCallback
-from curri_plugins.training.callbacks.packing import PackingCallback
-from curri_plugins.training.callbacks.reference import ReferenceUpdateCallback
-from curri_plugins.training.callbacks.soft_labels import SoftLabelCallback
-from curri_plugins.training.callbacks.target import TargetKLCallback
+from curri_plugins.training.features.auto import AutoCallback, recommended_groups
+from curri_plugins.training.features.curriculum import CurriculumCallback
+from curri_plugins.training.features.groups import GroupCallback, SoftLabelCallback
+from curri_plugins.training.features.health import HealthCallback
+from curri_plugins.training.features.reference import ReferenceUpdateCallback
+from curri_plugins.training.features.sampling import OfflineSamplingCallback, OnlineSamplingCallback
+from curri_plugins.training.features.target_kl import TargetKLCallback
 
 
-def build_callbacks(options: argparse.Namespace, args: Any = None) -> list[Any]:
-    """All but the health checks. `args` are TRL's, where they are known."""
-    callbacks = list[Any]()
+def build_callbacks(options: argparse.Namespace, args: Any = None, default_target: bool = False) -> list[Any]:
+    """Return the callbacks that the flags ask for, and an `AutoCallback` for the rest.
+
+    Args:
+        options: Our flags.
+        args: TRL's config, if it is known yet.
+        default_target: Whether the run gets a KL target without `--target_kl`.
+    """
+    callbacks: list[Any] = []
     if wants_curriculum(options):
         callbacks.append(CurriculumCallback(**arguments_for(CurriculumSettings, options)))
     else:
-        _refuse_unused([flag for flag in CURRICULUM if f"--{flag}" in options.argv], "with --no_curriculum")
+        _refuse_unused(_typed(options, CURRICULUM), "with --no_curriculum")
     if "reference_policy" in options or not getattr(args, "sync_ref_model", False):
-        callbacks.append(ReferenceUpdateCallback(_with_budget(options)))
+        callbacks.append(ReferenceUpdateCallback(_reference_policy(options)))
     elif getattr(options, "no_health", False):
         _refuse_unused(given(options, "max_kl"), "with --no_health and no reference updates")
     if "target_kl" in options:
         callbacks.append(TargetKLCallback(options.target_kl))
-    if not getattr(options, "no_packing", False):
-        if compat.uses_liger_loss(args):
-            ranks.warn("Packing: turned off, because of use_liger_kernel.")
-        else:
-            callbacks.append(PackingCallback())
-    if wants_groups(options):
-        return callbacks + _group_callbacks(options)
-    _refuse_unused(
-        [flag for flag in GROUPS if f"--{flag}" in options.argv and getattr(options, flag)], "with --no_groups"
-    )
-    return [*callbacks, *filter(None, [_pairs_callback(options)])]
+    callbacks += _group_callbacks(options) if wants_groups(options) else _pair_callbacks(options)
+    is_excluded = {
+        "groups": not wants_groups(options),
+        "packing": getattr(options, "no_packing", False),
+        "target_kl": not default_target,
+        "health": getattr(options, "no_health", False),
+    }
+    return [*callbacks, AutoCallback(exclude=[name for name, value in is_excluded.items() if value])]
 
 
 def health_callbacks(options: argparse.Namespace) -> list[Any]:
+    """Return a `HealthCallback` if any flag configures it. `curri compare` has its own instead."""
     settings = given(options, *HEALTH)
     if getattr(options, "no_health", False):
-        _refuse_unused([name for name in HEALTH if name != "max_kl" and settings.get(name)], "with --no_health")
+        _refuse_unused([name for name, value in settings.items() if value and name != "max_kl"], "with --no_health")
         return []
-    return [HealthCallback(**arguments_for(HealthSettings, options))]
+    return [HealthCallback(**arguments_for(HealthSettings, options))] if settings else []
 
 
-def _with_budget(options: argparse.Namespace) -> Any:
-    """The reference policy. It gets `--max_kl` from the health checks, or else from here."""
+def group_callback(options: argparse.Namespace, sampling: OnlineSamplingCallback | None = None) -> GroupCallback:
+    """Return the recommended groups. They are built here, because the data has already been read for them."""
+    arguments = arguments_for(GroupSettings, options) | given(options, "labels", "reward_scale")
+    return recommended_groups(sampling, **arguments)
+
+
+def _reference_policy(options: argparse.Namespace) -> Any:
+    """Return the reference policy, with `--max_kl` unless it gets that from the health checks."""
     spec = getattr(options, "reference_policy", MethodSettings.reference_policy)
     policy = resolve("reference_policy", spec)
-    has_room = policy.entry and getattr(policy.instance, "max_kl", None) == "auto" and policy.traits.per == "token"
-    has_room = has_room and (getattr(options, "no_health", False) or policy.name == "kl_adaptive")
-    if has_room and "max_kl" in options:
+    no_health = getattr(options, "no_health", False)
+    takes_budget = policy.entry and getattr(policy.instance, "max_kl", None) == "auto" and policy.traits.per == "token"
+    if "max_kl" in options and takes_budget and (no_health or policy.name == "kl_adaptive"):
         return {"name": policy.name, **policy.options, "max_kl": options.max_kl}
-    if getattr(options, "no_health", False):
+    if no_health:
         _refuse_unused(given(options, "max_kl"), f"with --no_health and the {policy}")
     return spec
 
 
-def group_callback(options: argparse.Namespace, can_replay: bool = True) -> GroupCallback:
-    """A stored group is whole by default: in one epoch, a draw from it would leave judged responses out."""
-    arguments = arguments_for(GroupSettings, options) | given(options, "labels", "reward_scale")
-    if "judge" not in options:
-        arguments.setdefault("size", MAX_RESPONSES)
-    if not (can_replay or "replay_size" in options):
-        arguments["replay"] = False
-    return GroupCallback(**arguments)
-
-
 def _group_callbacks(options: argparse.Namespace) -> list[Any]:
-    _refuse_unused(
-        [flag for flag, on in given(options, "picker", "label_column", "listwise").items() if on], "with groups"
-    )
+    for_pairs = given(options, "picker", "label_column", "listwise")
+    _refuse_unused([flag for flag, value in for_pairs.items() if value], "with groups")
     if "judge" not in options:
-        _refuse_unused([*given(options, *ONLINE, "resample_every", "replay_size")], "without --judge")
+        _refuse_unused(given(options, *ONLINE, "resample_every", "replay_size"), "without --judge")
         return [group_callback(options)]
     sampling = OnlineSamplingCallback(**given(options, *ONLINE, "resample_every"))
-    return [sampling, group_callback(options, can_replay=not sampling.judge.traits.compares)]
+    return [sampling, group_callback(options, sampling)]
 
 
-def _pairs_callback(options: argparse.Namespace) -> Any:
+def _pair_callbacks(options: argparse.Namespace) -> list[Any]:
+    _refuse_unused([flag for flag in _typed(options, GROUPS) if getattr(options, flag)], "with --no_groups")
     settings = given(options, *ONLINE, *SAMPLING, "picker", "label_column")
     if getattr(options, "listwise", False):
         _refuse_unused(settings.keys() - {"reward_scale"}, "with --listwise")
-        return GroupCallback("lipo", size=MAX_RESPONSES, **settings)
+        return [GroupCallback("lipo", size=MAX_RESPONSES, **settings)]
     if "judge" in settings:
         _refuse_unused(settings.keys() - {*ONLINE, *SAMPLING}, "with --judge")
-        return OnlineSamplingCallback(**settings)
+        return [OnlineSamplingCallback(**settings)]
     if "picker" in settings:
         _refuse_unused(settings.keys() - {"picker", *SAMPLING}, "with --picker")
-        return OfflineSamplingCallback(**settings)
+        return [OfflineSamplingCallback(**settings)]
     labels = settings.pop("labels", "soft" if "label_column" in settings else "hard")
     _refuse_unused(settings.keys() - {"label_column", "reward_scale"}, "without --judge")
     check_choice("labels, for stored pairs,", labels, ("soft", "hard"))
     if labels == "hard":
         _refuse_unused(settings, "without --labels soft")
-        return None
-    return SoftLabelCallback(settings.get("label_column"), settings.get("reward_scale", "auto"))
+        return []
+    return [SoftLabelCallback(settings.get("label_column"), settings.get("reward_scale", "auto"))]
 
 
-def _refuse_unused(flags: Any, when: str) -> None:
-    if flags:
-        raise CurriError(f"--{min(flags)} has no effect {when}. Remove it.")
+def _typed(options: argparse.Namespace, flags: Iterable[str]) -> list[str]:
+    """Return those of `flags` that are on the command line. A recipe's or a config's may be overruled."""
+    return [flag for flag in flags if f"--{flag}" in options.argv]
+
+
+def _refuse_unused(flags: Iterable[str], when: str) -> None:
+    if unused := sorted(flags):
+        raise CurriError(f"--{unused[0]} has no effect {when}. Remove it.")

@@ -35,7 +35,7 @@ SECTIONS = {
     "stored scores, where --picker or --label_column is given": (OfflineSamplingSettings, SoftLabelSettings),
 }
 TRAINING = {flag: field for some in SECTIONS.values() for each in some for flag, field in flags_of(each).items()}
-"""All that `curri train` adds to TRL's."""
+"""The flags that `curri train` adds to TRL's."""
 SWITCHES = tuple(flag for flag, field in TRAINING.items() if field.type is bool)
 
 
@@ -43,18 +43,27 @@ def given(options: argparse.Namespace, *names: str) -> dict[str, Any]:
     return {name: getattr(options, name) for name in names if hasattr(options, name)}
 
 
+def with_options(options: argparse.Namespace, **values: Any) -> argparse.Namespace:
+    """Return a copy of `options` with these values."""
+    return argparse.Namespace(**vars(options) | values)
+
+
 def asks_for_groups(options: argparse.Namespace) -> bool:
     return any(given(options, *GROUPS).values())
 
 
 def wants_groups(options: argparse.Namespace) -> bool:
-    """They are the default, unless a setting asks for pairs."""
+    """Return whether the run trains on groups. They are the default, unless a setting asks for pairs."""
     if getattr(options, "no_groups", False):
         return False
-    of_pairs = any(given(options, "picker", "listwise", "label_column").values())
-    of_pairs |= getattr(options, "pairs", "list") != "list" or getattr(options, "labels", None) == "sampled"
-    of_pairs |= isinstance(sampler := getattr(options, "sampler", None), dict) and bool(sampler.get("weigh_loss"))
-    return asks_for_groups(options) or (getattr(options, "groups", True) and not of_pairs)
+    sampler = getattr(options, "sampler", None)
+    asks_for_pairs = (
+        any(given(options, "picker", "listwise", "label_column").values())
+        or getattr(options, "pairs", "list") != "list"
+        or getattr(options, "labels", None) == "sampled"
+        or (isinstance(sampler, dict) and sampler.get("weigh_loss"))
+    )
+    return asks_for_groups(options) or (getattr(options, "groups", True) and not asks_for_pairs)
 
 
 def wants_curriculum(options: argparse.Namespace) -> bool:

@@ -1,1 +1,1 @@
-"""The pipeline, the callbacks and the trainer adapters: all that knows `Trainer` or TRL."""
+"""Runs our callbacks inside a TRL trainer. Start with `run.py`, or with a callback's own file in `features/`."""

@@ -1,18 +1,19 @@
-"""What the callbacks in a trainer's list ask for, together."""
+"""The combined settings of the callbacks in a trainer's list."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from curri_plugins.base import files, ranks
+from datasets import Dataset
+
+from curri_plugins.base import files
 from curri_plugins.base.errors import CurriError
 from curri_plugins.curriculum.config import CurriculumConfig
-from curri_plugins.models.generation import models
 from curri_plugins.plugins.resolve import Plugin
 from curri_plugins.sampling.online import OnlineConfig
 from curri_plugins.sampling.rounds import SamplingConfig
 from curri_plugins.settings import HealthSettings, SoftLabelSettings
 
+# The default budget of KL to the initial model, in nats per token.
 _MAX_KL = 1.0
 
 
@@ -22,80 +23,103 @@ class GroupConfig:
     size: int
     replay_size: int = 0
     max_tokens: int | None = None
-    is_listwise: bool = False
-    """`ListwiseCallback` takes each distinct response once, pairs them inwards for metrics, and evaluates on pairs."""
+
+
+@dataclass(frozen=True)
+class CommandConfig:
+    """The settings that only `curri train` has.
+
+    Attributes:
+        held_out: The rows that `curri evaluate` reads by default.
+        split: Digests of the prompts that the command took out of the training data, or None if it took none.
+        test_size: The value of `--test_size`, if it was given.
+        keeps_best: Whether to end with the weights that do best on the evaluation data.
+        keeps_stored_rate: Whether a resumed run keeps its checkpoint's learning rate, since the command has none.
+    """
+
+    held_out: Dataset | None = None
+    split: list[str] | None = None
+    test_size: float | None = None
+    keeps_best: bool = False
+    keeps_stored_rate: bool = False
 
 
 @dataclass
 class RunConfig:
+    """Each callback fills in its own fields. A field at its default means that the callback is absent."""
+
     curriculum: CurriculumConfig | None = None
     sampling: SamplingConfig | None = None
     resample_every: int | str = 1
-    """Epochs, or `"step"`."""
+    """A number of epochs, or `"step"`."""
     label_options: dict[str, Any] = field(default_factory=dict)
-    """Those of `labels` and `reward_scale` that the sampling callback was given."""
+    """The values of `labels` and `reward_scale` that the sampling callback was given."""
     soft_labels: SoftLabelSettings | None = None
     groups: GroupConfig | None = None
     labelled_by: str | None = None
-    """The callback that sets the rows' labels."""
+    """The name of the callback that sets the rows' labels."""
     reference_policy: Plugin | None = None
     reference_users: list[str] = field(default_factory=list)
-    """The callbacks that run the reference themselves, or move it."""
+    """The names of the callbacks that run the reference themselves, or move it."""
     health: HealthSettings | None = None
-    """It changes no weight, so it is not among the settings that a resumed run must keep."""
     health_generator: Plugin | None = None
     target_kl: float | str | None = None
     auto_target: float = 0.0
-    """What `"auto"` comes to for this run's responses, before any budget."""
-    target_gives_way: bool = False
-    """Whether it is a default that nobody asked for."""
+    """The value of `target_kl="auto"` for the length of this run's responses. It is set as the run measures that."""
+    target_is_optional: bool = False
+    """Whether `AutoCallback` chose the KL target, so that a run in which it cannot work goes on without it."""
     packs: bool = False
-    held_out: Iterable[files.Record] | None = None
-    test_size: float | None = None
-    """As `curri train` was given it."""
-    keeps_best: bool = False
-    """Whether to end with the weights that do best on the evaluation data, as `curri train` does under a KL target."""
-    keeps_stored_rate: bool = False
-    """Whether a resumed run goes on with its checkpoint's learning rate, because the command was given none."""
+    left_out: dict[str, str] | None = None
+    """The reason for each method that `AutoCallback` left out. None without that callback."""
+    command: CommandConfig = field(default_factory=CommandConfig)
     samples: bool = False
-    """Whether the responses are sampled as the run goes, by us or by the trainer."""
+    """Whether the responses are sampled during the run, by us or by the trainer."""
 
-    def settle(self, trainer_samples: bool, state: files.Record | None) -> None:
-        """What the user has left at its default, by the kind of run and our `state` in its checkpoint."""
+    def claim_labels(self, callback: Any) -> None:
+        """Record that `callback` sets the rows' labels, and raise if another does too."""
+        name = type(callback).__name__
+        if self.labelled_by:
+            raise CurriError(f"{self.labelled_by} and {name} would both set the pairs' labels. Keep one.")
+        self.labelled_by = name
+
+    def check(self) -> None:
+        """Raise if the settings of two callbacks do not fit together."""
+        sampler = self.online.sampler if self.online else None
+        if sampler and sampler.traits.candidates > 2 and not (self.groups or sampler.traits.pick):
+            raise CurriError(f"The {sampler} has more than two candidates, and a pair takes two. Add a GroupCallback.")
+        if isinstance(self.target_kl, float | int) and self.target_kl > self.max_kl:
+            raise CurriError(f"target_kl={self.target_kl:g} is past the budget, max_kl={self.max_kl:g}. Lower it.")
+
+    def settle_defaults(self, trainer_samples: bool, stored_settings: files.Record | None) -> None:
+        """Choose the defaults that depend on the kind of run, or on the settings in the checkpoint that it resumes."""
         self.samples = trainer_samples or self.online is not None
         if self.curriculum:
-            stored = (state["settings"] or {}).get("curriculum") if state else None
+            stored = stored_settings.get("curriculum") if stored_settings else None
             self.curriculum = self.curriculum.for_run(self.samples, stored)
-
-    def drop_target(self, why: str | None) -> None:
-        """If there is a reason why the KL target cannot work."""
-        if not (why and self.target_kl):
-            return
-        if not self.target_gives_way:
-            raise CurriError(f"TargetKLCallback {why}, or remove it.")
-        ranks.warn(f"The run has TRL's default learning rate, since a KL target {why}, or give --learning_rate.")
-        self.target_kl = None
-
-    @property
-    def reward_scale(self) -> float | str | None:
-        """None where only the order of the scores counts."""
-        if self.groups:
-            return self.groups.loss.traits.reward_scale
-        if self.sampling and (self.sampling.labels != "hard" or self.sampling.sampler.traits.reads_reward_scale):
-            return self.sampling.reward_scale
-        return self.soft_labels.reward_scale if self.soft_labels and self.soft_labels.column is None else None
 
     @property
     def online(self) -> OnlineConfig | None:
         return self.sampling if isinstance(self.sampling, OnlineConfig) else None
 
     @property
-    def health_backend(self) -> models.Backend | None:
-        return models.backend_of(self.health_generator or (self.online.generator if self.online else None))
+    def has_rounds(self) -> bool:
+        """Whether responses are sampled or picked in rounds of whole epochs."""
+        return self.sampling is not None and self.resample_every != "step"
+
+    @property
+    def reward_scale(self) -> float | str | None:
+        """The factor from rewards to log-odds, `"auto"`, or None if only the order of the rewards counts."""
+        if self.groups:
+            return self.groups.loss.traits.reward_scale
+        if self.sampling and (self.sampling.labels != "hard" or self.sampling.sampler.traits.reads_reward_scale):
+            return self.sampling.reward_scale
+        if self.soft_labels and self.soft_labels.column is None:
+            return self.soft_labels.reward_scale
+        return None
 
     @property
     def anchor(self) -> str:
-        """The reference that responses are drawn against: `"initial"` or `"current"`."""
+        """The reference that responses are sampled against: `"initial"` or `"current"`."""
         return self.sampling.sampler.traits.anchor if self.sampling else "current"
 
     @property
@@ -104,37 +128,46 @@ class RunConfig:
 
     @property
     def max_kl(self) -> float:
-        """The run's budget of KL to the start, in nats per token, whichever callback was given it."""
+        """The budget of KL to the initial model, in nats per token, whichever callback was given it."""
+        if self.health and self.health.max_kl:
+            return self.health.max_kl
         policy = self.reference_policy.traits if self.reference_policy else None
-        given = self.health and self.health.max_kl, policy and policy.per == "token" and policy.max_kl
+        if policy and policy.per == "token" and isinstance(policy.max_kl, float | int):
+            return policy.max_kl
         target = self.target_kl if isinstance(self.target_kl, float | int) else self.auto_target
-        return next((each for each in given if each and each != "auto"), max(_MAX_KL, 2 * target))
+        return max(_MAX_KL, 2 * target)
 
     @property
-    def reads_data(self) -> bool:
+    def has_plan(self) -> bool:
+        """Whether the run's state depends on its rows and their order. Packing and health checks alone do not."""
         return bool(self.curriculum or self.labelled_by or self.moves_reference or self.target_kl)
 
     @property
     def plugins(self) -> dict[str, Plugin]:
-        found = [*(self.curriculum.plugins if self.curriculum else ()), self.reference_policy]
-        found += [*(self.sampling.plugins if self.sampling else ()), self.groups.loss if self.groups else None]
-        return {plugin.kind: plugin for plugin in found if plugin}
+        """The run's plugins, by kind."""
+        plugins = list(self.curriculum.plugins) if self.curriculum else []
+        if self.reference_policy:
+            plugins.append(self.reference_policy)
+        if self.sampling:
+            plugins += self.sampling.plugins
+        if self.groups:
+            plugins.append(self.groups.loss)
+        return {plugin.kind: plugin for plugin in plugins if plugin}
 
     def describe(self) -> files.Record:
-        sampling = self.sampling and {**self.sampling.describe(), "resample_every": self.resample_every}
-        labels = self.soft_labels and {"name": "soft", **vars(self.soft_labels)}
+        """Return the settings that decide the trained weights, as a checkpoint and `plan.json` store them."""
+        sampling = {**self.sampling.describe(), "resample_every": self.resample_every} if self.sampling else None
         groups = None
-        if self.groups and self.groups.is_listwise:
-            labels = {"name": "listwise", **self.groups.loss.options}
-        elif self.groups:
+        if self.groups:
             groups = {"loss": self.groups.loss.describe(), "size": self.groups.size}
-            groups |= {"replay_size": self.groups.replay_size} if self.online else {}
+            if self.online:
+                groups["replay_size"] = self.groups.replay_size
         return {
-            "curriculum": self.curriculum and self.curriculum.describe(),
+            "curriculum": self.curriculum.describe() if self.curriculum else None,
             "online": sampling if self.online else None,
             "offline": None if self.online else sampling,
-            "labels": labels,
+            "labels": {"name": "soft", **vars(self.soft_labels)} if self.soft_labels else None,
             "groups": groups,
-            "reference_policy": self.reference_policy and self.reference_policy.describe(),
+            "reference_policy": self.reference_policy.describe() if self.reference_policy else None,
             "target_kl": self.target_kl,
         }

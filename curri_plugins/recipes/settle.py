@@ -1,0 +1,130 @@
+"""Decides everything about a run of `curri train` that the user has left open, in one function."""
+
+import argparse
+import os
+from collections.abc import Collection, Mapping, Sized
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from datasets import Dataset
+
+from curri_plugins import migrations
+from curri_plugins.base import files, ranks
+from curri_plugins.base.errors import CurriError
+from curri_plugins.base.text import IMAGE_COLUMNS
+from curri_plugins.recipes import builder, defaults, inputs
+from curri_plugins.recipes.config import Recipe
+from curri_plugins.recipes.methods import build_callbacks, health_callbacks
+from curri_plugins.recipes.settings import with_options
+from curri_plugins.training import checkpoint
+from curri_plugins.training.config import CommandConfig
+from curri_plugins.training.features.held_out import CommandCallback
+
+# From so many rows on, TRL tokenizes faster on several processes, of which it gets at most so many.
+_MANY_ROWS = 5000
+_MAX_PROCESSES = 8
+
+
+@dataclass(frozen=True)
+class SettledRun:
+    """What `curri train` builds its trainer from.
+
+    Attributes:
+        training: The rows to train on.
+        evaluation: The rows to evaluate on, if any.
+        is_held_out: Whether those were taken out of the training data.
+        callbacks: Our callbacks.
+        trl_settings: The values to change in TRL's config.
+    """
+
+    training: Any
+    evaluation: Any
+    is_held_out: bool
+    callbacks: list[Any]
+    trl_settings: Mapping[str, Any]
+
+
+def settle(recipe: Recipe, named: Collection[str], resumed: Path | None) -> SettledRun:
+    """Read the data, and choose the methods, the length and the evaluation of a run.
+
+    Args:
+        recipe: The user's settings. They are not changed.
+        named: The names of TRL's settings that the user has given.
+        resumed: The checkpoint that the run resumes from, if any.
+    """
+    args = recipe.args
+    stored = checkpoint.load(resumed) or {}
+    has_rate = "learning_rate" in named
+    options = with_options(recipe.options, has_max_steps=args.max_steps > 0)  # Without it, a trainer takes no stream.
+    trl_settings: dict[str, Any] = {}
+    if resumed:
+        options = defaults.inherit(options, stored)
+        if has_rate and "target_kl" not in recipe.options:  # The rate replaces the checkpoint's KL target.
+            vars(options).pop("target_kl", None)
+        trl_settings = _inherited_trl_settings(resumed, stored, named)
+
+    training, evaluation, split = _read_splits(replace(recipe, options=options), resumed, stored)
+    inputs.warn_of_leaks(training, evaluation)
+    options = defaults.fit_to_data(options, training)
+
+    default_target = not resumed and not has_rate
+    has_target = default_target or "target_kl" in options
+    needs_epochs = not resumed and has_target and "num_train_epochs" not in named
+    if needs_epochs and (epochs := defaults.epochs_with_target(options, training)):
+        trl_settings["num_train_epochs"] = epochs
+    if "judge" in options and evaluation is not None:
+        trl_settings["eval_on_start"] = not resumed  # A reward means little without that of the initial model.
+    if args.dataset_num_proc is None and isinstance(training, Sized) and len(training) >= _MANY_ROWS:
+        trl_settings["dataset_num_proc"] = min(os.cpu_count() or 1, _MAX_PROCESSES)
+
+    can_choose_weights = bool(stored.get("best_weights")) if resumed else has_target
+    chooses_otherwise = getattr(options, "keep_last", False) or args.load_best_model_at_end
+    keeps_best = can_choose_weights and isinstance(evaluation, Dataset) and not chooses_otherwise
+    held_out = None
+    # `curri evaluate` reads these rows by default, and tells by them which prompts chose the weights.
+    if split is not None or (keeps_best and not IMAGE_COLUMNS & set(evaluation.column_names)):
+        held_out = evaluation.remove_columns(["chosen", "rejected"]) if "judge" in options else evaluation
+    command = CommandConfig(held_out, split, getattr(options, "test_size", None), keeps_best, not has_rate)
+    callbacks = [*build_callbacks(options, args, default_target), *health_callbacks(options), CommandCallback(command)]
+    return SettledRun(training, evaluation, split is not None, callbacks, trl_settings)
+
+
+def _inherited_trl_settings(resumed: Path, stored: files.Record, named: Collection[str]) -> dict[str, Any]:
+    # The trainer's own record of the epochs is rounded up, so ours comes first.
+    epochs = stored["command"]["num_train_epochs"] if stored else None
+    inherited = {
+        "learning_rate": stored.get("learning_rate"),
+        "num_train_epochs": epochs or checkpoint.trainer_state(resumed)["num_train_epochs"],
+    }
+    return {name: value for name, value in inherited.items() if value and name not in named}
+
+
+def _read_splits(recipe: Recipe, resumed: Path | None, stored: files.Record) -> tuple[Any, Any, list[str] | None]:
+    """Return the rows to train on, those to evaluate on and, if these were taken out of those, their digests."""
+    options, script, args = recipe.options, recipe.script, recipe.args
+    training = builder.read_split(recipe, script.dataset_train_split)
+    has_no_test_split = inputs.has_no_test_split(script.dataset_name, args.eval_strategy)
+    if getattr(options, "test_size", 0) or has_no_test_split:
+        seed = args.seed if args.data_seed is None else args.data_seed
+        earlier = _earlier_split(options, resumed, stored) if resumed and stored else ()
+        training, held_out, split = inputs.hold_out(training, options, seed, earlier)
+        if held_out is not None:
+            path = Path(args.output_dir, files.RUN_FOLDER, files.HELD_OUT)
+            ranks.notify(f"Holding out {len(held_out):,} rows, in {path}.")
+            return training, held_out, split
+    if args.eval_strategy == "no":
+        return training, None, None
+    if has_no_test_split:
+        raise CurriError("One file has no test split for --eval_strategy. Hold some of it out with --test_size.")
+    return training, builder.read_split(recipe, script.dataset_test_split), None
+
+
+def _earlier_split(options: argparse.Namespace, resumed: Path, stored: files.Record) -> Collection[str]:
+    """Return the digests of the prompts that the checkpoint's run held out, as far as they are known."""
+    if migrations.predates_current_reader(stored):
+        return inputs.opening_digests(migrations.held_out_prompts(resumed))
+    command = stored["command"]
+    # With another --test_size the data is split anew, and the run then raises because its rows differ.
+    is_same_size = getattr(options, "test_size", None) == command["test_size"]
+    return command["split"] if is_same_size and command["split"] else ()

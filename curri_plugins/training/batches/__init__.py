@@ -1,1 +1,0 @@
-"""Where a step's groups come from, and how they become a batch."""

@@ -1,0 +1,178 @@
+"""Connects `DPOTrainer`, its subclasses and its copies to our loss, and evaluates on groups or on fresh samples."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from statistics import fmean, pstdev
+from typing import Any
+
+from datasets import Dataset
+
+from curri_plugins.base import ranks
+from curri_plugins.base.errors import CurriError
+from curri_plugins.judges.resolve import JudgeLog
+from curri_plugins.models.chat_tokenizer import ChatTokenizer
+from curri_plugins.plugins import calls
+from curri_plugins.plugins.resolve import resolve
+from curri_plugins.sampling.groups import Group, JudgedGroups, summarise
+from curri_plugins.sampling.online import OnlineConfig
+from curri_plugins.sampling.rounds import Round
+from curri_plugins.sampling.scale import RewardScale
+from curri_plugins.training import compat
+from curri_plugins.training.adapter import Adapter, Capability, LossAndMargin
+from curri_plugins.training.compat import Method
+from curri_plugins.training.component import Step
+from curri_plugins.training.config import GroupConfig, RunConfig
+from curri_plugins.training.dataset import apply_transform, is_prompts_only
+from curri_plugins.training.features.groups import group_rows, served_as_groups
+from curri_plugins.training.features.packing import ReferenceCache
+from curri_plugins.training.features.source import Examples, Feed
+from curri_plugins.training.loss.objective import Objective
+
+
+class DPOAdapter(Adapter):
+    capabilities = frozenset(Capability)
+    _has_begun = False
+
+    @functools.cached_property
+    def objective(self) -> Objective:
+        """Our loss. It wraps the trainer's methods on first use, since at `on_init_end` the trainer is half built."""
+        objective = Objective(self.trainer, self.reference_version)
+        compat.wrap(self.trainer, "training_step", objective.training_step)
+        compat.wrap(self.trainer, "compute_loss", objective.compute_loss)
+        compat.wrap(self.trainer, "evaluation_loop", _with_sample_metrics)
+        return objective
+
+    @property
+    def reference_cache(self) -> ReferenceCache | None:
+        return self.objective.cache if self.objective.packs else None
+
+    def forget_model(self) -> None:
+        super().forget_model()
+        self.objective.packing.forget_models()
+
+    def configure(self, config: RunConfig) -> None:
+        self.objective.groups = config.groups
+        self.objective.packs = config.packs
+
+    def begin(self, config: RunConfig, scale: RewardScale) -> None:
+        self.objective.scale = scale
+        self._has_begun = True
+        self._check_can_evaluate(config)
+
+    def after_evaluation(self) -> None:
+        if self.reference_cache:
+            self.reference_cache.share("eval")
+
+    def close(self) -> None:
+        self.objective.close()
+
+    def train_loader(self, stock: Method, config: RunConfig) -> Any:
+        """Pool pairs into groups. It has to happen here, because the trainer counts its steps by this loader."""
+        if config.groups is None or config.online:
+            self.grouped = None
+            return stock()
+        trainer = self.trainer
+        self.grouped = group_rows(trainer, apply_transform(trainer.train_dataset, trainer.args.seed), config)
+        with served_as_groups(trainer, "train_dataset", trainer.train_dataset, self.grouped, config):
+            return stock()
+
+    def eval_loader(self, stock: Method, eval_dataset: Any, config: RunConfig) -> Any:
+        """Return a loader of pairs, of groups, or of responses that are sampled and judged now."""
+        trainer = self.trainer
+        if not self._has_begun and config.groups and not config.online and trainer.train_dataset is not None:
+            self.objective.scale = RewardScale(config.reward_scale)  # The scale that training will have.
+            self.objective.scale.observe(group_rows(trainer, trainer.train_dataset, config).groups.scores())
+        name = eval_dataset if isinstance(eval_dataset, str) else None
+        if name is not None:
+            dataset = trainer.eval_dataset[name]
+        else:
+            dataset = trainer.eval_dataset if eval_dataset is None else eval_dataset
+        self._check_has_no_compute_metrics(config)
+        if config.online and is_prompts_only(dataset):
+            loader = stock(eval_dataset)
+            self._serve_samples(Feed(loader, config.groups), dataset, config.online, config.groups)
+            return loader
+        if config.groups is None or dataset is None:
+            return stock(eval_dataset)
+        grouped = group_rows(trainer, dataset, config)
+        with served_as_groups(trainer, "eval_dataset", dataset, grouped, config, name):
+            loader = stock(name)
+        if grouped.head is None:
+            feed = Feed(loader, config.groups)
+            feed.serve(feed.examples(grouped.groups, trainer.args.seed, "evaluation"))
+        return loader
+
+    def collect_row_results(self) -> AbstractContextManager[list[LossAndMargin]]:
+        return self.objective.collect_row_results()
+
+    def measure_rows(self, step: Step) -> Callable[[], list[LossAndMargin]]:
+        """Read the results off the step's own passes. Only TRL's other loss types need a pass for each row."""
+        losses = None if compat.has_sigmoid_loss(self.trainer.loss_types) else self._row_losses(step)
+        results = step.passes.enter_context(self.collect_row_results())
+        if not losses:
+            return lambda: results
+        return lambda: [(loss, margin) for loss, (_, margin) in zip(losses, results, strict=True)]
+
+    def _check_can_evaluate(self, config: RunConfig) -> None:
+        """Raise now what the first evaluation would raise."""
+        given = self.trainer.eval_dataset
+        if given is None or config.groups is None:
+            return
+        self._check_has_no_compute_metrics(config)
+        for dataset in given.values() if isinstance(given, dict) else [given]:
+            if not (config.online and is_prompts_only(dataset)):
+                group_rows(self.trainer, dataset, config)
+
+    def _check_has_no_compute_metrics(self, config: RunConfig) -> None:
+        if config.groups and self.trainer.compute_metrics is not None:
+            raise CurriError(
+                "compute_metrics expects the logits of pairs, but GroupCallback evaluates groups. Remove it; "
+                "trainer.predict still gives the logits of the stored pairs."
+            )
+
+    def _serve_samples(self, feed: Feed, dataset: Dataset, online: OnlineConfig, groups: GroupConfig | None) -> None:
+        """Make `feed` serve fresh on-policy responses to the prompts in `dataset`, with their mean reward."""
+        judge_log = JudgeLog(self.trainer.state)
+        judged = self._sample(dataset, online, judge_log, keeps_groups=groups is not None)
+        scored = [group for group in judged if group.is_scored]
+        if not scored:
+            raise CurriError(f"The {online.judge} scored no evaluation pair: it returned only None or NaN.")
+        if unscored := len(judged) - len(scored):
+            ranks.warn(f"{unscored:,} unscored evaluation pairs were left out; others fill their places.")
+        by_prompt = [fmean(group.rewards) for group in scored]
+        metrics = judge_log.take_metrics() | {
+            "curri/reward": summarise(judged)["reward"],
+            "curri/reward_standard_error": pstdev(by_prompt) / math.sqrt(max(len(by_prompt) - 1, 1)),
+        }
+        filled = JudgedGroups([scored[index % len(scored)] for index in range(len(dataset))])
+        examples = feed.examples(filled, self.trainer.args.seed, "evaluation")
+        feed.serve(dataclasses.replace(examples, metrics=metrics))
+
+    def _sample(self, dataset: Dataset, online: OnlineConfig, judge_log: JudgeLog, keeps_groups: bool) -> list[Group]:
+        trainer = self.trainer
+        args = trainer.args
+        models = self.models(ChatTokenizer(trainer.processing_class, compat.unwrap(trainer.model)).follow(dataset))
+        prompts = list(online.find_prompts(dataset, models, args.max_length))
+        candidates = online.sampler.traits.candidates if keeps_groups else 2
+        sampler = resolve("pair_sampler", "on_policy", candidates=candidates)
+        online = dataclasses.replace(online, sampler=sampler, generator=resolve("generator", "local"))
+        # Round 0 every time: the same random numbers make one evaluation comparable with the next.
+        round = Round(models, args.seed, 0, args.beta, self.objective.scale, judge_log, keeps_groups=keeps_groups)
+        rollout = online.open(round, prompts)
+        judge_state = calls.export_state(online.judge)
+        judged = online.pair_up(round, prompts, [group for chunk in rollout(prompts) for group in chunk])
+        if judge_state is not None:  # Training must go on as it would have without this evaluation.
+            online.judge.instance.load_state_dict(judge_state)
+        return judged
+
+
+def _with_sample_metrics(stock: Method, loader: Any, *args: Any, **kwargs: Any) -> Any:
+    """Wrap `evaluation_loop`, to add the metrics that a loader of fresh samples carries."""
+    output = stock(loader, *args, **kwargs)
+    if isinstance(loader.dataset, Examples):
+        prefix = kwargs.get("metric_key_prefix", "eval")
+        output.metrics.update({f"{prefix}_{name}": value for name, value in loader.dataset.metrics.items()})
+    return output

@@ -1,1 +1,0 @@
-"""From a batch to its loss and metrics."""

@@ -1,1 +1,0 @@
-"""Finding the reference, and moving it."""

@@ -1,1 +1,0 @@
-"""What a run keeps: its checkpoints, its logs, and what identifies its data and its steps."""
