@@ -58,26 +58,23 @@ def curri_register(registry: Registry) -> None:
     registry.add_loss("infonca", "curri_plugins.losses:InfoNCA")
     registry.add_loss("lipo", "curri_plugins.losses:LiPO")
 
-    for name, factory in {
-        "duplicate": "copies:Duplicate",
-        "near_duplicate": "copies:NearDuplicate",
-        "leaked": "copies:Leaked",
-        "empty": "labels:Empty",
-        "foreign_turn": "labels:ForeignTurn",
-        "tie": "labels:Tie",
-        "identical": "labels:Identical",
-        "against_scores": "labels:AgainstScores",
-        "contradiction": "labels:Contradiction",
-        "cycle": "labels:Cycle",
-        "stock_response": "labels:StockResponse",
-        "truncated": "truncation:Truncated",
-        "identical_when_truncated": "truncation:IdenticalWhenTruncated",
-        "dropped_by_template": "truncation:DroppedByTemplate",
-        "length_gap": "gaps:LengthGap",
-        "score_gap": "gaps:ScoreGap",
-        "rip": "gaps:RIP",
-    }.items():
-        registry.add_filter(name, f"curri_plugins.data.filters.{factory}")
+    registry.add_filter("duplicate", "curri_plugins.data.duplicates:Duplicate")
+    registry.add_filter("near_duplicate", "curri_plugins.data.duplicates:NearDuplicate")
+    registry.add_filter("leaked", "curri_plugins.data.duplicates:Leaked")
+    registry.add_filter("empty", "curri_plugins.data.filters:Empty")
+    registry.add_filter("foreign_turn", "curri_plugins.data.filters:ForeignTurn")
+    registry.add_filter("tie", "curri_plugins.data.filters:Tie")
+    registry.add_filter("identical", "curri_plugins.data.filters:Identical")
+    registry.add_filter("against_scores", "curri_plugins.data.filters:AgainstScores")
+    registry.add_filter("contradiction", "curri_plugins.data.filters:Contradiction")
+    registry.add_filter("cycle", "curri_plugins.data.filters:Cycle")
+    registry.add_filter("stock_response", "curri_plugins.data.filters:StockResponse")
+    registry.add_filter("truncated", "curri_plugins.data.filters:Truncated")
+    registry.add_filter("identical_when_truncated", "curri_plugins.data.filters:IdenticalWhenTruncated")
+    registry.add_filter("dropped_by_template", "curri_plugins.data.filters:DroppedByTemplate")
+    registry.add_filter("length_gap", "curri_plugins.data.filters:LengthGap")
+    registry.add_filter("score_gap", "curri_plugins.data.filters:ScoreGap")
+    registry.add_filter("rip", "curri_plugins.data.filters:RIP")
 
     registry.add_reader("pairs", "curri_plugins.data.readers.pairs:Pairs")
     registry.add_reader("openai", "curri_plugins.data.readers.pairs:OpenAI")
