@@ -1,7 +1,7 @@
-"""Contract checks for plugin authors. Each raises `AssertionError`, with the reason, on a plugin that is wrong.
+"""Contract checks for plugin authors. Each raises an `AssertionError` that says what the plugin does wrong.
 
-A check takes what a callback would (a name, a dict with options, an instance or a function), or a class. None needs
-a download. Use them in your own tests:
+A check takes the plugin in any form that a callback accepts (a name, a dict with options, an instance or a function),
+or as a class. No check downloads anything. Use them in your own tests:
 
     def test_contract():
         check_ordering("my_ordering")
@@ -66,17 +66,46 @@ _ROWS = [
 
 
 def check_prompt_scorer(scorer: Any, rows: Sequence[Row] | None = None) -> None:
-    """One finite number a row, the same in any batch. Pass `rows` if it reads columns of its own."""
+    """Check that a prompt scorer gives each row one finite number, which does not depend on the batch.
+
+    Args:
+        scorer: The scorer to check. It receives a fake model, and no tokenizer.
+        rows: The rows to score. Pass them if the scorer reads columns that a preference dataset does not have.
+
+    Example:
+        ```python
+        check_prompt_scorer(lambda rows, context: [len(row["prompt"]) for row in rows])
+        ```
+    """
     _check_scorer("prompt_scorer", scorer, rows or _ROWS)
 
 
 def check_pair_scorer(scorer: Any, rows: Sequence[Row] | None = None) -> None:
-    """One finite number a row, the same in any batch. Pass `rows` if it reads columns of its own."""
+    """Check that a pair scorer gives each row one finite number, which does not depend on the batch.
+
+    Args:
+        scorer: The scorer to check. It receives a fake model, and no tokenizer.
+        rows: The rows to score. Pass them if the scorer reads columns that a preference dataset does not have.
+
+    Example:
+        ```python
+        check_pair_scorer({"name": "column", "column": "gap"}, rows=[{"gap": 0.5}, {"gap": 2.0}])
+        ```
+    """
     _check_scorer("pair_scorer", scorer, rows or _ROWS)
 
 
 def check_ordering(ordering: Any) -> None:
-    """Each cell once, on full grids and on those with holes; the same order every time."""
+    """Check that an ordering returns each cell once, and gives the same order every time.
+
+    Args:
+        ordering: The ordering to check. It is tried on full grids and on grids with empty cells.
+
+    Example:
+        ```python
+        check_ordering(lambda cells: sorted(cells, key=max))
+        ```
+    """
     with _checking("ordering", ordering) as build:
         plugin = build()
         grids = [list(itertools.product(range(1, k + 1), range(1, m + 1))) for k, m in [(1, 1), (1, 4), (3, 3), (5, 2)]]
@@ -86,11 +115,21 @@ def check_ordering(ordering: Any) -> None:
 
 
 def check_selector(selector: Any) -> None:
-    """Rows that are there, as many as asked for, and the same ones when resumed from its state at any step.
+    """Check that a selector returns the requested number of valid rows, and the same rows after a resume.
 
-    The second of its two traversals has other rows. Results come with and without losses, margins and rewards.
+    The selector goes through two traversals with different rows. It receives results with and without losses, margins
+    and rewards.
+
+    Args:
+        selector: The selector to check.
+
+    Example:
+        ```python
+        check_selector(lambda context: context.rng.choice(context.traversal.rows, context.size))
+        ```
     """
-    ids, scores = np.arange(24), stream("scores").random(24)
+    ids = np.arange(24)
+    scores = stream("scores").random(24)
     traversals = [
         Traversal({(1, 1): ids[2:9], (1, 2): ids[12:]}, scores, scores, 1, np.full(30, 4), 7, 0),
         Traversal({(2, 1): ids[:3]}, scores, scores, 31, np.full(30, 4), 7, 1),
@@ -98,12 +137,14 @@ def check_selector(selector: Any) -> None:
 
     def select(plugin: Plugin, step: int) -> list[int]:
         context = SelectionContext(step + 1, 4, traversals[step // 30], stream("selector", step))
-        rows, rng = calls.select(plugin, context).tolist(), stream("results", step)
+        rows = calls.select(plugin, context).tolist()
+        rng = stream("results", step)
         if report := plugin.traits.report:
             name = plugin.traits.followed_reward or "reward"
             results = [RowResult(rows[0], None, None, [], {name: []}, has_signal=False)]
             for row in rows[1:]:
-                loss, margin = rng.random(), rng.normal()
+                loss = rng.random()
+                margin = rng.normal()
                 rewards = rng.integers(2, size=4).tolist()
                 results.append(RowResult(row, loss, margin, rewards, {name: rewards}, len(set(rewards)) > 1))
             report(results)
@@ -114,7 +155,16 @@ def check_selector(selector: Any) -> None:
 
 
 def check_reference_policy(policy: Any) -> None:
-    """A weight from 0 to 1 at every step, and the same decisions when resumed from its state at any step."""
+    """Check that a reference policy returns a weight from 0 to 1, and makes the same decisions after a resume.
+
+    Args:
+        policy: The reference policy to check.
+
+    Example:
+        ```python
+        check_reference_policy(lambda context: context.ends_stage)
+        ```
+    """
 
     def decide(plugin: Plugin, step: int) -> float:
         stage, stage_step = divmod(step, 60)
@@ -129,22 +179,41 @@ def check_reference_policy(policy: Any) -> None:
 
 
 def check_pair_sampler(sampler: Any) -> None:
-    """Valid sources, and a valid pick or redraw if it offers one, all drawn from the context's generator alone."""
+    """Check that a pair sampler returns valid sources, and draws random numbers only from `context.rng`.
 
-    def name_sources(plugin: Plugin, call: int) -> Any:
+    Args:
+        sampler: The sampler to check. Its `pick` and `redraw` methods are checked too, if it has them.
+
+    Example:
+        ```python
+        check_pair_sampler({"name": "mix_p", "mix_ratio": 0.5})
+        ```
+    """
+
+    def choose_sources(plugin: Plugin, call: int) -> Any:
         context = _sampling_context(call)
         for_groups = plugin.traits.candidates > 2
-        sources = calls.name_sources(plugin, context, for_groups)
+        sources = calls.choose_sources(plugin, context, for_groups)
         candidates = _candidates(sources, call)
-        redrawn = plugin.traits.redraw and calls.redraw(plugin, candidates, context, for_groups)
-        return sources, redrawn, plugin.traits.pick and calls.pick(plugin, candidates, context)
+        redrawn = calls.redraw(plugin, candidates, context, for_groups) if plugin.traits.redraw else None
+        choice = calls.pick(plugin, candidates, context) if plugin.traits.pick else None
+        return sources, redrawn, choice
 
     with _checking("pair_sampler", sampler) as build:
-        _check_resumes(build, name_sources, 60)
+        _check_resumes(build, choose_sources, 60)
 
 
 def check_pair_picker(picker: Any) -> None:
-    """Two different candidates, of few or many and with tied rewards, drawn from the context's generator alone."""
+    """Check that a pair picker picks two different candidates, and draws random numbers only from `context.rng`.
+
+    Args:
+        picker: The picker to check. It is tried on two to six candidates, some with tied rewards.
+
+    Example:
+        ```python
+        check_pair_picker(lambda candidates, context: (0, len(candidates) - 1))
+        ```
+    """
 
     def pick(plugin: Plugin, call: int) -> Any:
         return calls.pick(plugin, _candidates([None] * (2 + call % 5), call), _sampling_context(call))
@@ -154,13 +223,25 @@ def check_pair_picker(picker: Any) -> None:
 
 
 def check_generator(generator: Any) -> None:
-    """One sample a request, within its length, and the same for the same seed in any batch."""
+    """Check that a generator returns one sample for each request, within the request's length limit.
+
+    The same request must give the same text in any batch.
+
+    Args:
+        generator: The generator to check. Its `context.sample_locally` is a fake model.
+
+    Example:
+        ```python
+        check_generator(lambda requests, context: context.sample_locally(requests))
+        ```
+    """
 
     def sample_locally(requests: Sequence[GenerationRequest]) -> list[Sample]:
-        return [_generate([f"{r.row} {r.seed}"], max_new_tokens=r.max_new_tokens)[0][0] for r in requests]
+        return [_fake_generate([f"{r.row} {r.seed}"], max_new_tokens=r.max_new_tokens)[0][0] for r in requests]
 
     with _checking("generator", generator) as build:
-        plugin, context = build(), GenerationContext(1.0, None, None, sample_locally)
+        plugin = build()
+        context = GenerationContext(1.0, None, None, sample_locally)
         source = (plugin.traits.sources or [POLICY])[0]
         requests = [GenerationRequest({"prompt": row["prompt"]}, seed, 4, source) for seed, row in enumerate(_ROWS)]
         together = [sample.text for sample in calls.generate(plugin, requests, context)]
@@ -174,7 +255,22 @@ def check_judge(
     completions: Sequence[Text] | None = None,
     **columns: Sequence[Any],
 ) -> None:
-    """One reward a completion, an empty one included, and the same in any batch. Pass the `columns` that it reads."""
+    """Check that a judge gives each completion one reward, which does not depend on the batch.
+
+    Args:
+        judge: The judge to check.
+        prompts: The prompts to use instead of the built-in ones.
+        completions: One completion for each prompt. The built-in ones include an empty completion.
+        **columns: The dataset columns that the judge reads, with one value for each prompt.
+
+    Example:
+        ```python
+        def is_correct(completions, answer, **columns):
+            return [float(text == expected) for text, expected in zip(completions, answer)]
+
+        check_judge(is_correct, prompts=["1 + 1 =", "2 + 2 ="], completions=["2", "5"], answer=["2", "4"])
+        ```
+    """
     from curri_plugins.judges.resolve import JudgeLog
 
     prompts = prompts or [str(row["prompt"]) for row in _ROWS]
@@ -183,13 +279,12 @@ def check_judge(
     columns = {"completion_ids": [list(range(length + 1)) for length in lengths], **columns}
 
     def rewards(plugin: Plugin, indices: list[int]) -> list[float | None]:
-        rivals = 2 if plugin.traits.compares else 1  # One that compares gets each completion with a rival.
+        rivals = 2 if plugin.traits.compares else 1  # A comparing judge needs a second completion to compare with.
         owners = [index for index in indices for _ in range(rivals)]
         picked = {name: [values[index] for index in owners] for name, values in columns.items()}
         texts = [completions[index - rival] for index in indices for rival in range(rivals)]
-        return calls.judge(
-            plugin, [prompts[p] for p in owners], texts, picked | {calls.GROUPS: owners} | JudgeLog().keywords
-        )[::rivals]
+        keywords = picked | {calls.GROUPS_COLUMN: owners} | JudgeLog().keywords
+        return calls.judge(plugin, [prompts[owner] for owner in owners], texts, keywords)[::rivals]
 
     with _checking("judge", judge) as build, (plugin := build()).entered():
         _require(any(r is not None for r in rewards(plugin, list(range(len(prompts))))), plugin, "gave no verdict.")
@@ -197,9 +292,17 @@ def check_judge(
 
 
 def check_loss(loss: Any) -> None:
-    """A finite scalar with a finite gradient, on groups small, large and tied; in any order of the responses.
+    """Check that a loss returns a finite scalar with a finite gradient, whatever the order of the responses.
 
-    From a policy that equals the reference, it must raise the better of two responses above the worse.
+    When the policy equals the reference model, the gradient must raise the better of two responses above the worse.
+
+    Args:
+        loss: The loss to check. It is tried on small, large and tied groups.
+
+    Example:
+        ```python
+        check_loss(lambda implicit_rewards, rewards: (implicit_rewards - rewards).square().mean())
+        ```
     """
     import torch
 
@@ -212,9 +315,11 @@ def check_loss(loss: Any) -> None:
         return value.item(), gradient
 
     with _checking("loss", loss) as build:
-        plugin, rng = build(), stream("loss")
+        plugin = build()
+        rng = stream("loss")
         for size, spread, levels in itertools.product((2, 3, 8), (0, 1, 100), (1, 2, 10)):
-            implicit, rewards = (spread * rng.normal(size=size)).tolist(), rng.integers(levels, size=size).tolist()
+            implicit = (spread * rng.normal(size=size)).tolist()
+            rewards = rng.integers(levels, size=size).tolist()
             values = [evaluate(build(), implicit[::way], rewards[::way])[0] for way in (1, -1)]
             is_same = math.isclose(*values, rel_tol=1e-3, abs_tol=1e-5)
             _require(is_same, plugin, f"depends on the order of the responses or on chance: it gave {values}.")
@@ -223,7 +328,17 @@ def check_loss(loss: Any) -> None:
 
 
 def check_reader(reader: Any, records: Sequence[Row]) -> None:
-    """It recognises `records`, a sample of its layout, and no others; and reads well-formed pairs or rankings."""
+    """Check that a reader matches its own layout but not an unrelated one, and yields valid pairs or rankings.
+
+    Args:
+        reader: The reader to check.
+        records: Sample records in the reader's layout.
+
+    Example:
+        ```python
+        check_reader("pairs", [{"prompt": "Greet me.", "chosen": "Hello.", "rejected": "Go away."}])
+        ```
+    """
     with _checking("reader", reader) as build:
         plugin = build()
         _require(
@@ -232,7 +347,7 @@ def check_reader(reader: Any, records: Sequence[Row]) -> None:
             "does not match its sample.",
         )
         _require(not plugin.instance.matches({"unrelated": 1}), plugin, "matches a layout that is not its own.")
-        # An iterator, as in use: a reader that goes through its records twice finds none the second time.
+        # Pass an iterator, as real loading does, to catch a reader that iterates over its records twice.
         items = list(plugin.instance(iter(records), ReadingContext(lambda reason: None)))
         _require(bool(items), plugin, "read nothing from its sample.")
         for item in items:
@@ -244,13 +359,24 @@ def check_reader(reader: Any, records: Sequence[Row]) -> None:
 
 
 def check_filter(filter: Any, records: Sequence[Row] | None = None) -> None:
-    """A reason or None for each pair and ranking, plain or chat; the same a second time. Pass `records` of your own."""
+    """Check that a filter returns a valid verdict for each example, and drops the same ones on a second pass.
+
+    Args:
+        filter: The filter to check. It is tried on plain text and on chat messages.
+        records: The records to filter. By default, built-in pairs and rankings.
+
+    Example:
+        ```python
+        check_filter(lambda example: "short prompts" if len(str(example.prompt)) < 10 else None)
+        ```
+    """
     from curri_plugins.data import examples
     from curri_plugins.data.options import ReadingOptions
     from curri_plugins.data.reading import Reading
 
     def drops(plugin: Plugin, source: Sequence[Row], chat: bool) -> list[tuple[str, int]]:
-        reading, dropped = Reading(source, ReadingOptions(chat=chat)), list[tuple[str, int]]()
+        reading = Reading(source, ReadingOptions(chat=chat))
+        dropped: list[tuple[str, int]] = []
         found = (
             each for each in reading.examples(reading.choose_reader()) if each.is_pair or not plugin.traits.of_pairs
         )
@@ -270,11 +396,14 @@ def check_filter(filter: Any, records: Sequence[Row] | None = None) -> None:
 
 @contextmanager
 def _checking(kind: str, spec: Any) -> Iterator[Callable[[], Plugin]]:
-    """Yields a builder of fresh copies, and turns a breach of contract into a failed assertion."""
+    """Yield a function that builds a fresh copy of the plugin, and turn any `CurriError` into an `AssertionError`."""
 
     def build() -> Plugin:
-        is_named = isinstance(spec, str | Mapping)
-        return resolve(kind, spec if is_named else spec() if isinstance(spec, type) else copy.deepcopy(spec))
+        if isinstance(spec, str | Mapping):
+            return resolve(kind, spec)
+        if isinstance(spec, type):
+            return resolve(kind, spec())
+        return resolve(kind, copy.deepcopy(spec))
 
     try:
         calls.export_state(build())
@@ -289,7 +418,7 @@ def _require(holds: bool, plugin: Plugin, otherwise: str) -> None:
 
 
 def _check_scorer(kind: str, scorer: Any, rows: Sequence[Row]) -> None:
-    context = ScoringContext(None, 0, _encode, _generate, _log_probs, _held_out_margins)
+    context = ScoringContext(None, 0, _fake_encode, _fake_generate, _fake_log_probs, _fake_held_out_margins)
 
     def scores(plugin: Plugin, indices: list[int]) -> list[float]:
         columns = plugin.traits.columns
@@ -311,7 +440,9 @@ def _check_scorer(kind: str, scorer: Any, rows: Sequence[Row]) -> None:
 
 
 def _check_batch_independence(plugin: Plugin, run: Callable[[Plugin, list[int]], Sequence[Any]], count: int) -> None:
-    together, backwards = run(plugin, list(range(count))), run(plugin, list(range(count))[::-1])[::-1]
+    """Check that `run` gives the same values for a whole batch, for the reversed batch, and row by row."""
+    together = run(plugin, list(range(count)))
+    backwards = run(plugin, list(range(count))[::-1])[::-1]
     alone = [run(plugin, [index])[0] for index in range(count)]
     as_array = functools.partial(np.array, dtype=float)
     same = all(
@@ -321,10 +452,13 @@ def _check_batch_independence(plugin: Plugin, run: Callable[[Plugin, list[int]],
 
 
 def _check_resumes(build: Callable[[], Plugin], call: Callable[[Plugin, int], Any], count: int) -> None:
-    unbroken, states, answers = build(), [], []
+    """Check that a fresh plugin, restored from the state at several points, answers as an uninterrupted one does."""
+    uninterrupted = build()
+    states: list[Any] = []
+    answers: list[Any] = []
     for number in range(count):
-        states.append(calls.export_state(unbroken))
-        answers.append(call(unbroken, number))
+        states.append(calls.export_state(uninterrupted))
+        answers.append(call(uninterrupted, number))
     for start in (0, 1, count // 3 + 1, count // 2 + 7):
         resumed = build()
         if states[start] is not None:
@@ -346,25 +480,25 @@ def _candidates(sources: Sequence[Any], call: int) -> list[Candidate]:
     return [Candidate("a" * n, float(rng.integers(3)), rng.normal(), source) for n, source in enumerate(sources)]
 
 
-def _encode(prompt: Text | Row) -> list[int]:
+def _fake_encode(prompt: Text | Row) -> list[int]:
     return list(str(prompt["prompt"] if isinstance(prompt, Mapping) else prompt).encode())
 
 
-def _generate(
+def _fake_generate(
     prompts: Sequence[Text | Row], *, samples: int = 1, max_new_tokens: int = 128, **_: Any
 ) -> list[list[Sample]]:
-    """A stand-in for a model: random letters, which depend on the prompt alone."""
+    """Return random letters that depend only on the prompt, in place of a model's completions."""
     groups = []
-    for rng in (stream(_encode(prompt)) for prompt in prompts):
+    for rng in (stream(_fake_encode(prompt)) for prompt in prompts):
         drawn = [rng.integers(97, 123, rng.integers(min(max_new_tokens, 8)) + 1).tolist() for _ in range(samples)]
         groups.append([Sample(ids, (-rng.random(len(ids))).tolist(), bytes(ids).decode(), False) for ids in drawn])
     return groups
 
 
-def _held_out_margins(rows: Sequence[Row], trained: Sequence[int], scored: Sequence[int], **_: Any) -> list[float]:
+def _fake_held_out_margins(rows: Sequence[Row], trained: Sequence[int], scored: Sequence[int], **_: Any) -> list[float]:
     return stream("margins", list(trained)).normal(size=len(scored)).tolist()
 
 
-def _log_probs(prompts: Sequence[Text | Row], responses: Sequence[Text]) -> list[list[float]]:
+def _fake_log_probs(prompts: Sequence[Text | Row], responses: Sequence[Text]) -> list[list[float]]:
     pairs = zip(prompts, responses, strict=True)
-    return [(-stream(_encode(prompt), response).random(len(response) + 1)).tolist() for prompt, response in pairs]
+    return [(-stream(_fake_encode(prompt), response).random(len(response) + 1)).tolist() for prompt, response in pairs]

@@ -1,1 +1,1 @@
-"""The plugin system: what a plugin is, how it registers, and how an argument becomes one."""
+"""The plugin system: the interfaces, the registry, and the code that builds and calls plugins."""

@@ -1,4 +1,7 @@
-"""Our own plugins, registered as anyone else's are. Factories are named, not imported, so this needs no torch."""
+"""Registers the built-in plugins, through the same hook as third-party plugins.
+
+The factories are given as import paths, so that listing the plugins does not import torch.
+"""
 
 from curri_plugins.plugins.hookspecs import hookimpl
 from curri_plugins.plugins.registry import Registry

@@ -1,4 +1,4 @@
-"""Calling a plugin and holding its answer to the contract. Training and `curri_plugins.testing` both come here."""
+"""Calls plugins and validates what they return. Training and `curri_plugins.testing` share these functions."""
 
 import inspect
 import json
@@ -30,31 +30,37 @@ from curri_plugins.plugins.protocols import (
 )
 from curri_plugins.plugins.resolve import Plugin
 
-GROUPS = "completion_groups"
-_ANSWERS = "completion_answers"
+# The keyword that tells a comparing judge which completions belong to the same prompt.
+GROUPS_COLUMN = "completion_groups"
+# The keyword that carries the completions without their reasoning.
+_ANSWERS_COLUMN = "completion_answers"
+# Dataset columns that are not passed to a judge as keywords.
 _NOT_FOR_JUDGES = {"prompt", "chosen", "rejected", "prompt_ids", "chosen_ids", "rejected_ids"}
-# These reward functions of TRL's look for the reasoning's tags.
-_READ_REASONING = ("think_format_reward", "reasoning_accuracy_reward")
+# TRL's reward functions that check the reasoning tags, and so need the whole completion.
+_JUDGES_OF_REASONING = ("think_format_reward", "reasoning_accuracy_reward")
 
 
 class Completion(NamedTuple):
-    """A response to be judged."""
+    """A completion to be judged."""
 
     text: Text
     token_ids: Any
     answer: str | None = None
-    """As in `Sample`. Where the tokens were not looked at, the text is."""
+    """The text after the reasoning, as in `Sample`. If None, it is looked for in `text`."""
 
     def without_reasoning(self) -> Text:
-        last = self.text if isinstance(self.text, str) else self.text[-1:]
-        if (answer := answer_in(plain_text(last)) if self.answer is None else self.answer) is None:
+        answer = self.answer
+        if answer is None:
+            last_turn = self.text if isinstance(self.text, str) else self.text[-1:]
+            answer = answer_in(plain_text(last_turn))
+        if answer is None:
             return self.text
         return answer if isinstance(self.text, str) else [*self.text[:-1], *as_messages(answer, "assistant")]
 
 
 def score(scorer: Plugin, rows: Sequence[Row], context: ScoringContext, row_numbers: Sequence[int]) -> list[float]:
-    """NaN where a scorer that may abstain has done so."""
-    values = _one_each(scorer, scorer.instance(rows, context), len(rows), "rows")
+    """Call a scorer and return a score for each row. A row on which it abstains gets NaN."""
+    values = _as_list(scorer, scorer.instance(rows, context), len(rows), "rows")
     scores = [math.nan if value is None else _as_float(value) for value in values]
     for number, value, result in zip(row_numbers, values, scores, strict=True):
         abstains = value is None and scorer.traits.may_abstain
@@ -72,6 +78,7 @@ def score(scorer: Plugin, rows: Sequence[Row], context: ScoringContext, row_numb
 
 
 def order(ordering: Plugin, cells: Sequence[Cell], seed: int) -> list[Cell]:
+    """Call an ordering and return the cells in training order."""
     seeded = {"seed": seed} if "seed" in inspect.signature(ordering.instance).parameters else {}
     answer = ordering.instance(list(cells), **seeded)
     try:
@@ -84,7 +91,9 @@ def order(ordering: Plugin, cells: Sequence[Cell], seed: int) -> list[Cell]:
 
 
 def select(selector: Plugin, context: SelectionContext) -> NDArray[np.int64]:
-    answer, available = selector.instance(context), context.traversal.rows
+    """Call a selector and return the row ids that it chose."""
+    answer = selector.instance(context)
+    available = context.traversal.rows
     with suppress(TypeError, ValueError):
         rows = np.asarray(answer)
         is_sized = rows.shape == (context.size,) and rows.dtype.kind in "iu"
@@ -94,6 +103,7 @@ def select(selector: Plugin, context: SelectionContext) -> NDArray[np.int64]:
 
 
 def decide(policy: Plugin, context: ReferenceContext) -> float:
+    """Call a reference policy and return the weight α of the update."""
     answer = policy.instance(context)
     alpha = _as_float(answer)
     if alpha is None or not 0 <= alpha <= 1:
@@ -101,18 +111,147 @@ def decide(policy: Plugin, context: ReferenceContext) -> float:
     return alpha
 
 
-def name_sources(sampler: Plugin, context: SamplingContext, for_groups: bool = False) -> tuple[Source, ...]:
+def choose_sources(sampler: Plugin, context: SamplingContext, for_groups: bool = False) -> tuple[Source, ...]:
+    """Call a pair sampler and return the source of each completion."""
     return _as_sources(sampler, sampler.instance(context), for_groups)
 
 
 def redraw(
     sampler: Plugin, candidates: Sequence[Candidate], context: SamplingContext, for_groups: bool = False
 ) -> tuple[Source, ...] | None:
+    """Call a sampler's `redraw`. Return the sources to replace the candidates from, or None to keep them."""
     answer = sampler.instance.redraw(candidates, context)
     return None if answer is None else _as_sources(sampler, answer, for_groups)
 
 
+def pick(plugin: Plugin, candidates: Sequence[Candidate], context: SamplingContext) -> Choice:
+    """Call a pair picker, or the `pick` method of a pair sampler, and return its choice."""
+    picker = plugin.instance if plugin.kind == "pair_picker" else plugin.instance.pick
+    answer = picker(candidates, context)
+    try:
+        first, second, weight = Choice(*answer)
+        indices = range(len(candidates))
+        is_valid = first != second and first in indices and second in indices and 0 <= weight < math.inf
+    except TypeError:
+        is_valid = False
+    if not is_valid:
+        raise CurriError(f"The {plugin} must pick two different places below {len(candidates)}, not {answer!r}.")
+    if weight != 1 and not plugin.traits.weigh_loss:
+        raise CurriError(f"The {plugin} gave a pair the weight {weight}, so it must have weigh_loss = True.")
+    return Choice(int(first), int(second), float(weight))
+
+
+def group_loss(loss: Plugin, implicit_rewards: Any, rewards: Any, has_scores: bool = True) -> Any:
+    """Call a loss on one group and return a scalar tensor. If the rewards are only ranks, use its `on_ranks`."""
+    function = loss.instance
+    if not has_scores and loss.traits.on_ranks:
+        function = loss.traits.on_ranks
+    value = function(implicit_rewards, rewards)
+    if not isinstance(value, type(implicit_rewards)) or value.numel() != 1:
+        found = f"one of shape {tuple(value.shape)}" if isinstance(value, type(implicit_rewards)) else repr(value)
+        raise CurriError(f"The {loss} must return one number for the group, as a torch tensor, but returned {found}.")
+    return value.reshape(())
+
+
+def generate(generator: Plugin, requests: Sequence[GenerationRequest], context: GenerationContext) -> list[Sample]:
+    """Call a generator and return one sample for each request."""
+    samples = list(generator.instance(requests, context))
+    if len(samples) != len(requests) or not all(isinstance(sample, Sample) for sample in samples):
+        raise CurriError(f"The {generator} must return one Sample for each of {len(requests)} requests.")
+    for request, sample in zip(requests, samples, strict=True):
+        if len(sample.token_ids) > request.max_new_tokens:
+            raise CurriError(f"The {generator} gave more than max_new_tokens={request.max_new_tokens} tokens.")
+    return samples
+
+
+def judge(
+    plugin: Plugin, prompts: list[Text], completions: list[Text], columns: Mapping[str, Any]
+) -> list[float | None]:
+    """Call a judge and return one reward for each completion, with None in place of a reward that is not finite."""
+    columns = {name: values for name, values in columns.items() if name != GROUPS_COLUMN or plugin.traits.compares}
+    reads_reasoning = plugin.traits.reads_reasoning
+    if reads_reasoning is None:
+        reads_reasoning = plugin.name in _JUDGES_OF_REASONING
+    if not reads_reasoning:
+        completions = columns.pop(_ANSWERS_COLUMN, completions)
+    parameters = inspect.signature(plugin.instance).parameters
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    # TRL passes everything by keyword, so its reward functions may leave `prompts` to **kwargs.
+    by_keyword = "completions" in parameters or not any(
+        parameter.kind in (parameter.POSITIONAL_ONLY, parameter.POSITIONAL_OR_KEYWORD, parameter.VAR_POSITIONAL)
+        for name, parameter in parameters.items()
+        if name not in ("prompts", *columns)
+    )
+    offered = {**columns, "prompts": prompts, "completions": completions} if by_keyword else columns
+    keywords = {name: value for name, value in offered.items() if takes_any or name in parameters}
+    positional = () if by_keyword else (prompts, completions)
+    try:
+        answer = plugin.instance(*positional, **keywords)
+        if inspect.isawaitable(answer):
+            answer = event_loop.wait_for(answer)
+    except CurriError:
+        raise
+    except Exception as error:
+        raise CurriError(f"The {plugin} raised {type(error).__name__}: {error}") from error
+    rewards = []
+    for value in _as_list(plugin, answer, len(completions), "completions"):
+        reward = math.nan if value is None else _as_float(value)
+        if reward is None:
+            raise CurriError(f"The {plugin} returned {value!r}. A reward is a number, or None for no verdict.")
+        rewards.append(reward if math.isfinite(reward) else None)
+    return rewards
+
+
+def judge_groups(
+    plugin: Plugin, rows: Sequence[Row], groups: Sequence[Sequence[Completion]], keywords: Mapping[str, Any]
+) -> list[list[float | None]]:
+    """Return the rewards of each row's completions. The judge also receives the rows' columns and `keywords`."""
+    owners = [number for number, group in enumerate(groups) for _ in group]
+    if not owners:
+        return [[] for _ in groups]
+    responses = [response for group in groups for response in group]
+    names = sorted(rows[0].keys() - _NOT_FOR_JUDGES)
+    columns = {name: [rows[owner][name] for owner in owners] for name in names} | dict(keywords)
+    columns |= {"completion_ids": [response.token_ids for response in responses], GROUPS_COLUMN: owners}
+    columns[_ANSWERS_COLUMN] = [response.without_reasoning() for response in responses]
+    prompts = [rows[owner]["prompt"] for owner in owners]
+    rewards = iter(judge(plugin, prompts, [response.text for response in responses], columns))
+    return [[next(rewards) for _ in group] for group in groups]
+
+
+def reasons_to_drop(plugin: Plugin, example: Example) -> Mapping[int, str]:
+    """Call a filter and return the reason for each response that it drops, by the response's index."""
+    verdict = plugin.instance(example)
+    if verdict is None or verdict == {}:
+        return {}
+    indices = range(len(example.responses))
+    reasons = dict.fromkeys(indices, verdict) if isinstance(verdict, str) else verdict
+    if not isinstance(reasons, Mapping) or not all(
+        index in indices and isinstance(reason, str) and reason for index, reason in reasons.items()
+    ):
+        raise CurriError(
+            f"The {plugin} must return the reason to drop an example, a dict of reasons by the index of a response, "
+            f"or None to keep it, but returned {verdict!r:.80}."
+        )
+    return reasons
+
+
+def export_state(plugin: Plugin) -> Any:
+    """Return the plugin's state as a checkpoint will restore it, or None if it has no state."""
+    save_state = plugin.traits.state_dict
+    load_state = plugin.traits.load_state_dict
+    if not (save_state or load_state):
+        return None
+    if not (save_state and load_state):
+        raise CurriError(f"The {plugin} must offer both state_dict and load_state_dict, or neither.")
+    try:
+        return json.loads(json.dumps(save_state()))
+    except TypeError as error:
+        raise CurriError(f"The state_dict of the {plugin} must be JSON (use .tolist() for arrays): {error}") from error
+
+
 def _as_sources(sampler: Plugin, answer: Any, for_groups: bool) -> tuple[Source, ...]:
+    """Convert a sampler's answer to sources, and check them against the sampler's traits."""
     try:
         sources = tuple(Source(float(policy), float(reference)) for policy, reference in answer)
     except (TypeError, ValueError):
@@ -132,123 +271,8 @@ def _as_sources(sampler: Plugin, answer: Any, for_groups: bool) -> tuple[Source,
     return sources
 
 
-def pick(plugin: Plugin, candidates: Sequence[Candidate], context: SamplingContext) -> Choice:
-    """`plugin` is a pair picker, or a sampler that has one."""
-    answer = (plugin.instance if plugin.kind == "pair_picker" else plugin.instance.pick)(candidates, context)
-    try:
-        first, second, weight = Choice(*answer)
-        indices = range(len(candidates))
-        is_valid = first != second and first in indices and second in indices and 0 <= weight < math.inf
-    except TypeError:
-        is_valid = False
-    if not is_valid:
-        raise CurriError(f"The {plugin} must pick two different places below {len(candidates)}, not {answer!r}.")
-    if weight != 1 and not plugin.traits.weigh_loss:
-        raise CurriError(f"The {plugin} gave a pair the weight {weight}, so it must have weigh_loss = True.")
-    return Choice(int(first), int(second), float(weight))
-
-
-def group_loss(loss: Plugin, implicit_rewards: Any, rewards: Any, has_scores: bool = True) -> Any:
-    function = loss.instance if has_scores else loss.traits.on_ranks or loss.instance
-    value = function(implicit_rewards, rewards)
-    if not isinstance(value, type(implicit_rewards)) or value.numel() != 1:
-        found = f"one of shape {tuple(value.shape)}" if isinstance(value, type(implicit_rewards)) else repr(value)
-        raise CurriError(f"The {loss} must return one number for the group, as a torch tensor, but returned {found}.")
-    return value.reshape(())
-
-
-def generate(generator: Plugin, requests: Sequence[GenerationRequest], context: GenerationContext) -> list[Sample]:
-    samples = list(generator.instance(requests, context))
-    if len(samples) != len(requests) or not all(isinstance(sample, Sample) for sample in samples):
-        raise CurriError(f"The {generator} must return one Sample for each of {len(requests)} requests.")
-    for request, sample in zip(requests, samples, strict=True):
-        if len(sample.token_ids) > request.max_new_tokens:
-            raise CurriError(f"The {generator} gave more than max_new_tokens={request.max_new_tokens} tokens.")
-    return samples
-
-
-def judge(
-    plugin: Plugin, prompts: list[Text], completions: list[Text], columns: Mapping[str, Any]
-) -> list[float | None]:
-    """One reward a completion; None where the judge gave no finite one."""
-    columns = {name: values for name, values in columns.items() if name != GROUPS or plugin.traits.compares}
-    declared = plugin.traits.reads_reasoning
-    if not (plugin.name in _READ_REASONING if declared is None else declared):
-        completions = columns.pop(_ANSWERS, completions)
-    parameters = inspect.signature(plugin.instance).parameters
-    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
-    # TRL passes everything by keyword, so its reward functions may leave `prompts` to **kwargs.
-    by_keyword = "completions" in parameters or not any(
-        parameter.kind in (parameter.POSITIONAL_ONLY, parameter.POSITIONAL_OR_KEYWORD, parameter.VAR_POSITIONAL)
-        for name, parameter in parameters.items()
-        if name not in ("prompts", *columns)
-    )
-    offered = {**columns, "prompts": prompts, "completions": completions} if by_keyword else columns
-    keywords = {name: value for name, value in offered.items() if takes_any or name in parameters}
-    try:
-        answer = plugin.instance(*(() if by_keyword else (prompts, completions)), **keywords)
-        if inspect.isawaitable(answer):
-            answer = event_loop.wait_for(answer)
-    except CurriError:
-        raise
-    except Exception as error:
-        raise CurriError(f"The {plugin} raised {type(error).__name__}: {error}") from error
-    rewards = []
-    for value in _one_each(plugin, answer, len(completions), "completions"):
-        reward = math.nan if value is None else _as_float(value)
-        if reward is None:
-            raise CurriError(f"The {plugin} returned {value!r}. A reward is a number, or None for no verdict.")
-        rewards.append(reward if math.isfinite(reward) else None)
-    return rewards
-
-
-def judge_groups(
-    plugin: Plugin, rows: Sequence[Row], groups: Sequence[Sequence[Completion]], keywords: Mapping[str, Any]
-) -> list[list[float | None]]:
-    """The rewards of each row's responses. The row's columns go along, as do `keywords`."""
-    owners = [number for number, group in enumerate(groups) for _ in group]
-    if not owners:
-        return [[] for _ in groups]
-    responses = [response for group in groups for response in group]
-    names = sorted(rows[0].keys() - _NOT_FOR_JUDGES)
-    columns = {name: [rows[owner][name] for owner in owners] for name in names} | dict(keywords)
-    columns |= {"completion_ids": [response.token_ids for response in responses], GROUPS: owners}
-    columns[_ANSWERS] = [response.without_reasoning() for response in responses]
-    prompts = [rows[owner]["prompt"] for owner in owners]
-    rewards = iter(judge(plugin, prompts, [response.text for response in responses], columns))
-    return [[next(rewards) for _ in group] for group in groups]
-
-
-def reasons_to_drop(plugin: Plugin, example: Example) -> Mapping[int, str]:
-    """By the index of each response that the filter drops."""
-    if (verdict := plugin.instance(example)) is None or verdict == {}:
-        return {}
-    indices = range(len(example.responses))
-    reasons = dict.fromkeys(indices, verdict) if isinstance(verdict, str) else verdict
-    if not isinstance(reasons, Mapping) or not all(
-        n in indices and isinstance(r, str) and r for n, r in reasons.items()
-    ):
-        raise CurriError(
-            f"The {plugin} must return the reason to drop an example, a dict of reasons by the index of a response, "
-            f"or None to keep it, but returned {verdict!r:.80}."
-        )
-    return reasons
-
-
-def export_state(plugin: Plugin) -> Any:
-    """The plugin's state as it will come back from a checkpoint, or None if it keeps none."""
-    saves, loads = plugin.traits.state_dict, plugin.traits.load_state_dict
-    if not (saves or loads):
-        return None
-    if not (saves and loads):
-        raise CurriError(f"The {plugin} must offer both state_dict and load_state_dict, or neither.")
-    try:
-        return json.loads(json.dumps(saves()))
-    except TypeError as error:
-        raise CurriError(f"The state_dict of the {plugin} must be JSON (use .tolist() for arrays): {error}") from error
-
-
-def _one_each(plugin: Plugin, answer: Any, expected: int, things: str) -> list[Any]:
+def _as_list(plugin: Plugin, answer: Any, expected: int, things: str) -> list[Any]:
+    """Convert a plugin's answer to a list, and raise an error unless it has `expected` items."""
     try:
         values = None if isinstance(answer, str | Mapping) else list(answer)
     except TypeError:
@@ -260,7 +284,7 @@ def _one_each(plugin: Plugin, answer: Any, expected: int, things: str) -> list[A
 
 
 def _as_float(value: Any) -> float | None:
-    """`value` if it is a number of Python's, NumPy's or torch's."""
+    """Convert a Python, NumPy or torch number to a float. Return None for anything else."""
     if isinstance(value, float | numbers.Real) or hasattr(value, "item"):
         try:
             return float(value)

@@ -1,1 +1,1 @@
-"""A prompt's judged responses: sampled, stored or replayed. Knows nothing of the trainer."""
+"""Provides each prompt's scored responses: sampled, from offline data, or replayed. Independent of the trainer."""

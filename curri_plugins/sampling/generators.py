@@ -1,4 +1,4 @@
-"""The generators `local` and `server`, and dividing a round's requests between a generator and the engine."""
+"""The generators `local` and `server`, and the code that divides requests between a generator and the local engine."""
 
 import dataclasses
 from collections.abc import Collection, Sequence
@@ -16,9 +16,12 @@ from curri_plugins.plugins import calls
 from curri_plugins.plugins.protocols import POLICY, REFERENCE, GenerationContext, GenerationRequest, Sample, Source
 from curri_plugins.plugins.resolve import Plugin, check_options
 
+# A shorter API key, such as "none", is a placeholder. In a completion it is an ordinary word, and is not redacted.
+_MIN_SECRET_LENGTH = 8
+
 
 class Local:
-    """The built-in engine."""
+    """The generator `local`, which samples with the built-in engine."""
 
     sampling_backend = None
 
@@ -26,13 +29,19 @@ class Local:
         return context.sample_locally(requests)
 
 
-_SHORTEST_KEY = 8  # A shorter one, such as "none", is a placeholder, and in a response just a word.
-
-
 class ServerGenerator:
-    """An OpenAI-compatible server that holds the starting model and returns log-probabilities.
+    """The generator `server`: an OpenAI-compatible server that hosts the initial model and returns log-probabilities.
 
-    In a round, it stands in for the model that it `serves`. The other options are those of the connection.
+    Args:
+        serves: The model that the server replaces in a sampling round: `"reference"` or `"policy"`.
+        max_failure_rate: The share of requests that may fail during scoring before an error is raised.
+        **connection: The options of the connection, such as `base_url` and `model`, as for a judge on a server.
+
+    Example:
+        ```python
+        generator = {"name": "server", "base_url": "http://localhost:8000/v1", "model": "my-model"}
+        OnlineSamplingCallback(judge=my_reward_function, sampler="hybrid", generator=generator)
+        ```
     """
 
     frozen = True
@@ -46,8 +55,10 @@ class ServerGenerator:
         self.sources = (REFERENCE if serves == "reference" else POLICY,)
         self._server = Server(**connection)
         self._failures = Failures("{failed:,} of {asked:,} requests to sample failed", max_failure_rate)
-        probe = GenerationRequest({"prompt": "a"}, 0, 1), GenerationContext(1.0, None, None, lambda _: [])
-        event_loop.wait_for(self._sample(*probe))
+        # Sample one token now, so that an unsuitable server fails before any work is done.
+        request = GenerationRequest({"prompt": "a"}, seed=0, max_new_tokens=1)
+        context = GenerationContext(temperature=1.0, top_k=None, top_p=None, sample_locally=lambda _: [])
+        event_loop.wait_for(self._sample(request, context))
 
     def cache_key(self) -> Any:
         return self._server.cache_key()
@@ -58,7 +69,7 @@ class ServerGenerator:
         answers = self._server.map(lambda request: self._sample(request, context), requests)
         failures = [answer for answer in answers if isinstance(answer, NoAnswer)]
         if failures and any(request.prompt_ids is not None for request in requests):
-            raise failures[0]  # A round cannot do without a response. Scoring can.
+            raise failures[0]  # Training needs every completion, whereas scoring can skip some.
         self._failures.count(len(requests), failures)
         self._failures.warn()
         return [Sample([], [], "", truncated=True) if isinstance(answer, NoAnswer) else answer for answer in answers]
@@ -69,18 +80,21 @@ class ServerGenerator:
             "max_tokens": request.max_new_tokens,
             "seed": request.seed % 2**31,
             "temperature": context.temperature,
-            # Left out, these would take the server's defaults, which truncate.
+            # Always send these, because the server's defaults may truncate the distribution.
             "top_p": context.top_p or 1.0,
-            "top_k": context.top_k or -1,  # SGLang refuses 0.
+            "top_k": context.top_k or -1,  # SGLang rejects 0.
             "min_p": 0.0,
             "repetition_penalty": 1.0,
         }
         if request.prompt_ids is not None:
-            path, body = "/completions", body | {"prompt": list(request.prompt_ids), "return_token_ids": True}
+            path = "/completions"
+            body |= {"prompt": list(request.prompt_ids), "return_token_ids": True}
         elif isinstance(row["prompt"], str):
-            path, body = "/completions", body | {"prompt": row["prompt"]}
+            path = "/completions"
+            body |= {"prompt": row["prompt"]}
         else:
-            path, body = "/chat/completions", body | {"messages": row["prompt"], "tools": tools_in(row)}
+            path = "/chat/completions"
+            body |= {"messages": row["prompt"], "tools": tools_in(row)}
             body["chat_template_kwargs"] = row.get("chat_template_kwargs") or None
         body |= {"logprobs": 1} if path == "/completions" else {"logprobs": True, "top_logprobs": 1}
         return await self._server.post(path, body, self._read_sample)
@@ -89,22 +103,26 @@ class ServerGenerator:
         choice = found["choices"][0]
         message = choice.get("message") or {}
         text = choice["text"] if "text" in choice else choice["message"]["content"] or ""
-        # Some servers say nothing of an end token, and so nothing at all of a response that ends at once.
+        # Some servers omit the EOS token, so an empty completion may have no logprobs.
         if text and not choice.get("logprobs"):
             raise NoAnswer(f"The server at {self._server.base_url} returns no logprobs, which sampling needs.")
         logprobs = choice.get("logprobs") or {}
         tokens = logprobs.get("content") or []
         values = logprobs.get("token_logprobs") or [token["logprob"] for token in tokens]
         ids = choice.get("token_ids") or [token["id"] for token in tokens if "id" in token]
-        text = self._server.without_key(text, least=_SHORTEST_KEY)
+        text = self._server.without_key(text, least=_MIN_SECRET_LENGTH)
         is_parsed = message.get("reasoning") or message.get("reasoning_content")
         answer = text if is_parsed else answer_in(text)
         return Sample(ids, [float(value) for value in values], text, choice["finish_reason"] in CUT_SHORT, answer)
 
 
 def check_can_supply(generator: Plugin, sampler: Plugin, sources: Collection[Source]) -> None:
+    """Raise an error if `sources` has a mix of logits that the generator cannot sample from."""
     supplied = None if sampler.traits.proposals else generator.traits.sources
-    if supplied is not None and (mixed := sorted(set(sources) - {*supplied, POLICY, REFERENCE})):
+    if supplied is None:
+        return
+    mixed = sorted(set(sources) - {*supplied, POLICY, REFERENCE})
+    if mixed:
         raise CurriError(
             f"The {generator} cannot mix logits, but the {sampler} asks for {mixed[0]}. Use generator='local', "
             "sampler='mix_p_resampled', or a sampler that takes each response from one model."
@@ -112,7 +130,9 @@ def check_can_supply(generator: Plugin, sampler: Plugin, sources: Collection[Sou
 
 
 def check_is_used(generator: Plugin, sampler: Plugin) -> None:
-    supplied, named = generator.traits.sources, sampler.traits.sources
+    """Raise an error if the generator cannot serve the sampler, or if the sampler would never use it."""
+    supplied = generator.traits.sources
+    named = sampler.traits.sources
     check_can_supply(generator, sampler, named or ())
     if supplied is not None and named is not None and not set(supplied) & set(named):
         raise CurriError(
@@ -122,6 +142,7 @@ def check_is_used(generator: Plugin, sampler: Plugin) -> None:
 
 
 def check_stays_fresh(generator: Plugin, policy_moves: bool, reference_moves: bool) -> None:
+    """Raise an error if a generator with frozen weights replaces a model that changes during the run."""
     supplied = (generator.traits.sources or (POLICY, REFERENCE)) if generator.traits.frozen else ()
     if policy_moves and POLICY in supplied:
         raise CurriError(
@@ -135,46 +156,45 @@ def check_stays_fresh(generator: Plugin, policy_moves: bool, reference_moves: bo
         )
 
 
-def sample(
-    generator: Plugin, models: Models, requests: Sequence[GenerationRequest], decoding: Decoding, differ: bool
+def sample_for_training(
+    generator: Plugin, models: Models, requests: Sequence[GenerationRequest], decoding: Decoding, models_differ: bool
 ) -> list[Sample]:
-    """Each sample has the token ids to train on."""
+    """Return a sample with token ids for each request: from the generator if it has the source, otherwise locally."""
 
-    def sample_locally(some: Sequence[GenerationRequest]) -> list[Sample]:
-        # Two models that are equal mix to either one, so the second forward pass is skipped.
-        return models.sample(
-            [
-                Request(tuple(r.prompt_ids or ()), r.seed, r.max_new_tokens, source, is_chat(r.row))
-                for r in some
-                for source in [r.source if differ else alone(r.source)]
-            ],
-            decoding,
-            scored=False,
-        )
+    def engine_request(request: GenerationRequest) -> Request:
+        # If the policy equals the reference model, a mix needs only one of them, which saves a forward pass.
+        source = request.source if models_differ else policy_only(request.source)
+        prompt_ids = tuple(request.prompt_ids or ())
+        return Request(prompt_ids, request.seed, request.max_new_tokens, source, is_chat(request.row))
+
+    def sample_locally(batch: Sequence[GenerationRequest]) -> list[Sample]:
+        return models.sample([engine_request(request) for request in batch], decoding, scored=False)
 
     supplied = generator.traits.sources
-    is_theirs = [supplied is None or request.source in supplied for request in requests]
-    theirs = [request for request, taken in zip(requests, is_theirs, strict=True) if taken]
-    ours = [request for request, taken in zip(requests, is_theirs, strict=True) if not taken]
+    uses_generator = [supplied is None or request.source in supplied for request in requests]
+    generator_requests = [request for request, uses in zip(requests, uses_generator, strict=True) if uses]
+    local_requests = [request for request, uses in zip(requests, uses_generator, strict=True) if not uses]
     context = GenerationContext(decoding.temperature, decoding.top_k, decoding.top_p, sample_locally)
-    found = calls.generate(generator, theirs, context) if theirs else []
-    _check_vocabulary(generator, models, found)
-    samples = (
-        iter(sample_locally(ours)),
-        (_with_ids(models.chat_tokenizer, *both) for both in zip(found, theirs, strict=True)),
+    generated = calls.generate(generator, generator_requests, context) if generator_requests else []
+    _check_vocabulary(generator, models, generated)
+    local_samples = iter(sample_locally(local_requests))
+    generator_samples = (
+        _with_training_ids(models.chat_tokenizer, sample, request)
+        for sample, request in zip(generated, generator_requests, strict=True)
     )
-    return [next(samples[taken]) for taken in is_theirs]
+    return [next(generator_samples if uses else local_samples) for uses in uses_generator]
 
 
-def alone(source: Source) -> Source:
-    """The same distribution from the policy alone, where the reference equals it."""
+def policy_only(source: Source) -> Source:
+    """Return a source that gives the same distribution from the policy alone, if the reference model equals it."""
     return Source(sum(source), 0.0) if sum(source) else source
 
 
-def _with_ids(chat_tokenizer: ChatTokenizer, sample: Sample, request: GenerationRequest) -> Sample:
+def _with_training_ids(chat_tokenizer: ChatTokenizer, sample: Sample, request: GenerationRequest) -> Sample:
+    """Return `sample` with the token ids to train on, which stop at the first EOS token or at the length limit."""
     chat = is_chat(request.row)
     ids = sample.token_ids or chat_tokenizer.encode_sample(sample.text, not sample.truncated, chat)
-    # A server may not know the template's end of turn, and run on.
+    # A server may not know the chat template's end-of-turn token, and generate past it.
     end = next((n for n, token in enumerate(ids[:-1]) if token in chat_tokenizer.end_tokens(chat)), None)
     if end is not None:
         ids = ids[: end + 1]
@@ -188,13 +208,13 @@ def _with_ids(chat_tokenizer: ChatTokenizer, sample: Sample, request: Generation
 
 
 def _check_vocabulary(generator: Plugin, models: Models, samples: Sequence[Sample]) -> None:
-    """Most, not all: two programs may well render a broken character differently."""
+    """Raise an error if the samples' token ids seem to come from a different tokenizer."""
     known = [sample for sample in samples if sample.token_ids and sample.text]
     is_foreign = any(max(sample.token_ids) >= models.policy.vocabulary_size for sample in known)
-    if (
-        is_foreign
-        or 2 * sum(models.chat_tokenizer.decode(s.token_ids, True).split() != s.text.split() for s in known)
-        > len(known)
-        > 3
-    ):
+    if not is_foreign:
+        # Only a majority of mismatches counts, because two programs may decode a broken character differently.
+        decode = models.chat_tokenizer.decode
+        mismatches = sum(decode(sample.token_ids, True).split() != sample.text.split() for sample in known)
+        is_foreign = len(known) > 3 and 2 * mismatches > len(known)
+    if is_foreign:
         raise CurriError(f"The tokens of the {generator} are not the trainer's. It must run the same model.")

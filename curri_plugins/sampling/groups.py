@@ -15,24 +15,33 @@ from curri_plugins.base.files import Record
 from curri_plugins.base.text import Text
 
 SIDES = ("chosen", "rejected")
-_EFFECTIVE = "effective_sample_size"
-_BY_JUDGE = "rewards_by_judge"
+
+# Keys in a group's record.
+_SAMPLE_SIZE_KEY = "effective_sample_size"
+_REWARDS_BY_JUDGE_KEY = "rewards_by_judge"
+# The number of files at which the replay buffer's log is rewritten as one.
+_MAX_SEGMENTS = 32
+
+# Takes a group's rewards and its number of replayed responses, and returns the indices of the responses to train on.
+Choose = Callable[[Sequence[float], int], Sequence[int]]
 
 
 @dataclass(frozen=True, slots=True)
 class Response:
+    """One response to a prompt, with its reward."""
+
     text: str
     token_ids: Sequence[int]
     reward: float | None = None
-    """None if the judge gave no verdict."""
+    """The reward, or None if the judge gave none."""
     source: Sequence[float] = ()
-    """Empty for a stored response."""
+    """The weights of the `Source` that it was sampled from. Empty for offline data."""
     truncated: bool = False
     extra: Mapping[str, Any] | None = None
-    """What the judge gave to `log_extra`."""
+    """The values that the judge passed to `log_extra`."""
 
     def __post_init__(self) -> None:
-        # A round's responses stay in memory, where a list takes nine times as much.
+        # A round's responses stay in memory, and a list of ints would take nine times as much as an array.
         object.__setattr__(self, "token_ids", array("i", self.token_ids))
 
     def to_record(self) -> Record:
@@ -43,31 +52,33 @@ class Response:
 
 @dataclass(frozen=True, slots=True)
 class Group:
+    """A prompt with its responses. A labelled pair is a group of two."""
+
     row: int
-    """In the trainer's dataset."""
+    """The prompt's index in the trainer's dataset."""
     prompt: Text
     prompt_ids: Sequence[int]
     responses: Sequence[Response]
     mixed: bool = False
-    """Whether it was drawn from, or picked by, two models that really differed."""
+    """Whether sampling or picking used both the policy and a reference model that differed from it."""
     is_pair: bool = False
-    """The first response is then the chosen one, and the loss goes by `label`, not by the rewards."""
+    """Whether this is a pair. If so, the chosen response is first, and the loss uses `label` instead of rewards."""
     label: float | None = None
     """The probability that the chosen response is the better. None if a reward is missing."""
     weight: float = 1.0
-    """Of its loss."""
+    """The factor on the group's loss."""
     has_scores: bool = True
-    """If not, the rewards are ranks, which only say what was preferred to what."""
+    """Whether the rewards are scores. If not, they are ranks, and only their order has a meaning."""
     replayed: int = 0
-    """How many of the responses, the last ones, were judged in earlier rounds."""
+    """The number of responses, at the end of `responses`, that were judged in earlier rounds."""
     effective_sample_size: float | None = None
-    """Of the proposals that its responses were drawn from, if they were."""
+    """The effective sample size of the proposals, if the responses were drawn by importance resampling."""
     implicit_rewards: Sequence[float] = ()
-    """When it was sampled, for a picker that needs them."""
+    """The responses' implicit rewards at sampling time, for a picker that needs them."""
     candidate_rewards: Sequence[float] = ()
-    """Of all the sampled responses, where a pair was picked from more than two."""
+    """The rewards of all sampled responses, if a pair was picked from more than two."""
     rewards_by_judge: Mapping[str, Sequence[float]] | None = None
-    """What each judge gave to the sampled responses. None if that is the same as the rewards."""
+    """Each judge's own rewards for the sampled responses, or None if those equal `rewards`."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "prompt_ids", array("i", self.prompt_ids))
@@ -82,12 +93,12 @@ class Group:
 
     @property
     def is_scored(self) -> bool:
-        """If not, it cannot be trained on."""
+        """Whether at least two responses have a reward, which training requires."""
         return len(self.rewards) > 1
 
     @property
     def extremes(self) -> tuple[Response, Response]:
-        """The chosen response and the rejected one; or the best and the worst."""
+        """The chosen and the rejected response of a pair, or the best and the worst response of a larger group."""
         ranked = self.responses if self.is_pair else sorted(self.responses, key=_best_first)
         return ranked[0], ranked[-1]
 
@@ -98,13 +109,18 @@ class Group:
             "prompt_ids": list(self.prompt_ids),
             "mixed": self.mixed,
         }
-        record |= {_EFFECTIVE: self.effective_sample_size} if self.effective_sample_size else {}
-        record |= {_BY_JUDGE: self.rewards_by_judge} if self.rewards_by_judge else {}
+        if self.effective_sample_size:
+            record[_SAMPLE_SIZE_KEY] = self.effective_sample_size
+        if self.rewards_by_judge:
+            record[_REWARDS_BY_JUDGE_KEY] = self.rewards_by_judge
         responses = [response.to_record() for response in self.responses]
         if not self.is_pair:
-            implicit = {"implicit_rewards": self.implicit_rewards} if self.implicit_rewards else {}
-            return record | {"responses": responses} | implicit
-        record |= {"candidate_rewards": self.candidate_rewards} if self.candidate_rewards else {}
+            record["responses"] = responses
+            if self.implicit_rewards:
+                record["implicit_rewards"] = self.implicit_rewards
+            return record
+        if self.candidate_rewards:
+            record["candidate_rewards"] = self.candidate_rewards
         return record | dict(zip(SIDES, responses, strict=True)) | {"label": self.label, "weight": self.weight}
 
     @classmethod
@@ -112,14 +128,11 @@ class Group:
         is_pair = "responses" not in record
         responses = [record[side] for side in SIDES] if is_pair else record["responses"]
         values = {name: record[name] for name in ("row", "prompt", "prompt_ids", "mixed")}
-        optional = (_EFFECTIVE, _BY_JUDGE, "implicit_rewards", "candidate_rewards")
+        optional = (_SAMPLE_SIZE_KEY, _REWARDS_BY_JUDGE_KEY, "implicit_rewards", "candidate_rewards")
         values |= {name: record[name] for name in optional if name in record}
-        values |= {"label": record["label"], "weight": record["weight"]} if is_pair else {}
+        if is_pair:
+            values |= {"label": record["label"], "weight": record["weight"]}
         return cls(**values, responses=[Response(**response) for response in responses], is_pair=is_pair)
-
-
-Choose = Callable[[Sequence[float], int], Sequence[int]]
-"""From a group's rewards, and how many of them are replayed, to the indices of the responses to train on."""
 
 
 def choose_all(rewards: Sequence[float], replayed: int) -> Sequence[int]:
@@ -127,7 +140,7 @@ def choose_all(rewards: Sequence[float], replayed: int) -> Sequence[int]:
 
 
 class Groups(Protocol):
-    """Groups by number. The responses are chosen first, so that the others need not be tokenized."""
+    """Groups by index. `get` chooses the responses first, so that the others need not be tokenized."""
 
     def __len__(self) -> int: ...
 
@@ -136,7 +149,7 @@ class Groups(Protocol):
 
 @dataclass(frozen=True)
 class JudgedGroups:
-    """Those that are in memory already."""
+    """Groups that are already in memory."""
 
     groups: Sequence[Group]
 
@@ -152,10 +165,81 @@ class JudgedGroups:
         return Group(group.row, group.prompt, group.prompt_ids, responses)
 
 
-def draw(rewards: Sequence[float], replayed: int, size: int, rng: np.random.Generator) -> list[int]:
-    """The indices of `size` responses, at random. They are not all tied unless the whole group is.
+class ReplayBuffer:
+    """Keeps the latest `size` responses to each prompt. Every process holds all of them.
 
-    Half are new responses if there are so many, or a large store would crowd out those just judged.
+    On disk they are an append-only log, split into segment files. A segment that a checkpoint links to never changes
+    again. The log is rewritten only when half of its responses have been evicted, or when it has too many segments.
+    """
+
+    def __init__(self, size: int, folder: Path, writes: bool) -> None:
+        self.size = size
+        self._folder = folder
+        self._writes = writes
+        self._responses: dict[int, deque[Response]] = {}
+        self._segments: list[Path] = []
+        self._is_sealed = True
+        self._segments_created = 0
+        self._responses_in_memory = 0
+        self._responses_on_disk = 0
+
+    def joined(self, group: Group) -> Group:
+        """Return `group` with the earlier responses to its prompt appended."""
+        earlier = self._responses.get(group.row)
+        return replace(group, responses=[*group.scored, *earlier], replayed=len(earlier)) if earlier else group
+
+    def add(self, groups: Iterable[Group]) -> None:
+        self._add([(group.row, group.scored) for group in groups])
+
+    def restore(self, segments: Sequence[Path]) -> None:
+        """Load a checkpoint's segments, and delete the files that are in the buffer's folder."""
+        if self._writes:
+            for stale in self._folder.glob("*.jsonl"):
+                stale.unlink()
+        for path in segments:
+            records = files.read_lines(path)
+            self._add([(record["row"], [Response(**each) for each in record["responses"]]) for record in records])
+
+    def seal(self) -> list[Path]:
+        """Close the current segment, and return all the segment files in order."""
+        self._is_sealed = True
+        return list(self._segments)
+
+    def _add(self, entries: Sequence[tuple[int, Sequence[Response]]]) -> None:
+        if not entries:
+            return
+        for row, responses in entries:
+            held = self._responses.setdefault(row, deque(maxlen=self.size))
+            self._responses_in_memory += min(len(responses), self.size - len(held))
+            self._responses_on_disk += len(responses)
+            held.extend(responses)
+        if self._responses_on_disk > 2 * self._responses_in_memory or len(self._segments) >= _MAX_SEGMENTS:
+            old_segments = self._segments
+            self._segments = []
+            self._is_sealed = True
+            self._responses_on_disk = self._responses_in_memory
+            self._append(self._responses.items())
+            if self._writes:
+                for path in old_segments:
+                    path.unlink()
+        else:
+            self._append(entries)
+
+    def _append(self, entries: Iterable[tuple[int, Sequence[Response]]]) -> None:
+        if self._is_sealed:
+            self._segments_created += 1
+            self._is_sealed = False
+            self._segments.append(self._folder / f"{self._segments_created:08d}.jsonl")
+        if self._writes:
+            self._folder.mkdir(parents=True, exist_ok=True)
+            records = ({"row": row, "responses": [each.to_record() for each in held]} for row, held in entries)
+            files.append_lines(self._segments[-1], records)
+
+
+def draw(rewards: Sequence[float], replayed: int, size: int, rng: np.random.Generator) -> list[int]:
+    """Return the indices of `size` random responses, which are not all tied unless the whole group is.
+
+    At least half are new responses, if there are that many. Otherwise a large replay buffer would crowd them out.
     """
     count = len(rewards)
     if count <= size:
@@ -175,22 +259,30 @@ def sigmoid(value: float) -> float:
 def label(
     first: Response, second: Response, labels: str, reward_scale: float, rng: np.random.Generator
 ) -> tuple[Response, Response, float | None]:
-    """The chosen response, the rejected one, and the label: p = σ(scale · (reward₁ − reward₂)), or 1."""
+    """Return the chosen response, the rejected response, and the probability that the chosen one is better.
+
+    With soft labels that probability is σ(reward_scale · reward gap), and otherwise 1. It is None if a reward is
+    missing.
+    """
     if first.reward is None or second.reward is None:
         return first, second, None
     gap = first.reward - second.reward
-    first_wins = sigmoid(reward_scale * gap)
-    # A coin settles a tie under hard labels: always taking the first would favour its source.
-    is_drawn = labels == "sampled" or (labels == "hard" and gap == 0)
-    chosen, rejected = (first, second) if (rng.random() < first_wins if is_drawn else gap >= 0) else (second, first)
-    return chosen, rejected, max(first_wins, 1 - first_wins) if labels == "soft" else 1.0
+    first_win_probability = sigmoid(reward_scale * gap)
+    # With hard labels a tie is broken at random, because always choosing the first response would favour its source.
+    is_random = labels == "sampled" or (labels == "hard" and gap == 0)
+    first_wins = rng.random() < first_win_probability if is_random else gap >= 0
+    chosen, rejected = (first, second) if first_wins else (second, first)
+    probability = max(first_win_probability, 1 - first_win_probability) if labels == "soft" else 1.0
+    return chosen, rejected, probability
 
 
 def summarise(groups: Sequence[Group]) -> dict[str, Any]:
+    """Return the statistics of a round's groups, for the logs."""
     responses = [response for group in groups for response in group.responses]
     rewards = [reward for group in groups for reward in group.rewards]
     sizes = [group.effective_sample_size for group in groups if group.effective_sample_size]
-    return ({_EFFECTIVE: float(np.mean(sizes))} if sizes else {}) | {
+    resampling = {_SAMPLE_SIZE_KEY: float(np.mean(sizes))} if sizes else {}
+    return resampling | {
         "pairs" if groups[0].is_pair else "groups": len(groups),
         "unscored": sum(not group.is_scored for group in groups),
         "identical": sum(len({tuple(each.token_ids) for each in group.responses}) == 1 for group in groups),
@@ -204,66 +296,3 @@ def summarise(groups: Sequence[Group]) -> dict[str, Any]:
 
 def _best_first(response: Response) -> float:
     return math.inf if response.reward is None else -response.reward
-
-
-_MAX_SEGMENTS = 32
-
-
-class ReplayBuffer:
-    """Each prompt's latest `size` responses. Every process holds them all.
-
-    On disk they are a log in segments. A segment that a checkpoint links to never changes again, and the log is
-    rewritten only when half of it has been evicted.
-    """
-
-    def __init__(self, size: int, folder: Path, writes: bool) -> None:
-        self.size, self._folder, self._writes = size, folder, writes
-        self._responses: dict[int, deque[Response]] = {}
-        self._segments = list[Path]()
-        self._is_sealed = True
-        self._made = self._held = self._logged = 0
-
-    def joined(self, group: Group) -> Group:
-        """`group`, with what was judged for its prompt before."""
-        earlier = self._responses.get(group.row)
-        return replace(group, responses=[*group.scored, *earlier], replayed=len(earlier)) if earlier else group
-
-    def add(self, groups: Iterable[Group]) -> None:
-        self._add([(group.row, group.scored) for group in groups])
-
-    def restore(self, segments: Sequence[Path]) -> None:
-        for later in self._folder.glob("*.jsonl") if self._writes else ():
-            later.unlink()
-        for path in segments:
-            records = files.read_lines(path)
-            self._add([(record["row"], [Response(**each) for each in record["responses"]]) for record in records])
-
-    def seal(self) -> list[Path]:
-        """The files that hold it all, in order."""
-        self._is_sealed = True
-        return list(self._segments)
-
-    def _add(self, entries: Sequence[tuple[int, Sequence[Response]]]) -> None:
-        if not entries:
-            return
-        for row, responses in entries:
-            held = self._responses.setdefault(row, deque(maxlen=self.size))
-            self._held += min(len(responses), self.size - len(held))
-            self._logged += len(responses)
-            held.extend(responses)
-        if self._logged > 2 * self._held or len(self._segments) >= _MAX_SEGMENTS:
-            earlier, self._segments, self._is_sealed, self._logged = self._segments, [], True, self._held
-            self._append(self._responses.items())
-            for path in earlier if self._writes else ():
-                path.unlink()
-        else:
-            self._append(entries)
-
-    def _append(self, entries: Iterable[tuple[int, Sequence[Response]]]) -> None:
-        if self._is_sealed:
-            self._made, self._is_sealed = self._made + 1, False
-            self._segments.append(self._folder / f"{self._made:08d}.jsonl")
-        if self._writes:
-            self._folder.mkdir(parents=True, exist_ok=True)
-            records = ({"row": row, "responses": [each.to_record() for each in held]} for row, held in entries)
-            files.append_lines(self._segments[-1], records)

@@ -1,4 +1,4 @@
-"""A round of pairs or groups: its settings, picking from stored responses, and its file."""
+"""A round of pairs or groups: its settings, how pairs are picked from offline data, and the file that stores it."""
 
 import functools
 import math
@@ -20,13 +20,13 @@ from curri_plugins.sampling.groups import Group, Response, label
 from curri_plugins.sampling.prompts import Prompt
 from curri_plugins.sampling.scale import RewardScale
 
+# The number of prompts that each process handles between two writes to the round's file.
 PROMPTS_PER_CHUNK = 128
-"""For each rank, between two writes to the round's file."""
 
 
 @dataclass(frozen=True)
 class Round:
-    """One round, or one step where each has its own responses. Its random streams are named by the prompt."""
+    """The models and settings of one round, or of one step in a run that samples at every step."""
 
     models: Models
     seed: int
@@ -38,10 +38,12 @@ class Round:
     """Whether all of a prompt's responses are trained on, rather than a pair of them."""
 
     def name(self, purpose: str | int, prompt: Prompt) -> tuple[Any, ...]:
-        return self.seed, "online", self.number, prompt.number, purpose, *([prompt.repeat] if prompt.repeat else [])
+        """Return the name of a prompt's random stream for `purpose`, which does not depend on the other prompts."""
+        name = (self.seed, "online", self.number, prompt.number, purpose)
+        return (*name, prompt.repeat) if prompt.repeat else name
 
     def implicit_rewards(self, responses: Sequence[tuple[Prompt, Sequence[int]]]) -> list[float]:
-        """On the tokens that the loss will see."""
+        """Return β · log(policy / reference) of each response, truncated as it will be for the loss."""
         keys = [(prompt.ids, tuple(ids[: prompt.token_budget])) for prompt, ids in responses]
         distinct = list(dict.fromkeys(keys))
         ratios = self.models.log_ratios([prompt for prompt, _ in distinct], [ids for _, ids in distinct])
@@ -50,16 +52,18 @@ class Round:
 
 
 class Rollout(Protocol):
+    """Produces the groups of a round's prompts."""
+
     def __call__(self, prompts: Sequence[Prompt], /) -> Generator[list[Group], None, None]:
-        """Yield the groups chunk by chunk, in order. Every rank makes the same call, and gets the same groups."""
+        """Yield the groups in order, chunk by chunk. Every process makes the same call, and gets the same groups."""
 
 
 @dataclass(frozen=True)
 class SamplingConfig:
-    """How a round gets its groups."""
+    """Base class of the settings that say how a round gets its groups."""
 
     sampler: Plugin
-    """A pair sampler, or for stored responses a pair picker."""
+    """A pair sampler, or a pair picker for offline data."""
     labels: str
     reward_scale: float | str
 
@@ -69,10 +73,12 @@ class SamplingConfig:
 
     @property
     def uses_reference(self) -> bool:
-        traits, by_default = self.sampler.traits, self.sampler.kind == "pair_sampler"
-        return traits.needs_implicit_rewards or (
-            by_default if traits.needs_reference is None else traits.needs_reference
-        )
+        traits = self.sampler.traits
+        if traits.needs_implicit_rewards:
+            return True
+        if traits.needs_reference is not None:
+            return traits.needs_reference
+        return self.sampler.kind == "pair_sampler"
 
     @property
     def weighs_loss(self) -> bool:
@@ -80,14 +86,14 @@ class SamplingConfig:
 
     @property
     def changes_loss(self) -> bool:
-        """If not, its pairs have TRL's own loss."""
+        """Whether the pairs have soft labels or weights. If not, they use TRL's own loss."""
         return self.labels == "soft" or self.weighs_loss
 
     def describe(self) -> dict[str, Any]:
         return {name: value.describe() if isinstance(value, Plugin) else value for name, value in vars(self).items()}
 
     def open(self, round: Round, prompts: Sequence[Prompt]) -> Rollout:
-        """`prompts` are all of the round's. The rollout may then be asked for only those that are left."""
+        """Start a round with all of its `prompts`. The rollout may then be called with only the unfinished ones."""
         raise NotImplementedError
 
     def context(self, round: Round, purpose: str, prompt: Prompt) -> SamplingContext:
@@ -95,15 +101,19 @@ class SamplingConfig:
         return SamplingContext(prompt.row, round.number, rng, round.scale.value, round.scale.margin)
 
     def pair_up(self, round: Round, prompts: Sequence[Prompt], groups: Sequence[Group]) -> list[Group]:
-        """Once a round is judged, since its labels may need the spread of all its rewards."""
+        """Reduce each group to a labelled pair, unless the round keeps whole groups.
+
+        Call this after the whole round is judged, because the labels may need the spread of all its rewards.
+        """
         if round.keeps_groups or all(group.is_pair for group in groups):
             return list(groups)
         both = zip(prompts, groups, strict=True)
         return [group if group.is_pair else self.make_pair(round, prompt, group) for prompt, group in both]
 
     def make_pair(self, round: Round, prompt: Prompt, group: Group) -> Group:
-        """The pair to train on, with its label."""
-        responses, implicit = group.responses, group.implicit_rewards or [math.nan] * len(group.responses)
+        """Pick the pair to train on from `group`, and label it."""
+        responses = group.responses
+        implicit = group.implicit_rewards or [math.nan] * len(group.responses)
         indices = [index for index, response in enumerate(responses) if response.reward is not None]
         choice = Choice(0, 1)
         if len(indices) < 2:  # The pair will have no label.
@@ -111,11 +121,13 @@ class SamplingConfig:
         elif self.sampler.kind == "pair_picker" or self.sampler.traits.pick:
             candidates = [as_candidate(responses[index], implicit[index]) for index in indices]
             choice = calls.pick(self.sampler, candidates, self.context(round, "pick", prompt))
-        first, second = responses[indices[choice.first]], responses[indices[choice.second]]
-        chosen, rejected, p = label(first, second, self.labels, round.scale.value, stream(*round.name("label", prompt)))
-        pair = replace(group, responses=(chosen, rejected), is_pair=True, label=p, weight=choice.weight)
-        is_of_samples = len(responses) > 2 and self.sampler.kind == "pair_sampler"
-        return replace(pair, implicit_rewards=(), candidate_rewards=group.rewards if is_of_samples else ())
+        first = responses[indices[choice.first]]
+        second = responses[indices[choice.second]]
+        rng = stream(*round.name("label", prompt))
+        chosen, rejected, probability = label(first, second, self.labels, round.scale.value, rng)
+        pair = replace(group, responses=(chosen, rejected), is_pair=True, label=probability, weight=choice.weight)
+        had_more_samples = len(responses) > 2 and self.sampler.kind == "pair_sampler"
+        return replace(pair, implicit_rewards=(), candidate_rewards=group.rewards if had_more_samples else ())
 
 
 def as_candidate(response: Response, implicit_reward: float) -> Candidate:
@@ -125,31 +137,36 @@ def as_candidate(response: Response, implicit_reward: float) -> Candidate:
 
 @dataclass(frozen=True)
 class OfflineConfig(SamplingConfig):
+    """The settings of a round that picks its pairs from the responses in offline data."""
+
     def open(self, round: Round, prompts: Sequence[Prompt]) -> Rollout:
         return functools.partial(self._pick, round)
 
     def _pick(self, round: Round, prompts: Sequence[Prompt]) -> Generator[list[Group], None, None]:
         runs_models = bool(prompts and self.sampler.traits.needs_implicit_rewards)
         with round.models.phase() if runs_models else nullcontext():
-            differ = runs_models and round.models.differ(prompts[0].ids[-32:])
+            models_differ = runs_models and round.models.differ(prompts[0].ids[-32:])
 
             def work(share: Sequence[Prompt]) -> list[Group]:
                 share = list(share)
                 responses = [(prompt, response.token_ids) for prompt in share for response in prompt.stored]
-                unmoved = [0.0 if runs_models else math.nan] * len(responses)
-                implicit = iter(round.implicit_rewards(responses) if differ else unmoved)
+                defaults = [0.0 if runs_models else math.nan] * len(responses)
+                implicit = iter(round.implicit_rewards(responses) if models_differ else defaults)
                 pairs = []
                 for prompt in share:
-                    group = Group(prompt.number, prompt.row["prompt"], prompt.ids, prompt.stored, differ)
+                    group = Group(prompt.number, prompt.row["prompt"], prompt.ids, prompt.stored, models_differ)
                     group = replace(group, implicit_rewards=[next(implicit) for _ in prompt.stored])
                     pairs.append(self.make_pair(round, prompt, group))
                 return pairs
 
-            for _, pairs in (round.models if runs_models else ranks).in_chunks(work, prompts, PROMPTS_PER_CHUNK):
+            in_chunks = round.models.in_chunks if runs_models else ranks.in_chunks
+            for _, pairs in in_chunks(work, prompts, PROMPTS_PER_CHUNK):
                 yield pairs
 
 
 class RoundFile:
+    """The file with a round's groups. Chunks are appended to a partial file, so that a stopped round can resume."""
+
     def __init__(self, folder: Path, round: int) -> None:
         self.path = folder / f"round-{round:04d}.jsonl"
         self.partial = self.path.with_suffix(".partial.jsonl")
@@ -158,10 +175,12 @@ class RoundFile:
         return any(migrations.is_keyed_by_all_weights(path) for path in (self.partial, self.path) if path.exists())
 
     def salvage(self, keys: Sequence[str], also_finished: bool) -> list[Group]:
-        """The groups that an earlier attempt, with the same weights, prompts and settings, has left."""
-        for path in (self.partial, self.path)[: 1 + also_finished]:
+        """Return the groups that an earlier attempt saved with the same weights, prompts and settings."""
+        paths = [self.partial, self.path] if also_finished else [self.partial]
+        for path in paths:
             records = files.read_lines(path) if path.exists() else []
-            # Only whole chunks: the rest then fall into the same batches, and so round the same, as without a stop.
+            # Keep only whole chunks. The remaining prompts then form the same batches as in an uninterrupted run,
+            # and so get the same rounding errors.
             while records and not records[-1]["ends_chunk"]:
                 records.pop()
             if records and records[0]["key"] in keys:

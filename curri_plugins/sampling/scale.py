@@ -1,4 +1,4 @@
-"""What turns a gap between two scores into log-odds."""
+"""Computes the factor that turns the gap between two scores into log-odds."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -6,22 +6,23 @@ from dataclasses import dataclass, field
 from typing import Final
 
 AUTO: Final = "auto"
-_AUTOMATIC_MARGIN = 4.0  # Two standard deviations to each side.
+# The assumed range of rewards under "auto", in standard deviations: two on each side of the mean.
+_AUTOMATIC_MARGIN = 4.0
 
-# The largest share of the prompts that can be outliers. More prompts than that are a part of the task, such as the
-# few that a sparse reward separates while a length penalty separates the others.
+# The largest share of the prompts that can be outliers. A larger share is part of the task, such as the few prompts
+# whose completions a sparse reward separates, while a length penalty separates those of the others.
 _MAX_OUTLIER_SHARE = 0.05
 # An outlier's standard deviation is over this many times the largest of the other 95%. Normally distributed, binary and
 # Likert scores stay below that, so they get the plain root mean square.
 _OUTLIER_RATIO = 4.0
-# In prompts. Among fewer, a large ratio between two standard deviations is common by chance.
+# The number of prompts needed to detect outliers. Among fewer, a large ratio of standard deviations is often chance.
 _MIN_PROMPTS_FOR_OUTLIERS = 4
-# In prompts. From so many on, the outliers are settled, and a checkpoint needs only the totals.
+# The number of prompts from which the outliers are considered known, so that a checkpoint needs only the totals.
 _MAX_PROMPTS_STORED = 256
 
 
 def standard_deviation(scores: Iterable[float]) -> float:
-    """Returns the sample standard deviation of the finite scores, or 0 if they are all tied."""
+    """Return the sample standard deviation of the finite scores, or 0 if they are all tied."""
     finite = [score for score in scores if math.isfinite(score)]
     if len(set(finite)) < 2:
         return 0.0
@@ -30,7 +31,7 @@ def standard_deviation(scores: Iterable[float]) -> float:
 
 
 def outlier_threshold(deviations: Iterable[float]) -> float:
-    """Returns the standard deviation above which a prompt is an outlier. Prompts with tied scores are ignored."""
+    """Return the standard deviation above which a prompt is an outlier. Prompts with tied scores are ignored."""
     largest_first = sorted(filter(None, deviations), reverse=True)
     if len(largest_first) < _MIN_PROMPTS_FOR_OUTLIERS:
         return math.inf
@@ -46,7 +47,7 @@ class RewardScale:
     """
 
     setting: float | str | None = None
-    """None where only the order of the scores counts."""
+    """A fixed factor, `"auto"`, or None if only the order of the scores matters."""
     prompts: int = 0
     """The number of prompts that σ is computed from."""
     variances: float = 0.0
@@ -63,11 +64,11 @@ class RewardScale:
 
     @property
     def margin(self) -> float:
-        """How far apart two scaled rewards are taken to lie at most. The theory's run from 0 to 1."""
+        """The assumed upper bound on the gap between two scaled rewards. The theory's rewards lie from 0 to 1."""
         return _AUTOMATIC_MARGIN if self.setting == AUTO else 1.0
 
     def observe(self, groups: Iterable[Sequence[float]]) -> None:
-        """Updates σ, unless it is fixed. Each group holds one prompt's scores."""
+        """Update σ, unless it is fixed. Each group holds one prompt's scores."""
         if self.is_fixed:
             return
         deviations = [*self._earlier_deviations(), *filter(None, map(standard_deviation, groups))]
@@ -78,7 +79,7 @@ class RewardScale:
         self.deviations = deviations if self.prompts < _MAX_PROMPTS_STORED else []
 
     def _earlier_deviations(self) -> list[float]:
-        """Where only the totals were kept, each earlier prompt counts with their root mean square."""
+        """Return the earlier prompts' deviations. If only totals were kept, each is their root mean square."""
         if self.deviations or not self.prompts:
             return self.deviations
         return [math.sqrt(self.variances / self.prompts)] * self.prompts

@@ -1,4 +1,4 @@
-"""A dataset's own responses as groups. They are tokenized when a batch needs them."""
+"""Reads the responses in offline data as groups. They are tokenized only when a batch needs them."""
 
 import math
 from collections import Counter
@@ -21,28 +21,32 @@ from curri_plugins.sampling.groups import SIDES, Choose, Group, Groups, Response
 from curri_plugins.sampling.pooling import SCORE_COLUMNS, Pairs, Pools
 from curri_plugins.sampling.scale import RewardScale
 
+# The columns that `load_preferences(pairs="list")` adds.
 LIST_COLUMNS = ("responses", "scores")
-"""Those that `load_preferences(pairs="list")` adds."""
 
 _ROWS_PER_READ = 4096
 _USE_LISTS = "Load ranked data with load_preferences(..., pairs='list')"
 
 
 def is_listed(dataset: Dataset) -> bool:
+    """Return whether each row has a list of responses with their scores."""
     return set(LIST_COLUMNS) <= set(dataset.column_names)
 
 
 class StoredGroups(Groups, Protocol):
+    """Groups from offline data."""
+
     def scores(self) -> Iterable[Sequence[float]]:
-        """Each prompt's, where it has any."""
+        """Return the scores of each prompt that has scores."""
 
 
 class Lists:
-    """Each row is a group."""
+    """Groups from a dataset in which each row has a list of responses."""
 
     def __init__(self, dataset: Dataset, chat_tokenizer: ChatTokenizer) -> None:
         columns = [name for name in (*PROMPT_COLUMNS, *LIST_COLUMNS) if name in dataset.column_names]
-        self._dataset, self._chat_tokenizer = dataset.with_format(None).select_columns(columns), chat_tokenizer
+        self._dataset = dataset.with_format(None).select_columns(columns)
+        self._chat_tokenizer = chat_tokenizer
         self.largest = check_lists(dataset)
 
     def __len__(self) -> int:
@@ -66,12 +70,12 @@ class Lists:
 
 @dataclass(frozen=True)
 class Pooled:
-    """The pairs of `dataset`, which TRL has tokenized, in their pools."""
+    """Groups from a dataset of pairs that TRL has tokenized, with one group for each pool."""
 
     dataset: Dataset
     pools: Pools
     pool_of_row: Rows | None = None
-    """Given where each row keeps its own index. Otherwise each pool has one."""
+    """Each row's pool, if groups are indexed by dataset row. If None, they are indexed by pool."""
 
     def __len__(self) -> int:
         return len(self.pools if self.pool_of_row is None else self.pool_of_row)
@@ -83,19 +87,19 @@ class Pooled:
         pool = self.pools[index if self.pool_of_row is None else int(self.pool_of_row[index])]
         chosen = choose(pool.rewards, 0)
         members = [(self.dataset[pool.members[each] // 2], SIDES[pool.members[each] % 2]) for each in chosen]
-        # Tokens can merge across the end of a prompt, so it ends where the first response departs from it.
+        # A token can span the end of the prompt, so the pairs may disagree on where it ends. Use the shortest prompt,
+        # and move the remaining prompt tokens of the other pairs into their responses.
         prompt_ids = min((row["prompt_ids"] for row, _ in members), key=len)
-        responses = [
-            Response(plain_text(row.get(side) or ""), ids, pool.rewards[each])
-            for each, (row, side) in zip(chosen, members, strict=True)
-            for ids in [row["prompt_ids"][len(prompt_ids) :] + row[f"{side}_ids"]]
-        ]
+        responses = []
+        for each, (row, side) in zip(chosen, members, strict=True):
+            ids = row["prompt_ids"][len(prompt_ids) :] + row[f"{side}_ids"]
+            responses.append(Response(plain_text(row.get(side) or ""), ids, pool.rewards[each]))
         return Group(index, members[0][0].get("prompt", ""), prompt_ids, responses, has_scores=pool.has_scores)
 
 
 @dataclass(frozen=True)
 class Ranked:
-    """Other groups, with each distinct response once, the best first."""
+    """Wraps other groups, to remove duplicate responses and sort the rest from best to worst."""
 
     groups: StoredGroups
 
@@ -106,15 +110,16 @@ class Ranked:
         return self.groups.scores()
 
     def get(self, index: int, choose: Choose = choose_all) -> Group:
-        group, distinct = self.groups.get(index, choose), dict[tuple[int, ...], Response]()
+        group = self.groups.get(index, choose)
+        distinct: dict[tuple[int, ...], Response] = {}
         for response in group.responses:
             distinct.setdefault(tuple(response.token_ids), response)
         ranked = sorted(distinct.values(), key=lambda response: -(response.reward or 0))
-        return replace(group, responses=ranked if ranked[1:] else ranked * 2)
+        return replace(group, responses=ranked if len(ranked) > 1 else ranked * 2)
 
 
 class LabelledPairs:
-    """Each row as it is, with the probability that its chosen response is the better."""
+    """One pair for each row, labelled with the probability that its chosen response is better."""
 
     def __init__(self, dataset: Dataset, column: str | None, scale: RewardScale) -> None:
         columns = list(SCORE_COLUMNS) if column is None else [column]
@@ -126,13 +131,15 @@ class LabelledPairs:
         self._dataset = dataset.with_format(None).select_columns([f"{part}_ids" for part in ("prompt", *SIDES)])
         rows = zip(*dataset.select_columns(columns).with_format(None)[:].values(), strict=True)
         self._values = [_label_values(number, values) for number, values in enumerate(rows)]
-        self._whole, self._has_scores, self._scale = dataset, column is None, scale
+        self._full_dataset = dataset
+        self._has_scores = column is None
+        self._scale = scale
 
     def __len__(self) -> int:
         return len(self._values)
 
     def scores(self) -> Iterable[Sequence[float]]:
-        return Pairs(self._whole).pool_by_scores()[0].scores() if self._has_scores else ()
+        return Pairs(self._full_dataset).pool_by_scores()[0].scores() if self._has_scores else ()
 
     def get(self, index: int, choose: Choose = choose_all) -> Group:
         row = self._dataset[index]
@@ -140,21 +147,22 @@ class LabelledPairs:
         return Group(index, "", row["prompt_ids"], responses, is_pair=True, label=self._label(*self._values[index]))
 
     def _label(self, first: float, second: float | None = None) -> float:
-        """From one probability, or from two scores."""
+        """Return the label, given either a probability or two scores."""
         if second is None:
             return first
         return sigmoid(self._scale.value * abs(first - second))
 
 
 def for_each_row(dataset: Dataset, chat_tokenizer: ChatTokenizer) -> StoredGroups:
-    """A group for each row. Rows that are pairs each get all the responses to their prompt."""
+    """Return one group for each row. A row that is a pair gets all the responses to its prompt."""
     groups: StoredGroups
     if is_listed(dataset):
         groups = lists = Lists(dataset, chat_tokenizer)
         largest = lists.largest
     elif set(SCORE_COLUMNS) <= set(dataset.column_names):
         pairs = Pairs(dataset)
-        if len(missing := np.flatnonzero(~np.isfinite(pairs.scores).all(1))):
+        missing = np.flatnonzero(~np.isfinite(pairs.scores).all(1))
+        if len(missing):
             raise CurriError(f"Row {missing[0]} (from 0) lacks a score. Correct or remove it.")
         groups = pooled = Pooled(dataset.with_format(None), *pairs.pool_by_scores())
         largest = int(np.diff(pooled.pools.offsets).max())
@@ -171,17 +179,23 @@ def for_each_row(dataset: Dataset, chat_tokenizer: ChatTokenizer) -> StoredGroup
 
 
 def pool(dataset: Dataset, loss: Plugin, with_responses: bool = False) -> tuple[Dataset, Pools]:
-    """A row for each group of the pairs in `dataset`, with its `scores` or else its `ranks`; and those groups."""
-    pairs, apart = checked_pairs(dataset, loss), Counter[str]()
-    pools = pairs.pool(loss.traits.needs_scores, apart)
-    for reason, count in apart.items():
+    """Pool the pairs in `dataset` into groups.
+
+    Returns:
+        A dataset with one row for each group, and the pools. The dataset has a column `scores`, or `ranks` if any group
+            lacks scores.
+    """
+    pairs = checked_pairs(dataset, loss)
+    split_reasons = Counter[str]()
+    pools = pairs.pool(loss.traits.needs_scores, split_reasons)
+    for reason, count in split_reasons.items():
         ranks.warn(f"{count:,} prompts {reason}.")
-    without = pools.has_scores.count(False)
-    by_rank = f" {without:,} have no usable scores, so only the order of their responses counts." if without else ""
+    unscored = pools.has_scores.count(False)
+    by_rank = f" {unscored:,} have no usable scores, so only the order of their responses counts." if unscored else ""
     ranks.notify(f"Pooled {len(dataset):,} pairs into {len(pools):,} groups.{by_rank}")
     rows = take(dataset, [pairs.widest(pools[index]) for index in range(len(pools))])
     rows = rows.remove_columns([name for name in (*LIST_COLUMNS, "ranks") if name in rows.column_names])
-    rows = rows.add_column("ranks" if without else "scores", [pools[index].rewards for index in range(len(pools))])
+    rows = rows.add_column("ranks" if unscored else "scores", [pools[index].rewards for index in range(len(pools))])
     if with_responses:
         texts = dataset.with_format(None).select_columns(list(SIDES))
         members = (pools[index].members for index in range(len(pools)))
@@ -190,6 +204,7 @@ def pool(dataset: Dataset, loss: Plugin, with_responses: bool = False) -> tuple[
 
 
 def checked_pairs(dataset: Dataset, loss: Plugin) -> Pairs:
+    """Read the pairs of `dataset`, and raise an error if `loss` needs scores that some pairs lack."""
     pairs = Pairs(dataset)
     unscored = np.flatnonzero(~np.isfinite(pairs.scores).all(1))
     if len(unscored) and loss.traits.needs_scores and loss.traits.on_ranks is None:
@@ -201,8 +216,9 @@ def checked_pairs(dataset: Dataset, loss: Plugin) -> Pairs:
 
 
 def check_lists(dataset: Dataset) -> int:
-    """Returns the size of the largest."""
-    largest, batches = 0, dataset.with_format(None).select_columns(list(LIST_COLUMNS)).iter(_ROWS_PER_READ)
+    """Validate each row's `responses` and `scores`, and return the size of the largest group."""
+    largest = 0
+    batches = dataset.with_format(None).select_columns(list(LIST_COLUMNS)).iter(_ROWS_PER_READ)
     rows = (row for batch in batches for row in zip(batch["responses"], batch["scores"], strict=True))
     for number, (responses, scores) in enumerate(rows):
         if not isinstance(scores, list) or len(responses or ()) != len(scores) or len(scores) < 2:
@@ -217,10 +233,10 @@ def check_lists(dataset: Dataset) -> int:
 
 
 def _label_values(number: int, values: Sequence[object]) -> list[float]:
-    """Two scores, or one probability."""
+    """Parse and validate a row's two scores, or its one probability."""
     numbers = [as_score(value, f"In row {number} (from 0), a score or probability") for value in values]
     found = [value for value in numbers if value is not None]
-    if len(found) == len(values) and (found[1:] or 0 <= found[0] <= 1):
+    if len(found) == len(values) and (len(found) > 1 or 0 <= found[0] <= 1):
         return found
-    needed = "two finite scores" if values[1:] else "a probability from 0 to 1"
+    needed = "two finite scores" if len(values) > 1 else "a probability from 0 to 1"
     raise CurriError(f"Row {number} (from 0) has {list(values)}, where a soft label needs {needed}.")
