@@ -1,1 +1,1 @@
-"""Which rows each step trains on: scorers, the grid, orderings and selectors. Knows nothing of the trainer."""
+"""Decides which rows each step trains on: scorers, the grid, orderings and selectors. Independent of the trainer."""

@@ -1,4 +1,4 @@
-"""Groups the prompts of a run that samples: into bins of complexity, and into copies of one prompt."""
+"""Groups the prompts of an online run into bins of complexity, and finds the copies of each prompt."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -12,27 +12,35 @@ from curri_plugins.base.scores import as_score
 from curri_plugins.base.seeds import derive_seed
 from curri_plugins.base.text import IMAGE_COLUMNS
 from curri_plugins.curriculum.grid import quantile_bins
-from curri_plugins.curriculum.plan import span
+from curri_plugins.curriculum.plan import format_range
 from curri_plugins.plugins.protocols import Cell
 
-MAX_CATEGORIES = 1000
+# Upper bound on the number of distinct values in a column of categories.
+_MAX_CATEGORIES = 1000
+# The number of rows that are decoded at once, to bound memory.
+ROWS_PER_READ = 4096
+# Columns that may differ between copies of a prompt.
+_ID_COLUMNS = {"id", "idx", "index", "uid", "uuid", "__index_level_0__"}
 
 
 @dataclass(frozen=True)
 class Bins:
+    """The bin of each row, and a name for each bin."""
+
     of_row: Rows
-    """From 0."""
+    """Each row's bin, counted from 0."""
     names: list[str]
 
     @classmethod
     def of_scores(cls, complexity: Scores, count: int) -> Self:
+        """Make up to `count` quantile bins, each named by its range of scores."""
         of_row = quantile_bins(complexity, count) - 1
         members = (complexity[of_row == number] for number in range(of_row.max() + 1))
-        return cls(of_row, [span(scores.min(), scores.max()) for scores in members])
+        return cls(of_row, [format_range(scores.min(), scores.max()) for scores in members])
 
     @classmethod
     def of_categories(cls, dataset: Dataset, column: str) -> Self | None:
-        """One for each. None if the column holds numbers, be it as text."""
+        """Make one bin for each value in `column`. Return None if it holds numbers, even as text."""
         feature = dataset.features[column]
         if not isinstance(feature, ClassLabel) and feature.dtype not in ("string", "large_string", "bool"):
             return None
@@ -42,36 +50,29 @@ class Bins:
         labels = feature.names if isinstance(feature, ClassLabel) else None
         if not labels and all(map(_is_number, filter(None, names))):
             return None
-        if len(names) > MAX_CATEGORIES:
+        if len(names) > _MAX_CATEGORIES:
             raise CurriError(
-                f"The column {column!r} has {len(names):,} different values, and at most {MAX_CATEGORIES:,} can be "
+                f"The column {column!r} has {len(names):,} different values, and at most {_MAX_CATEGORIES:,} can be "
                 "categories. Name a coarser column, or one of numbers."
             )
-        keys, places = np.unique([int(name or -1) for name in names] if labels else names, return_inverse=True)
-        in_order = [dict(enumerate(labels)).get(key, "") for key in keys.tolist()] if labels else keys.tolist()
-        return cls(places[encoded.indices.to_numpy()], in_order)
+        if labels:
+            label_ids, bin_of_value = np.unique([int(name or -1) for name in names], return_inverse=True)
+            label_names = dict(enumerate(labels))
+            bin_names = [label_names.get(label_id, "") for label_id in label_ids.tolist()]
+        else:
+            sorted_names, bin_of_value = np.unique(names, return_inverse=True)
+            bin_names = sorted_names.tolist()
+        return cls(bin_of_value[encoded.indices.to_numpy()], bin_names)
 
     def cells(self, rows: Rows) -> dict[Cell, Rows]:
-        """Of those `rows`, which are ascending."""
+        """Split `rows`, which must be in ascending order, into one grid cell for each bin."""
         numbers, sizes = np.unique(self.of_row[rows], return_counts=True)
         members = np.split(rows[np.argsort(self.of_row[rows], kind="stable")], np.cumsum(sizes)[:-1])
-        return {(int(number) + 1, 1): some for number, some in zip(numbers, members, strict=True)}
-
-
-def _is_number(text: str) -> bool:
-    try:
-        return as_score(text, "") is not None
-    except CurriError:
-        return False
-
-
-# Rows that are decoded at once, to bound memory.
-ROWS_PER_READ = 4096
-_ID_COLUMNS = {"id", "idx", "index", "uid", "uuid", "__index_level_0__"}
+        return {(int(number) + 1, 1): bin_rows for number, bin_rows in zip(numbers, members, strict=True)}
 
 
 def find_first_copies(dataset: Dataset, bins: Rows | None = None, whole_rows: bool = False) -> Rows | None:
-    """Finds, for each row, the first row with the same prompt and the same columns for reward functions to read.
+    """Find, for each row, the first row with the same prompt and the same columns for reward functions to read.
 
     Only a column that is named like an id may differ between copies. Rows with images are never copies, because
     comparing them would mean reading every image before the first step.
@@ -96,3 +97,10 @@ def find_first_copies(dataset: Dataset, bins: Rows | None = None, whole_rows: bo
         hashes += bins.astype(np.uint64)
     _, firsts, prompt_of_row = np.unique(hashes, return_index=True, return_inverse=True)
     return firsts[prompt_of_row] if len(firsts) < len(dataset) else None
+
+
+def _is_number(text: str) -> bool:
+    try:
+        return as_score(text, "") is not None
+    except CurriError:
+        return False

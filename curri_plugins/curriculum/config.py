@@ -1,4 +1,4 @@
-"""From the curriculum's settings and a dataset to the scorers of the two axes, and from their scores to the grid."""
+"""Builds the curriculum's plugins from its settings, chooses the scorers for a dataset, and bins their scores."""
 
 import copy
 from collections.abc import Collection, Mapping
@@ -18,14 +18,16 @@ from curri_plugins.plugins.registry import catalogue
 from curri_plugins.plugins.resolve import Plugin, resolve
 from curri_plugins.settings import CurriculumSettings, Default, DefaultGrid
 
-_LIVE_BINS = 10
-_GRID = ("auto", "grid")
-_OF_THE_GRID = ("ordering", "pacing", "smoothing", "pair_scorer", "ties", "drop_hardest")
-"""Settings that mean nothing to a selector which follows the rewards."""
+# The default number of prompt bins for a selector that follows the rewards.
+_DEFAULT_REWARD_BINS = 10
+# The values of `selector` that mean the grid, unless `for_run` replaces "auto".
+_GRID_SELECTORS = ("auto", "grid")
+# Settings that have no effect on a selector that follows the rewards.
+_GRID_ONLY_SETTINGS = ("ordering", "pacing", "smoothing", "pair_scorer", "ties", "drop_hardest")
 
 
 class CurriculumConfig:
-    """The curriculum's settings, with their plugins built. `for_run` settles the defaults that depend on a run."""
+    """The curriculum's settings, with their plugins built. `for_run` fills in the defaults that depend on a run."""
 
     def __init__(self, settings: CurriculumSettings) -> None:
         self.settings = settings
@@ -35,26 +37,33 @@ class CurriculumConfig:
         self.selector = _resolve_selector(settings)
 
     def for_run(self, samples: bool, stored: Mapping[str, Any] | None = None) -> Self:
-        """`samples` is whether the run samples its responses. `stored` describes the checkpoint that it resumes."""
-        settled, settings = copy.copy(self), self.settings
-        if stored and not stored.get("selector") and settings.selector in _GRID:
-            left = [name for name in ("pacing", "smoothing", "ties") if not _is_given(settings, name)]
-            changed: dict[str, Any] = {name: stored[name] for name in left if stored[name] != vars(settings)[name]}
+        """Return a copy with the defaults that suit a run.
+
+        Args:
+            samples: Whether the run samples its completions.
+            stored: The result of `describe` in the checkpoint that the run resumes from, if any.
+        """
+        config = copy.copy(self)
+        settings = self.settings
+        if stored and not stored.get("selector") and settings.selector in _GRID_SELECTORS:
+            unset = [name for name in ("pacing", "smoothing", "ties") if not _is_given(settings, name)]
+            changed: dict[str, Any] = {name: stored[name] for name in unset if stored[name] != vars(settings)[name]}
             settings = replace(settings, **changed)
         elif settings.selector == "auto" and samples and not _asks_for_grid(settings):
             settings = replace(settings, selector="learnability")
-        settled.selector = _resolve_selector(settings)
-        if settled.follows_rewards:
+        config.selector = _resolve_selector(settings)
+        if config.follows_rewards:
             if not samples:
                 raise CurriError(
-                    f"The {settled.selector} chooses prompts by the rewards of sampled responses, and this run samples "
+                    f"The {config.selector} chooses prompts by the rewards of sampled responses, and this run samples "
                     "none. Add OnlineSamplingCallback, or use selector='grid'."
                 )
-            settings = replace(settings, grid=(settings.grid[0] if _is_given(settings, "grid") else _LIVE_BINS, 1))
+            bins = settings.grid[0] if _is_given(settings, "grid") else _DEFAULT_REWARD_BINS
+            settings = replace(settings, grid=(bins, 1))
             if not _is_given(settings, "prompt_scorer"):
-                settled.prompt_scorer = resolve("prompt_scorer", "length")
-        settled.settings = settings
-        return settled
+                config.prompt_scorer = resolve("prompt_scorer", "length")
+        config.settings = settings
+        return config
 
     @property
     def follows_rewards(self) -> bool:
@@ -65,13 +74,16 @@ class CurriculumConfig:
         return [plugin for plugin in (self.prompt_scorer, self.pair_scorer, self.ordering, self.selector) if plugin]
 
     def describe(self) -> dict[str, Any]:
-        """As a checkpoint has it. A setting that is None equals one that is absent."""
+        """Return the settings as a checkpoint stores them. A setting that is None equals one that is absent."""
         described = {name: value for name, value in vars(self.settings).items() if name != "cache_dir"}
         described |= {"pair_scorer": None} | {plugin.kind: plugin.describe() for plugin in self.plugins}
         described |= {"drop_hardest": self.settings.drop_hardest or None, "pacing": None, "smoothing": None}
-        return described | ({"selector": None, **self.selector.options} if self.settings.selector in _GRID else {})
+        if self.settings.selector in _GRID_SELECTORS:
+            described |= {"selector": None, **self.selector.options}
+        return described
 
     def choose_prompt_scorer(self, columns: Collection[str]) -> Plugin | None:
+        """Return the prompt scorer for a dataset with these columns, or None if prompts need no scores."""
         scorer = self.prompt_scorer
         if self.settings.grid[0] == 1:
             return None
@@ -82,6 +94,7 @@ class CurriculumConfig:
         return scorer
 
     def choose_pair_scorer(self, columns: Collection[str], of_groups: bool = False) -> Plugin | None:
+        """Return the pair scorer for a dataset with these columns, or None if pairs are not scored."""
         if self.settings.grid[1] == 1 and not self.settings.drop_hardest:
             return None
         if self.pair_scorer is not None:
@@ -108,7 +121,7 @@ class CurriculumConfig:
     def build_grid(
         self, complexity: Scores, distinguishability: Scores, pair_scorer: Plugin | None, seed: int, round: int | None
     ) -> Grid:
-        """Of the rows that `drop_hardest` leaves. Chance decides among equal scores."""
+        """Build the grid from the rows that `drop_hardest` keeps. Among equal scores, rows are dropped at random."""
         count = len(distinguishability)
         dropped = min(int(self.settings.drop_hardest * count + 1e-9), count - 1)
         if not dropped:
@@ -130,29 +143,34 @@ class CurriculumConfig:
         self, complexity: Scores, distinguishability: Scores, pair_scorer: Plugin | None, seed: int, round: int | None
     ) -> Grid:
         shape = (self.settings.grid[0], self.settings.grid[1] if pair_scorer else 1)
-        # A scorer's 0 need not be a tie, unless the user says so.
-        has_ties = pair_scorer and (pair_scorer.traits.zero_is_tie or _is_given(self.settings, "ties"))
+        # For some scorers a score of 0 is not a tie. It then counts as one only if the user has set `ties`.
+        has_ties = pair_scorer is not None and (pair_scorer.traits.zero_is_tie or _is_given(self.settings, "ties"))
         if shape[1] > 1 and self.settings.ties == "spread" and has_ties:
             return build_grid_spreading_ties(complexity, distinguishability, shape, stream(seed, round))
         return build_grid(complexity, distinguishability, shape)
 
 
 def _is_given(settings: CurriculumSettings, name: str) -> bool:
-    value, default = vars(settings)[name], vars(CurriculumSettings)[name]
-    return not isinstance(value, type(default)) if isinstance(default, Default | DefaultGrid) else value != default
+    """Return whether the user has set this setting, rather than left it at its default."""
+    value = vars(settings)[name]
+    default = vars(CurriculumSettings)[name]
+    if isinstance(default, Default | DefaultGrid):
+        return not isinstance(value, type(default))
+    return value != default
 
 
 def _asks_for_grid(settings: CurriculumSettings) -> bool:
     has_only_pair_axis = settings.grid[0] == 1 < settings.grid[1]
-    return has_only_pair_axis or any(_is_given(settings, name) for name in _OF_THE_GRID)
+    return has_only_pair_axis or any(_is_given(settings, name) for name in _GRID_ONLY_SETTINGS)
 
 
 def _resolve_selector(settings: CurriculumSettings) -> Plugin:
-    if settings.selector in _GRID:
+    if settings.selector in _GRID_SELECTORS:
         smoothing = default_smoothing(settings.pacing) if settings.smoothing is None else settings.smoothing
         return resolve("selector", "grid", pacing=str(settings.pacing), smoothing=smoothing)
     selector = resolve("selector", settings.selector)
-    for name in _OF_THE_GRID if selector.traits.follows_rewards else ("pacing", "smoothing"):
+    without_effect = _GRID_ONLY_SETTINGS if selector.traits.follows_rewards else ("pacing", "smoothing")
+    for name in without_effect:
         if _is_given(settings, name):
             raise CurriError(f"{name} has no effect under the {selector}. Remove it, or use selector='grid'.")
     return selector

@@ -13,15 +13,17 @@ from curri_plugins.plugins.resolve import Spec, resolve
 
 @dataclass(frozen=True)
 class Grid:
+    """The rows of a dataset, binned by prompt complexity (k) and by the distinguishability of their pairs (m)."""
+
     shape: tuple[int, int]
-    """The bins asked for. Tied scores may fill fewer."""
+    """The requested number of bins on each axis. Tied scores may fill fewer."""
     cells: dict[Cell, Rows]
     """The row numbers in each non-empty cell."""
     dropped: Rows = field(default_factory=lambda: np.zeros(0, np.int64))
-    """The rows that are in no cell, the hardest first."""
+    """The rows that `drop_hardest` left out, hardest first."""
 
     def of_rows(self, rows: Rows) -> "Grid":
-        """With each row's number replaced by its entry in `rows`."""
+        """Return the same grid with each row number n replaced by `rows[n]`."""
         return Grid(self.shape, {cell: rows[members] for cell, members in self.cells.items()}, rows[self.dropped])
 
     @property
@@ -31,9 +33,9 @@ class Grid:
 
 
 def quantile_bins(difficulty: Scores, bins: int) -> Rows:
-    """Each row's bin, from 1 for the easiest. Equal values share a bin, and no bin number is skipped.
+    """Return each row's bin, from 1 for the easiest. Equal values share a bin, and no bin number is skipped.
 
-    A group of equal values at sorted positions a to b − 1 of n goes where its middle falls: bins · (a + b) / 2n.
+    Equal values at sorted positions a to b − 1, out of n, go to the bin of their midpoint: bins · (a + b) / 2n.
     """
     _, group_of_row, sizes = np.unique(difficulty, return_inverse=True, return_counts=True)
     ends = np.cumsum(sizes)
@@ -44,6 +46,7 @@ def quantile_bins(difficulty: Scores, bins: int) -> Rows:
 
 
 def build_grid(prompt_complexity: Scores, distinguishability: Scores, shape: tuple[int, int]) -> Grid:
+    """Bin the rows by quantiles on both axes. Cell (1, 1) has the simplest prompts and the clearest pairs."""
     k = quantile_bins(prompt_complexity, shape[0])
     m = quantile_bins(-distinguishability, shape[1])
     code = k * (shape[1] + 1) + m
@@ -55,8 +58,9 @@ def build_grid(prompt_complexity: Scores, distinguishability: Scores, shape: tup
 def build_grid_spreading_ties(
     prompt_complexity: Scores, distinguishability: Scores, shape: tuple[int, int], rng: np.random.Generator
 ) -> Grid:
-    """The grid of the pairs that hold a preference, with the ties dealt to its cells in proportion to their size."""
-    tied, clear = np.flatnonzero(distinguishability == 0), np.flatnonzero(distinguishability != 0)
+    """Build the grid from the untied pairs, then spread the tied pairs over its cells in proportion to their size."""
+    tied = np.flatnonzero(distinguishability == 0)
+    clear = np.flatnonzero(distinguishability != 0)
     if not len(clear):
         return build_grid(prompt_complexity, distinguishability, shape)
     cells = build_grid(prompt_complexity[clear], distinguishability[clear], shape).cells
@@ -66,27 +70,36 @@ def build_grid_spreading_ties(
 
 
 def pc_first() -> Ordering:
-    """All the simplest prompts, from clear pairs to close ones; then the next prompts."""
+    """Build the ordering that goes by prompt complexity first, and within each bin from clear pairs to close ones."""
     return lambda cells: sorted(cells)
 
 
 def pd_first() -> Ordering:
-    """All the clearest pairs, from simple prompts to complex ones; then the next pairs."""
+    """Build the ordering that goes from clear pairs to close ones first, and within each bin by prompt complexity."""
     return lambda cells: sorted(cells, key=lambda cell: (cell[1], cell[0]))
 
 
 def sum_pc() -> Ordering:
-    """By k + m; on a diagonal, simpler prompts first."""
+    """Build the ordering that goes by k + m, with simpler prompts first within a diagonal."""
     return lambda cells: sorted(cells, key=lambda cell: (sum(cell), cell[0]))
 
 
 def sum_pd() -> Ordering:
-    """By k + m; on a diagonal, clearer pairs first."""
+    """Build the ordering that goes by k + m, with clearer pairs first within a diagonal."""
     return lambda cells: sorted(cells, key=lambda cell: (sum(cell), cell[1]))
 
 
 def reverse(of: Spec = "sum_pd") -> Ordering:
-    """Another ordering backwards: hard to easy."""
+    """Build an ordering that runs another one backwards, from hard to easy.
+
+    Args:
+        of: The ordering to reverse.
+
+    Example:
+        ```python
+        CurriculumCallback(ordering={"name": "reverse", "of": "pc_first"})
+        ```
+    """
     forwards = resolve("ordering", of)
 
     def backwards(cells: list[Cell], seed: int = 0) -> list[Cell]:
@@ -96,7 +109,16 @@ def reverse(of: Spec = "sum_pd") -> Ordering:
 
 
 def random(seed: int | None = None) -> Ordering:
-    """The cells shuffled, by the run's seed unless one is given."""
+    """Build an ordering that shuffles the cells.
+
+    Args:
+        seed: The seed of the shuffle. By default, the run's seed.
+
+    Example:
+        ```python
+        CurriculumCallback(ordering={"name": "random", "seed": 1})
+        ```
+    """
     own_seed = seed
 
     def shuffled(cells: list[Cell], seed: int = 0) -> list[Cell]:

@@ -19,42 +19,53 @@ from curri_plugins.base.seeds import stream
 from curri_plugins.curriculum.signal import finite, has_signal, is_tied, mean
 from curri_plugins.plugins.protocols import RowResult, SelectionContext, Traversal
 
-# A prompt with at least this estimate, from 0 to 1, is never skipped.
-SURE_ESTIMATE = 0.8
-# Lower bound on the probability of keeping a prompt. It lets every prompt return, and makes every search end.
-MIN_CHANCE = 0.005
+# A prompt whose estimated chance of giving a gradient is at least this high is never skipped.
+_SURE_ESTIMATE = 0.8
+# Lower bound on the probability of keeping a prompt. Every prompt can thus return, and the selection loop ends.
+_MIN_CHANCE = 0.005
 # The number of recent prompts that a bin's estimate reflects.
-PROMPTS_PER_BIN = 32
-# The number of imaginary prompts with a full signal in each bin, so that a neglected bin is tried again.
-OPTIMISM = 0.5
-# Prompts that the model fails at stay in full while at least this share of such visits still gives a gradient. A rare
-# success is all that a sparse task starts from, so skipping its prompts would keep the model from ever learning it.
-HOPEFUL_SHARE = 0.05
-# The number of imaginary gradients in that share. It keeps prompts in full for their first few failures.
-BENEFIT_OF_DOUBT = 0.25
+_PROMPTS_PER_BIN = 32
+# A prior, in prompts that gave a gradient, which is added to each bin so that a neglected bin is tried again.
+_BIN_PRIOR = 0.5
+# Prompts that the model fails at are not skipped while at least this share of such visits still gives a gradient. A
+# sparse task starts from rare successes, so skipping its prompts would keep the model from ever learning it.
+_MIN_RECOVERY_SHARE = 0.05
+# A prior, in visits that gave a gradient, which is added to that share so that a few failures skip no prompt.
+_RECOVERY_PRIOR = 0.25
 # A prompt counts as stuck after this many failed visits in a row. One that is solved half the time seldom gets there.
-STUCK_AFTER = 2
+_STUCK_AFTER = 2
 # The number of recent visits to stuck prompts that their share of gradients reflects.
-RETRIES_REMEMBERED = 200
-# After this many failed visits in a row, a prompt is tried less and less, whatever becomes of other prompts.
-PATIENCE = 24
-# In place of a prompt's count of failed visits, if its rewards last tied at the best reward.
-MASTERED = -1
+_RETRIES_REMEMBERED = 200
+# After this many failed visits in a row, a prompt is tried less and less often, regardless of the other prompts.
+_PATIENCE = 24
+# The value that replaces a prompt's count of failed visits if its last rewards were tied at the best reward.
+_MASTERED = -1
 # Upper bound on the weight of a prompt's own visits: 1 + 1/2 + 1/4 + ...
-MAX_VISIT_WEIGHT = 2
+_MAX_VISIT_WEIGHT = 2
 # Lower bound on the number of rows that are examined at once, to keep NumPy's overhead small.
-MIN_WINDOW = 512
+_MIN_WINDOW = 512
 
-_TOTAL = ""  # Stands for the weighted sum among the names of reward functions.
+# The number of prompts that a reward function must have scored before its share of ties is trusted.
+_MIN_PROMPTS = 32
+# To suggest following a reward function, other functions must break its tie on at least this share of its prompts.
+# Below that, following it would save few samples.
+_MIN_HIDDEN_SHARE = 0.25
+# The function's rewards must also differ on at least this share of its prompts. Below that, following it would skip
+# nearly every prompt.
+_MIN_UNTIED_SHARE = 0.05
+
+# The name that stands for the weighted sum of all reward functions.
+_TOTAL = ""
 
 
 class Learnability:
-    """Goes through the prompts in shuffled passes, and skips those that are unlikely to give the loss a gradient.
+    """The selector `learnability`, which skips prompts that are unlikely to give the loss a gradient.
 
-    A visit counts 1 if the loss got a gradient, whatever the scale of the rewards, and otherwise 0. A prompt's estimate
-    is a mean of its own visits, each weighing half as much as the next, and of its bin's recent visits, which together
-    weigh as one. Copies of a prompt share one estimate. A prompt that the model has not mastered is skipped only once
-    such prompts have been shown to be hopeless.
+    It goes through the prompts in shuffled passes. A visit to a prompt counts as 1 if the loss got a gradient, whatever
+    the scale of the rewards, and otherwise as 0. A prompt's estimate is a weighted mean of its own visits and its bin's
+    recent visits. Each of its own visits weighs half as much as the next, and the bin weighs as much as one visit.
+    Copies of a prompt share one estimate. A prompt that the model has not mastered is skipped only after retries of
+    such prompts have almost stopped giving gradients.
 
     Args:
         reward: The name of the one reward function or judge to follow. By default, the selector follows all of them,
@@ -71,24 +82,24 @@ class Learnability:
     def __init__(self, reward: str | None = None) -> None:
         check("reward", reward, str | None)
         self.followed_reward = reward
+        # For each row: its `bin`, the `sum` and `count` of its visits, its consecutive `failures`, and its `first_copy`
+        # if there are copies. For each bin: `bin_sum`, `bin_unmastered` and `bin_count`. All are saved, because a
+        # resumed run may call `report` before it selects.
         self._arrays: dict[str, Any] = {}
-        """By row: its `bin`, the `sum` and `count` of its visits, its `failures` in a row, and its `first_copy` if
-        there are copies. By bin: `bin_sum`, `bin_unmastered` and `bin_count`. All are saved, because a resumed run
-        may report before it selects."""
         self._pass = 0
         self._position = 0
+        # The number of recent visits to stuck prompts, and the number of those that gave a gradient.
         self._retries = 0.0
         self._recoveries = 0.0
-        """The recent visits to stuck prompts, and those of them that gave a gradient."""
         self._best_rewards: dict[str, float] = {}
-        self._tie_counts = TieCounts()
+        self._tie_counts = _TieCounts()
         self._traversal: Traversal | None = None
         self._order: Rows = np.zeros(0, np.int64)
 
     def __call__(self, context: SelectionContext) -> Rows:
-        """Chooses no row twice, unless more than half of all rows are wanted."""
+        """Choose the next prompts. No row is chosen twice, unless more than half of all rows are requested."""
         if context.traversal is not self._traversal:
-            self._open(context.traversal)
+            self._start_traversal(context.traversal)
         chosen = np.zeros(0, np.int64)
         may_repeat = 2 * context.size > len(self._order)
         while (missing := context.size - len(chosen)) > 0:
@@ -96,10 +107,11 @@ class Learnability:
                 self._pass += 1
                 self._position = 0
                 self._shuffle(context.traversal)
-            window = self._order[self._position :][: max(MIN_WINDOW, 4 * missing)]
+            window = self._order[self._position :][: max(_MIN_WINDOW, 4 * missing)]
             prompts = self._prompts_of(window)
             # Unlike `maximum`, `fmax` ignores NaN, so no estimate can keep the loop from ending.
-            chances = np.fmax((self._estimate(prompts) / SURE_ESTIMATE) ** 3, np.fmax(self._hope(prompts), MIN_CHANCE))
+            min_chances = np.fmax(self._min_chances(prompts), _MIN_CHANCE)
+            chances = np.fmax((self._estimate(prompts) / _SURE_ESTIMATE) ** 3, min_chances)
             is_kept = context.rng.random(len(window)) < chances
             kept = np.flatnonzero(is_kept if may_repeat else is_kept & ~np.isin(window, chosen))[:missing]
             self._position += int(kept[-1]) + 1 if len(kept) == missing else len(window)
@@ -109,18 +121,19 @@ class Learnability:
     def report(self, results: Sequence[RowResult]) -> None:
         arrays = self._arrays
         prompts = self._prompts_of(np.array([result.row for result in results], np.int64))
-        signals = np.array([self._counts(result) for result in results], bool)
+        signals = np.array([self._gave_gradient(result) for result in results], bool)
         failures = self._find_failures(results) & ~signals
         self._count_failures(prompts, signals, failures)
         if self.followed_reward is None:
             self._tie_counts.add(results)
             if suggestion := self._tie_counts.take_suggestion():
                 ranks.warn(suggestion)
-        decay = math.exp(-len(prompts) / (PROMPTS_PER_BIN * len(arrays["bin_sum"])))
+        decay = math.exp(-len(prompts) / (_PROMPTS_PER_BIN * len(arrays["bin_sum"])))
         for name, values in (("bin_sum", signals), ("bin_unmastered", signals | failures), ("bin_count", 1)):
             arrays[name] *= decay
             np.add.at(arrays[name], arrays["bin"][prompts], values)
-        # A prompt that the model fails at may come within its reach. One that it has mastered seldom goes back.
+        # A failure gets partial credit, because the model may yet learn that prompt. A mastered prompt gets none,
+        # because it seldom becomes hard again.
         worth = np.maximum(signals, failures * self._estimate(prompts) / 2)
         for name, values in (("sum", worth), ("count", 1)):
             arrays[name][prompts] /= 2
@@ -145,40 +158,42 @@ class Learnability:
         self._retries = state["retries"]
         self._recoveries = state["recoveries"]
         self._best_rewards = dict(state["best_rewards"])
-        self._tie_counts = TieCounts(**state["tie_counts"])
+        self._tie_counts = _TieCounts(**state["tie_counts"])
         self._traversal = None
 
     def _prompts_of(self, rows: Rows) -> Rows:
-        """Returns the rows under which the estimates of `rows` are kept."""
+        """Return the first copy of each row, which is where the row's estimate is stored."""
         return self._arrays["first_copy"][rows] if "first_copy" in self._arrays else rows
 
     def _estimate(self, prompts: Rows) -> Scores:
         arrays = self._arrays
         return (arrays["sum"][prompts] + self._share_of_bin("bin_sum", prompts)) / (arrays["count"][prompts] + 1)
 
-    def _share_of_bin(self, name: str, prompts: Rows, prior: float = OPTIMISM) -> Scores:
+    def _share_of_bin(self, name: str, prompts: Rows, prior: float = _BIN_PRIOR) -> Scores:
         arrays = self._arrays
         return ((arrays[name] + prior) / (arrays["bin_count"] + prior))[arrays["bin"][prompts]]
 
-    def _hope(self, prompts: Rows) -> Scores:
-        """Returns the least chance of each prompt. It is 1 if the prompt is unmastered, and does not look hopeless."""
-        bin_has_signal = np.minimum(self._share_of_bin("bin_sum", prompts, BENEFIT_OF_DOUBT) / HOPEFUL_SHARE, 1)
+    def _min_chances(self, prompts: Rows) -> Scores:
+        """Return a lower bound on each prompt's chance of being kept: 1 if it is not mastered and may be learned."""
+        bin_has_signal = np.minimum(self._share_of_bin("bin_sum", prompts, _RECOVERY_PRIOR) / _MIN_RECOVERY_SHARE, 1)
         if_new = (self._share_of_bin("bin_unmastered", prompts) * bin_has_signal) ** 3
         failures = self._arrays["failures"][prompts]
-        recovery_share = (self._recoveries + BENEFIT_OF_DOUBT) / (self._retries + BENEFIT_OF_DOUBT)
-        if_visited = np.minimum(recovery_share / HOPEFUL_SHARE, (PATIENCE / np.maximum(failures, PATIENCE)) ** 3)
-        return np.where(self._arrays["count"][prompts] == 0, if_new, if_visited * (failures != MASTERED))
+        recovery_share = (self._recoveries + _RECOVERY_PRIOR) / (self._retries + _RECOVERY_PRIOR)
+        if_visited = np.minimum(
+            recovery_share / _MIN_RECOVERY_SHARE, (_PATIENCE / np.maximum(failures, _PATIENCE)) ** 3
+        )
+        return np.where(self._arrays["count"][prompts] == 0, if_new, if_visited * (failures != _MASTERED))
 
     def _count_failures(self, prompts: Rows, signals: Any, failures: Any) -> None:
         earlier = self._arrays["failures"][prompts]
-        was_stuck = earlier >= STUCK_AFTER
-        decay = math.exp(-was_stuck.sum() / RETRIES_REMEMBERED)
+        was_stuck = earlier >= _STUCK_AFTER
+        decay = math.exp(-was_stuck.sum() / _RETRIES_REMEMBERED)
         self._retries = decay * self._retries + int(was_stuck.sum())
         self._recoveries = decay * self._recoveries + int((was_stuck & signals).sum())
-        self._arrays["failures"][prompts] = np.select([failures, signals], [np.maximum(earlier, 0) + 1, 0], MASTERED)
+        self._arrays["failures"][prompts] = np.select([failures, signals], [np.maximum(earlier, 0) + 1, 0], _MASTERED)
 
-    def _followed(self, result: RowResult) -> tuple[str, list[float]]:
-        """Returns the name and the rewards of the function that decides for this prompt.
+    def _followed_rewards(self, result: RowResult) -> tuple[str, list[float]]:
+        """Return the name and the rewards of the function that decides for this prompt.
 
         A prompt that the followed function does not score belongs to another task, so the total reward decides.
         """
@@ -187,14 +202,14 @@ class Learnability:
             return name, rewards
         return _TOTAL, finite(result.rewards)
 
-    def _counts(self, result: RowResult) -> bool:
-        """Returns whether the loss got a gradient from this visit, and from the followed function if there is one."""
-        name, rewards = self._followed(result)
+    def _gave_gradient(self, result: RowResult) -> bool:
+        """Return whether the loss got a gradient from this visit, and from the followed function if there is one."""
+        name, rewards = self._followed_rewards(result)
         return has_signal(result) and (name == _TOTAL or not is_tied(rewards))
 
     def _find_failures(self, results: Sequence[RowResult]) -> Any:
-        """Returns whether each prompt was masked, or fell short of the best reward that the run has seen."""
-        followed = [self._followed(result) for result in results]
+        """Return whether each prompt was masked, or fell short of the best reward that the run has seen."""
+        followed = [self._followed_rewards(result) for result in results]
         best = self._best_rewards
         for name, rewards in followed:
             if rewards:
@@ -205,7 +220,7 @@ class Learnability:
         ]
         return np.logical_or(falls_short, [result.is_masked for result in results])
 
-    def _open(self, traversal: Traversal) -> None:
+    def _start_traversal(self, traversal: Traversal) -> None:
         if not any(map(len, traversal.cells.values())):
             raise CurriError("The selector 'learnability' has no prompts to choose from. Give the trainer some.")
         rows = len(traversal.prompt_complexity)
@@ -213,7 +228,7 @@ class Learnability:
         if len(self._arrays.get("bin", ())) != rows or len(self._arrays["bin_sum"]) != bins:
             kinds = {"bin": np.uint16, "sum": np.float32, "count": np.float32}
             self._arrays = {name: np.zeros(rows, kind) for name, kind in kinds.items()}
-            self._arrays["failures"] = np.full(rows, MASTERED, np.int32)
+            self._arrays["failures"] = np.full(rows, _MASTERED, np.int32)
             self._arrays |= {name: np.zeros(bins) for name in ("bin_sum", "bin_unmastered", "bin_count")}
         self._traversal = traversal
         self._arrays.pop("first_copy", None)
@@ -226,22 +241,23 @@ class Learnability:
         self._shuffle(traversal)
 
     def _forget_broken_estimates(self) -> None:
-        """Resets restored estimates that are not finite, since they would never recover."""
+        """Reset restored estimates that are not finite, since they would never recover."""
         for total, count in (("sum", "count"), ("bin_sum", "bin_count"), ("bin_unmastered", "bin_count")):
             is_broken = ~np.isfinite(self._arrays[total])
             self._arrays[total][is_broken] = 0
             self._arrays[count][is_broken] = 0
 
     def _pool_copies(self) -> None:
-        """Moves the restored visits of a prompt's later copies to its first."""
-        totals, counts = self._arrays["sum"], self._arrays["count"]
+        """Move the restored visits of a prompt's later copies to its first copy."""
+        totals = self._arrays["sum"]
+        counts = self._arrays["count"]
         visited = np.flatnonzero(counts)
         copies = visited[self._prompts_of(visited) != visited]
         prompts = self._prompts_of(copies)
         for array in (totals, counts):
             np.add.at(array, prompts, array[copies])
             array[copies] = 0
-        excess = np.maximum(counts[prompts] / MAX_VISIT_WEIGHT, 1)
+        excess = np.maximum(counts[prompts] / _MAX_VISIT_WEIGHT, 1)
         totals[prompts] /= excess
         counts[prompts] /= excess
 
@@ -249,17 +265,9 @@ class Learnability:
         self._order = stream(traversal.seed, "pass", self._pass).permutation(traversal.rows)
 
 
-# Prompts that a function must have scored before its share of ties is trusted.
-MIN_PROMPTS = 32
-# Share of a function's prompts on which another breaks its tie. Below this, following it would save few samples.
-MIN_HIDDEN_SHARE = 0.25
-# Share of a function's prompts on which its rewards differ. Below this, following it would skip nearly everything.
-MIN_UNTIED_SHARE = 0.05
-
-
 @dataclass
-class TieCounts:
-    """Counts prompts for each reward function, by name."""
+class _TieCounts:
+    """Counts, for each reward function by name, the prompts that it scored and how often its rewards were tied."""
 
     scored: dict[str, int] = field(default_factory=dict)
     untied: dict[str, int] = field(default_factory=dict)
@@ -280,7 +288,7 @@ class TieCounts:
                 self.hidden[name] = self.hidden.get(name, 0) + (tied and has_signal(result))
 
     def take_suggestion(self) -> str | None:
-        """Returns the advice to set the option `reward`, once in a run, as soon as the counts support it."""
+        """Return the advice to set the option `reward`, once in a run, as soon as the counts support it."""
         names = [name for name in self.scored if self._is_worth_following(name)]
         if self.has_suggested or not names:
             return None
@@ -296,5 +304,5 @@ class TieCounts:
 
     def _is_worth_following(self, name: str) -> bool:
         scored = self.scored[name]
-        is_hidden = self.hidden[name] >= MIN_HIDDEN_SHARE * scored
-        return scored >= MIN_PROMPTS and is_hidden and self.untied[name] >= MIN_UNTIED_SHARE * scored
+        is_hidden = self.hidden[name] >= _MIN_HIDDEN_SHARE * scored
+        return scored >= _MIN_PROMPTS and is_hidden and self.untied[name] >= _MIN_UNTIED_SHARE * scored

@@ -26,6 +26,8 @@ from curri_plugins.sampling.generators import Local
 
 
 class Sampling:
+    """Samples the completions that a scorer needs, with the scorer's generator and decoding options."""
+
     @checked
     def __init__(
         self,
@@ -45,26 +47,34 @@ class Sampling:
         self.uses_model: bool = plugin.traits.uses_model is not False
 
     def cache_key(self, *others: Any) -> Any:
-        """None if any part of it is unknown."""
+        """Return a cache key for the sampling options and `others`, or None if any part has no key."""
         parts = [self._options, self._generator.cache_key() if self._generator else "local", *others]
         return None if any(part is None for part in parts) else parts
 
     def __call__(self, rows: Sequence[Row], context: ScoringContext) -> list[list[Sample]]:
-        """Without the samples that a server failed to give: those that are cut off before their first token."""
+        """Return each row's samples. Failed server requests, which are truncated and empty, are left out."""
         generator = self._generator.instance if self._generator else None
         groups = context.generate(rows, **self._options, generator=generator)
-        return [[s for s in group if s.text or s.log_probs or not s.truncated] for group in groups]
+        return [
+            [sample for sample in group if sample.text or sample.log_probs or not sample.truncated] for group in groups
+        ]
 
 
-class _Spread:
+class _PerplexityScorer:
+    """Base class of the scorers that measure how much the perplexities of sampled completions vary."""
+
     version = 1
     columns = ("prompt",)
     optional_columns = PROMPT_COLUMNS
 
     def __init__(self, sampling: Sampling, count_end_token: bool, scoring_models: Sequence[OffloadedModel]) -> None:
-        self._sampling, self._count_end_token, self._scoring_models = sampling, count_end_token, scoring_models
-        self.uses_model, self.sampled_tokens = sampling.uses_model, sampling.tokens
-        self.may_abstain, self.sampling_backend = not sampling.uses_model, sampling.backend
+        self._sampling = sampling
+        self._count_end_token = count_end_token
+        self._scoring_models = scoring_models
+        self.uses_model = sampling.uses_model
+        self.sampled_tokens = sampling.tokens
+        self.may_abstain = not sampling.uses_model
+        self.sampling_backend = sampling.backend
 
     def cache_key(self) -> Any:
         models = [[fingerprint(each.model), each.chat_tokenizer.fingerprint()] for each in self._scoring_models]
@@ -90,17 +100,37 @@ class _Spread:
         return float(np.prod(np.array(spreads) ** (1 / len(spreads))))
 
     def _deviation(self, scored: list[tuple[list[float], bool]]) -> float | None:
-        # A response that is only an end token keeps it, or it would have no perplexity at all.
-        counted = [
-            (values[:-1] or values) if ended and not self._count_end_token else values for values, ended in scored
-        ]
-        return float(np.std([np.exp(-np.mean(values)) for values in counted], ddof=1)) if counted[1:] else None
+        """Return the standard deviation of the perplexities, or None if there are fewer than two completions."""
+        if len(scored) < 2:
+            return None
+        perplexities = []
+        for token_log_probs, ends_with_eos in scored:
+            # A completion that is only an EOS token keeps it, or it would have no perplexity at all.
+            if ends_with_eos and not self._count_end_token and len(token_log_probs) > 1:
+                token_log_probs = token_log_probs[:-1]
+            perplexities.append(np.exp(-np.mean(token_log_probs)))
+        return float(np.std(perplexities, ddof=1))
 
 
-class PerplexitySpread(_Spread):
-    """The sample standard deviation of the perplexities of `samples` responses from the starting model.
+class PerplexitySpread(_PerplexityScorer):
+    """The prompt scorer `perplexity_spread`: the sample standard deviation of its completions' perplexities.
 
-    Perplexities come free from the sampling logits, unless a `scoring_model` (a name, a folder or a model) is given.
+    Args:
+        samples: The number of completions to sample from the initial model for each prompt.
+        max_new_tokens: The maximum number of tokens in a completion.
+        temperature: The sampling temperature.
+        top_k: The number of most likely tokens to sample from, or `None` for no limit.
+        top_p: The cumulative probability for nucleus sampling, or `None` for no limit.
+        count_end_token: Whether the EOS token counts towards the perplexity.
+        scoring_model: A Hub name, a folder or a model to compute the perplexities with. By default they come from the
+            sampling logits, at no extra cost.
+        scoring_tokenizer: The tokenizer of `scoring_model`.
+        generator: The generator to sample with.
+
+    Example:
+        ```python
+        CurriculumCallback(prompt_scorer={"name": "perplexity_spread", "samples": 4})
+        ```
     """
 
     saved_as = "prompt_complexity"
@@ -122,14 +152,23 @@ class PerplexitySpread(_Spread):
         super().__init__(
             Sampling(samples, max_new_tokens, temperature, top_k, top_p, generator),
             count_end_token,
-            [] if scoring_model is None else [_load(scoring_model, scoring_tokenizer)],
+            [] if scoring_model is None else [_load_scoring_model(scoring_model, scoring_tokenizer)],
         )
 
 
-class Consensus(_Spread):
-    """The geometric mean of the perplexity spreads of the same responses under several `scoring_models`.
+class Consensus(_PerplexityScorer):
+    """The prompt scorer `consensus`: the geometric mean of the perplexity spreads under several models.
 
-    Perplexities of two models are on different scales. In a geometric mean, no model's scale affects the order.
+    All models score the same completions. Their perplexities are on different scales, but in a geometric mean no
+    model's scale affects the order of the prompts. The other arguments are those of `PerplexitySpread`.
+
+    Args:
+        scoring_models: Two or more models. Each is a Hub name, a folder, a model, or a tuple (model, tokenizer).
+
+    Example:
+        ```python
+        CurriculumCallback(prompt_scorer={"name": "consensus", "scoring_models": ["gpt2", "Qwen/Qwen2.5-0.5B"]})
+        ```
     """
 
     def __init__(
@@ -143,43 +182,27 @@ class Consensus(_Spread):
         count_end_token: bool = True,
         generator: Spec = "local",
     ) -> None:
-        """Each scoring model is a name, a folder, a model, or a pair of a model and its tokenizer."""
         if not isinstance(scoring_models, list | tuple) or len(scoring_models) < 2:
             raise CurriError("scoring_models must be a list of two or more. For one, use perplexity_spread.")
         super().__init__(
             Sampling(samples, max_new_tokens, temperature, top_k, top_p, generator),
             count_end_token,
-            [_load(*model) if isinstance(model, list | tuple) else _load(model) for model in scoring_models],
+            [
+                _load_scoring_model(*model) if isinstance(model, list | tuple) else _load_scoring_model(model)
+                for model in scoring_models
+            ],
         )
 
 
-def _load(model: Any, tokenizer: Any = None) -> OffloadedModel:
-    return OffloadedModel("scoring_model", AutoModelForCausalLM, model, tokenizer)
+class _JudgeScorer:
+    """Base class of the scorers that use a judge. Entering the scorer enters the judge."""
 
-
-def _rescore(scorer: OffloadedModel, row: Row, samples: list[Sample]) -> list[tuple[list[float], bool]]:
-    """Through text, since the tokenizers may differ. Gives log-probabilities, and whether an end token is last."""
-    network, chat_tokenizer = Network(scorer.model), scorer.chat_tokenizer
-    prompt, chat = (
-        chat_tokenizer.encode(row if chat_tokenizer.can_chat else plain_text(row["prompt"])),
-        chat_tokenizer.can_chat and is_chat(row),
-    )
-    prompts, responses, ended = [], [], []
-    for sample in samples:
-        response = chat_tokenizer.encode_sample(sample.text, not sample.truncated, chat)
-        kept, token_budget = fit(prompt, len(response), network.context_length)
-        prompts.append(kept)
-        responses.append(response[:token_budget])
-        ended.append(responses[-1][-1] in chat_tokenizer.end_tokens(chat))
-    return list(zip(log_probs(network, prompts, responses), ended, strict=True))
-
-
-class _Judged:
     version = 1
     may_abstain = True
 
     def __init__(self, judge: Any) -> None:
-        self._judge, self._entered = resolve_judge(judge), ExitStack()
+        self._judge = resolve_judge(judge)
+        self._entered = ExitStack()
 
     def __enter__(self) -> Self:
         self._entered.enter_context(self._judge.entered())
@@ -189,10 +212,18 @@ class _Judged:
         self._entered.__exit__(*error)
 
 
-class JudgedGap(_Judged):
-    """The gap between a judge's rewards for the two responses.
+class JudgedGap(_JudgeScorer):
+    """The pair scorer `judge`: the gap between a judge's rewards for the chosen and the rejected response.
 
-    With `signed`, a pair on which the judge disagrees with the label is harder than one that it cannot tell apart.
+    Args:
+        judge: The judge, in any form that `OnlineSamplingCallback` accepts.
+        signed: Whether to keep the gap's sign. If so, a pair on which the judge disagrees with the label is harder than
+            one that it cannot tell apart.
+
+    Example:
+        ```python
+        CurriculumCallback(pair_scorer={"name": "judge", "judge": my_reward_function, "signed": True})
+        ```
     """
 
     uses_model = False
@@ -202,28 +233,39 @@ class JudgedGap(_Judged):
         self._signed = signed
 
     def cache_key(self) -> Any:
-        return (key := self._judge.cache_key()) and [key, self._signed]
+        key = self._judge.cache_key()
+        return None if key is None else [key, self._signed]
 
     def __call__(self, rows: Sequence[Row], context: ScoringContext) -> list[float | None]:
-        end = getattr(context.tokenizer, "eos_token", None) or ""  # TRL has added it to plain text.
-        groups = [
-            [
-                calls.Completion(
-                    text.removesuffix(end) if isinstance(text := row[side], str) else text, row.get(f"{side}_ids")
-                )
-                for side in ("chosen", "rejected")
-            ]
-            for row in rows
-        ]
+        eos_token = getattr(context.tokenizer, "eos_token", None) or ""
+
+        def completion(row: Row, side: str) -> calls.Completion:
+            text = row[side]
+            if isinstance(text, str):
+                text = text.removesuffix(eos_token)  # TRL appends it to plain text.
+            return calls.Completion(text, row.get(f"{side}_ids"))
+
+        groups = [[completion(row, "chosen"), completion(row, "rejected")] for row in rows]
         gaps = [
-            None if a is None or b is None else a - b
-            for a, b in calls.judge_groups(self._judge, rows, groups, JudgeLog().keywords)
+            None if chosen is None or rejected is None else chosen - rejected
+            for chosen, rejected in calls.judge_groups(self._judge, rows, groups, JudgeLog().keywords)
         ]
         return [gap if self._signed or gap is None else abs(gap) for gap in gaps]
 
 
-class RewardSpread(_Judged):
-    """The sample standard deviation of a judge's rewards for `samples` responses from the starting model."""
+class RewardSpread(_JudgeScorer):
+    """The prompt scorer `reward_spread`: the sample standard deviation of its completions' rewards.
+
+    The completions are sampled from the initial model. The sampling arguments are those of `PerplexitySpread`.
+
+    Args:
+        judge: The judge, in any form that `OnlineSamplingCallback` accepts.
+
+    Example:
+        ```python
+        CurriculumCallback(prompt_scorer={"name": "reward_spread", "judge": my_reward_function, "samples": 4})
+        ```
+    """
 
     def __init__(
         self,
@@ -236,7 +278,8 @@ class RewardSpread(_Judged):
         generator: Spec = "local",
     ) -> None:
         self._sampling = Sampling(samples, max_new_tokens, temperature, top_k, top_p, generator)
-        self.uses_model, self.sampled_tokens = self._sampling.uses_model, self._sampling.tokens
+        self.uses_model = self._sampling.uses_model
+        self.sampled_tokens = self._sampling.tokens
         self.sampling_backend = self._sampling.backend
         super().__init__(judge)
 
@@ -255,4 +298,29 @@ class RewardSpread(_Judged):
             [reward for reward in rewards if reward is not None]
             for rewards in calls.judge_groups(self._judge, rows, groups, JudgeLog().keywords)
         ]
-        return [stdev(rewards) if rewards[1:] else None for rewards in scored]
+        return [stdev(rewards) if len(rewards) > 1 else None for rewards in scored]
+
+
+def _load_scoring_model(model: Any, tokenizer: Any = None) -> OffloadedModel:
+    return OffloadedModel("scoring_model", AutoModelForCausalLM, model, tokenizer)
+
+
+def _rescore(scorer: OffloadedModel, row: Row, samples: list[Sample]) -> list[tuple[list[float], bool]]:
+    """Return each sample's token log-probabilities under `scorer`, and whether its last token is an EOS token.
+
+    The samples are tokenized again from their text, because the scoring model may have a different tokenizer.
+    """
+    network = Network(scorer.model)
+    chat_tokenizer = scorer.chat_tokenizer
+    prompt = chat_tokenizer.encode(row if chat_tokenizer.can_chat else plain_text(row["prompt"]))
+    chat = chat_tokenizer.can_chat and is_chat(row)
+    prompts = []
+    responses = []
+    ended = []
+    for sample in samples:
+        response = chat_tokenizer.encode_sample(sample.text, not sample.truncated, chat)
+        kept, token_budget = fit(prompt, len(response), network.context_length)
+        prompts.append(kept)
+        responses.append(response[:token_budget])
+        ended.append(responses[-1][-1] in chat_tokenizer.end_tokens(chat))
+    return list(zip(log_probs(network, prompts, responses), ended, strict=True))

@@ -12,26 +12,33 @@ from curri_plugins.curriculum.grid import Grid
 from curri_plugins.curriculum.schedule import Schedule, Stage
 from curri_plugins.plugins.protocols import Cell, Traversal
 
+# The rank correlation with prompt length at which a prompt scorer is reported as only measuring length.
+_LENGTH_CORRELATION = 0.8
+# A cell is reported as tiny if it has less than this fraction of the average cell's rows.
+_TINY_CELL_SHARE = 0.2
+
 
 def describe(grid: Grid, traversal: Traversal, schedule: Schedule | None, pair_scorer: str | None) -> dict[str, Any]:
-    """Steps count from 1 here, as in the trainer's logs. With no schedule, there is one stage.
+    """Return the plan as JSON. Steps count from 1, as in the trainer's logs. Without a schedule there is one stage.
 
-    The cells come once, with their stage in the first traversal. The stages are those of every traversal.
+    `cells` lists each cell once, with its stage in the first pass over the grid. `stages` lists those of all passes.
     """
-    complexity, distinguishability = traversal.prompt_complexity, traversal.distinguishability
+    complexity = traversal.prompt_complexity
+    distinguishability = traversal.distinguishability
     visits = np.bincount(schedule.slots, minlength=len(complexity)) if schedule else None
     planned = schedule.stages if schedule else [Stage.of_whole(traversal)]
     stage_of = {cell: stage for stage in reversed(planned) for cell in stage.cells}
+    cell_rows = {cell: grid.cells[cell] for cell in traversal.cells}
     cells = [
         {
             "cell": list(cell),
             "stage": stage_of[cell].number,
-            "rows": len(rows := grid.cells[cell]),
+            "rows": len(rows),
             "passes": None if visits is None else float(visits[rows].mean()),
             "prompt_complexity": [float(complexity[rows].min()), float(complexity[rows].max())],
             "distinguishability": [float(distinguishability[rows].min()), float(distinguishability[rows].max())],
         }
-        for cell in traversal.cells
+        for cell, rows in cell_rows.items()
     ]
     stages = [
         {
@@ -61,7 +68,7 @@ def describe(grid: Grid, traversal: Traversal, schedule: Schedule | None, pair_s
 
 
 def render(plan: dict[str, Any]) -> str:
-    """The cells in training order, with their steps in all traversals. A column that says nothing is left out."""
+    """Format a plan as a table of the cells in training order, with their total steps. Empty columns are left out."""
     steps = Counter[tuple[int, int]]()
     for stage in plan["stages"]:
         steps[tuple(stage["cells"][0])] += stage["steps"]
@@ -69,12 +76,12 @@ def render(plan: dict[str, Any]) -> str:
     for cell in plan["cells"]:
         passes = "" if cell["passes"] is None else f"{cell['passes']:.2f}"
         counts = (str(cell["rows"]), str(steps[tuple(cell["cell"])] or "shared"), passes)
-        spans = (span(*cell["prompt_complexity"]), span(*cell["distinguishability"]))
-        table.append((str(cell["stage"]), _label(cell["cell"]), *counts, *spans))
+        spans = (format_range(*cell["prompt_complexity"]), format_range(*cell["distinguishability"]))
+        table.append((str(cell["stage"]), _format_cell(cell["cell"]), *counts, *spans))
     columns = [column for column in zip(*table, strict=True) if set(column[1:]) - {"", "0"}]
     lines = [as_table(zip(*columns, strict=True), "right")]
     if plan["empty_cells"]:
-        lines.append(f"Empty cells, skipped: {' '.join(map(_label, plan['empty_cells']))}")
+        lines.append(f"Empty cells, skipped: {' '.join(map(_format_cell, plan['empty_cells']))}")
     if dropped := plan.get("dropped"):
         lines.append(
             f"Dropped: the hardest {dropped['rows']:,} of the {plan['rows']:,} rows, with a {dropped['by']} of up to "
@@ -85,34 +92,28 @@ def render(plan: dict[str, Any]) -> str:
     return "\n".join(lines)
 
 
-def _label(cell: Cell) -> str:
-    return f"({cell[0]},{cell[1]})"
-
-
-def span(low: float, high: float) -> str:
-    return f"{low:.4g}" if low == high else f"{low:.4g} to {high:.4g}"
-
-
-_FOLLOWS = 0.8  # Rank correlation.
-_TINY = 0.2  # Of an even share of the rows.
-
-
 def warnings_about(grid: Grid, batch: int, complexity: Scores, lengths: Scores | None) -> list[str]:
-    """`lengths` are the prompts', or None where complexity is meant to be length."""
+    """Return warnings about collapsed axes, tiny cells, and a prompt scorer that only measures length.
+
+    `lengths` holds the prompts' lengths. It is None if the scorer is meant to measure length.
+    """
     found = []
     for axis, name in enumerate(("Prompt complexity", "Distinguishability")):
-        if (filled := max(cell[axis] for cell in grid.cells)) < grid.shape[axis]:
+        filled = max(cell[axis] for cell in grid.cells)
+        if filled < grid.shape[axis]:
             found.append(
                 f"{name} has collapsed to {filled} of its {grid.shape[axis]} bins, since equal scores share a bin. "
                 "Use a finer scorer for it, or fewer bins."
             )
-    least = max(batch, _TINY * len(complexity) / len(grid.cells))
-    if tiny := [f"({k},{m}) has {len(rows)}" for (k, m), rows in grid.cells.items() if len(rows) < least]:
+    min_rows = max(batch, _TINY_CELL_SHARE * len(complexity) / len(grid.cells))
+    tiny = [f"({k},{m}) has {len(rows)}" for (k, m), rows in grid.cells.items() if len(rows) < min_rows]
+    if tiny:
         found.append(
-            f"Tiny cells, with fewer than {least:.0f} rows: {', '.join(tiny)}. Each gets hardly a step, or under equal "
-            "pacing is repeated many times. Use fewer bins, or a smaller batch."
+            f"Tiny cells, with fewer than {min_rows:.0f} rows: {', '.join(tiny)}. Each gets hardly a step, or under "
+            "equal pacing is repeated many times. Use fewer bins, or a smaller batch."
         )
-    if lengths is not None and abs(correlation := rank_correlation(complexity, lengths)) >= _FOLLOWS:
+    correlation = 0.0 if lengths is None else _rank_correlation(complexity, lengths)
+    if abs(correlation) >= _LENGTH_CORRELATION:
         found.append(
             f"Prompt complexity merely follows the prompts' length (rank correlation {correlation:+.2f}). "
             "The scorer `length` would sort them much the same way, at no cost."
@@ -120,12 +121,21 @@ def warnings_about(grid: Grid, batch: int, complexity: Scores, lengths: Scores |
     return found
 
 
-def rank_correlation(first: Scores, second: Scores) -> float:
-    """Spearman's; 0 if either is constant."""
-    return float(spearmanr(first, second).statistic) if np.ptp(first) and np.ptp(second) else 0.0
-
-
 def corners(grid: Grid) -> list[Cell]:
-    """The non-empty cell nearest to each corner."""
+    """Return the non-empty cell nearest to each corner of the grid, without duplicates."""
     directions = ((-1, -1), (-1, 1), (1, -1), (1, 1))
-    return list(dict.fromkeys(max(grid.cells, key=lambda c: dk * c[0] + dm * c[1]) for dk, dm in directions))
+    nearest = [max(grid.cells, key=lambda cell: dk * cell[0] + dm * cell[1]) for dk, dm in directions]
+    return list(dict.fromkeys(nearest))
+
+
+def format_range(low: float, high: float) -> str:
+    return f"{low:.4g}" if low == high else f"{low:.4g} to {high:.4g}"
+
+
+def _format_cell(cell: Cell) -> str:
+    return f"({cell[0]},{cell[1]})"
+
+
+def _rank_correlation(first: Scores, second: Scores) -> float:
+    """Return Spearman's correlation, or 0 if either array is constant."""
+    return float(spearmanr(first, second).statistic) if np.ptp(first) and np.ptp(second) else 0.0

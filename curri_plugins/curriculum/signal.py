@@ -6,33 +6,48 @@ from dataclasses import dataclass, field
 
 from curri_plugins.plugins.protocols import RowResult
 
-# Two rewards are equal if they differ by less than this fraction of their size: a weighted sum rounds in float32.
-ROUNDING = 1e-6
+# Two rewards are equal if they differ by less than this fraction of their size, because a weighted sum of rewards is
+# rounded to float32.
+_RELATIVE_TOLERANCE = 1e-6
 # Rewards that differ by more than this are never equal, however large they are. GRPO adds this much to a group's
 # standard deviation, so such a gap gives advantages of the usual size.
-MAX_TIED_GAP = 1e-4
+_MAX_TIED_GAP = 1e-4
+
+# The reasons for which a prompt gives no gradient. Each is also the name of its health warning.
+TIED = "all_tied"
+UNSCORED = "no_rewards"
+MASKED = "all_masked"
+
+# A reward within this fraction of the range from the best may be full marks less a small penalty.
+_NEAR_BEST = 0.05
+# If at least this share of the earlier prompts gave a gradient, a long streak of ties is unlikely to be chance.
+_COMMON_SIGNAL = 0.1
+# The number of tied prompts that are added to that share as a prior, so that a lucky start on a sparse reward does not
+# count as common.
+_PRIOR_TIES = 16
 
 
 def finite(rewards: Iterable[float]) -> list[float]:
-    """Drops NaN and infinite values, which count as no reward."""
+    """Drop NaN and infinite values, which count as no reward."""
     return [reward for reward in rewards if math.isfinite(reward)]
 
 
 def mean(rewards: Sequence[float]) -> float:
-    """Divides before it adds, so that the mean of very large rewards does not overflow."""
+    """Return the mean. Each reward is divided before it is added, so that very large rewards do not overflow."""
     return sum(reward / len(rewards) for reward in rewards)
 
 
 def is_tied(rewards: Sequence[float]) -> bool:
-    """Returns whether finite `rewards` are all equal, apart from rounding. Fewer than two count as tied."""
+    """Return whether finite `rewards` are all equal, apart from rounding. Fewer than two count as tied."""
     if len(rewards) < 2:
         return True
-    lowest, highest = min(rewards), max(rewards)
-    return math.isclose(lowest, highest, rel_tol=ROUNDING) and highest - lowest <= MAX_TIED_GAP
+    lowest = min(rewards)
+    highest = max(rewards)
+    return math.isclose(lowest, highest, rel_tol=_RELATIVE_TOLERANCE) and highest - lowest <= _MAX_TIED_GAP
 
 
 def gives_gradient(rewards: Sequence[float], is_trained: Sequence[bool] | None = None) -> bool:
-    """Returns whether any of a prompt's responses that reach the loss has an advantage.
+    """Return whether any of a prompt's responses that reach the loss has an advantage.
 
     Args:
         rewards: One for each response. A value that is not finite counts as no reward.
@@ -42,48 +57,38 @@ def gives_gradient(rewards: Sequence[float], is_trained: Sequence[bool] | None =
     if is_tied(scored):
         return False
     baseline = mean(scored)
-    trained = scored if is_trained is None else finite(r for r, kept in zip(rewards, is_trained, strict=True) if kept)
+    trained = scored
+    if is_trained is not None:
+        trained = finite(reward for reward, kept in zip(rewards, is_trained, strict=True) if kept)
     largest = max((abs(reward - baseline) for reward in trained), default=0.0)
-    rounding = ROUNDING * max(baseline - min(scored), max(scored) - baseline)
+    rounding = _RELATIVE_TOLERANCE * max(baseline - min(scored), max(scored) - baseline)
     return largest > rounding or largest == math.inf
 
 
 def has_signal(result: RowResult) -> bool:
-    """Returns whether the loss got a gradient from a prompt. Where the result does not say, its rewards decide."""
+    """Return whether the loss got a gradient from a prompt. Where the result does not say, its rewards decide."""
     return gives_gradient(result.rewards) if result.has_signal is None else result.has_signal
-
-
-# The reasons for which a prompt gives no gradient. Each is also the name of its health warning.
-TIED = "all_tied"
-UNSCORED = "no_rewards"
-MASKED = "all_masked"
-
-# A reward within this fraction of the range from the best may be full marks less a small penalty.
-NEAR_BEST = 0.05
-# If at least this share of the earlier prompts had a gradient, a long run of ties is no matter of chance.
-COMMON_SIGNAL = 0.1
-# Imaginary tied prompts in that share, so that a lucky start on a sparse reward does not count as common.
-PRIOR_TIES = 16
 
 
 @dataclass
 class RewardHistory:
-    """Summarises a run's rewards. The *streak* is the prompts since the last one that gave a gradient."""
+    """A summary of a run's rewards. The *streak* is the prompts since the last one that gave a gradient."""
 
     span: list[float] = field(default_factory=list)
-    """The lowest reward and the highest, or empty if there has been none."""
+    """The lowest and the highest reward so far. Empty if there has been no reward."""
     function_spans: dict[str, list[float]] = field(default_factory=dict)
-    """The same for each reward function."""
+    """The lowest and the highest reward of each reward function."""
     prompts_with_signal: int = 0
     earlier_prompts: int = 0
     """The number of prompts with rewards before the streak."""
     earlier_rewards: float = 0.0
-    """The sum of their mean rewards."""
+    """The sum of those prompts' mean rewards."""
     streak: dict[str, int] = field(default_factory=dict)
-    """The number of prompts in the streak, by the reason."""
+    """The number of prompts in the streak, by the reason why they gave no gradient."""
     streak_rewards: float = 0.0
-    """The sum of the rewards of its tied prompts."""
+    """The sum of the mean rewards of the streak's tied prompts."""
     streak_span: list[float] = field(default_factory=list)
+    """The lowest and the highest reward of the streak's tied prompts."""
 
     @property
     def streak_length(self) -> int:
@@ -107,14 +112,19 @@ class RewardHistory:
             self.streak_rewards = 0.0
             self.streak_span = []
             return
-        reason = UNSCORED if len(rewards) < 2 else MASKED if result.is_masked else TIED
+        if len(rewards) < 2:
+            reason = UNSCORED
+        elif result.is_masked:
+            reason = MASKED
+        else:
+            reason = TIED
         self.streak[reason] = self.streak.get(reason, 0) + 1
         if reason == TIED:
             self.streak_rewards += mean(rewards)
             self.streak_span = _widen(self.streak_span, rewards)
 
     def explain(self, reason: str) -> str:
-        """Returns the end of a sentence that gives `reason`, and a second sentence with the fix."""
+        """Return the end of a sentence that gives `reason`, and a second sentence with the fix."""
         if reason == MASKED:
             cause = "every completion was truncated, and mask_truncated_completions=True left it out of the loss"
             fix = "Raise max_completion_length, or set mask_truncated_completions=False."
@@ -132,16 +142,16 @@ class RewardHistory:
         return f"{cause}, so there was nothing to learn. {fix}"
 
     def verdict(self, reward: float) -> str:
-        """Says what it means if a prompt's responses always get `reward`: "too easy", "too hard" or "unknown"."""
+        """Classify a prompt whose completions always get `reward` as "too easy", "too hard" or "unknown"."""
         if is_tied(self.span):
             return "unknown"
         lowest, highest = self.span
         if is_tied([reward, highest]):
             return "unknown" if self._never_rewarded() else "too easy"
-        return "too hard" if highest - reward > NEAR_BEST * (highest - lowest) else "unknown"
+        return "too hard" if highest - reward > _NEAR_BEST * (highest - lowest) else "unknown"
 
     def _never_rewarded(self) -> list[str]:
-        """Returns the functions, if there are several, that have only ever returned 0."""
+        """Return the functions, if there are several, that have only ever returned 0."""
         spans = self.function_spans
         return [name for name in sorted(spans) if spans[name] == [0, 0]] if len(spans) > 1 else []
 
@@ -175,8 +185,8 @@ class RewardHistory:
         )
 
     def _has_collapsed(self, reward: float) -> bool:
-        """Returns whether gradients used to be common, and the rewards have since fallen to `reward`."""
-        if self.prompts_with_signal < COMMON_SIGNAL * (self.earlier_prompts + PRIOR_TIES) or not self.streak_span:
+        """Return whether gradients used to be common, and the rewards have since fallen to `reward`."""
+        if self.prompts_with_signal < _COMMON_SIGNAL * (self.earlier_prompts + _PRIOR_TIES) or not self.streak_span:
             return False
         still_reaches_best = is_tied([self.streak_span[1], self.span[1]])
         return not still_reaches_best and reward < self.earlier_rewards / self.earlier_prompts < math.inf
