@@ -1,1 +1,1 @@
-"""What every part shares: errors, files, processes, seeds, text, and checks on settings."""
+"""Code that every other package uses: errors, files, processes, seeds, text, and validation of settings."""

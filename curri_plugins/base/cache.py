@@ -1,4 +1,7 @@
-"""Results on disk. SQLite gives whole writes after a kill or on a full disk, and lets runs share the file."""
+"""An on-disk cache of results.
+
+SQLite keeps writes atomic if the process is killed or the disk is full, and lets several runs share the file.
+"""
 
 import os
 import sqlite3
@@ -13,34 +16,37 @@ from curri_plugins.base import files
 from curri_plugins.base.errors import CurriError
 from curri_plugins.base.seeds import digest
 
-_VERSION = 1  # The latest format that changed it, so that releases can share a cache.
+# The last format version that changed the cache. It can be older than `FORMAT_VERSION`, so that releases can share a
+# cache.
+_VERSION = 1
 _KEYS_PER_QUERY = 500
 
 
-def default_directory() -> Path:
-    return Path(os.environ.get("CURRI_CACHE") or Path(datasets_config.HF_CACHE_HOME, "curri_plugins"))
-
-
 class Cache:
-    """From keys to numbers or texts, in the file `name`.sqlite."""
+    """A mapping from keys to numbers or strings, stored in the file `<name>.sqlite`."""
 
     def __init__(self, name: str, directory: str | os.PathLike[str] | None = None) -> None:
-        self.path = Path(directory or default_directory()).expanduser() / f"{name}.sqlite"
+        self.path = Path(directory or _default_directory()).expanduser() / f"{name}.sqlite"
 
     def get(self, keys: Sequence[str]) -> dict[str, Any]:
+        """Return the stored results by key. Keys that have none are omitted."""
         found: dict[str, Any] = {}
         with self._transaction() as database:
             for start in range(0, len(keys), _KEYS_PER_QUERY):
-                some = keys[start : start + _KEYS_PER_QUERY]
-                marks = ",".join("?" * len(some))
-                found.update(database.execute(f"SELECT key, value FROM results WHERE key IN ({marks})", some))
+                batch = keys[start : start + _KEYS_PER_QUERY]
+                placeholders = ",".join("?" * len(batch))
+                found.update(database.execute(f"SELECT key, value FROM results WHERE key IN ({placeholders})", batch))
         return found
 
     def look_up(self, identity: Any, items: Sequence[Any]) -> tuple[list[str], dict[str, Any], dict[str, Any]]:
-        """Each item's key, the results that are stored, and the distinct items that have none; both by key."""
+        """Return each item's key, the stored results by key, and the distinct uncached items by key.
+
+        `identity` describes what computes the results. If it is None, the cache is not read.
+        """
         keys = [digest(identity, item) for item in items]
         known = {} if identity is None else self.get(keys)
-        return keys, known, {key: item for key, item in zip(keys, items, strict=True) if key not in known}
+        missing = {key: item for key, item in zip(keys, items, strict=True) if key not in known}
+        return keys, known, missing
 
     def put(self, results: Mapping[str, Any]) -> None:
         with self._transaction() as database:
@@ -62,3 +68,7 @@ class Cache:
                 f"The cache {self.path} cannot be used: {error}. Free some space, delete the file if it is "
                 "damaged, or choose another folder with cache_dir= or CURRI_CACHE."
             ) from error
+
+
+def _default_directory() -> Path:
+    return Path(os.environ.get("CURRI_CACHE") or Path(datasets_config.HF_CACHE_HOME, "curri_plugins"))

@@ -1,4 +1,4 @@
-"""Validates settings: their types, their limits, and the dataclass fields that declare them."""
+"""Validation of settings and of the size of input data, and the dataclass fields that declare settings."""
 
 import argparse
 import dataclasses
@@ -15,59 +15,25 @@ from pydantic import Field, TypeAdapter, ValidationError
 
 from curri_plugins.base.errors import CurriError, suggest
 
+# The maximum number of characters in a cell, a line, or a row of a JSON list.
 MAX_CHARACTERS = 10_000_000
-"""In a cell, a line, or a row of a JSON list."""
+# The maximum number of values in one row. No more than this fit in a line of `MAX_CHARACTERS`.
 MAX_VALUES = 5_000_000
-"""In one row. No more fit in a line."""
-MAX_DEPTH = 500
+# The maximum number of levels of nesting in one row.
+_MAX_DEPTH = 500
+# The maximum number of responses to one prompt. The number of pairs grows with its square.
 MAX_RESPONSES = 256
-"""For one prompt. Their pairs grow by the square of this."""
-MAX_EMPTY_ROWS = 2**20
-"""Beyond ten for each row that holds something. It is the height of a sheet, all of which Excel may save."""
+# The number of empty rows that a file may have, in addition to ten for each non-empty row. This is the height of a
+# worksheet, since Excel may save all of it.
+_MAX_EMPTY_ROWS = 2**20
 
-TOO_DEEP = f"is nested too deeply: the limit is {MAX_DEPTH} levels. Flatten it."
+# Parts of the error messages about these limits.
+TOO_DEEP = f"is nested too deeply: the limit is {_MAX_DEPTH} levels. Flatten it."
 TOO_LONG = f"has more than {MAX_CHARACTERS:,} characters"
 
-_PLAIN = (int, float, bool, type(None))
+_SCALAR_TYPES = (int, float, bool, type(None))
 
-
-def check_size(row: Any, place: str) -> None:
-    if type(row) is dict and all(
-        type(v) in _PLAIN or (type(v) is str and len(v) <= MAX_CHARACTERS) for v in row.values()
-    ):
-        return  # As most rows are, and it is the quickest to tell.
-    level, values = [row], 0
-    for _ in range(MAX_DEPTH + 1):
-        containers = [item for item in level if isinstance(item, list | dict)]
-        if any(isinstance(item, str) and len(item) > MAX_CHARACTERS for item in level):
-            raise CurriError(f"{place} holds a cell that {TOO_LONG}. Shorten or remove it.")
-        if not containers:
-            return
-        if (values := values + sum(map(len, containers))) > MAX_VALUES:
-            raise CurriError(f"{place} holds more than {MAX_VALUES:,} values. Shorten or remove it.")
-        level = [value for item in containers for value in (item.values() if isinstance(item, dict) else item)]
-    raise CurriError(f"{place} {TOO_DEEP}")
-
-
-def check_response_count(count: int) -> None:
-    if count > MAX_RESPONSES:
-        raise CurriError(f"a prompt has {count} responses, and the limit is {MAX_RESPONSES}. Keep fewer.")
-
-
-class EmptyRows:
-    """Counts a file's rows. A small compressed file can hold billions of empty ones."""
-
-    def __init__(self, name: object) -> None:
-        self._name, self._allowance = name, MAX_EMPTY_ROWS
-
-    def count(self, is_empty: bool, characters: int = 0) -> bool:
-        """Returns `is_empty`. An empty row of many `characters` counts as several."""
-        self._allowance += -1 - characters // 100 if is_empty else 10
-        if self._allowance < 0:
-            raise CurriError(f"{self._name} has more than {MAX_EMPTY_ROWS:,} empty rows. Remove them.")
-        return is_empty
-
-
+# Annotations with bounds or choices, which `checked` and `check` enforce.
 Count = Annotated[int, Field(ge=1)]
 Whole = Annotated[int, Field(ge=0)]
 Several = Annotated[int, Field(ge=2)]
@@ -84,16 +50,66 @@ Per = Literal["token", "sequence"]
 
 Checked = TypeVar("Checked", bound=Callable[..., Any])
 
+_validator = functools.cache(TypeAdapter)
+
+Arguments = ParamSpec("Arguments")
+Init = Callable[..., None]
+
+
+def check_size(row: Any, place: str) -> None:
+    """Raise an error if a row is too long, too large or nested too deeply. `place` is its location."""
+    if type(row) is dict and all(
+        type(v) in _SCALAR_TYPES or (type(v) is str and len(v) <= MAX_CHARACTERS) for v in row.values()
+    ):
+        return  # Fast path: most rows are flat.
+    level = [row]
+    values = 0
+    for _ in range(_MAX_DEPTH + 1):
+        containers = [item for item in level if isinstance(item, list | dict)]
+        if any(isinstance(item, str) and len(item) > MAX_CHARACTERS for item in level):
+            raise CurriError(f"{place} holds a cell that {TOO_LONG}. Shorten or remove it.")
+        if not containers:
+            return
+        values += sum(map(len, containers))
+        if values > MAX_VALUES:
+            raise CurriError(f"{place} holds more than {MAX_VALUES:,} values. Shorten or remove it.")
+        level = [value for item in containers for value in (item.values() if isinstance(item, dict) else item)]
+    raise CurriError(f"{place} {TOO_DEEP}")
+
+
+def check_response_count(count: int) -> None:
+    if count > MAX_RESPONSES:
+        raise CurriError(f"a prompt has {count} responses, and the limit is {MAX_RESPONSES}. Keep fewer.")
+
+
+class EmptyRows:
+    """Limits the number of empty rows in a file, since a small compressed file can hold billions of them."""
+
+    def __init__(self, name: object) -> None:
+        self._name = name
+        self._allowance = _MAX_EMPTY_ROWS
+
+    def count(self, is_empty: bool, characters: int = 0) -> bool:
+        """Count one row and return `is_empty`. An empty row of many `characters` counts as several rows."""
+        if is_empty:
+            self._allowance -= 1 + characters // 100
+        else:
+            self._allowance += 10
+        if self._allowance < 0:
+            raise CurriError(f"{self._name} has more than {_MAX_EMPTY_ROWS:,} empty rows. Remove them.")
+        return is_empty
+
 
 def checked(function: Checked) -> Checked:
-    """Refuse an argument whose annotation has bounds or choices, or is `bool`, and which does not fit it.
+    """Decorate a function so that it validates its arguments against their annotations.
 
-    On a dataclass, that holds for its fields.
+    Only annotations that have bounds or choices, or are `bool`, are checked. On a dataclass, the fields are checked.
     """
     if isinstance(function, type):
         function.__init__ = checked(function.__init__)  # type: ignore[misc]
         return function
-    parameters = (signature := inspect.signature(function)).parameters
+    signature = inspect.signature(function)
+    parameters = signature.parameters
     kinds = {name: each.annotation for name, each in parameters.items() if _is_constrained(each.annotation)}
 
     @functools.wraps(function)
@@ -108,6 +124,7 @@ def checked(function: Checked) -> Checked:
 
 
 def check(setting: str, value: Any, kind: Any) -> None:
+    """Raise an error that names `setting` if `value` does not fit the annotation `kind`."""
     if typing.get_origin(kind) is Literal:
         check_choice(setting, value, typing.get_args(kind))
         return
@@ -126,32 +143,17 @@ def check_choice(setting: str, value: Any, choices: Iterable[str]) -> None:
         raise CurriError(f"{setting}={value!r} is not known. {suggest(value, choices)}")
 
 
-def _without_numpy(value: Any) -> Any:
-    if type(value) in (list, tuple):
-        return type(value)(map(_without_numpy, value))
-    return value.tolist() if hasattr(value, "tolist") else value
-
-
-def _is_constrained(kind: Any) -> bool:
-    if typing.get_origin(kind) in (typing.Union, types.UnionType):
-        return any(map(_is_constrained, typing.get_args(kind)))
-    return kind is bool or typing.get_origin(kind) in (Annotated, Literal)
-
-
-_validator = functools.cache(TypeAdapter)
-
-
-Arguments = ParamSpec("Arguments")
-Init = Callable[..., None]
-
-
 def setting(default: Any, help: str, flag: str | bool = True) -> Any:
-    """`flag` is its name in commands and configuration files, if not its own; False if it has none."""
+    """Declare a dataclass field as a setting, with its help text.
+
+    `flag` is the setting's name in commands and configuration files. True uses the field's name, and False gives it no
+    flag.
+    """
     return dataclasses.field(default=default, metadata={"help": help, "flag": flag})
 
 
 def flags_of(settings: Any) -> dict[str, dataclasses.Field[Any]]:
-    """A switch that is on by default has a flag that turns it off."""
+    """Return the fields of `settings` by flag name. A switch that is on by default gets a `no_` flag."""
     flags = {}
     for field in dataclasses.fields(settings):
         if flag := field.metadata.get("flag"):
@@ -161,7 +163,7 @@ def flags_of(settings: Any) -> dict[str, dataclasses.Field[Any]]:
 
 
 def arguments_for(settings: Any, options: argparse.Namespace) -> dict[str, Any]:
-    """Those of its fields that the flags in `options` give."""
+    """Return the keyword arguments for `settings` that the parsed flags in `options` give."""
     given = ((field, getattr(options, flag)) for flag, field in flags_of(settings).items() if flag in options)
     return {field.name: not value if field.default is True else value for field, value in given}
 
@@ -171,9 +173,10 @@ def takes(settings: Callable[Arguments, Any]) -> Callable[[Init], Callable[Conca
 @overload
 def takes(settings: Any, options: str) -> Callable[[Init], Init]: ...
 def takes(settings: Any, options: str | None = None) -> Any:
-    """Turns `__init__(self, settings)` into one whose arguments are the fields of `settings`, with their help.
+    """Decorate `__init__(self, settings)` so that it takes the fields of `settings` as its arguments.
 
-    With `options`, which describes them, any other keywords are passed on.
+    The docstring is generated from the fields' help. If `options` is given, any other keyword arguments are passed on
+    to `__init__`, and `options` is their help text.
     """
     fields = {field.name: field.metadata["help"] for field in dataclasses.fields(settings)}
 
@@ -190,3 +193,16 @@ def takes(settings: Any, options: str | None = None) -> Any:
         return with_fields
 
     return decorate
+
+
+def _without_numpy(value: Any) -> Any:
+    """Convert NumPy scalars and arrays to plain Python values, also inside lists and tuples."""
+    if type(value) in (list, tuple):
+        return type(value)(map(_without_numpy, value))
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def _is_constrained(kind: Any) -> bool:
+    if typing.get_origin(kind) in (typing.Union, types.UnionType):
+        return any(map(_is_constrained, typing.get_args(kind)))
+    return kind is bool or typing.get_origin(kind) in (Annotated, Literal)

@@ -1,6 +1,7 @@
-"""One event loop, in a thread of its own, for async judges and for requests to servers.
+"""One event loop in a background thread, for async judges and for requests to servers.
 
-A notebook's thread is running a loop already, and a client or a semaphore works only in the loop that first used it.
+The loop has its own thread because a notebook's thread already runs one. There is only one loop because a client or a
+semaphore works only in the loop that first used it.
 """
 
 import asyncio
@@ -14,21 +15,13 @@ from typing import Any, TypeVar
 Result = TypeVar("Result")
 
 
-@functools.cache
-def _loop(process: int) -> asyncio.AbstractEventLoop:
-    """A forked process has its parent's loop, but not the thread that runs it."""
-    loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, name="curri-event-loop", daemon=True).start()
-    return loop
-
-
 def wait_for(work: Awaitable[Result]) -> Result:
-    """Ctrl-C cancels the work."""
+    """Run `work` in the background loop and return its result. Ctrl-C cancels the work."""
 
     async def outcome() -> tuple[Any, BaseException | None]:
         try:
             return await work, None
-        except (KeyboardInterrupt, SystemExit) as stop:  # Either would end the loop for good.
+        except (KeyboardInterrupt, SystemExit) as stop:  # Either would stop the loop permanently.
             return None, stop
 
     future = asyncio.run_coroutine_threadsafe(outcome(), _loop(os.getpid()))
@@ -43,6 +36,7 @@ def wait_for(work: Awaitable[Result]) -> Result:
 
 @contextmanager
 def entered(manager: AbstractAsyncContextManager[Any]) -> Iterator[None]:
+    """Enter an async context manager from synchronous code."""
     wait_for(manager.__aenter__())
     try:
         yield
@@ -50,3 +44,11 @@ def entered(manager: AbstractAsyncContextManager[Any]) -> Iterator[None]:
         wait_for(manager.__aexit__(type(error), error, error.__traceback__))
         raise
     wait_for(manager.__aexit__(None, None, None))
+
+
+@functools.cache
+def _loop(process: int) -> asyncio.AbstractEventLoop:
+    """Return the loop of a process. A forked process inherits its parent's loop, but not the thread that runs it."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, name="curri-event-loop", daemon=True).start()
+    return loop

@@ -1,4 +1,4 @@
-"""Stored files: written whole or not at all, and stamped with the version of their format."""
+"""Atomic reading and writing of stored files, which carry the version of their format."""
 
 import itertools
 import json
@@ -15,8 +15,8 @@ from curri_plugins.base.errors import CurriError
 
 FORMAT_VERSION = 4
 
+# The folder for our files in a run's `output_dir`. Pushes to the Hub skip names that begin with an underscore.
 RUN_FOLDER = "_curri"
-"""In a run's `output_dir`. Hub pushes skip names that begin with an underscore."""
 
 EVALUATIONS = "evaluations"
 TRAVERSALS = "traversals.jsonl"
@@ -30,8 +30,8 @@ Record = dict[str, Any]
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yield a scratch path that takes the place of `path` if, and only if, the block succeeds."""
-    path = path.resolve()  # A link stays one, and what it points to is replaced.
+    """Yield a temporary path that replaces `path` only if the block succeeds."""
+    path = path.resolve()  # Keep a symbolic link, and replace the file that it points to.
     path.parent.mkdir(parents=True, exist_ok=True)
     scratch = path.with_name(f".{path.name}.{uuid.uuid4().hex}.tmp")
     try:
@@ -53,6 +53,7 @@ def link(source: Path, target: Path) -> None:
 
 
 def check_version(version: Any, path: Path) -> None:
+    """Raise an error if a file has no format version, or a newer one than this release reads."""
     if not isinstance(version, int):
         raise CurriError(f"{path} has no format version, so curri-plugins did not write it. Move it away.")
     if version > FORMAT_VERSION:
@@ -87,7 +88,7 @@ def append_lines(path: Path, records: Iterable[Record]) -> None:
 
 
 def iter_lines(path: Path) -> Iterator[Record]:
-    """The records of a log. A last line without its line end was cut short by a kill, and is not a record."""
+    """Yield the records of a log. A last line without a newline is skipped: a kill interrupted its write."""
     with path.open("rb") as file:
         yield from (parse(line, path) for line in file if line.endswith(b"\n"))
 
@@ -102,10 +103,12 @@ def read_last_lines(path: Path, most: int) -> list[Record]:
 
 
 def as_line(record: Record) -> str:
+    """Return a record as a line of JSON. The version comes first, and overrides any in the record."""
     return json.dumps({"version": FORMAT_VERSION, **record} | {"version": FORMAT_VERSION}) + "\n"
 
 
 def parse(text: bytes, path: Path) -> Record:
+    """Parse one stored record, and check and remove its version. `path` is used in error messages."""
     try:
         record = json.loads(text)
     except ValueError as error:

@@ -1,7 +1,7 @@
-"""Which run a file belongs to. A folder's files are never trusted to belong together.
+"""Tracks which run a file belongs to. Files are never assumed to belong together because they share a folder.
 
-A run's id is in `_curri/run.json`, and in each checkpoint, saved model, held-out row and evaluation of it. A run that
-began before format 3 has none.
+A run's id is stored in `_curri/run.json`, and in each of its checkpoints, saved models, held-out rows and evaluations.
+A run that began before format version 3 has no id.
 """
 
 import functools
@@ -16,13 +16,14 @@ import xxhash
 from curri_plugins.base import files
 from curri_plugins.base.errors import CurriError
 
+# The folder in an `output_dir` that holds earlier runs, each in a numbered subfolder.
 EARLIER = "_earlier"
-"""In an `output_dir`. Each earlier run is a numbered folder in it."""
 MODEL_RECORD = "curri_model.json"
 _RUN_RECORD = "run.json"
 _WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")
 _ADAPTER_WEIGHTS = ("adapter_model.*",)
 _ALL_WEIGHTS = (*_WEIGHTS, *_ADAPTER_WEIGHTS)
+# The other files that are saved with a model.
 _BESIDE_WEIGHTS = (
     *("config.json", "adapter_config.json", "generation_config.json", "*.index.json", MODEL_RECORD),
     *("curri_*.safetensors", "tokenizer*.json", "*.model", "special_tokens_map.json", "added_tokens.json"),
@@ -30,11 +31,13 @@ _BESIDE_WEIGHTS = (
     *("*processor_config.json", "training_args.bin", "trainer_state.json"),
     *("all_results.json", "train_results.json", "eval_results.json"),
 )
+# Matches a README that a trainer generated.
 _MODEL_CARD = re.compile(rb"---.*\n- (trl|generated_from_trainer)\r?\n", re.DOTALL)
 _FIRST_ROUND = Path("rounds", "round-0001.partial.jsonl")
 
 
 def checkpoint_step(model: Path) -> int | None:
+    """Return the step of a `checkpoint-N` folder, or None for any other folder."""
     found = re.fullmatch(r"checkpoint-(\d+)", model.resolve().name)
     return int(found[1]) if found else None
 
@@ -44,8 +47,9 @@ def output_dir_of(model: Path) -> Path:
 
 
 def run_id(folder: Path) -> str | None:
-    """Of the run whose `_curri` is `folder`."""
-    return files.read_json(folder / _RUN_RECORD)["id"] if (folder / _RUN_RECORD).exists() else None
+    """Return the id of the run whose `_curri` folder is `folder`."""
+    path = folder / _RUN_RECORD
+    return files.read_json(path)["id"] if path.exists() else None
 
 
 def write_run_id(folder: Path, run: str | None) -> None:
@@ -53,40 +57,52 @@ def write_run_id(folder: Path, run: str | None) -> None:
 
 
 def record_model(model: Path, run: str | None, **more: object) -> None:
-    """After the trainer has saved it."""
+    """Record the run and the hashes of the weights in a model's folder, after the trainer has saved it."""
     files.write_json(model / MODEL_RECORD, {"run": run, "weights": _hash_weights(model), **more})
 
 
 def model_record(model: Path) -> files.Record | None:
-    """What its run recorded of it. None if it has no record, or other weights have been saved over it."""
+    """Return what `record_model` wrote, or None if there is no record or the weights have since changed."""
     record = files.read_json(model / MODEL_RECORD) if (model / MODEL_RECORD).is_file() else None
     return record if record and record["weights"] == _hash_weights(model) else None
 
 
 def run_folder(model: Path) -> Path | None:
-    """The `_curri` of the run that made the model in an `output_dir` or a checkpoint; None if that is not at hand."""
+    """Return the `_curri` folder of the run that saved `model`, or None if it cannot be found.
+
+    `model` is an `output_dir` or a checkpoint.
+    """
     output_dir = output_dir_of(model)
     folder = output_dir / files.RUN_FOLDER
-    if (model / "training_args.bin").exists() and _found(model, _WEIGHTS) and _found(model, _ADAPTER_WEIGHTS):
+    if (model / "training_args.bin").exists() and _glob_all(model, _WEIGHTS) and _glob_all(model, _ADAPTER_WEIGHTS):
         raise CurriError(f"{model} holds both an adapter and a whole model, from two runs. Move one of them away.")
     if not (folder / "plan.json").exists():
         return None
     if (record := model_record(model)) is not None:
         folders = [folder, *output_dir.glob(f"{EARLIER}/*/{files.RUN_FOLDER}")]
         return next((each for each in folders if run_id(each) == record["run"]), None)
-    # Our trainer leaves a record wherever it saves its arguments. A script's own `save_pretrained` leaves neither.
+    # With our callbacks, the trainer writes a model record wherever it saves its arguments, so arguments without a
+    # record come from another trainer. A script's own `save_pretrained` writes neither.
     is_foreign = run_id(folder) is not None and (model / "training_args.bin").exists()
     return None if is_foreign else folder
 
 
 def weights_of(model: str | None) -> dict[str, str] | None:
-    """Their hashes, if `model` is a folder."""
-    return _hash_weights(Path(model)) or None if model else None
+    """Return the hash of each weight file, or None unless `model` is a folder with weights."""
+    if not model:
+        return None
+    return _hash_weights(Path(model)) or None
 
 
 def follow(model: str, weights: dict[str, str] | None) -> str | None:
-    """Where the model is that had these `weights_of`: still there, set aside by a later run, or gone."""
-    if weights is None or not (output_dir := output_dir_of(Path(model))).exists():
+    """Return the current path of the model that was at `model` and had these hashes from `weights_of`.
+
+    A later run may have moved it with `set_aside`. Return None if it no longer exists.
+    """
+    if weights is None:
+        return model
+    output_dir = output_dir_of(Path(model))
+    if not output_dir.exists():
         return model
     name = "" if output_dir == Path(model) else Path(model).name
     folders = [model, *(str(earlier / name) for earlier in output_dir.glob(f"{EARLIER}/*"))]
@@ -94,9 +110,10 @@ def follow(model: str, weights: dict[str, str] | None) -> str | None:
 
 
 def check_is_not_overwritten(output_dir: Path, model: str | None, is_fresh: bool) -> None:
-    """`model` names one that the run reads."""
+    """Raise an error if a run in `output_dir` would replace `model`, which the run reads."""
     if model and Path(model).is_dir():
-        folder, target = Path(model).resolve(), output_dir.resolve()
+        folder = Path(model).resolve()
+        target = output_dir.resolve()
         if folder == target or (is_fresh and folder.parent == target and checkpoint_step(folder) is not None):
             raise CurriError(
                 f"output_dir holds {model}, a model that the run reads and would replace. Choose another output_dir."
@@ -104,27 +121,34 @@ def check_is_not_overwritten(output_dir: Path, model: str | None, is_fresh: bool
 
 
 def set_aside(output_dir: Path, resumed_from: Path | None) -> Path | None:
-    """Move what another run has left in `output_dir` to a folder of its own, and return that.
+    """Move the files of another run out of `output_dir` into a new folder, and return that folder.
 
-    The checkpoints of the run that `resumed_from` belongs to stay, as does any file by a name that no trainer uses.
+    The checkpoints of the run that `resumed_from` belongs to stay, as does any file with a name that no trainer uses.
+    Return None if there is nothing to move.
     """
     folder = output_dir / files.RUN_FOLDER
     checkpoints = [path for path in output_dir.glob("checkpoint-*") if checkpoint_step(path) is not None]
     if resumed_from:
         checkpoints = [path for path in checkpoints if claimed_run(path) != claimed_run(resumed_from)]
-    model = _found(output_dir, _ALL_WEIGHTS)
-    model += _found(output_dir, _BESIDE_WEIGHTS) if model else []
-    model += [output_dir / "ref"] if (output_dir / "ref" / "adapter_config.json").exists() else []
+    model = _glob_all(output_dir, _ALL_WEIGHTS)
+    if model:
+        model += _glob_all(output_dir, _BESIDE_WEIGHTS)
+    if (output_dir / "ref" / "adapter_config.json").exists():
+        model.append(output_dir / "ref")
     logs = [path for path in folder.iterdir() if not path.name.startswith(".")]
-    if not (paths := [*checkpoints, *model, *logs]):
+    paths = [*checkpoints, *model, *logs]
+    if not paths:
         return None
     card = output_dir / "README.md"
-    paths += [card] if card.is_file() and _MODEL_CARD.match(card.read_bytes()) else []
-    target = next(path for n in itertools.count(1) if not (path := output_dir / EARLIER / str(n)).exists())
+    if card.is_file() and _MODEL_CARD.match(card.read_bytes()):
+        paths.append(card)
+    numbered = (output_dir / EARLIER / str(number) for number in itertools.count(1))
+    target = next(path for path in numbered if not path.exists())
     for path in paths:
-        (moved := target / path.relative_to(output_dir)).parent.mkdir(parents=True, exist_ok=True)
+        moved = target / path.relative_to(output_dir)
+        moved.parent.mkdir(parents=True, exist_ok=True)
         path.rename(moved)
-    # It is keyed by its weights, prompts and judge, so the very same run can go on from it.
+    # The unfinished first round is keyed by its weights, prompts and judge, so an identical run can continue it.
     if (judged := target / files.RUN_FOLDER / _FIRST_ROUND).exists():
         files.link(judged, folder / _FIRST_ROUND)
     return target
@@ -135,15 +159,16 @@ def claimed_run(model: Path) -> str | None:
     return files.read_json(model / MODEL_RECORD)["run"] if (model / MODEL_RECORD).is_file() else None
 
 
-def _found(folder: Path, patterns: Iterable[str]) -> list[Path]:
+def _glob_all(folder: Path, patterns: Iterable[str]) -> list[Path]:
     return sorted({path for pattern in patterns for path in folder.glob(pattern)})
 
 
 def _hash_weights(model: Path) -> dict[str, str]:
-    return {path.name: _hash_file(path.resolve(), path.stat().st_ctime_ns) for path in _found(model, _ALL_WEIGHTS)}
+    return {path.name: _hash_file(path.resolve(), path.stat().st_ctime_ns) for path in _glob_all(model, _ALL_WEIGHTS)}
 
 
 @functools.lru_cache(256)
-def _hash_file(path: Path, changed: int) -> str:
+def _hash_file(path: Path, changed_at: int) -> str:
+    """Hash a file. `changed_at` is only part of the cache key, so that a changed file is hashed again."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()

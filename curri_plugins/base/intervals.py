@@ -92,13 +92,8 @@ def decide(interval: Sequence[float], prompts: int) -> TestOutcome:
     return "worse" if interval[1] < 0 else "no_difference"
 
 
-def _typical_size(values: Sequence[float]) -> float:
-    """Return the mean size of the values, weighted by size, which ties and near ties do not lower."""
-    total = math.fsum(map(abs, values))
-    return math.fsum(value**2 for value in values) / total if total else 0.0
-
-
 def wilson_interval(rate: float, count: int) -> tuple[float, float]:
+    """Return Wilson's 95% interval for a rate that was measured on `count` trials."""
     from scipy.stats import binomtest  # It takes half a second to import.
 
     found = binomtest(round(rate * count), count).proportion_ci(method="wilson")
@@ -109,3 +104,9 @@ def widened(interval: Sequence[float], rate: float, count: int) -> list[float]:
     """Widen a stored bootstrap interval to at least Wilson's, since it is too narrow on a few prompts."""
     low, high = wilson_interval(rate, count)
     return [min(interval[0], low), max(interval[1], high)]
+
+
+def _typical_size(values: Sequence[float]) -> float:
+    """Return the mean size of the values, weighted by size, which ties and near ties do not lower."""
+    total = math.fsum(map(abs, values))
+    return math.fsum(value**2 for value in values) / total if total else 0.0

@@ -1,4 +1,4 @@
-"""Work that the processes of a distributed launch share. With one process, each call simply does the work."""
+"""Shares work among the processes of a distributed launch. With one process, each call simply does the work."""
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
@@ -13,16 +13,18 @@ from curri_plugins.base.errors import CurriError, CurriWarning
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-# A judge may take any time, so ranks wait for each other in a group of our own, out of reach of the time-out that
-# guards the trainer's collectives. A rank that dies closes its sockets, which ends the others' wait at once.
-_PATIENCE = timedelta(days=7)
+# A judge may take any amount of time, so processes wait for each other in a separate process group, where the timeout
+# of the trainer's collectives does not apply. A process that dies closes its sockets, which ends the wait at once.
+_TIMEOUT = timedelta(days=7)
 
 
 def count() -> int:
+    """Return the number of processes."""
     return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
 
 
 def index() -> int:
+    """Return the rank of this process."""
     return dist.get_rank() if count() > 1 else 0
 
 
@@ -31,23 +33,19 @@ def is_main() -> bool:
 
 
 def notify(message: str) -> None:
-    """Say once what every rank knows."""
+    """Print a message on the main process only. Use it for messages that all processes have."""
     if is_main():
         errors.notify(message)
 
 
 def warn(message: str, category: type[CurriWarning] = CurriWarning) -> None:
+    """Warn on the main process only."""
     if is_main():
         errors.warn(message, category)
 
 
-@functools.cache
-def _group(world: Any) -> Any:
-    return dist.new_group(backend="gloo", timeout=_PATIENCE)
-
-
 def gather(value: Result) -> list[Result]:
-    """Every rank's `value`, on every rank."""
+    """Return the `value` of every process, on every process."""
     if count() == 1:
         return [value]
     values: list[Any] = [None] * count()
@@ -56,13 +54,13 @@ def gather(value: Result) -> list[Result]:
 
 
 def add_up(tensor: Any) -> None:
-    """In place, over the ranks."""
+    """Sum `tensor` over all processes, in place."""
     if count() > 1:
         dist.all_reduce(tensor)
 
 
 def on_each(work: Callable[[], Result]) -> list[Result]:
-    """Run `work` on every rank and return all the results. An error on one rank is raised on all."""
+    """Run `work` on every process and return all the results. An error on one process is raised on all."""
     if count() > 1:
         _group(dist.group.WORLD)  # `new_group` is a collective call, so it must precede the slow part.
     try:
@@ -78,7 +76,7 @@ def on_each(work: Callable[[], Result]) -> list[Result]:
 
 
 def on_main(work: Callable[[], Result]) -> Result:
-    """Run `work` on the first rank alone and return its result, or raise its error, on all."""
+    """Run `work` on the main process only, and return its result or raise its error on all processes."""
     results: list[Any] = on_each(lambda: work() if is_main() else None)
     return results[0]
 
@@ -86,12 +84,18 @@ def on_main(work: Callable[[], Result]) -> Result:
 def in_chunks(
     work: Callable[[Sequence[Item]], Sequence[Result]], items: Sequence[Item], per_rank: int
 ) -> Iterator[tuple[Sequence[Item], list[Result]]]:
-    """Yield each chunk of `items` with its results, in order. The ranks take turns at the items of a chunk.
+    """Yield each chunk of `items` with its results, in order. A chunk's items are dealt to the processes in turn.
 
-    `work` returns one result an item. It is called on every rank for every chunk, with no items if need be.
+    `work` returns one result for each item. It is called on every process for every chunk, even with no items.
     """
     ranks = count()
     for start in range(0, len(items), per_rank * ranks):
         chunk = items[start : start + per_rank * ranks]
         shares = on_each(functools.partial(work, chunk[index() :: ranks]))
         yield chunk, [shares[position % ranks][position // ranks] for position in range(len(chunk))]
+
+
+@functools.cache
+def _group(world: Any) -> Any:
+    """Return the process group with the long timeout. `world` is only the cache key."""
+    return dist.new_group(backend="gloo", timeout=_TIMEOUT)

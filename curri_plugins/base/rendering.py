@@ -1,4 +1,4 @@
-"""What our pages share: one HTML file with no script, which loads nothing, and in which users' text stays text."""
+"""Renders HTML pages. A page is a single file that has no scripts, loads nothing, and escapes users' text."""
 
 import base64
 import io
@@ -13,13 +13,16 @@ from matplotlib.figure import Figure
 
 from curri_plugins.base import files
 
+# Charts by title. Each function draws on the given axes, and returns whether it had anything to draw.
 Drawings = dict[str, Callable[..., bool]]
-"""By title, functions that draw on the axes that they are given."""
 
-BLUE, ORANGE, GREY = "#1f6fb2", "#d9622b", "#5b6470"
-_MAX_CHARACTERS = 600  # Of a prompt or a response.
+BLUE = "#1f6fb2"
+ORANGE = "#d9622b"
+GREY = "#5b6470"
+# The number of characters of a prompt or a response that a page shows.
+_MAX_CHARACTERS = 600
 _STYLE: Any = {
-    "text.parse_math": False,  # A run's name is text, dollar signs and all.
+    "text.parse_math": False,  # A run's name may contain dollar signs.
     "svg.fonttype": "path",
     "svg.hashsalt": "curri",
     "font.size": 9.5,
@@ -30,7 +33,10 @@ _STYLE: Any = {
 
 
 def write(package: str, template: str, path: Path, **values: Any) -> Path:
-    """`template` is in the `templates` of `package`, and may extend those beside this module."""
+    """Render a template to `path`, and return `path`.
+
+    `template` is in the `templates` folder of `package`, and may extend the templates beside this module.
+    """
     loader = jinja2.ChoiceLoader([jinja2.PackageLoader(each) for each in (package, "curri_plugins.base")])
     environment = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined)
     environment.filters["excerpt"] = _excerpt
@@ -41,22 +47,26 @@ def write(package: str, template: str, path: Path, **values: Any) -> Path:
 
 
 def draw(drawings: Mapping[str, Callable[..., bool]]) -> dict[str, str]:
+    """Return each chart as an SVG data URL, by title. Charts with nothing to draw are omitted."""
     return {title: image for title, drawing in drawings.items() if (image := _as_image(drawing))}
 
 
 def _as_image(draw: Callable[[Axes], bool]) -> str | None:
-    """An SVG as a data URL."""
+    """Return a chart as an SVG data URL, or None if it has nothing to draw."""
     with matplotlib.rc_context(_STYLE):
         figure = Figure(figsize=(5.2, 3.4), layout="constrained")
-        if not draw(axes := figure.subplots()):
+        axes = figure.subplots()
+        if not draw(axes):
             return None
         if labels := axes.get_legend_handles_labels()[1]:
             figure.legend(loc="outside lower center", ncols=3 if max(map(len, labels)) < 18 else 2)
-        figure.savefig(buffer := io.BytesIO(), format="svg", metadata={"Date": None, "Creator": None})
+        buffer = io.BytesIO()
+        figure.savefig(buffer, format="svg", metadata={"Date": None, "Creator": None})
     return f"data:image/svg+xml;base64,{base64.b64encode(buffer.getvalue()).decode()}"
 
 
 def _excerpt(text: Any, keep: str = "start") -> str:
+    """Shorten a string or a list of messages, keeping its start or its end."""
     if isinstance(text, list):
         text = "\n".join((f"{m.get('role')}: " if len(text) > 1 else "") + str(m.get("content") or "") for m in text)
     text = str(text or "")

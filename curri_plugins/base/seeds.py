@@ -1,4 +1,4 @@
-"""Digests and random streams, each named by what it is for. None draws on a global generator."""
+"""Stable hashes, and random streams that are named by their purpose. No global random generator is used."""
 
 import json
 from typing import Any
@@ -8,7 +8,7 @@ import xxhash
 
 
 def digest(*parts: Any) -> str:
-    """A hash of JSON-like `parts` that is the same in every process and release."""
+    """Return a hash of JSON-like `parts` that is the same in every process and release."""
     return xxhash.xxh3_128_hexdigest(json.dumps(parts, sort_keys=True, default=str).encode())
 
 
@@ -17,4 +17,5 @@ def derive_seed(*parts: Any) -> int:
 
 
 def stream(*parts: Any) -> np.random.Generator:
+    """Return a random generator whose seed depends only on `parts`."""
     return np.random.default_rng(derive_seed(*parts))
