@@ -1,1 +1,1 @@
-"""From the files that people have to the datasets that `DPOTrainer` takes: readers, filters and the audit."""
+"""Converts users' files to the datasets that `DPOTrainer` takes: readers, filters and the audit."""

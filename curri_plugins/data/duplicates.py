@@ -1,4 +1,4 @@
-"""Rows that come twice, exactly or nearly, and prompts that the evaluation data has too."""
+"""The built-in filters for exact duplicates, near duplicates, and prompts that are also in the evaluation data."""
 
 import itertools
 import string
@@ -17,14 +17,20 @@ from curri_plugins.data.prompt_index import question_key
 from curri_plugins.data.prompts import located_prompts
 from curri_plugins.plugins.protocols import Example, Verdict
 
-_BANDS, _HASHES_PER_BAND = 12, 4
+# MinHash banding: two rows are compared if all the hashes in one of their bands agree.
+_BANDS = 12
+_HASHES_PER_BAND = 4
 _ROWS_PER_BATCH = 2048
-_MAX_RIVALS = 3
-_SPACED = bytes.maketrans(string.punctuation.encode(), b" " * len(string.punctuation))
+# The maximum number of earlier rows that a row is compared with.
+_MAX_CANDIDATES = 3
+_PUNCTUATION_TO_SPACE = bytes.maketrans(string.punctuation.encode(), b" " * len(string.punctuation))
 
 
 class Duplicate:
-    """Each copy after the first: of a pair, whatever its scores; of a list; or of a response with the same score."""
+    """Drops every copy of a pair, a list or a response after the first.
+
+    Pairs are copies whatever their scores. Two responses in one list are copies only if their scores are equal too.
+    """
 
     finding_within_a_row = "repeated_response"
 
@@ -37,20 +43,22 @@ class Duplicate:
     def __call__(self, example: Example) -> Verdict:
         if example.is_pair:
             return "duplicates" if self._was_seen(hash((example.prompt_key, *example.response_keys))) else None
-        scored = list(zip(example.response_keys, map(repr, example.scores or ()), strict=True))  # −1 and −2 hash alike.
+        # Scores are hashed as text, because Python gives −1 and −2 the same hash.
+        scored = list(zip(example.response_keys, map(repr, example.scores or ()), strict=True))
         if self._was_seen(hash((example.prompt_key, *sorted(scored)))):
             return "duplicates"
         firsts: dict[tuple[int, str], int] = {}
         return {index: "duplicates" for index, key in enumerate(scored) if firsts.setdefault(key, index) != index}
 
     def _was_seen(self, key: int) -> bool:
+        """Record `key`, and return whether it had been recorded before."""
         count = len(self._seen)
         self._seen.add(key)
         return len(self._seen) == count
 
 
 class _Row(NamedTuple):
-    """A row of the file: a prompt with all its responses, or with one."""
+    """A row of the source: a prompt with all its responses, or with one of them."""
 
     texts: Sequence[Text]
     exact_key: int
@@ -58,9 +66,15 @@ class _Row(NamedTuple):
 
 
 class NearDuplicate:
-    """A row whose prompt and responses each share `similarity` of their words with those of an earlier row.
+    """Drops a row whose prompt and responses are each similar to those of an earlier row.
 
-    That is the Jaccard index of the words, without case and punctuation. MinHash finds the rows worth comparing.
+    Similarity is the Jaccard index of the words, ignoring case and punctuation. MinHash selects the rows to compare.
+
+    Args:
+        similarity: The lowest similarity that counts as a near duplicate, from 0.7 to 1.
+
+    Example:
+        >>> load_preferences("pairs.jsonl", filters=[{"name": "near_duplicate", "similarity": 0.9}])
     """
 
     @checked
@@ -69,7 +83,10 @@ class NearDuplicate:
         self._found: dict[int, list[int]] = {}
 
     def scan(self, examples: Sequence[Example]) -> None:
-        positions, offsets, exact, bands = array("q"), array("q"), array("q"), list[np.ndarray]()
+        positions = array("q")
+        offsets = array("q")
+        exact = array("q")
+        bands: list[np.ndarray] = []
 
         def rows() -> Iterator[_Row]:
             for position, example in enumerate(examples):
@@ -83,14 +100,19 @@ class NearDuplicate:
         while batch := list(itertools.islice(stream, _ROWS_PER_BATCH)):
             bands.append(_band_keys(batch))
         self._found = {}
-        for row, rivals in _candidates(np.concatenate(bands), np.array(exact)) if bands else ():
+        if not bands:
+            return
+        for row, earlier_rows in _candidates(np.concatenate(bands), np.array(exact)):
             example = examples[positions[row]]
             own = [*map(_word_set, _rows(example)[offsets[row]].texts)]
-            if any(self._is_near(own, _rows(examples[positions[rival]])[offsets[rival]]) for rival in rivals):
+            if any(
+                self._is_near(own, _rows(examples[positions[earlier]])[offsets[earlier]]) for earlier in earlier_rows
+            ):
                 self._found.setdefault(example.number, []).append(offsets[row])
 
     def __call__(self, example: Example) -> Verdict:
-        if (found := self._found.get(example.number)) and _is_one_row(example):
+        found = self._found.get(example.number)
+        if found and _is_one_row(example):
             return "near duplicates"
         return dict.fromkeys(found or (), "near duplicates")
 
@@ -102,7 +124,18 @@ class NearDuplicate:
 
 
 class Leaked:
-    """A prompt that is also in `eval_data`, whatever its case, spacing or system message."""
+    """Drops a prompt that is also in the evaluation data, ignoring case, spacing and the system message.
+
+    Args:
+        eval_data: Preference data or prompts, in any form that `load_preferences` or `online_dataset` reads.
+        split: The split of `eval_data` to read.
+        columns: A mapping from the standard column names to those of `eval_data`.
+        encoding: The encoding of `eval_data`, if it is a text file.
+        quoting: How to read quotes if `eval_data` is a table, as in `load_preferences`.
+
+    Example:
+        >>> load_preferences("train.jsonl", filters=[{"name": "leaked", "eval_data": "test.jsonl"}])
+    """
 
     def __init__(
         self,
@@ -134,8 +167,8 @@ def _rows(example: Example) -> list[_Row]:
 
 
 def _words(text: Text) -> list[bytes]:
-    spelt = plain_text(text).lower().encode(errors="replace")
-    return spelt.translate(_SPACED).split() or [spelt]
+    encoded = plain_text(text).lower().encode(errors="replace")
+    return encoded.translate(_PUNCTUATION_TO_SPACE).split() or [encoded]
 
 
 def _word_set(text: Text) -> set[bytes]:
@@ -143,7 +176,10 @@ def _word_set(text: Text) -> set[bytes]:
 
 
 def _band_keys(rows: Sequence[_Row]) -> np.ndarray:
-    """(rows, bands). Two rows have the same key in a band if their labels agree, and all their texts do there."""
+    """Return each row's key in each band, with shape (rows, bands).
+
+    Two rows have the same key in a band if their labels agree and all their texts have the same hashes in that band.
+    """
     counts = np.array([len(row.texts) for row in rows])
     starts = np.cumsum(counts) - counts
     words = (_words(text) for row in rows for text in row.texts)
@@ -156,7 +192,10 @@ def _band_keys(rows: Sequence[_Row]) -> np.ndarray:
 
 
 def _candidates(bands: np.ndarray, exact: np.ndarray) -> Iterator[tuple[int, list[int]]]:
-    """Each row that is no exact copy, with a few earlier ones: the first that share a key with it in most bands."""
+    """Yield each row that is not an exact copy, with a few earlier rows to compare it with.
+
+    Each band proposes the first row that has the same key. The rows that most bands propose are chosen.
+    """
     rows = np.sort(np.unique(exact, return_index=True)[1]).astype(np.int32)
     firsts = np.empty((len(rows), _BANDS), np.int32)
     for band in range(_BANDS):
@@ -164,5 +203,5 @@ def _candidates(bands: np.ndarray, exact: np.ndarray) -> Iterator[tuple[int, lis
         firsts[:, band] = rows[first[inverse]]
     for index in np.flatnonzero((firsts != rows[:, None]).any(1)):
         row = int(rows[index])
-        rivals = [rival for rival in firsts[index].tolist() if rival != row]
-        yield row, sorted(dict.fromkeys(rivals), key=rivals.count, reverse=True)[:_MAX_RIVALS]
+        earlier_rows = [earlier for earlier in firsts[index].tolist() if earlier != row]
+        yield row, sorted(dict.fromkeys(earlier_rows), key=earlier_rows.count, reverse=True)[:_MAX_CANDIDATES]

@@ -1,4 +1,4 @@
-"""Pairs and rankings in the one form that filters and the audit see, and running filters over them."""
+"""Converts pairs and rankings to the `Example` that filters and the audit see, and applies filters."""
 
 import json
 from array import array
@@ -16,28 +16,38 @@ from curri_plugins.plugins import calls
 from curri_plugins.plugins.protocols import Example, Pair, Ranking
 from curri_plugins.plugins.resolve import Plugin, resolve
 
+# A callback that receives the reason, and the example or the part of it that is dropped.
+Drop = Callable[[str, Example], None]
+
 
 def as_example(item: Pair | Ranking, number: int, place: str, record: Row, chat: bool) -> Example:
-    """`record` is the item's, with the `tools` and `chat_template_kwargs` that its prompt will have."""
+    """Convert a pair or a ranking to an example, with the best response first.
+
+    `record` is the item's record, with the `tools` and `chat_template_kwargs` that its prompt will have.
+    """
     scores: list[Any] | None
     if isinstance(item, Pair):
-        responses, places = [item.chosen, item.rejected], [place] * 2
+        responses = [item.chosen, item.rejected]
+        places = [place] * 2
         scores = [as_score(item.score_chosen, "score_chosen"), as_score(item.score_rejected, "score_rejected")]
         scores = None if None in scores else scores
     else:
         best_first = sorted(range(len(item.responses)), key=lambda index: -item.responses[index][1])
-        responses, scores = [item.responses[n][0] for n in best_first], [item.responses[n][1] for n in best_first]
+        responses = [item.responses[n][0] for n in best_first]
+        scores = [item.responses[n][1] for n in best_first]
         places = [item.places[index] if item.places else place for index in best_first]
     prompt = item.prompt
     if prompt and (chat or any(isinstance(text, list) for text in (prompt, *responses))):
-        prompt, responses = as_messages(prompt, "user"), [as_messages(text, "assistant") for text in responses]
-    prompt_key = _key([prompt, tools] if (tools := record.get("tools")) else prompt, 0)
+        prompt = as_messages(prompt, "user")
+        responses = [as_messages(text, "assistant") for text in responses]
+    tools = record.get("tools")
+    prompt_key = _key([prompt, tools] if tools else prompt, 0)
     keys = [_key(text, 1) for text in responses]
     return Example(number, prompt, responses, scores, isinstance(item, Pair), places, prompt_key, keys, record)
 
 
-def of_pair(pair: Pair, whole: Example) -> Example:
-    """A pair that was made from the example `whole`."""
+def pair_as_example(pair: Pair, whole: Example) -> Example:
+    """Convert a pair that was made from the example `whole`, keeping the locations of its responses."""
     places = [whole.places[whole.responses.index(text)] for text in (pair.chosen, pair.rejected)]
     return as_example(pair, whole.number, "", pair.record, chat=False)._replace(places=places)
 
@@ -55,14 +65,15 @@ def as_item(example: Example) -> Pair | Ranking:
 
 
 def without(example: Example, indices: Iterable[int]) -> Example:
+    """Return `example` without the responses at `indices`."""
     kept = sorted(set(range(len(example.responses))) - set(indices))
     lists = {name: getattr(example, name) for name in ("responses", "scores", "places", "response_keys")}
     changes: dict[str, Any] = {name: [values[index] for index in kept] for name, values in lists.items() if values}
     return example._replace(**changes)
 
 
-class StoredExamples(Sequence[Example]):
-    """On disk, to be gone through several times."""
+class _StoredExamples(Sequence[Example]):
+    """Examples in a temporary file, so that they can be iterated over several times."""
 
     def __init__(self, spool: Spool, examples: Iterable[Example]) -> None:
         self._spool = spool
@@ -79,21 +90,13 @@ class StoredExamples(Sequence[Example]):
 
 
 @contextmanager
-def stored(examples: Iterable[Example]) -> Iterator[StoredExamples]:
+def stored(examples: Iterable[Example]) -> Iterator[_StoredExamples]:
     with spooling() as spool:
-        yield StoredExamples(spool, examples)
-
-
-def _key(text: Text | list[Any], seed: int) -> int:
-    spelt = text if isinstance(text, str) else json.dumps(text, sort_keys=True, default=str)
-    return xxhash.xxh3_64_intdigest(spelt.encode(errors="surrogatepass"), seed)
-
-
-Drop = Callable[[str, Example], None]
-"""Told the reason, and the example or the part of it that is left out."""
+        yield _StoredExamples(spool, examples)
 
 
 def resolve_filters(specs: Any) -> list[Plugin]:
+    """Resolve one filter or a list of filters to plugins."""
     specs = [specs] if isinstance(specs, str | Mapping) or callable(specs) else specs
     if not isinstance(specs, list | tuple):
         raise CurriError(f"filters={specs!r} must be a list, as in ['duplicate', {{'name': 'score_gap', 'least': 1}}].")
@@ -101,17 +104,23 @@ def resolve_filters(specs: Any) -> list[Plugin]:
 
 
 def apply(filters: Sequence[Plugin], found: Iterable[Example], drop: Drop) -> Iterable[Example]:
-    """Each filter sees what those before it have left."""
+    """Apply filters lazily and in order. Each filter sees only what the earlier ones kept."""
     for plugin in filters:
-        found = _apply(plugin, found, drop)
+        found = _apply_filter(plugin, found, drop)
     return found
 
 
-def _apply(plugin: Plugin, found: Iterable[Example], drop: Drop) -> Iterator[Example]:
+def _key(text: Text | list[Any], seed: int) -> int:
+    serialised = text if isinstance(text, str) else json.dumps(text, sort_keys=True, default=str)
+    return xxhash.xxh3_64_intdigest(serialised.encode(errors="surrogatepass"), seed)
+
+
+def _apply_filter(plugin: Plugin, found: Iterable[Example], drop: Drop) -> Iterator[Example]:
     with ExitStack() as stack:
         plugin.traits.start()
         if scan := plugin.traits.scan:
-            scan(found := stack.enter_context(stored(found)))
+            found = stack.enter_context(stored(found))
+            scan(found)
         for example in found:
             reasons = calls.reasons_to_drop(plugin, example)
             if not reasons:

@@ -16,18 +16,46 @@ from curri_plugins.data import names
 
 Messages = list[dict[str, Any]]
 
-_ROLE = ("role", "from", "author", "speaker")
-_CONTENT = ("content", "value", "text", "parts")
-_ROLES = {
+# The keys under which a message may have its role and its content.
+_ROLE_KEYS = ("role", "from", "author", "speaker")
+_CONTENT_KEYS = ("content", "value", "text", "parts")
+_ROLE_ALIASES = {
     **dict.fromkeys(("human", "prompter"), "user"),
     **dict.fromkeys(("gpt", "chatgpt", "bot", "chatbot", "ai", "model", "function_call", "tool_call"), "assistant"),
     **dict.fromkeys(("observation", "observations", "tool_response", "function_response"), "tool"),
 }
-_ASKED = ("human", "user", "query", "question", "prompt", "input")
-_ANSWERED = ("assistant", "gpt", "bot", "ai", "response", "answer", "output")
+# The keys of an object that holds a question and its answer together.
+_QUESTION_KEYS = ("human", "user", "query", "question", "prompt", "input")
+_ANSWER_KEYS = ("assistant", "gpt", "bot", "ai", "response", "answer", "output")
+
+# One token of a Python or NumPy literal.
+_TOKEN = re.compile(
+    r"""(?P<string>"(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+')|(?P<call>[\w.]++\()|dtype=(?:'[^']*'|\w+)|[\w.+-]++|\S""",
+    re.DOTALL,
+)
+_JSON_CONSTANTS = {"None": "null", "True": "true", "False": "false", "nan": "null"}
+_OPENS_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from)["']\s*:""")
+_PAIR_SCORE_COLUMNS = tuple(
+    name for side in ("chosen", "rejected") for noun in names.SCORES for name in (f"{noun}_{side}", f"{side}_{noun}")
+)
+
+# Groups of column names, each with a test of whether a parsed value is what such a column should hold.
+_STRUCTURED_COLUMNS: tuple[tuple[tuple[str, ...], Callable[[Any], bool]], ...] = (
+    ((*names.HISTORY, *names.CONVERSATION), lambda value: as_turns(value) is not None),
+    (
+        (*names.RESPONSES, *names.SCORES, *names.RANKS, *_PAIR_SCORE_COLUMNS, "turns"),
+        lambda value: isinstance(value, list),
+    ),
+    (
+        (*names.TOOLS, *names.WINNER, "chat_template_kwargs", "metadata", "data", "annotations", "info"),
+        lambda value: True,
+    ),
+    ((*names.SYSTEM, *names.PROMPT), lambda value: isinstance(value, dict) and bool({"parts", "full_text"} & {*value})),
+)
 
 
 def as_text(value: Any, what: str) -> Text:
+    """Convert a value to a string or a list of messages. `what` names the value in errors."""
     if isinstance(value, str | int | float):
         return json.dumps(value) if isinstance(value, bool) else str(value)
     items = [value] if isinstance(value, Mapping) else value
@@ -42,13 +70,16 @@ def as_text(value: Any, what: str) -> Text:
 
 
 def is_messages(value: Any) -> bool:
-    """Whether it is a message with a role, or a list that begins with one."""
+    """Return whether `value` is a message with a role, or a list that begins with one."""
     first = value[0] if isinstance(value, list) and value else value
     return isinstance(first, Mapping) and _as_message(first) is not None
 
 
 def as_turns(value: Any, of_pairs: bool = True) -> Messages | None:
-    """A list of messages or, with `of_pairs`, of [question, answer]. None if it is neither."""
+    """Convert a list to messages, or return None if it is not a conversation.
+
+    The items may be messages or, with `of_pairs`, `[question, answer]` pairs.
+    """
     if not isinstance(value, list):
         return None
     turns = [_exchange(*item) if of_pairs and _is_pair(item) else _messages_in(item) for item in value]
@@ -56,13 +87,13 @@ def as_turns(value: Any, of_pairs: bool = True) -> Messages | None:
 
 
 def after_last_question(text: Text) -> int:
-    """Returns the index after the user's last turn, or 0 if there is none."""
+    """Return the index after the user's last turn, or 0 if there is none."""
     turns = text if isinstance(text, list) else []
     return max((number + 1 for number, turn in enumerate(turns) if turn["role"] == "user"), default=0)
 
 
 def joined_parts(content: Any) -> Any:
-    """Parts that are all text, as one string. A template for text would print the list itself."""
+    """Join content parts into one string if all are text. A text-only chat template would print the list."""
     if not isinstance(content, list):
         return content
     texts = [_text_of_part(part) for part in content]
@@ -70,8 +101,11 @@ def joined_parts(content: Any) -> Any:
 
 
 def with_parsed_arguments(value: Any, depth: int = 6) -> Any:
-    """OpenAI writes a tool call's arguments as JSON text, where templates take an object. Else `value` itself."""
-    if not depth:  # No layout has its messages further down.
+    """Parse the arguments of tool calls, which OpenAI writes as JSON text and chat templates take as objects.
+
+    If there is nothing to parse, `value` itself is returned.
+    """
+    if not depth:  # No layout nests its messages more deeply.
         return value
     if isinstance(value, list):
         items = [with_parsed_arguments(item, depth - 1) for item in value]
@@ -87,14 +121,73 @@ def with_parsed_arguments(value: Any, depth: int = 6) -> Any:
     return value if all(item is value[key] for key, item in inner.items()) else value | inner
 
 
+def parse(text: Any) -> Any:
+    """Parse a list or an object from JSON or a Python literal. Return None if `text` is neither."""
+    if not isinstance(text, str) or not text.lstrip().startswith(("[", "{")):
+        return None
+    try:
+        try:
+            value = json.loads(text)
+        except ValueError:
+            value = json.loads(_as_json(text))
+    except (ValueError, SyntaxError, RecursionError):
+        return None
+    checks.check_size(value, "a cell")
+    return value
+
+
+class CellParser:
+    """Parses the lists and objects that the cells of one source hold as text.
+
+    A response may itself be JSON, so a column is parsed only if its first value is structured data.
+    """
+
+    def __init__(self) -> None:
+        self.holds_data: dict[str, bool] = {}
+        # For each column that began with plain text, the number of later cells that look like messages.
+        self.unparsed: Counter[str] = Counter()
+
+    def parsed(self, record: dict[str, Any]) -> dict[str, Any]:
+        """Return `record` with its structured cells parsed."""
+        texts = [(key, text) for key, text in record.items() if isinstance(text, str) and text]
+        return record | {key: self._parsed(key, text, record) for key, text in texts}
+
+    def _parsed(self, key: str, text: str, record: dict[str, Any]) -> Any:
+        if not text[:20].lstrip().startswith(("[", "{")):
+            if key not in self.holds_data and names.normal(text) not in ("nan", "none", "null"):
+                self.holds_data[key] = False
+            return text
+        if self.holds_data.get(key) is False:
+            self.unparsed[key] += bool(_OPENS_MESSAGES.match(text))
+            return text
+        value = parse(text)
+        # If there is a rejected column, `chosen` holds a response, and not a label that names the winner.
+        is_response = names.column(record, names.REJECTED) and key == names.column(record, names.CHOSEN)
+        expected = (fits for group, fits in _STRUCTURED_COLUMNS if not is_response and names.column({key: None}, group))
+        is_data = value is not None and (self._is_conversation(key, value) or any(fits(value) for fits in expected))
+        if not is_data and _OPENS_MESSAGES.match(text) and _is_text_column(key):
+            raise CurriError(f"{key} holds messages as text, but they are broken or cut short: …{text[-60:]!r}.")
+        self.holds_data.setdefault(key, is_data)
+        return value if is_data else text
+
+    @staticmethod
+    def _is_conversation(key: str, value: Any) -> bool:
+        """Return whether a parsed value holds messages. OpenAI's layout has them under `input.messages`."""
+        return is_messages(value) or (key == "input" and isinstance(value, dict) and is_messages(value.get("messages")))
+
+
 def _parsed_call(call: Any) -> Any:
-    """Arguments that are no JSON object stay text: a rejected response may well have broken ones."""
+    """Parse one tool call. Arguments that are not a JSON object stay text: a rejected response may have broken ones."""
     if not isinstance(call, dict):
         return call
     if isinstance(call.get("function"), dict):
         return call | {"function": _parsed_call(call["function"])}
+    text = call.get("arguments")
+    if not isinstance(text, str):
+        return call
     with suppress(ValueError, RecursionError):
-        if isinstance(text := call.get("arguments"), str) and isinstance(arguments := json.loads(text or "{}"), dict):
+        arguments = json.loads(text or "{}")
+        if isinstance(arguments, dict):
             return call | {"arguments": arguments}
     return call
 
@@ -109,74 +202,43 @@ def _is_pair(item: Any) -> bool:
     return isinstance(item, list | tuple) and len(item) == 2 and all(isinstance(text, str | None) for text in item)
 
 
-def _exchange(asked: Any, answered: Any) -> Messages:
-    turns = (("user", asked), ("assistant", answered))
+def _exchange(question: Any, answer: Any) -> Messages:
+    turns = (("user", question), ("assistant", answer))
     return [{"role": role, "content": text} for role, text in turns if text is not None]
 
 
 def _messages_in(item: Any) -> Messages | None:
+    """Convert one message, or one object with a question and its answer. Return None for anything else."""
     if not isinstance(item, Mapping):
         return None
     if (message := _as_message(item)) is not None:
         return [message]
-    if not isinstance(asked := names.cell(item, _ASKED), str):
+    question = names.cell(item, _QUESTION_KEYS)
+    if not isinstance(question, str):
         return None
-    system = [{"role": "system", "content": text}] if (text := names.cell(item, names.SYSTEM)) else []
-    return [*system, *_exchange(asked, names.cell(item, _ANSWERED))]
+    system_text = names.cell(item, names.SYSTEM)
+    system = [{"role": "system", "content": system_text}] if system_text else []
+    return [*system, *_exchange(question, names.cell(item, _ANSWER_KEYS))]
 
 
 def _as_message(item: Mapping[str, Any]) -> dict[str, Any] | None:
-    # Arrow gives every message the keys of all, as nulls, and chat templates test whether a key is there.
+    # Drop nulls: Arrow gives each message the keys of all the others, and chat templates test whether a key exists.
     message = {names.normal(key): value for key, value in item.items() if value is not None}
-    role_key, content_key = names.column(message, _ROLE), names.column(message, _CONTENT)
+    role_key = names.column(message, _ROLE_KEYS)
+    content_key = names.column(message, _CONTENT_KEYS)
     if not isinstance(message.get(role_key), str) or not (content_key or "tool_calls" in message):
         return None
-    role, content = names.normal(message.pop(role_key)), joined_parts(message.pop(content_key, ""))
+    role = names.normal(message.pop(role_key))
+    content = joined_parts(message.pop(content_key, ""))
     others = message if role_key == "role" or "tool_calls" in message else {}
-    return {"content": content, **others, "role": _ROLES.get(role, role)}
-
-
-_TOKEN = re.compile(
-    r"""(?P<string>"(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+')|(?P<call>[\w.]++\()|dtype=(?:'[^']*'|\w+)|[\w.+-]++|\S""",
-    re.DOTALL,
-)
-_CONSTANTS = {"None": "null", "True": "true", "False": "false", "nan": "null"}
-_OPENS_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from)["']\s*:""")
-_SCORES_OF_A_SIDE = tuple(
-    name for side in ("chosen", "rejected") for noun in names.SCORES for name in (f"{noun}_{side}", f"{side}_{noun}")
-)
-
-_EXPECTED: tuple[tuple[tuple[str, ...], Callable[[Any], bool]], ...] = (
-    ((*names.HISTORY, *names.CONVERSATION), lambda value: as_turns(value) is not None),
-    (
-        (*names.RESPONSES, *names.SCORES, *names.RANKS, *_SCORES_OF_A_SIDE, "turns"),
-        lambda value: isinstance(value, list),
-    ),
-    (
-        (*names.TOOLS, *names.WINNER, "chat_template_kwargs", "metadata", "data", "annotations", "info"),
-        lambda value: True,
-    ),
-    ((*names.SYSTEM, *names.PROMPT), lambda value: isinstance(value, dict) and bool({"parts", "full_text"} & {*value})),
-)
-
-
-def parse(text: Any) -> Any:
-    """The list or the object that `text` spells, or None."""
-    if not isinstance(text, str) or not text.lstrip().startswith(("[", "{")):
-        return None
-    try:
-        try:
-            value = json.loads(text)
-        except ValueError:
-            value = json.loads(_as_json(text))
-    except (ValueError, SyntaxError, RecursionError):
-        return None
-    checks.check_size(value, "a cell")
-    return value
+    return {"content": content, **others, "role": _ROLE_ALIASES.get(role, role)}
 
 
 def _as_json(text: str) -> str:
-    """NumPy, and so `Dataset.to_csv`, puts no commas between items, and wraps inner lists in `array(...)`."""
+    """Convert a Python or NumPy literal to JSON.
+
+    NumPy, and therefore `Dataset.to_csv`, puts no commas between items and wraps inner lists in `array(...)`.
+    """
     parts: list[str] = []
     closers: list[str] = []
     ends_value = False
@@ -194,47 +256,12 @@ def _as_json(text: str) -> str:
             elif token["string"]:
                 parts.append(json.dumps(ast.literal_eval(word)))
             else:
-                parts.append(_CONSTANTS.get(word) or re.sub(r"\.(?!\d)", ".0", word))
+                parts.append(_JSON_CONSTANTS.get(word) or re.sub(r"\.(?!\d)", ".0", word))
         ends_value = not (token["call"] or word in "[{(:")
     return "".join(parts)
 
 
-class Cells:
-    """Parses the cells of one source. A column holds data if its first value does, since a response may be JSON."""
-
-    def __init__(self) -> None:
-        self.holds_data: dict[str, bool] = {}
-        self.unparsed: Counter[str] = Counter()
-        """Messages in a column that began with plain text."""
-
-    def parsed(self, record: dict[str, Any]) -> dict[str, Any]:
-        texts = [(key, text) for key, text in record.items() if isinstance(text, str) and text]
-        return record | {key: self._parsed(key, text, record) for key, text in texts}
-
-    def _parsed(self, key: str, text: str, record: dict[str, Any]) -> Any:
-        if not text[:20].lstrip().startswith(("[", "{")):
-            if key not in self.holds_data and names.normal(text) not in ("nan", "none", "null"):
-                self.holds_data[key] = False
-            return text
-        if self.holds_data.get(key) is False:
-            self.unparsed[key] += bool(_OPENS_MESSAGES.match(text))
-            return text
-        value = parse(text)
-        # Beside a rejected response, `chosen` is a response too, and not the label of a winner.
-        is_response = names.column(record, names.REJECTED) and key == names.column(record, names.CHOSEN)
-        expected = (fits for some, fits in _EXPECTED if not is_response and names.column({key: None}, some))
-        is_data = value is not None and (self._is_conversation(key, value) or any(fits(value) for fits in expected))
-        if not is_data and _OPENS_MESSAGES.match(text) and _is_read(key):
-            raise CurriError(f"{key} holds messages as text, but they are broken or cut short: …{text[-60:]!r}.")
-        self.holds_data.setdefault(key, is_data)
-        return value if is_data else text
-
-    @staticmethod
-    def _is_conversation(key: str, value: Any) -> bool:
-        """OpenAI's layout has the messages one level down."""
-        return is_messages(value) or (key == "input" and isinstance(value, dict) and is_messages(value.get("messages")))
-
-
-def _is_read(key: str) -> bool:
+def _is_text_column(key: str) -> bool:
+    """Return whether a column holds a prompt or a response."""
     known = (*names.ANY_PROMPT, *names.CHOSEN, *names.REJECTED, *names.RESPONSE)
     return names.squashed(key).rstrip("ab012") in map(names.squashed, known)

@@ -1,4 +1,4 @@
-"""The names that columns go by, and finding a column or a score however it is spelt."""
+"""The common names of columns, and lookups that ignore how a name is spelt."""
 
 import functools
 import re
@@ -9,9 +9,11 @@ from curri_plugins.base.errors import CurriError
 from curri_plugins.base.scores import as_score
 from curri_plugins.base.text import DIFFICULTY_COLUMNS, Row
 
+# Returned by `lookup` for a path that does not exist, since None is a valid value.
 MISSING: Any = object()
 
 PROMPT = ("prompt", "instruction", "question", "input", "query", "problem", "input_text", "user_prompt", "user_message")
+# Columns with a whole conversation, which may end with an answer.
 CONVERSATION = (
     "conversations",
     "conversation",
@@ -22,14 +24,13 @@ CONVERSATION = (
     "dialog",
     "chat",
 )
-"""A whole conversation, which may go on to an answer."""
+# Columns with the turns before the prompt.
 HISTORY = (
     *("history", "chat_history", "conversation_history", "message_history", "dialogue_history", "dialog_history"),
     *("previous_turns", "previous_messages", "prior_turns", "context_messages", "context"),
 )
-"""The turns before the prompt."""
+# Columns with plain text that the prompt asks about.
 CONTEXT = ("context", "contexts", "passage", "passages", "document", "documents", "article", "background", "history")
-"""Plain text that the prompt asks about."""
 SYSTEM = ("system", "system_prompt", "system_message", "system_instruction", "system_instructions", "sys_prompt")
 TOOLS = ("tools", "functions", "available_tools", "tool_definitions", "function_definitions")
 ANY_PROMPT = (*PROMPT, *CONVERSATION, *HISTORY)
@@ -37,19 +38,10 @@ ANY_PROMPT = (*PROMPT, *CONVERSATION, *HISTORY)
 RESPONSE = ("response", "completion", "answer", "output", "generation", "reply")
 RESPONSES = ("responses", "completions", "answers", "generations", "outputs", "candidates", "summaries", "options")
 SCORE = ("score", "fine-grained_score", "overall_score", "reward", "rating", "helpfulness")
+# Columns with true or false in place of a score.
 IS_GOOD = ("is_correct", "correct", "label", "desirable", "kto_tag")
-"""True or false, in place of a score."""
 SCORES = ("scores", "rewards", "ratings", "score", "reward", "rating")
 RANKS = ("ranks", "rank")
-
-
-def _sides(*words: str) -> tuple[str, ...]:
-    nouns = (*RESPONSE, "messages", "conversation", "text")
-    return tuple(name for word in words for noun in nouns for name in (word, f"{word}_{noun}", f"{noun}_{word}"))
-
-
-CHOSEN = _sides("chosen", "preferred", "accepted")
-REJECTED = _sides("rejected", "dispreferred", "non_preferred")
 
 WINNER = (
     *("winner", "winner_model", "preference", "preferred", "human_preference", "choice", "chosen", "selected"),
@@ -61,34 +53,48 @@ WINNER = (
     ),
 )
 
+_BOOLEAN_SCORES = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
+
+
+def _sides(*words: str) -> tuple[str, ...]:
+    """Return the column names for one side of a pair, such as `chosen_response` and `response_chosen`."""
+    nouns = (*RESPONSE, "messages", "conversation", "text")
+    return tuple(name for word in words for noun in nouns for name in (word, f"{word}_{noun}", f"{noun}_{word}"))
+
+
+CHOSEN = _sides("chosen", "preferred", "accepted")
+REJECTED = _sides("rejected", "dispreferred", "non_preferred")
+
 
 def normal(key: Any) -> str:
+    """Return `key` as text, stripped and in lower case."""
     return str(key).strip().lower()
 
 
 def squashed(name: Any) -> str:
-    """What is left of a name without its case, spaces, hyphens and underscores."""
+    """Return a name in lower case, without spaces, hyphens or underscores."""
     return re.sub(r"[\s_-]+", "", str(name).lower())
 
 
 def column(record: Row, names: tuple[str, ...]) -> Any:
-    """The record's own key for the first of `names` that it has, or None."""
+    """Return the record's key for the first of `names` that it has, or None."""
     keys = _columns(tuple(record), names)
     return keys[0] if keys else None
 
 
 def columns(record: Row, names: tuple[str, ...]) -> tuple[Any, ...]:
+    """Return the record's keys for all of `names` that it has, in the order of `names`."""
     return _columns(tuple(record), names)
 
 
 def cell(record: Row, names: tuple[str, ...]) -> Any:
-    """The value in the first of `names` that is a column. A blank in it is not filled from another."""
+    """Return the value of the first of `names` that is a column, even if it is blank and a later one is not."""
     keys = _columns(tuple(record), names)
     return record[keys[0]] if keys else None
 
 
 def first_filled(record: Row, names: tuple[str, ...]) -> Any:
-    """The key of the first of `names` that holds something, or None."""
+    """Return the key of the first of `names` whose value is not blank, or None."""
     for key in _columns(tuple(record), names):
         if not is_blank(record[key]):
             return key
@@ -100,19 +106,47 @@ def is_blank(value: Any) -> bool:
 
 
 def lookup(record: Any, path: str) -> Any:
-    """The value at a dotted `path`, such as `metadata.scores.0`; or `MISSING`."""
+    """Return the value at a dotted `path`, such as `metadata.scores.0`, or `MISSING`."""
     head, _, rest = path.partition(".")
     if isinstance(record, Mapping):
-        if (key := path if path in record else column(record, (path,))) is not None:
+        key = path if path in record else column(record, (path,))
+        if key is not None:
             return record[key]
-        return lookup(record[key], rest) if rest and (key := column(record, (head,))) is not None else MISSING
+        key = column(record, (head,)) if rest else None
+        return MISSING if key is None else lookup(record[key], rest)
     if isinstance(record, list) and head.isdecimal() and int(head) < len(record):
         return lookup(record[int(head)], rest) if rest else record[int(head)]
     return MISSING
 
 
 def at(record: Any, path: str) -> Any:
-    return None if (value := lookup(record, path)) is MISSING else value
+    """Return the value at a dotted `path`, or None."""
+    value = lookup(record, path)
+    return None if value is MISSING else value
+
+
+def score_of(response: Row) -> float | None:
+    """Return a response's score, or None if it has none.
+
+    A rank is negated, so that the lowest rank is the best. True is 1, and false is 0.
+    """
+    if "rank" in response and "score" not in response:
+        rank = as_score(response["rank"], "a rank")
+        return None if rank is None else 0.0 - rank
+    if key := column(response, SCORE) or column(response, IS_GOOD):
+        word = normal(response[key])
+        return _BOOLEAN_SCORES[word] if word in _BOOLEAN_SCORES else as_score(response[key], "a score")
+    return None
+
+
+def is_true_or_false(value: Any) -> bool:
+    return normal(value).removesuffix(".0") in (*_BOOLEAN_SCORES, "0", "1")
+
+
+def difficulty_of(record: Row) -> dict[str, float | None]:
+    """Return the record's values in the curriculum's difficulty columns, for those that it has."""
+    keys = {name: column(record, (name,)) for name in DIFFICULTY_COLUMNS}
+    return {name: as_score(record[key], name) for name, key in keys.items() if key}
 
 
 @functools.lru_cache(4096)
@@ -121,28 +155,6 @@ def _columns(keys: tuple[Any, ...], names: tuple[str, ...]) -> tuple[Any, ...]:
     for key in keys:
         spellings.setdefault(squashed(key), []).append(key)
     found = [spellings[name] for name in dict.fromkeys(map(squashed, names)) if name in spellings]
-    if twice := next((some for some in found if some[1:]), None):
-        raise CurriError(f"the columns {twice[0]!r} and {twice[1]!r} have the same name to us. Rename or remove one.")
-    return tuple(some[0] for some in found)
-
-
-_TRUTH = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
-
-
-def score_of(response: Row) -> float | None:
-    """A rank becomes a score by its sign: the lowest rank is the best. True is 1, and false is 0."""
-    if "rank" in response and "score" not in response:
-        rank = as_score(response["rank"], "a rank")
-        return None if rank is None else 0.0 - rank
-    if key := column(response, SCORE) or column(response, IS_GOOD):
-        return _TRUTH[word] if (word := normal(response[key])) in _TRUTH else as_score(response[key], "a score")
-    return None
-
-
-def is_true_or_false(value: Any) -> bool:
-    return normal(value).removesuffix(".0") in (*_TRUTH, "0", "1")
-
-
-def difficulty_of(record: Row) -> dict[str, float | None]:
-    keys = {name: column(record, (name,)) for name in DIFFICULTY_COLUMNS}
-    return {name: as_score(record[key], name) for name, key in keys.items() if key}
+    if clash := next((matches for matches in found if matches[1:]), None):
+        raise CurriError(f"the columns {clash[0]!r} and {clash[1]!r} have the same name to us. Rename or remove one.")
+    return tuple(matches[0] for matches in found)

@@ -1,4 +1,4 @@
-"""How data is read. The commands' flags for data derive from these, so this needs no `datasets`."""
+"""Options for reading data. The command-line flags derive from them, so this module must not import `datasets`."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -8,11 +8,13 @@ from curri_plugins.base.checks import checked, setting
 from curri_plugins.base.errors import CurriError, suggest
 from curri_plugins.plugins.resolve import Spec
 
-OF_A_RESPONSE = ("response", "score", "rank")
-_TARGETS = (
+# The names in `columns=` that may also refer to a field of each item in a list of responses.
+RESPONSE_FIELDS = ("response", "score", "rank")
+# The standard column names, which are the valid keys of `columns=`.
+_STANDARD_COLUMNS = (
     *("prompt", "instruction", "input", "system", "history", "context", "tools", "category"),
     *("chosen", "rejected", "score_chosen", "score_rejected", "response_a", "response_b", "winner"),
-    *("responses", "scores", *OF_A_RESPONSE),
+    *("responses", "scores", *RESPONSE_FIELDS),
 )
 
 Columns = Mapping[str, str | None]
@@ -22,6 +24,8 @@ Quoting = Literal["auto", "csv", "none"]
 @checked
 @dataclass(frozen=True)
 class ReadingOptions:
+    """How to read a source's rows. `load_preferences` describes the options."""
+
     split: str | None = None
     columns: Columns | None = setting(None, "our names to yours: '{prompt: question.text, score: grade}'")
     chat: bool = setting(False, "make plain text into chat messages")
@@ -30,8 +34,8 @@ class ReadingOptions:
         None, "for every row's chat template: '{enable_thinking: false}'"
     )
     quoting: Quoting = setting("auto", "of a table: csv if quotes enclose cells, or none if they are text")
+    # If given, only this many rows of the source are read.
     first_rows: int | None = None
-    """If given, only this many rows of the source are read."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.columns, Mapping | None):
@@ -39,23 +43,24 @@ class ReadingOptions:
                 f"columns={self.columns!r} must be a dict from our names to yours: {{'prompt': 'question'}}."
             )
         for target, path in (self.columns or {}).items():
-            if path is not None and target not in _TARGETS:
-                raise CurriError(
-                    f"columns= maps our names to yours, and {target!r} is not one of ours. {suggest(target, _TARGETS)}"
-                )
+            if path is not None and target not in _STANDARD_COLUMNS:
+                hint = suggest(target, _STANDARD_COLUMNS)
+                raise CurriError(f"columns= maps our names to yours, and {target!r} is not one of ours. {hint}")
         if not isinstance(self.chat_template_kwargs, Mapping | None):
             raise CurriError("chat_template_kwargs must be a dict, such as {'enable_thinking': False}.")
 
 
 @dataclass(frozen=True)
 class PairOptions:
+    """How to turn a source's rows into pairs. `load_preferences` describes the options."""
+
     pairs: str = setting("auto", "from ranked responses: auto, top, best_worst, adjacent, all, balanced or list")
     keep: Sequence[str] = setting((), "other columns to carry over")
     reader: Spec | None = setting(None, "a reader plugin, if the columns do not tell")
     filters: Sequence[Spec] = setting((), "what to drop: duplicate, contradiction, empty, rip and others")
+    # Columns to carry over like `keep`, but which the user has not named.
     carry: Sequence[str] = ()
-    """As `keep`, for columns that the user has not named."""
+    # Whether `pairs="list"` also accepts data that has only pairs.
     pairs_will_do: bool = False
-    """Whether `pairs="list"` also takes data that has only pairs."""
+    # Whether to read the list from rows that have both a pair and a list.
     prefers_lists: bool = False
-    """Of rows that have both a pair and a list."""

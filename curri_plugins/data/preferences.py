@@ -1,4 +1,4 @@
-"""`load_preferences`, and the ways to turn a prompt's ranked responses into pairs."""
+"""Loads preference data as pairs, and defines the ways to pair a prompt's ranked responses."""
 
 import itertools
 from collections import Counter
@@ -21,13 +21,50 @@ from curri_plugins.data.sources import every_row
 from curri_plugins.plugins.protocols import Example, Pair, Ranking
 from curri_plugins.plugins.resolve import Plugin, Spec, resolve
 
+# The number of rows of a stream that are read in advance, to check its layout and find its columns.
 _STREAM_ROWS_TRIED = 1000
-_SCATTERED = ("response_rows", "oasst_messages")
-"""Layouts in which a prompt's rows may be anywhere, so that a stream must be read whole."""
+# Readers for layouts in which a prompt's rows may be anywhere, so that a stream must be read in full.
+_UNSTREAMABLE_READERS = ("response_rows", "oasst_messages")
+
+# Reasons for dropping a response, as they are reported to the user.
+_REPEATS = "repeated responses"
+_OTHER_SCORE = "repeats of a response with another score"
+
+# A key in the record of a pair that represents a whole list. It holds the responses with their scores, best first.
+_LIST_KEY = "curri list"
+
+
+def _top(scores: Sequence[float]) -> Iterable[tuple[int, int]]:
+    return ((0, other) for other in range(1, len(scores)))
+
+
+def _balanced(scores: Sequence[float]) -> Iterable[tuple[int, int]]:
+    """Return the fewest pairs of unequal scores that include every response, each about equally often."""
+    count = len(scores)
+    commonest, tied = Counter(scores).most_common(1)[0]
+    if tied == count:
+        return [(0, count - 1)]
+    if 2 * tied <= count:  # Two responses that are half the list apart cannot be tied.
+        return [(index, index + count // 2) for index in range(count - count // 2)]
+    many = [index for index, score in enumerate(scores) if score == commonest]
+    others = [index for index, score in enumerate(scores) if score != commonest]
+    return [(min(pair), max(pair)) for pair in zip(many, itertools.cycle(others))]
+
+
+# Each function maps the scores, highest first, to the indices of each pair's better and worse response.
+PAIRINGS: dict[str, Callable[[Sequence[float]], Iterable[tuple[int, int]]]] = {
+    "auto": lambda scores: _balanced(scores) if scores[0] == scores[1] else _top(scores),
+    "top": _top,
+    "best_worst": lambda scores: [(0, len(scores) - 1)],
+    "list": lambda scores: [(0, len(scores) - 1)],
+    "adjacent": lambda scores: itertools.pairwise(range(len(scores))),
+    "all": lambda scores: itertools.combinations(range(len(scores)), 2),
+    "balanced": _balanced,
+}
 
 
 class NoUsablePair(CurriError):
-    pass
+    """Raised when no pair is left after unusable and filtered rows are dropped."""
 
 
 def load_preferences(
@@ -44,26 +81,36 @@ def load_preferences(
     filters: Sequence[Spec] = (),
     quoting: Quoting = "auto",
 ) -> Dataset | IterableDataset:
-    """Read preference data as `prompt`, `chosen`, `rejected` and, where known, `score_chosen` and `score_rejected`.
+    """Load preference data in any supported layout as a dataset for `DPOTrainer`.
 
     Ties and unusable rows are dropped, and a `CurriWarning` counts them by reason.
 
     Args:
-        source: A file, a folder, a hub name or a `Dataset`; or an `IterableDataset`, which gives another.
+        source: A file, a folder, the name of a dataset on the Hub, a `Dataset` or an `IterableDataset`.
         pairs: How to pair a prompt's ranked responses: `"top"` (the best with each other one), `"best_worst"`,
-            `"adjacent"`, `"all"`, or `"balanced"` (the fewest pairs that hold every response). `"list"` is
-            `"best_worst"` with the whole list in `responses` and `scores`, for `GroupCallback`. `"auto"` is `"top"`,
-            and `"balanced"` for a prompt whose best responses are tied, so that none is left out.
-        columns: Our names to yours, for a layout that is not recognised: `{"prompt": "question.text"}`. A column of
-            yours that is mapped to None is left out.
-        split: Of a source that has several, or a workbook's sheet. By default `"train"`.
-        keep: Other columns to carry over.
-        reader: A reader plugin. By default, the one that recognises the first row.
-        chat: Make plain text into chat messages, so that the model's chat template is applied.
-        encoding: Of a text file.
-        chat_template_kwargs: For the chat template of every row, such as `{"enable_thinking": False}`.
-        filters: Filter plugins, in the order in which they apply: `["duplicate", {"name": "score_gap", "least": 1}]`.
-        quoting: Of a table: `"csv"` if quotes enclose cells, or `"none"` if they are text.
+            `"adjacent"`, `"all"`, or `"balanced"` (the fewest pairs that include every response). `"list"` is
+            `"best_worst"` with the whole list in `responses` and `scores`, for `GroupCallback`. `"auto"` uses `"top"`,
+            or `"balanced"` for a prompt whose best responses are tied, so that none is left out.
+        columns: A mapping from the standard column names to yours, for a layout that is not recognised, such as
+            `{"prompt": "question.text"}`. To ignore one of your columns, map its name to None.
+        split: The split to read, or the sheet of a workbook. Defaults to `"train"`.
+        keep: Other columns to copy to the result.
+        reader: A reader plugin. Defaults to the one that recognises the first row.
+        chat: Whether to convert plain text to chat messages, so that the model's chat template is applied.
+        encoding: The encoding of a text file.
+        chat_template_kwargs: Arguments for the chat template of every row, such as `{"enable_thinking": False}`.
+        filters: Filter plugins, which are applied in order.
+        quoting: How to read quotes in a table: `"csv"` if they enclose cells, or `"none"` if they are part of the text.
+            `"auto"` detects which, and raises an error if the file is ambiguous.
+
+    Returns:
+        A `Dataset` with the columns `prompt`, `chosen`, `rejected` and, where known, `score_chosen` and
+        `score_rejected`. An `IterableDataset` gives an `IterableDataset`, unless its layout has one response or message
+        in each row and so must be read in full.
+
+    Example:
+        >>> dataset = load_preferences("ratings.csv", filters=["duplicate", {"name": "score_gap", "least": 1}])
+        >>> trainer = DPOTrainer(model, train_dataset=dataset)
     """
     reading = ReadingOptions(split, columns, chat, encoding, chat_template_kwargs, quoting)
     read = stream_preferences if isinstance(source, IterableDataset) else read_preferences
@@ -73,35 +120,90 @@ def load_preferences(
 def read_preferences(
     source: Any, options: ReadingOptions, wanted: PairOptions, on_drop: OnDrop | None = None
 ) -> Dataset:
+    """Read all of a source's pairs into a `Dataset`, and warn about what was dropped."""
     rows = _Rows(source, options, wanted, on_drop)
-    reading, dataset = rows.reading, rows.build()
+    reading = rows.reading
+    dataset = rows.build()
     if reading.dropped:
         kind = "lists" if "responses" in dataset.column_names else "pairs"
         warn(f"Read {len(dataset):,} {kind}. Left out: {reading.report()}.")
     rows.pairs.pairing.warn_of_unused()
     if 0 < rows.scored < len(dataset) and wanted.pairs != "list":
         warn(f"{len(dataset) - rows.scored:,} of the {len(dataset):,} pairs have no scores, which score_gap needs.")
-    if rows.contrary:
+    if rows.against_scores:
         warn(
-            f"In {rows.contrary:,} pairs the rejected response has the higher score. The label decides which is better."
+            f"In {rows.against_scores:,} pairs the rejected response has the higher score. "
+            "The label decides which is better."
         )
     return dataset
 
 
 def stream_preferences(source: Any, options: ReadingOptions, wanted: PairOptions) -> Dataset | IterableDataset:
-    """Gives the rows of `read_preferences` as they are needed, from an `IterableDataset`, a file or a folder.
+    """Return the rows of `read_preferences` lazily, from an `IterableDataset`, a file or a folder.
 
-    The first rows are read at once, so that a wrong layout raises its error now.
+    The first rows are read immediately, so that a wrong layout raises its error here and not during training.
     """
     first = _Rows(source, replace(options, first_rows=_STREAM_ROWS_TRIED), wanted)
-    if first.reader.name in _SCATTERED:
+    if first.reader.name in _UNSTREAMABLE_READERS:
         return read_preferences(source, options, wanted)
     head = first.build()
     options = replace(options, chat=is_chat(head[0]))
     arguments = {"source": source, "options": options, "wanted": wanted, "columns": tuple(head.column_names)}
     dataset = IterableDataset.from_generator(_stream, gen_kwargs=arguments)
-    dataset.info.description, dataset.info.dataset_name = head.info.description, head.info.dataset_name
+    dataset.info.description = head.info.description
+    dataset.info.dataset_name = head.info.dataset_name
     return dataset
+
+
+class Pairing:
+    """Turns rankings into pairs by one of the `PAIRINGS`, and counts repeated responses in `dropped`."""
+
+    def __init__(self, name: str, dropped: Counter[str]) -> None:
+        self._name = name
+        self._dropped = dropped
+        self._best = 0
+        self._best_used = 0
+
+    def __call__(self, ranking: Ranking) -> Iterator[Pair]:
+        """Yield the pairs of a ranking. Ties are included, so that the caller can count them as it drops them."""
+        checks.check_response_count(len(ranking.responses))
+        name = self._name_for(ranking.responses)
+        responses = self._distinct(ranking.responses) if name == "balanced" else ranking.responses
+        best_first = sorted(responses, key=lambda response: -response[1])
+        scores = [score for _, score in best_first]
+        if self._name == "top" and scores[0] > scores[-1]:
+            self._best += len({repr(text) for text, score in best_first if score == scores[0]})
+            self._best_used += 1
+        record = {**ranking.record, _LIST_KEY: best_first} if self._name == "list" else ranking.record
+        for better, worse in PAIRINGS[name](scores):
+            chosen, score_chosen = best_first[better]
+            rejected, score_rejected = best_first[worse]
+            yield Pair(ranking.prompt, chosen, rejected, score_chosen, score_rejected, record)
+
+    def warn_of_unused(self) -> None:
+        if self._best > 2 * self._best_used:
+            warn(
+                f"pairs='top' takes one best response for each prompt, and many are tied for best, so it uses only "
+                f"{self._best_used:,} of the {self._best:,}. Leave pairs out, to use them all."
+            )
+
+    def _name_for(self, responses: Sequence[tuple[Text, float]]) -> str:
+        """Resolve `"auto"` for one prompt. `"top"` includes every response unless several are tied for best."""
+        if self._name != "auto":
+            return self._name
+        best = max(score for _, score in responses)
+        return "balanced" if len({repr(text) for text, score in responses if score == best}) > 1 else "top"
+
+    def _distinct(self, responses: Sequence[tuple[Text, float]]) -> list[tuple[Text, float]]:
+        """Merge repeated responses. Each keeps its most frequent score, or the first of equally frequent ones."""
+        copies: dict[str, tuple[Text, Counter[float]]] = {}
+        for text, score in responses:
+            _, counts = copies.setdefault(repr(text), (text, Counter()))
+            counts[score] += 1
+        for _, scores in copies.values():
+            kept = max(scores.values())
+            self._dropped.update(+Counter({_REPEATS: kept - 1, _OTHER_SCORE: scores.total() - kept}))
+        return [(text, scores.most_common(1)[0][0]) for text, scores in copies.values()]
 
 
 def _stream(source: Any, options: ReadingOptions, wanted: PairOptions, columns: Any) -> Iterator[Row]:
@@ -112,31 +214,36 @@ def _stream(source: Any, options: ReadingOptions, wanted: PairOptions, columns: 
             count += 1
             yield {**row, **_as_list(row)} if "responses" in columns else row
     finally:
-        if rows.reading.dropped and count > 1:  # A trainer looks at the first row, several times.
+        if rows.reading.dropped and count > 1:  # A trainer reads just the first row several times.
             warn(f"Read {count:,} rows of the stream. Left out: {rows.reading.report()}.")
 
 
 class _Pairs:
-    """Each usable pair, from the reader's pairs and rankings."""
+    """Produces the usable pairs from a reader's pairs and rankings."""
 
     def __init__(self, reading: Reading, wanted: PairOptions, reader: Plugin) -> None:
-        self._reading, self._wanted, self._reader = reading, wanted, reader
+        self._reading = reading
+        self._wanted = wanted
+        self._reader = reader
         self.pairing = Pairing(wanted.pairs, reading.dropped)
 
     def all(self) -> Iterator[Pair]:
-        return (pair for item in self._reading.items(self._reader) for pair in self._of(item, None))
+        return (pair for item in self._reading.items(self._reader) for pair in self._usable_pairs(item, None))
 
     def filtered(self, filters: Sequence[Plugin]) -> Iterator[Pair]:
+        """Yield the pairs that pass the filters. Filters with the trait `of_pairs` run after pairing."""
         reading = self._reading
-        early, late = ([each for each in filters if each.traits.of_pairs == side] for side in (False, True))
-        kept = examples.apply(early, reading.examples(self._reader), reading.drop)
-        pairs = ((pair, example) for example in kept for pair in self._of(examples.as_item(example), example))
-        if not late:
+        before_pairing, after_pairing = (
+            [plugin for plugin in filters if plugin.traits.of_pairs == of_pairs] for of_pairs in (False, True)
+        )
+        kept = examples.apply(before_pairing, reading.examples(self._reader), reading.drop)
+        pairs = ((pair, example) for example in kept for pair in self._usable_pairs(examples.as_item(example), example))
+        if not after_pairing:
             return (pair for pair, _ in pairs)
-        paired = (examples.of_pair(pair, example)._replace(number=n) for n, (pair, example) in enumerate(pairs))
-        return map(examples.as_pair, examples.apply(late, paired, reading.drop))
+        paired = (examples.pair_as_example(pair, example)._replace(number=n) for n, (pair, example) in enumerate(pairs))
+        return map(examples.as_pair, examples.apply(after_pairing, paired, reading.drop))
 
-    def _of(self, item: Pair | Ranking, example: Example | None) -> Iterator[Pair]:
+    def _usable_pairs(self, item: Pair | Ranking, example: Example | None) -> Iterator[Pair]:
         if isinstance(item, Pair) and self._wanted.pairs == "list" and not self._wanted.pairs_will_do:
             raise CurriError(
                 f"pairs='list' needs ranked responses, but the {self._reader} finds pairs. Leave pairs= out."
@@ -145,36 +252,40 @@ class _Pairs:
             self._reading.drop("prompts with fewer than two scored responses", example)
             return
         for pair in [item] if isinstance(item, Pair) else self.pairing(item):
-            if reason := _why_unusable(pair):
-                self._reading.drop(reason, example and examples.of_pair(pair, example))
+            if reason := _unusable_reason(pair):
+                self._reading.drop(reason, examples.pair_as_example(pair, example) if example else None)
             else:
                 yield pair
 
 
 class _Rows:
-    """One pass over a source, as the trainer's rows."""
+    """One pass over a source, which yields rows in the trainer's format."""
 
     def __init__(
         self, source: Any, options: ReadingOptions, wanted: PairOptions, on_drop: OnDrop | None = None
     ) -> None:
         check_choice("pairs", wanted.pairs, PAIRINGS)
-        self._wanted, self._filters = wanted, examples.resolve_filters(wanted.filters)
-        self._named = [wanted.keep] if isinstance(wanted.keep, str) else wanted.keep
-        self.reading = reading = Reading(source, options, self._named)
-        reading.on_drop = on_drop
-        self.reader = (
-            reading.choose_reader(wanted.prefers_lists or wanted.pairs == "list")
-            if wanted.reader is None
-            else resolve("reader", wanted.reader)
-        )
-        self.pairs = _Pairs(reading, wanted, self.reader)
-        self.scored = self.contrary = self._listed = 0
+        self._wanted = wanted
+        self._filters = examples.resolve_filters(wanted.filters)
+        self._keep = [wanted.keep] if isinstance(wanted.keep, str) else wanted.keep
+        self.reading = Reading(source, options, self._keep)
+        self.reading.on_drop = on_drop
+        if wanted.reader is None:
+            self.reader = self.reading.choose_reader(wanted.prefers_lists or wanted.pairs == "list")
+        else:
+            self.reader = resolve("reader", wanted.reader)
+        self.pairs = _Pairs(self.reading, wanted, self.reader)
+        # Counts of the pairs that have scores, whose label contradicts the scores, and that represent a list.
+        self.scored = 0
+        self.against_scores = 0
+        self._listed = 0
 
     def build(self) -> Dataset:
-        if (dataset := self.reading.build(self)) is None:
+        dataset = self.reading.build(self)
+        if dataset is None:
             left_out = self.reading.report() or "nothing"
             raise NoUsablePair(f"The data holds no usable pair, read as {self.reader.name!r}. Left out: {left_out}.")
-        if absent := [name for name in self._named if name not in dataset.column_names]:
+        if absent := [name for name in self._keep if name not in dataset.column_names]:
             hint = suggest(absent[0], self.reading.records.first)
             raise CurriError(f"keep= names {absent[0]!r}, which no row has. {hint}")
         if self._wanted.pairs == "list" and 0 < self._listed < len(dataset):
@@ -183,17 +294,19 @@ class _Rows:
 
     def __iter__(self) -> Iterator[Row]:
         is_filtered = self._filters or self.reading.on_drop
-        for pair in self.pairs.filtered(self._filters) if is_filtered else self.pairs.all():
+        pairs = self.pairs.filtered(self._filters) if is_filtered else self.pairs.all()
+        for pair in pairs:
             scores = _scores(pair)
             row: dict[str, Any] = {"prompt": pair.prompt, "chosen": pair.chosen, "rejected": pair.rejected}
             if scores[0] is not None and scores[1] is not None:
                 row["score_chosen"], row["score_rejected"] = scores
                 self.scored += 1
-                self.contrary += scores[0] < scores[1]
-            if listed := pair.record.get(LIST):
+                self.against_scores += scores[0] < scores[1]
+            if listed := pair.record.get(_LIST_KEY):
                 self._listed += 1
-                row["responses"], row["scores"] = [text for text, _ in listed], [float(score) for _, score in listed]
-            kept = {name: names.lookup(pair.record, name) for name in (*self._named, *self._wanted.carry)}
+                row["responses"] = [text for text, _ in listed]
+                row["scores"] = [float(score) for _, score in listed]
+            kept = {name: names.lookup(pair.record, name) for name in (*self._keep, *self._wanted.carry)}
             kept |= self.reading.prompt_columns(pair.prompt, pair.record, pair.chosen, pair.rejected)
             if (category := pair.record.get("category")) is not None:
                 kept["category"] = category
@@ -202,7 +315,7 @@ class _Rows:
 
 
 def _as_list(row: Row) -> Row:
-    """A pair among lists is a list of two."""
+    """Return `responses` and `scores` for a plain pair in a dataset of lists, as a list of two."""
     if row["responses"]:
         return {}
     scores: list[Any] = [row.get("score_chosen"), row.get("score_rejected")]
@@ -216,88 +329,10 @@ def _scores(pair: Pair) -> tuple[float | None, float | None]:
     return as_score(pair.score_chosen, "score_chosen"), as_score(pair.score_rejected, "score_rejected")
 
 
-def _why_unusable(pair: Pair) -> str | None:
+def _unusable_reason(pair: Pair) -> str | None:
     score_chosen, score_rejected = _scores(pair)
     if not pair.prompt:
         return "pairs without a prompt"
     if score_chosen is not None and score_chosen == score_rejected:
         return "ties"
     return "pairs of identical responses" if pair.chosen == pair.rejected else None
-
-
-_REPEATS, _OTHER_SCORE = "repeated responses", "repeats of a response with another score"
-
-LIST = "curri list"
-"""In the record of a pair that stands for a whole list: its responses with their scores, best first."""
-
-
-def _top(scores: Sequence[float]) -> Iterable[tuple[int, int]]:
-    return ((0, other) for other in range(1, len(scores)))
-
-
-def _balanced(scores: Sequence[float]) -> Iterable[tuple[int, int]]:
-    """The fewest pairs of different scores that hold every response, each about equally often."""
-    count, (commonest, tied) = len(scores), Counter(scores).most_common(1)[0]
-    if tied == count:
-        return [(0, count - 1)]
-    if 2 * tied <= count:  # Half the list apart, no two are tied.
-        return [(index, index + count // 2) for index in range(count - count // 2)]
-    many, others = ([n for n, score in enumerate(scores) if (score == commonest) == side] for side in (True, False))
-    return [(min(pair), max(pair)) for pair in zip(many, itertools.cycle(others))]
-
-
-PAIRINGS: dict[str, Callable[[Sequence[float]], Iterable[tuple[int, int]]]] = {
-    "auto": lambda scores: _balanced(scores) if scores[0] == scores[1] else _top(scores),
-    "top": _top,
-    "best_worst": lambda scores: [(0, len(scores) - 1)],
-    "list": lambda scores: [(0, len(scores) - 1)],
-    "adjacent": lambda scores: itertools.pairwise(range(len(scores))),
-    "all": lambda scores: itertools.combinations(range(len(scores)), 2),
-    "balanced": _balanced,
-}
-"""From the scores, highest first, to the indices of each pair's better and worse response."""
-
-
-class Pairing:
-    def __init__(self, name: str, dropped: Counter[str]) -> None:
-        self._name, self._dropped = name, dropped
-        self._best = self._best_used = 0
-
-    def __call__(self, ranking: Ranking) -> Iterator[Pair]:
-        """Ties are among the pairs: the caller counts them as it drops them."""
-        checks.check_response_count(len(ranking.responses))
-        name = self._name_for(ranking.responses)
-        responses = self._distinct(ranking.responses) if name == "balanced" else ranking.responses
-        best_first = sorted(responses, key=lambda response: -response[1])
-        scores = [score for _, score in best_first]
-        if self._name == "top" and scores[0] > scores[-1]:
-            self._best += len({repr(text) for text, score in best_first if score == scores[0]})
-            self._best_used += 1
-        record = {**ranking.record, LIST: best_first} if self._name == "list" else ranking.record
-        for better, worse in PAIRINGS[name](scores):
-            (chosen, score_chosen), (rejected, score_rejected) = best_first[better], best_first[worse]
-            yield Pair(ranking.prompt, chosen, rejected, score_chosen, score_rejected, record)
-
-    def warn_of_unused(self) -> None:
-        if self._best > 2 * self._best_used:
-            warn(
-                f"pairs='top' takes one best response for each prompt, and many are tied for best, so it uses only "
-                f"{self._best_used:,} of the {self._best:,}. Leave pairs out, to use them all."
-            )
-
-    def _name_for(self, responses: Sequence[tuple[Text, float]]) -> str:
-        """`top` holds every response unless several are tied for best."""
-        if self._name != "auto":
-            return self._name
-        best = max(score for _, score in responses)
-        return "balanced" if len({repr(text) for text, score in responses if score == best}) > 1 else "top"
-
-    def _distinct(self, responses: Sequence[tuple[Text, float]]) -> list[tuple[Text, float]]:
-        """A response that comes several times keeps the score that it has most often; of equals, the first."""
-        copies: dict[str, tuple[Text, Counter[float]]] = {}
-        for text, score in responses:
-            copies.setdefault(repr(text), (text, Counter()))[1][score] += 1
-        for _, scores in copies.values():
-            kept = max(scores.values())
-            self._dropped.update(+Counter({_REPEATS: kept - 1, _OTHER_SCORE: scores.total() - kept}))
-        return [(text, scores.most_common(1)[0][0]) for text, scores in copies.values()]

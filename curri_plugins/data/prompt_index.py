@@ -1,4 +1,4 @@
-"""Which prompts a run trained on, as hashes, so that an evaluation can tell whether its own were held out."""
+"""Stores hashes of the prompts that a run trained on, so that an evaluation can check that its own are held out."""
 
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -19,7 +19,7 @@ _FILE = "prompts.safetensors"
 
 
 def question_key(prompt: Text) -> int:
-    """The same for a plain prompt and for its chat, whatever their case, spacing or system message."""
+    """Return a hash of a prompt that ignores case, spacing, the system message, and plain or chat format."""
     return _hash(" ".join(_question(prompt).casefold().split()))
 
 
@@ -33,7 +33,7 @@ def count(dataset: Any) -> int:
 
 
 def write(folder: Path, trained: Hashes, is_resumed: bool) -> None:
-    """A resumed run adds to its index, since the model has also seen the prompts that it had before."""
+    """Write a run's index. A resumed run adds to it, since the model has also seen the earlier prompts."""
     if is_resumed and (folder / _FILE).exists():
         trained = np.concatenate([trained, load_file(folder / _FILE)["hashes"]])
     with files.replacing(folder / _FILE) as scratch:
@@ -41,6 +41,7 @@ def write(folder: Path, trained: Hashes, is_resumed: bool) -> None:
 
 
 def count_trained_on(folder: Path, prompts: Sequence[Text]) -> int:
+    """Return how many of `prompts` the run whose `_curri` folder is `folder` trained on."""
     is_indexed = (folder / _FILE).exists()
     trained = load_file(folder / _FILE)["hashes"] if is_indexed else hashes(migrations.logged_prompts(folder))
     as_typed = np.array([_hash(migrations.indexed_prompt(_question(prompt))) for prompt in prompts], np.uint64)

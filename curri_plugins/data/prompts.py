@@ -1,4 +1,4 @@
-"""`online_dataset`."""
+"""Reads prompts for online sampling, from a list of prompts or from preference data."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -15,6 +15,7 @@ from curri_plugins.data.options import Columns, Quoting, ReadingOptions
 from curri_plugins.data.prompt_parts import in_context, prompt_of, tools_of
 from curri_plugins.data.reading import Reading
 
+# The source's columns that are rebuilt or dropped, and so are not passed on to the judge.
 _REPLACED = {*map(names.squashed, (*PROMPT_COLUMNS, "chosen", "rejected", "score_chosen", "score_rejected"))}
 
 
@@ -28,18 +29,25 @@ def online_dataset(
     chat_template_kwargs: Mapping[str, Any] | None = None,
     quoting: Quoting = "auto",
 ) -> Dataset:
-    """Make prompts into a dataset that `DPOTrainer` accepts, for `OnlineSamplingCallback` to fill with pairs.
+    """Convert prompts to a dataset that `DPOTrainer` accepts, for `OnlineSamplingCallback` to fill with pairs.
 
     Args:
-        prompts: A list, a file or a `Dataset`. Each is a string, a list of messages, or a row with a `prompt`, whose
-            other columns are kept for the judge. A `.txt` file has one a line. Of preference data, the distinct
-            prompts are taken.
-        split: As in `load_preferences`.
-        columns: Our names to yours: `{"prompt": "question.text"}`.
-        chat: Make plain text into chat messages, so that the model's chat template is applied.
-        encoding: Of a text file.
-        chat_template_kwargs: For the chat template of every row, such as `{"enable_thinking": False}`.
-        quoting: As in `load_preferences`.
+        prompts: A list, a file or a `Dataset`. Each item is a string, a list of messages, or a row with a `prompt`,
+            whose other columns are kept for the judge. A `.txt` file has one prompt on each line. From preference data,
+            the distinct prompts are taken.
+        split: The split to read, or the sheet of a workbook. Defaults to `"train"`.
+        columns: A mapping from the standard column names to yours, such as `{"prompt": "question.text"}`.
+        chat: Whether to convert plain text to chat messages, so that the model's chat template is applied.
+        encoding: The encoding of a text file.
+        chat_template_kwargs: Arguments for the chat template of every row, such as `{"enable_thinking": False}`.
+        quoting: How to read quotes in a table, as in `load_preferences`.
+
+    Returns:
+        A `Dataset` with the column `prompt`, empty `chosen` and `rejected` responses, and the source's other columns.
+
+    Example:
+        >>> online_dataset(["Name a colour.", "Name a fruit."]).column_names
+        ['prompt', 'chosen', 'rejected']
     """
     return read_prompts(prompts, ReadingOptions(split, columns, chat, encoding, chat_template_kwargs, quoting))
 
@@ -52,10 +60,10 @@ def read_prompts(source: Any, options: ReadingOptions) -> Dataset:
             if not prompt:
                 reading.dropped["empty prompts"] += 1
                 continue
-            # The judge gets the other columns as keywords, so they keep the user's spelling.
-            spelt = reading.records.spellings
+            # The judge receives the other columns as keyword arguments, so they keep the user's spelling.
+            spellings = reading.records.spellings
             others = {
-                spelt.get(key, key): value for key, value in record.items() if names.squashed(key) not in _REPLACED
+                spellings.get(key, key): value for key, value in record.items() if names.squashed(key) not in _REPLACED
             }
             own = reading.prompt_columns(prompt, record)
             yield {"prompt": prompt, "chosen": "", "rejected": "", **others, **own, **difficulty_of(record)}
@@ -69,12 +77,12 @@ def read_prompts(source: Any, options: ReadingOptions) -> Dataset:
 
 
 def holds_preferences(source: Any, options: ReadingOptions) -> bool:
-    """Whether `source` is for `load_preferences`, rather than only prompts."""
+    """Return whether `source` holds preference data, rather than only prompts."""
     return Reading(source, options, of_prompts=True).find_reader() is not None
 
 
 def located_prompts(source: Any, options: ReadingOptions) -> Iterator[tuple[Text, Sequence[str]]]:
-    """Each prompt of preference data or of a list of prompts, however often it comes, with the places of its rows."""
+    """Yield each prompt with the locations of its rows, including repeats, from prompts or preference data."""
     reading = Reading(source, options, of_prompts=True)
     with reading.records.locating_errors():
         if reader := reading.find_reader():
@@ -84,10 +92,12 @@ def located_prompts(source: Any, options: ReadingOptions) -> Iterator[tuple[Text
 
 
 def _prompts(reading: Reading) -> Iterator[tuple[Text, Row]]:
+    """Yield each prompt with its record. Repeated prompts are dropped only from preference data."""
     if reader := reading.find_reader():
         seen = set()
         for item in reading.items(reader):
-            if (key := digest(item.prompt, tools_of(item.record))) in seen:
+            key = digest(item.prompt, tools_of(item.record))
+            if key in seen:
                 reading.dropped["repeated prompts"] += 1
             else:
                 seen.add(key)
@@ -98,5 +108,7 @@ def _prompts(reading: Reading) -> Iterator[tuple[Text, Row]]:
         raise CurriError(f"there is no 'prompt' among the columns {list(first)}. Name the one that is, with columns=.")
     for record in reading.rows():
         other = None if names.first_filled(record, names.PROMPT) else names.at(record, "turns.0") or record.get("text")
-        is_alone = other and not names.first_filled(record, names.CONVERSATION)
-        yield in_context(as_text(other, "prompt"), record) if is_alone else prompt_of(record), record
+        if other and not names.first_filled(record, names.CONVERSATION):
+            yield in_context(as_text(other, "prompt"), record), record
+        else:
+            yield prompt_of(record), record

@@ -1,4 +1,4 @@
-"""What `load_preferences` and `online_dataset` share: normalising records, finding their reader, and reporting."""
+"""The steps that `load_preferences` and `online_dataset` share: normalising records, finding a reader, reporting."""
 
 import functools
 import itertools
@@ -20,7 +20,7 @@ from curri_plugins.data import messages, names, prompt_parts
 from curri_plugins.data.examples import as_example
 from curri_plugins.data.messages import with_parsed_arguments
 from curri_plugins.data.names import MISSING, lookup
-from curri_plugins.data.options import OF_A_RESPONSE, Columns, ReadingOptions
+from curri_plugins.data.options import RESPONSE_FIELDS, Columns, ReadingOptions
 from curri_plugins.data.readers.scored import advice_on_lists
 from curri_plugins.data.sources import Located, read_source
 from curri_plugins.data.table import blank_row, build_dataset
@@ -28,18 +28,32 @@ from curri_plugins.plugins.protocols import Example, Pair, Ranking, ReadingConte
 from curri_plugins.plugins.registry import OURS, catalogue
 from curri_plugins.plugins.resolve import Plugin, resolve
 
+# The start of the description of a dataset that we built. Any text after it says how the rows differ from the source's.
+READ = "Read by curri-plugins."
+
+# The largest fraction of rows that may have no prompt, in data without a prompt column. If the responses really repeat
+# their prompt, only a few broken rows have none.
+_MAX_SHARE_WITHOUT_PROMPT = 0.1
+
+# A callback for everything that is dropped. It receives the reason and, if known, the location and the example.
+OnDrop = Callable[[str, str | None, Example | None], None]
+
 
 class Records:
-    """Can be gone through once: as they are in the source, or `parsed`."""
+    """A source's records, with keys in lower case and the user's `columns` applied.
+
+    They can be iterated over only once: either directly, or through `parsed`.
+    """
 
     def __init__(self, located: Located, columns: Columns | None = None) -> None:
         self._columns = {target: str(path) for target, path in (columns or {}).items() if path is not None}
-        self._unwanted = {names.squashed(name) for name, path in (columns or {}).items() if path is None}
-        self.cells, self._marks = messages.Cells(), DecimalMarks()
+        self._ignored = {names.squashed(name) for name, path in (columns or {}).items() if path is None}
+        self.cells = messages.CellParser()
+        self._decimal_marks = DecimalMarks()
+        # The source's own spelling of each key.
         self.spellings: dict[str, str] = {}
-        """From each key to the source's own spelling of it."""
+        # The location of the current record in the source.
         self.place: str | None = None
-        """Of the record in hand."""
         records = self._prepare(located)
         with self.locating_errors():
             first = next(records, None)
@@ -52,12 +66,12 @@ class Records:
         return self._records
 
     def parsed(self) -> Iterator[Row]:
-        """With the messages and lists that cells hold as text made into data."""
+        """Iterate over the records, parsing the messages and lists that their cells hold as text."""
         return map(self.cells.parsed, self._records)
 
     @contextmanager
     def locating_errors(self) -> Iterator[None]:
-        """Put the place of the record in hand before the message of any error about it."""
+        """Prefix the message of any error in the block with the location of the current record."""
         try:
             yield
         except CurriError as error:
@@ -74,29 +88,30 @@ class Records:
             self.place = place
             if not isinstance(raw, Mapping):
                 raise CurriError(f"a row must be an object with named fields, not {raw!r:.80}.")
-            keys, of_scores = _keys(tuple(raw))
+            keys, score_keys = _normalise_keys(tuple(raw))
             self.spellings.update(zip(keys, raw, strict=True))
             # pandas writes NaN for a missing text.
             record: dict[str, Any] = {
-                key: None if isinstance(value, float) and math.isnan(value) and key not in of_scores else value
+                key: None if isinstance(value, float) and math.isnan(value) and key not in score_keys else value
                 for key, value in zip(keys, raw.values(), strict=True)
             }
-            if self._columns or self._unwanted:
+            if self._columns or self._ignored:
                 record = self._renamed(record, is_first=number == 0)
-                of_scores = _keys(tuple(record))[1]
-            for key in of_scores:
+                score_keys = _normalise_keys(tuple(record))[1]
+            for key in score_keys:
                 if isinstance(record[key], str):
-                    self._marks.see(record[key])
+                    self._decimal_marks.see(record[key])
             yield record
             self.place = None
         self.place = place.rpartition(",")[0] or None
-        self._marks.finish()
+        self._decimal_marks.finish()
         self.place = None
 
     def _renamed(self, record: dict[str, Any], is_first: bool) -> dict[str, Any]:
+        """Apply the user's `columns` to a record. A path that the first record lacks raises an error."""
         found = {target: _find(record, path) for target, path in self._columns.items()}
-        replaced = self._unwanted | {*map(names.squashed, found)}
-        if "rank" in found and "score" not in found:  # A score would come first.
+        replaced = self._ignored | {*map(names.squashed, found)}
+        if "rank" in found and "score" not in found:  # A score would take precedence over the rank.
             replaced |= {"score"}
         renamed = {key: value for key, value in record.items() if names.squashed(key) not in replaced}
         renamed |= {target: None if value is MISSING else value for target, value in found.items()}
@@ -104,7 +119,12 @@ class Records:
             if found[target] is not MISSING:
                 continue
             items = messages.parse(renamed.get("responses")) or renamed.get("responses")
-            if target in OF_A_RESPONSE and isinstance(items, list) and items and lookup(items[0], path) is not MISSING:
+            if (
+                target in RESPONSE_FIELDS
+                and isinstance(items, list)
+                and items
+                and lookup(items[0], path) is not MISSING
+            ):
                 renamed["responses"] = [{**item, target: names.at(item, path)} for item in items]
                 del renamed[target]
             elif is_first:
@@ -112,51 +132,32 @@ class Records:
         return renamed
 
 
-def _find(record: dict[str, Any], path: str) -> Any:
-    """A path may lead into a cell that holds an object as text."""
-    head, _, rest = path.partition(".")
-    value = lookup(record, path)
-    return lookup(messages.parse(lookup(record, head)), rest) if value is MISSING and rest else value
-
-
-@functools.lru_cache(4096)
-def _keys(spelt: tuple[Any, ...]) -> tuple[list[str], list[str]]:
-    """The keys in lower case, and those that name a score. Two that differ only in case both stay."""
-    counts = Counter(map(names.normal, spelt))
-    keys = [names.normal(key) if counts[names.normal(key)] == 1 else str(key) for key in spelt]
-    pattern = r"(?<![a-z])(score|rating|reward|rank|helpfulness|distinguishability|complexity)|(score|rating)$"
-    return keys, [key for key in keys if re.search(pattern, key)]
-
-
-READ = "Read by curri-plugins."
-"""Begins a dataset's description. What follows says where its rows are not the source's word for word."""
-
-# A share of the rows. Where the responses really repeat their prompt, only a few broken rows have none.
-_MAX_SHARE_WITHOUT_PROMPT = 0.1
-
-OnDrop = Callable[[str, str | None, Example | None], None]
-"""Told of each thing that is left out: why, where it is, and what it is, as far as those are known."""
-
-
 class Reading:
-    """One pass over a source."""
+    """One pass over a source, which counts what is dropped and builds the dataset.
+
+    With `of_prompts`, an item that is not a mapping is taken as a prompt.
+    """
 
     def __init__(
         self, source: Any, options: ReadingOptions, keep: Iterable[str] = (), of_prompts: bool = False
     ) -> None:
-        """With `of_prompts`, an item that is no row is a prompt."""
-        self.options, columns = options, dict(options.columns or {})
+        self.options = options
+        columns = dict(options.columns or {})
         self._taken = {names.squashed(path) for target, path in columns.items() if path and target != "context"}
         located = read_source(source, options.split, columns, options.encoding, options.quoting)
         located = itertools.islice(located, options.first_rows)
         self.records = Records(_as_rows(located) if of_prompts else located, columns)
-        is_path = isinstance(source, str | os.PathLike)
-        self._name = os.fspath(source) if is_path else getattr(getattr(source, "info", None), "dataset_name", None)
+        self._name: str | None
+        if isinstance(source, str | os.PathLike):
+            self._name = os.fspath(source)
+        else:
+            self._name = getattr(getattr(source, "info", None), "dataset_name", None)
         self.dropped: Counter[str] = Counter()
         self.on_drop: OnDrop | None = None
         self._left_out = prompt_parts.LeftOut(keep)
-        self._forms: set[bool] = set()
-        """Whether the rows so far are chats."""
+        # The formats of the rows so far: True for conversational, and False for plain text.
+        self._formats: set[bool] = set()
+        # Whether any record had a column that turns a plain prompt into a conversation.
         self._has_parts = False
 
     def matches(self, reader: Plugin) -> bool:
@@ -165,7 +166,10 @@ class Reading:
             return reader.instance.matches(self.records.cells.parsed(first) if self._parses(reader) else first)
 
     def find_reader(self) -> Plugin | None:
-        """Other packages' readers are asked first: they know a narrower layout than ours, if they know it at all."""
+        """Return the first reader that recognises the source, or None.
+
+        Other packages' readers are tried first, because their layouts are more specific than the built-in ones.
+        """
         for entry in sorted(catalogue().entries, key=lambda entry: entry.package == OURS):
             if entry.kind != "reader":
                 continue
@@ -179,10 +183,14 @@ class Reading:
         return None
 
     def choose_reader(self, prefers_lists: bool = False) -> Plugin:
+        """Return the reader for the source, or raise an error that explains how to map its columns."""
         first = self.records.first
         has_list = names.column(first, names.RESPONSES) and names.column(first, names.SCORES)
-        if prefers_lists and has_list and self.matches(lists := resolve("reader", "scored_responses")):
-            return lists  # Our own rows, and distilabel's, have a pair too.
+        # Our own rows and distilabel's have a pair beside the list, which `find_reader` would choose.
+        if prefers_lists and has_list:
+            list_reader = resolve("reader", "scored_responses")
+            if self.matches(list_reader):
+                return list_reader
         if plugin := self.find_reader():
             return plugin
         unknown = f"No reader knows a layout with the columns {list(first)!s:.500}."
@@ -196,13 +204,17 @@ class Reading:
         )
 
     def rows(self, reader: Plugin | None = None) -> Iterator[Row]:
-        for record in self.records.parsed() if self._parses(reader) else self.records:
+        """Yield the records in the form that `reader` takes."""
+        records = self.records.parsed() if self._parses(reader) else self.records
+        for record in records:
             self._has_parts = self._has_parts or any(prompt_parts.used_parts(record))
             yield self._completed(record)
 
     def items(self, reader: Plugin, records: Iterable[Row] | None = None) -> Iterator[Pair | Ranking]:
+        """Yield the pairs and rankings that `reader` finds in `records`, which default to `rows`."""
         context = ReadingContext(self.drop, lambda: self.records.place or "")
-        count = without_prompt = 0
+        count = 0
+        without_prompt = 0
         for item in reader.instance(self.rows(reader) if records is None else records, context):
             if not isinstance(item, Pair | Ranking):
                 raise CurriError(f"the {reader} must yield a Pair or a Ranking, not {item!r:.80}.")
@@ -222,18 +234,23 @@ class Reading:
             self.on_drop(reason, example.places[0] if example and example.places else self.records.place, example)
 
     def prompt_columns(self, prompt: Text, record: Row, *responses: Text) -> dict[str, Any]:
-        """All of a row that shapes its prompt's tokens."""
+        """Return the columns that determine the prompt's tokens, and count those that it leaves out."""
         columns = self._template_columns(record)
         self._left_out.see(record, prompt, *responses, tools=columns.get("tools"))
         return {"prompt": prompt} | columns
 
     def build(self, rows: Iterable[Row]) -> Dataset | None:
-        """If system text or history makes some rows into chats, all become chats."""
+        """Build the dataset, or return None if there are no rows.
+
+        If a system prompt or a history makes some rows conversational, all rows become conversational.
+        """
         with self.records.locating_errors():
-            dataset = build_dataset(map(self._in_one_form, rows), lambda: _as_chat if len(self._forms) > 1 else None)
+            dataset = build_dataset(
+                map(self._in_one_format, rows), lambda: _as_chat if len(self._formats) > 1 else None
+            )
         if dataset is None:
             return None
-        if self.options.chat_template_kwargs and True not in self._forms:
+        if self.options.chat_template_kwargs and True not in self._formats:
             raise CurriError("chat_template_kwargs has no effect on plain text. Pass chat=True, or remove it.")
         self._left_out.warn(
             "Map it with columns= to 'system', 'history', 'context', 'tools' or, beside an 'instruction', 'input'. To "
@@ -246,21 +263,26 @@ class Reading:
         return dataset
 
     def streamed(self, rows: Iterable[Row], columns: Iterable[str]) -> Iterator[Row]:
-        """Each with at least these columns. What has been yielded cannot be made into a chat afterwards."""
+        """Yield the rows lazily, each with at least `columns`.
+
+        Mixed formats raise an error, because rows that were already yielded cannot be made conversational.
+        """
         blank = blank_row(columns)
         with self.records.locating_errors():
-            for row in map(self._in_one_form, rows):
-                if len(self._forms) > 1:
+            for row in map(self._in_one_format, rows):
+                if len(self._formats) > 1:
                     raise CurriError("only some rows of the stream are chats. Pass chat=True to make them all so.")
                 yield blank | dict(row)
 
     def report(self) -> str:
+        """Return the number of dropped items for each reason, as text."""
         return "; ".join(f"{count:,} {reason}" for reason, count in self.dropped.most_common())
 
     def _check_has_prompts(self, count: int, without_prompt: int) -> None:
-        """Without a prompt column, the prompt is what a row's responses begin with.
+        """Raise an error if there is no prompt column and the responses do not repeat a prompt.
 
-        If many rows have no such beginning, the others have one only by chance, such as "The".
+        Without a prompt column, the prompt is the common prefix of a row's responses. If many rows have no such prefix,
+        the others have one only by chance, such as "The".
         """
         first = self.records.first
         if not without_prompt or names.column(first, names.ANY_PROMPT):
@@ -285,15 +307,32 @@ class Reading:
         return reader is None or reader.traits.parses_cells
 
     def _completed(self, record: Row) -> Row:
-        """With its context in its prompt, and its tool calls as chat templates take them."""
+        """Move a record's context into its prompt, and parse its tool calls as chat templates expect."""
         return with_parsed_arguments(prompt_parts.with_context(record, self._taken))
 
-    def _in_one_form(self, row: Row) -> Row:
+    def _in_one_format(self, row: Row) -> Row:
+        """Return a row whose texts all have one format, and check that the rows do not mix formats."""
         is_chat = self.options.chat or any(isinstance(row[name], list) for name in ("prompt", "chosen", "rejected"))
-        self._forms.add(is_chat)
-        if len(self._forms) > 1 and not self._has_parts:
+        self._formats.add(is_chat)
+        if len(self._formats) > 1 and not self._has_parts:
             raise CurriError("plain text and chat messages are mixed. Make every row one or the other.")
         return _as_chat(row) if is_chat else row
+
+
+def _find(record: dict[str, Any], path: str) -> Any:
+    """Look up a dotted path, which may lead into a cell that holds an object as text."""
+    head, _, rest = path.partition(".")
+    value = lookup(record, path)
+    return lookup(messages.parse(lookup(record, head)), rest) if value is MISSING and rest else value
+
+
+@functools.lru_cache(4096)
+def _normalise_keys(raw_keys: tuple[Any, ...]) -> tuple[list[str], list[str]]:
+    """Return the keys in lower case, and those that name a score. Keys that differ only in case keep their case."""
+    counts = Counter(map(names.normal, raw_keys))
+    keys = [names.normal(key) if counts[names.normal(key)] == 1 else str(key) for key in raw_keys]
+    pattern = r"(?<![a-z])(score|rating|reward|rank|helpfulness|distinguishability|complexity)|(score|rating)$"
+    return keys, [key for key in keys if re.search(pattern, key)]
 
 
 def _as_rows(located: Located) -> Located:

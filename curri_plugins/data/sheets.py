@@ -1,7 +1,8 @@
 """Reads tables as spreadsheets save them. Every cell stays text, since only a reader knows which are numbers.
 
-A table stores a list as text, and a response may itself be a JSON list, so one cell cannot tell which is meant. The
-whole column decides. Formats that have real lists do not need this: text in them is always one response.
+Two things are ambiguous in a table, and are decided from many rows. A quote may enclose a cell or be part of its text.
+A cell that looks like a JSON list may be several responses or one. Formats that have real lists do not need the second
+decision: text in them is always one response.
 """
 
 import csv
@@ -18,145 +19,60 @@ from curri_plugins.base.seeds import digest
 from curri_plugins.data import messages, names
 from curri_plugins.data.messages import is_messages
 
+# The location and the cells of each row.
 Lines = Iterator[tuple[str, Sequence[str]]]
-"""Each row's place, and its cells."""
 
-
-class Unreadable(CurriError):
-    """With quotes that enclose cells."""
-
-
-def enclose_cells(rows: Callable[[bool], Lines], separator: str) -> bool:
-    """`rows(has_quotes)` gives each of the two readings. Where both are valid and differ, the user must choose."""
-    is_tsv = separator == "\t"
-    if not _may_be_text(_filled(rows(False)), is_tsv):
-        return True
-    # Spreadsheets quote a cell that holds a quote. Excel also quotes every one with a comma.
-    is_bare = ("," in cell and not cell.startswith('"') for _, cells in rows(False) for cell in cells)
-    reasons = '";' if is_tsv and any(is_bare) else '";,'
-    doubt = None
-    try:
-        for (place, cells), (_, literal) in zip(_filled(rows(True)), _filled(rows(False)), strict=False):
-            is_joined = any("\n" in cell or separator in cell for cell in cells)
-            if doubt is None and (is_joined or (is_tsv and any(_is_needlessly_quoted(c, reasons) for c in literal))):
-                doubt = place
-    except Unreadable:
-        return not is_tsv  # Elsewhere, an unclosed quote is more likely a slip.
-    if doubt:
-        raise CurriError(
-            f"{doubt} has a quote that may enclose a cell or be part of its text, and the file can be read either way. "
-            "Pass quoting='none' if every quote is text, or quoting='csv' if a spreadsheet wrote them."
-        )
-    return True
-
-
-def _may_be_text(rows: Lines, is_tsv: bool) -> bool:
-    """Whether some cell begins with a quote, under a header that has none, and each line is a whole row."""
-    _, header = next(rows, ("", ()))
-    if any(cell.startswith('"') for cell in header):
-        return False
-    has_quote = False
-    for _, cells in rows:
-        opens_quote = any(cell.startswith('"') for cell in cells)
-        omits_last_cells = is_tsv and 1 < len(cells) < len(header) and cells[0] and not opens_quote
-        if len(cells) != len(header) and not omits_last_cells:
-            return False
-        has_quote = has_quote or opens_quote
-    return has_quote
-
-
-def _is_needlessly_quoted(cell: str, reasons: str) -> bool:
-    return cell.startswith('"') and len(cell) > 2 and not set(cell[1:-1]) & set(reasons)
-
-
-def _filled(rows: Lines) -> Lines:
-    return (row for row in rows if "".join(row[1]).strip())
-
-
-# In rows. The first rows decide, so that streaming a large table does not begin with a pass over all of it.
+# The number of rows that decide whether a column holds lists. Only the first rows are used, so that streaming a large
+# table does not begin with a pass over all of it.
 _ROWS_INSPECTED = 1000
-_REMEDY = "Save the data as JSON Lines, where several responses are a list and a single response is a string."
+_LIST_REMEDY = "Save the data as JSON Lines, where several responses are a list and a single response is a string."
 
-
-def as_responses(text: str | None) -> list[Any] | None:
-    """Returns the texts or conversations that a cell lists, or None if it is not such a list."""
-    value = messages.parse(text)
-    if not isinstance(value, list):
-        return None
-    are_responses = all(isinstance(item, str) or (isinstance(item, list) and is_messages(item)) for item in value)
-    return value if are_responses else None
-
-
-def find_list_columns(records: Iterable[tuple[str, Mapping[str, Any]]], chosen: str, rejected: str) -> list[str]:
-    """Returns those of the two columns that hold lists of responses: none, unless most cells of one are lists."""
-    first_rows = list(itertools.islice(records, _ROWS_INSPECTED))
-    are_lists = {
-        column: [as_responses(record[column]) is not None for _, record in first_rows if record[column]]
-        for column in (chosen, rejected)
-    }
-    if not any(2 * sum(flags) > len(flags) for flags in are_lists.values()):
-        return []
-    found = [column for column, flags in are_lists.items() if any(flags)]
-    if found == [chosen]:
-        place, record = next(row for row in first_rows if as_responses(row[1][chosen]) is not None)
-        raise CurriError(
-            f"{place}: {chosen} is {record[chosen]!r:.80}, but the cells of {rejected} are not lists. It may be "
-            f"several responses, or one response that is written as a list. {_REMEDY}"
-        )
-    return found
-
-
-def parse_list_cell(text: str, column: str, place: str) -> list[Any]:
-    """Parses a cell of a column that `find_list_columns` returned."""
-    responses = as_responses(text)
-    if responses is None:
-        raise CurriError(
-            f"{place}: other cells of {column} are lists of responses, but this one is {text!r:.80}. Correct it if it "
-            f"should be a list. {_REMEDY}"
-        )
-    return responses
-
-
+# The number of rows at the top of a table in which the header is searched for.
 ROWS_ABOVE_HEADER = 30
 
 _SEPARATORS = ",;\t|"
-_KNOWN = (
+# The column names by which a header is recognised.
+_KNOWN_COLUMNS = (
     *(*names.ANY_PROMPT, *names.SYSTEM, *names.CHOSEN, *names.REJECTED, *names.RESPONSE, *names.RESPONSES),
     *(*names.SCORE, *names.SCORES, *names.RANKS, "winner", "preference", "message_id", "text", "label", "category"),
     *(f"{noun}_{side}" for noun in (*names.RESPONSE, "conversation") for side in "ab012"),
 )
 
+# The location of each row, and its cells by column name.
 Records = Iterator[tuple[str, dict[str, Any]]]
 
 
 class Header:
-    """The column names that mark a table's header: the usual ones, and those in the user's `columns`."""
+    """Recognises a table's header by the usual column names, and by those in the user's `columns`."""
 
     def __init__(self, columns: Mapping[str, Any], quoting: str = "auto") -> None:
         self.quoting = quoting
-        self._known = {*map(names.squashed, (*_KNOWN, *filter(None, columns.values())))}
+        self._known = {*map(names.squashed, (*_KNOWN_COLUMNS, *filter(None, columns.values())))}
         own = [columns[target] for target in ("prompt", "instruction", "input", "system") if columns.get(target)]
         self._prompts = {*map(names.squashed, (*names.PROMPT, *names.SYSTEM, *own))}
         self._chosen = (columns["chosen"],) if columns.get("chosen") else names.CHOSEN
         self._rejected = (columns["rejected"],) if columns.get("rejected") else names.REJECTED
 
     def count(self, cells: Iterable[str]) -> int:
+        """Return the number of known column names among `cells`."""
         return len(self._known.intersection(names.squashed(cell) for cell in cells if len(cell) < 200))
 
     def names_prompt(self, name: str) -> bool:
         return names.squashed(name) in self._prompts
 
     def sides(self, record: Mapping[str, Any]) -> list[str]:
-        """Returns the names of the chosen and the rejected column, or none unless the table has both."""
+        """Return the names of the chosen and the rejected column, or an empty list unless the table has both."""
         found = [names.column(record, some) for some in (self._chosen, self._rejected)]
         return found if all(found) else []
 
 
 def is_table(lines: Sequence[str], header: Header) -> bool:
+    """Return whether one of `lines` has at least two known column names."""
     return _find_header(lines, header)[0] > 1
 
 
 def read_csv(lines: Callable[[], Iterator[str]], path: Path, header: Header) -> Records:
+    """Read a delimited text file, detecting its header, separator and quoting. `lines()` reads it from the start."""
     _, above, separator = _find_header([*itertools.islice(lines(), ROWS_ABOVE_HEADER)], header)
 
     def rows(has_quotes: bool) -> Lines:
@@ -176,7 +92,7 @@ def read_csv(lines: Callable[[], Iterator[str]], path: Path, header: Header) -> 
             except csv.Error as error:
                 if "field limit" in str(error):
                     raise CurriError(f"{place} holds a cell that {checks.TOO_LONG}. Close its quotes.") from None
-                raise Unreadable(
+                raise _QuotingError(
                     f"{place} cannot be read ({error}). Close its quotes, and double those inside; or, if every "
                     "quote is part of the text, pass quoting='none'."
                 ) from None
@@ -184,15 +100,20 @@ def read_csv(lines: Callable[[], Iterator[str]], path: Path, header: Header) -> 
                 return
             yield place, [*map(DecimalCommaText, row)] if separator == ";" else row
 
-    has_quotes = enclose_cells(rows, separator) if header.quoting == "auto" else header.quoting == "csv"
+    has_quotes = _quotes_enclose_cells(rows, separator) if header.quoting == "auto" else header.quoting == "csv"
     return read_table(lambda: rows(has_quotes), header, f"Quote any that holds a {separator!r}.")
 
 
 def read_table(rows: Callable[[], Lines], header: Header, if_too_wide: str) -> Records:
-    """`rows()` begins with the header. A prompt that is typed with and without spaces around it is one prompt."""
+    """Yield the records of a table.
+
+    `rows()` reads the table from its header on. `if_too_wide` is the advice for a row with more cells than columns. A
+    prompt that is typed both with and without surrounding spaces is treated as one prompt.
+    """
 
     @functools.cache
-    def varying() -> set[str]:
+    def inconsistently_spaced() -> set[str]:
+        """Return the digests of the prompts that occur with different surrounding spaces."""
         spellings: dict[str, int] = {}
         texts = (record[name] for _, record in _records(rows(), if_too_wide) for name in prompts if record[name])
         keyed = ((digest(text.strip()), hash(text)) for text in texts)
@@ -200,18 +121,120 @@ def read_table(rows: Callable[[], Lines], header: Header, if_too_wide: str) -> R
 
     @functools.cache
     def list_columns(chosen: str, rejected: str) -> list[str]:
-        return find_list_columns(_records(rows(), if_too_wide), chosen, rejected)
+        return _find_list_columns(_records(rows(), if_too_wide), chosen, rejected)
 
     prompts: list[str] = []
     for place, record in _records(rows(), if_too_wide):
         prompts = prompts or [name for name in record if header.names_prompt(name)]
         for name in prompts:
-            if (text := record[name]) and text != text.strip() and digest(text.strip()) in varying():
+            text = record[name]
+            if text and text != text.strip() and digest(text.strip()) in inconsistently_spaced():
                 record[name] = text.strip()
         if sides := header.sides(record):
             for name in filter(record.get, list_columns(*sides)):
-                record[name] = parse_list_cell(record[name], name, place)
+                record[name] = _parse_list_cell(record[name], name, place)
         yield place, record
+
+
+class _QuotingError(CurriError):
+    """Raised when a table cannot be parsed with quotes that enclose cells."""
+
+
+def _quotes_enclose_cells(rows: Callable[[bool], Lines], separator: str) -> bool:
+    """Return whether the quotes in a table enclose cells, rather than being part of the text.
+
+    `rows(has_quotes)` parses the table either way. If both results are valid and differ, an error asks the user to
+    choose.
+    """
+    is_tsv = separator == "\t"
+    if not _quotes_may_be_text(_non_empty(rows(False)), is_tsv):
+        return True
+    # Spreadsheets quote a cell that contains a quote. Excel also quotes every cell that contains a comma.
+    unquoted_commas = ("," in cell and not cell.startswith('"') for _, cells in rows(False) for cell in cells)
+    quoted_characters = '";' if is_tsv and any(unquoted_commas) else '";,'
+    ambiguous_place = None
+    try:
+        for (place, cells), (_, literal) in zip(_non_empty(rows(True)), _non_empty(rows(False)), strict=False):
+            if ambiguous_place:
+                continue  # Read on, because a later row may still be invalid.
+            is_joined = any("\n" in cell or separator in cell for cell in cells)
+            if is_joined or (is_tsv and any(_is_needlessly_quoted(cell, quoted_characters) for cell in literal)):
+                ambiguous_place = place
+    except _QuotingError:
+        return not is_tsv  # Outside TSV, an unclosed quote is more likely a mistake.
+    if ambiguous_place:
+        raise CurriError(
+            f"{ambiguous_place} has a quote that may enclose a cell or be part of its text, and the file can be "
+            "read either way. Pass quoting='none' if every quote is text, or quoting='csv' if a spreadsheet wrote "
+            "them."
+        )
+    return True
+
+
+def _quotes_may_be_text(rows: Lines, is_tsv: bool) -> bool:
+    """Return whether the table has quotes that could be part of the text.
+
+    That requires a cell that begins with a quote, a header without one, and a complete row on every line.
+    """
+    _, header = next(rows, ("", ()))
+    if any(cell.startswith('"') for cell in header):
+        return False
+    has_quote = False
+    for _, cells in rows:
+        opens_quote = any(cell.startswith('"') for cell in cells)
+        omits_last_cells = is_tsv and 1 < len(cells) < len(header) and cells[0] and not opens_quote
+        if len(cells) != len(header) and not omits_last_cells:
+            return False
+        has_quote = has_quote or opens_quote
+    return has_quote
+
+
+def _is_needlessly_quoted(cell: str, quoted_characters: str) -> bool:
+    """Return whether a cell is quoted although it has none of the characters that need quoting."""
+    return cell.startswith('"') and len(cell) > 2 and not set(cell[1:-1]) & set(quoted_characters)
+
+
+def _non_empty(rows: Lines) -> Lines:
+    return (row for row in rows if "".join(row[1]).strip())
+
+
+def _as_responses(text: str | None) -> list[Any] | None:
+    """Return the texts or conversations that a cell lists, or None if it is not such a list."""
+    value = messages.parse(text)
+    if not isinstance(value, list):
+        return None
+    are_responses = all(isinstance(item, str) or (isinstance(item, list) and is_messages(item)) for item in value)
+    return value if are_responses else None
+
+
+def _find_list_columns(records: Iterable[tuple[str, Mapping[str, Any]]], chosen: str, rejected: str) -> list[str]:
+    """Return which of the two columns hold lists of responses. Neither does, unless most cells of one are lists."""
+    first_rows = list(itertools.islice(records, _ROWS_INSPECTED))
+    are_lists = {
+        column: [_as_responses(record[column]) is not None for _, record in first_rows if record[column]]
+        for column in (chosen, rejected)
+    }
+    if not any(2 * sum(flags) > len(flags) for flags in are_lists.values()):
+        return []
+    found = [column for column, flags in are_lists.items() if any(flags)]
+    if found == [chosen]:
+        place, record = next(row for row in first_rows if _as_responses(row[1][chosen]) is not None)
+        raise CurriError(
+            f"{place}: {chosen} is {record[chosen]!r:.80}, but the cells of {rejected} are not lists. It may be "
+            f"several responses, or one response that is written as a list. {_LIST_REMEDY}"
+        )
+    return found
+
+
+def _parse_list_cell(text: str, column: str, place: str) -> list[Any]:
+    """Parse a cell of a column that `_find_list_columns` returned."""
+    responses = _as_responses(text)
+    if responses is None:
+        raise CurriError(
+            f"{place}: other cells of {column} are lists of responses, but this one is {text!r:.80}. Correct it if it "
+            f"should be a list. {_LIST_REMEDY}"
+        )
+    return responses
 
 
 def _records(rows: Lines, if_too_wide: str) -> Records:
@@ -223,12 +246,15 @@ def _records(rows: Lines, if_too_wide: str) -> Records:
             columns = _check_header(cells, place)
         elif "".join(cells[len(columns) :]).strip():
             raise CurriError(f"{place} has {len(cells)} cells under {len(columns)} columns. {if_too_wide}")
-        elif [cell.strip() for cell in cells] != columns:  # Files that were joined repeat their header.
+        elif [cell.strip() for cell in cells] != columns:  # Concatenated files repeat their header.
             yield place, {name: text or None for name, text in itertools.zip_longest(columns, cells) if name}
 
 
 def _find_header(lines: Iterable[str], header: Header) -> tuple[int, int, str]:
-    """The most column names that a line shows; that line, from 0; its separator. Of equals, the first and widest."""
+    """Return the header's number of known column names, its line index from 0, and its separator.
+
+    The header is the line with the most known names. Ties go to the first line, and then to the most cells.
+    """
     csv.field_size_limit(max(csv.field_size_limit(), checks.MAX_CHARACTERS))
     found = [
         (header.count(cells), -number, len(cells), separator)

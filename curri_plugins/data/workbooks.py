@@ -1,4 +1,4 @@
-"""Excel and OpenDocument workbooks. Of several sheets, the one with column names that we know is read."""
+"""Reads Excel and OpenDocument workbooks. Among several sheets, the one with known column names is chosen."""
 
 import itertools
 import json
@@ -30,7 +30,7 @@ def read_workbook(path: Path, split: str | None, header: sheets.Header) -> sheet
 
 
 def _unpack(path: Path, folder: Path) -> dict[str, tuple[Path, bool]]:
-    """Each sheet's rows, and whether it is visible."""
+    """Convert a workbook in a subprocess. Return, by sheet name, the file of its rows and whether it is visible."""
     command = [sys.executable, "-P", workbook_process.__file__, str(path), str(folder)]
     done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
     if done.returncode == workbook_process.UNREADABLE:
@@ -47,18 +47,25 @@ def _rows(file: Path) -> Iterator[tuple[int, list[str]]]:
 
 
 def _find_header(file: Path, header: sheets.Header) -> tuple[int, int]:
-    """The most column names that a row shows, or −1 on an empty sheet; and the first such row."""
+    """Return the number of known column names in the header, or −1 for an empty sheet, and its row number.
+
+    The header is the first row with the most known column names.
+    """
     found = [(header.count(cells), number) for number, cells in itertools.islice(_rows(file), sheets.ROWS_ABOVE_HEADER)]
     return max(found, key=lambda candidate: candidate[0], default=(-1, 0))
 
 
-def _choose_sheet(path: Path, split: str | None, every: list[str], visible: dict[str, int]) -> str:
-    if named := [name for name in every if name.strip().lower() == (split or "train").strip().lower()]:
+def _choose_sheet(path: Path, split: str | None, sheet_names: list[str], visible: dict[str, int]) -> str:
+    """Return the sheet that `split` names or, by default, the only visible sheet with a table.
+
+    `visible` gives the number of known column names in each visible sheet's header.
+    """
+    if named := [name for name in sheet_names if name.strip().lower() == (split or "train").strip().lower()]:
         return named[0]
     if split not in (None, "train"):
-        raise CurriError(f"{path} has no sheet {split!r}. {suggest(split, every)}")
+        raise CurriError(f"{path} has no sheet {split!r}. {suggest(split, sheet_names)}")
     best = max(visible.values(), default=-1)
     tables = [name for name, count in visible.items() if count >= min(best, 2)]
     if best >= 0 and tables[1:]:
         raise CurriError(f"{path} has data on the sheets {tables}. Choose one with split=.")
-    return (tables or every)[0]
+    return (tables or sheet_names)[0]

@@ -1,1 +1,1 @@
-"""Is this data any good?"""
+"""The audit, which finds problems in preference data before training."""

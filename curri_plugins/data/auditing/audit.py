@@ -1,4 +1,4 @@
-"""`audit`, and the cleaned copy of the data that it writes."""
+"""Audits preference data, and writes a cleaned copy of it."""
 
 import dataclasses
 import os
@@ -15,7 +15,6 @@ from curri_plugins.curriculum.margin import Training
 from curri_plugins.curriculum.scoring import open_scoring
 from curri_plugins.data.auditing import findings
 from curri_plugins.data.auditing.checks import Checks, Comparisons, Truncation, find_outlying_scores, find_suspects
-from curri_plugins.data.auditing.findings import locate
 from curri_plugins.data.auditing.page import write_audit_page
 from curri_plugins.data.examples import resolve_filters
 from curri_plugins.data.options import Columns, PairOptions, Quoting, ReadingOptions
@@ -26,9 +25,12 @@ from curri_plugins.models.loading import open_chat_tokenizer
 from curri_plugins.plugins.protocols import Example
 from curri_plugins.plugins.resolve import Spec, resolve
 
+# The filters that are always applied to the cleaned copy.
 CLEANED = ("empty", "contradiction", "cycle", "duplicate", "identical", "tie")
-_CHECKED = (*CLEANED, "foreign_turn", "against_scores", "stock_response", "near_duplicate")
-_FREE = ("empty", "contradiction", "duplicate")
+# The filters whose results every audit reports.
+_AUDITED_FILTERS = (*CLEANED, "foreign_turn", "against_scores", "stock_response", "near_duplicate")
+# The filters for `serious_findings`, which cost little more than reading the data.
+_CHEAP_FILTERS = ("empty", "contradiction", "duplicate")
 
 PathLike = str | os.PathLike[str]
 
@@ -57,51 +59,75 @@ def audit(
     seed: int = 42,
     cache_dir: PathLike | None = None,
 ) -> dict[str, Any]:
-    """Look for faults in preference data. Returns its `findings`, the worst first, and its `statistics`.
-
-    The arguments that are not listed here are those of `load_preferences` and `score_pairs`.
+    """Find problems in preference data, and optionally write a cleaned copy.
 
     Args:
-        source: A file, a folder, a hub name or a `Dataset`, in any layout that `load_preferences` reads.
-        eval_data: Preferences or prompts, to be checked for prompts that `source` has too.
-        model: To find the labels most likely to be wrong. It is trained briefly, on the side, and left as it is.
-        max_length: The trainer's, to count what it cuts. By default 1024. Needs `tokenizer` or `model`.
-        output: A `.jsonl` or `.parquet` file for the cleaned pairs. What was dropped goes to `*.dropped.jsonl`.
-        tokenizer: By default the model's.
+        source: A file, a folder, the name of a dataset on the Hub or a `Dataset`, in any layout that `load_preferences`
+            reads.
+        eval_data: Preference data or prompts, which are checked for prompts that are also in `source`.
+        model: A model with which to find the labels most likely to be wrong. It is trained briefly for this, and is
+            left unchanged.
+        max_length: The trainer's `max_length`, for counting truncated rows. Defaults to 1024. Needs `tokenizer` or
+            `model`.
+        output: A `.jsonl` or `.parquet` file for the cleaned pairs. Dropped rows are written to `*.dropped.jsonl`.
+        tokenizer: The tokenizer for the checks on tokens. Defaults to the model's.
         page: An `.html` file for the findings, with plots.
-        filters: More filters to apply to the output.
-        pairs: The pairs of ranked responses that are audited, and written to the output. By default all are audited,
-            as groups train on all, and the output has `"balanced"` ones.
-        pair_scorer: What finds the wrong labels. By default `"held_out_margin"`.
+        filters: Additional filters to apply to the output.
+        pairs: How to pair ranked responses, for both the audit and the output. By default all pairs are audited,
+            because groups train on all of them, and the output has `"balanced"` pairs.
+        keep: Other columns to copy to the output.
+        columns: As in `load_preferences`.
+        split: The split of `source` to read.
+        eval_split: The split of `eval_data` to read.
+        reader: As in `load_preferences`.
+        chat: As in `load_preferences`.
+        encoding: As in `load_preferences`.
+        chat_template_kwargs: As in `load_preferences`.
+        quoting: As in `load_preferences`.
+        pair_scorer: The scorer that finds wrong labels. Defaults to `"held_out_margin"`.
+        seed: As in `score_pairs`.
+        cache_dir: As in `score_pairs`.
+
+    Returns:
+        A dict with the `findings` by name, most serious first, and the `statistics`. It also names the `source` and its
+        `reader`, counts its `rows` and `prompts`, and has `output` and `page` if those were written.
+
+    Example:
+        >>> result = audit("pairs.jsonl", output="cleaned.jsonl")
+        >>> duplicates = result["findings"]["duplicate"]["count"]
     """
-    _check_all_is_used(locals())
+    _check_no_unused_arguments(locals())
     output_path, page_path = (Path(path).expanduser() if path else None for path in (output, page))
     check_outputs(output_path, page_path, [source, eval_data])
     audited = "all" if pairs in (None, "list") else str(pairs)
-    check_choice("pairs", pairs := pairs or "balanced", PAIRINGS)
-    check("max_length", max_length := 1024 if max_length is None else max_length, Count)
-    reading, extra = (
-        ReadingOptions(split, columns, chat, encoding, chat_template_kwargs, quoting),
-        resolve_filters(filters),
-    )
-    checks, scorer = Checks(source, reading, reader, pairs), resolve("pair_scorer", pair_scorer or "held_out_margin")
-    scoring, chat_tokenizer = None, None
+    pairs = pairs or "balanced"
+    check_choice("pairs", pairs, PAIRINGS)
+    max_length = 1024 if max_length is None else max_length
+    check("max_length", max_length, Count)
+    reading = ReadingOptions(split, columns, chat, encoding, chat_template_kwargs, quoting)
+    extra_filters = resolve_filters(filters)
+    checks = Checks(source, reading, reader, pairs)
+    scorer = resolve("pair_scorer", pair_scorer or "held_out_margin")
+    scoring = None
+    chat_tokenizer = None
     if model is not None:
         scoring = open_scoring(model, tokenizer, seed, cache_dir, [scorer], Training(max_length=max_length))
         chat_tokenizer = scoring.services.chat_tokenizer()
     elif tokenizer is not None:
         chat_tokenizer = open_chat_tokenizer(tokenizer)
-    watchers: list[Comparisons | Truncation] = [Comparisons(audited)]
-    checked = [*resolve_filters(_CHECKED)]
+    collectors: list[Comparisons | Truncation] = [Comparisons(audited)]
+    checked = [*resolve_filters(_AUDITED_FILTERS)]
     if chat_tokenizer:
-        watchers.append(Truncation(chat_tokenizer, max_length, audited))
+        collectors.append(Truncation(chat_tokenizer, max_length, audited))
         checked.append(resolve("filter", "dropped_by_template", tokenizer=chat_tokenizer))
     eval_reading = _eval_reading(eval_data, dataclasses.replace(reading, split=eval_split))
 
     with checks.read():
-        checks.run(checked, *watchers)
-        statistics = {name: value for watcher in watchers for name, value in watcher.statistics().items()}
-        found = checks.findings | {name: each for watcher in watchers for name, each in watcher.findings().items()}
+        checks.run(checked, *collectors)
+        statistics = {name: value for collector in collectors for name, value in collector.statistics().items()}
+        found = checks.findings | {
+            name: each for collector in collectors for name, each in collector.findings().items()
+        }
         found["outlying_score"] = find_outlying_scores(checks.examples)
         if eval_data is not None:
             found["leaked"] = checks.find_leaks(eval_data, eval_reading)
@@ -113,7 +139,7 @@ def audit(
     result |= {"findings": findings.describe(found), "statistics": statistics}
 
     if output_path:
-        cleaners: list[Any] = [*CLEANED, *extra]
+        cleaners: list[Any] = [*CLEANED, *extra_filters]
         if chat_tokenizer:
             cleaners.insert(
                 0, resolve("filter", "identical_when_truncated", tokenizer=chat_tokenizer, max_length=max_length)
@@ -122,20 +148,18 @@ def audit(
             options = {name: vars(eval_reading)[name] for name in ("split", "columns", "encoding", "quoting")}
             cleaners.insert(0, resolve("filter", "leaked", eval_data=eval_data, **options))
         wanted = PairOptions(pairs, keep, reader, cleaners)
-        result["output"] = ranks.on_main(lambda: write_cleaned(source, reading, wanted, output_path))
+        result["output"] = ranks.on_main(lambda: _write_cleaned(source, reading, wanted, output_path))
     if page_path:
         result["page"] = str(ranks.on_main(lambda: write_audit_page(result, page_path)))
     return result
 
 
 def serious_findings(source: Any, reading: ReadingOptions, wanted: PairOptions) -> list[str]:
-    """A line for each that takes no more than a reading to find, but for those that the `wanted` filters drop."""
-    checks, handled = (
-        Checks(source, reading, wanted.reader, wanted.pairs),
-        [each.name for each in resolve_filters(wanted.filters)],
-    )
+    """Return one line for each serious finding that is cheap to detect, unless a filter in `wanted` drops it."""
+    checks = Checks(source, reading, wanted.reader, wanted.pairs)
+    handled = [each.name for each in resolve_filters(wanted.filters)]
     with checks.read():
-        checks.run(resolve_filters(_FREE))
+        checks.run(resolve_filters(_CHEAP_FILTERS))
     return [
         f"{found['count']:,} of the {checks.rows:,} rows: {found['title']}, as at {found['examples'][0]['place']}. "
         f"{found['why']} --filters {name} drops them."
@@ -144,7 +168,25 @@ def serious_findings(source: Any, reading: ReadingOptions, wanted: PairOptions) 
     ]
 
 
-def _check_all_is_used(given: Mapping[str, Any]) -> None:
+def check_outputs(output: Path | None, page: Path | None, sources: Iterable[Any]) -> None:
+    """Raise an error if an output has the wrong suffix, would overwrite a source, or is in a source's folder."""
+    if output and output.suffix.lower() not in OUTPUT_FORMATS:
+        raise CurriError(f"The output {output} must be a {' or '.join(OUTPUT_FORMATS)} file.")
+    if page and page.suffix.lower() != ".html":
+        raise CurriError(f"The page {page} must be an .html file.")
+    inputs = [Path(source).expanduser() for source in sources if isinstance(source, str | os.PathLike)]
+    if not output:
+        return
+    for path in (output, _dropped_path(output)):
+        for given in filter(Path.exists, inputs):
+            if path.exists() and path.samefile(given):
+                raise CurriError(f"{path} is the data itself, which is never overwritten. Name another.")
+            if given.resolve() in path.resolve().parents:
+                raise CurriError(f"{path} would become a part of the data in {given}. Name a file outside that folder.")
+
+
+def _check_no_unused_arguments(given: Mapping[str, Any]) -> None:
+    """Raise an error for an argument that has no effect without another one."""
     needs: dict[str, Sequence[str]] = {"max_length": ("tokenizer", "model"), "eval_split": ("eval_data",)}
     needs |= dict.fromkeys(("filters", "keep"), ("output",)) | dict.fromkeys(("pair_scorer", "cache_dir"), ("model",))
     for name, others in needs.items():
@@ -153,7 +195,11 @@ def _check_all_is_used(given: Mapping[str, Any]) -> None:
 
 
 def _eval_reading(eval_data: Any, reading: ReadingOptions) -> ReadingOptions:
-    """`columns` and `encoding` describe the source. The evaluation data gets them if it can be read that way."""
+    """Return the options for reading the evaluation data.
+
+    Options such as `columns` and `encoding` describe the source. They are reused only if the evaluation data can be
+    read with them.
+    """
     if eval_data is None:
         return reading
     try:
@@ -163,40 +209,27 @@ def _eval_reading(eval_data: Any, reading: ReadingOptions) -> ReadingOptions:
     return reading
 
 
-def dropped_path(output: Path) -> Path:
+def _dropped_path(output: Path) -> Path:
     return output.with_suffix(".dropped.jsonl")
 
 
-def check_outputs(output: Path | None, page: Path | None, sources: Iterable[Any]) -> None:
-    if output and output.suffix.lower() not in OUTPUT_FORMATS:
-        raise CurriError(f"The output {output} must be a {' or '.join(OUTPUT_FORMATS)} file.")
-    if page and page.suffix.lower() != ".html":
-        raise CurriError(f"The page {page} must be an .html file.")
-    inputs = [Path(source).expanduser() for source in sources if isinstance(source, str | os.PathLike)]
-    for path in (output, dropped_path(output)) if output else ():
-        for given in filter(Path.exists, inputs):
-            if path.exists() and path.samefile(given):
-                raise CurriError(f"{path} is the data itself, which is never overwritten. Name another.")
-            if given.resolve() in path.resolve().parents:
-                raise CurriError(f"{path} would become a part of the data in {given}. Name a file outside that folder.")
-
-
-def write_cleaned(source: Any, reading: ReadingOptions, wanted: PairOptions, output: Path) -> dict[str, Any]:
+def _write_cleaned(source: Any, reading: ReadingOptions, wanted: PairOptions, output: Path) -> dict[str, Any]:
+    """Write the filtered pairs and a log of the dropped rows, and return a summary of both."""
     reasons = Counter[str]()
-    with files.replacing(dropped_path(output)) as scratch, scratch.open("w", encoding="utf-8") as dropped:
+    with files.replacing(_dropped_path(output)) as scratch, scratch.open("w", encoding="utf-8") as dropped:
 
         def note(reason: str, place: str | None, example: Example | None) -> None:
             reasons[reason] += 1
             what = {name: getattr(example, name) for name in ("places", "prompt", "responses", "scores") if example}
-            dropped.write(files.as_line({"reason": reason, **locate(place), **what}))
+            dropped.write(files.as_line({"reason": reason, **findings.locate(place), **what}))
 
         with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Read .* Left out")  # It is all in the result.
+            warnings.filterwarnings("ignore", "Read .* Left out")  # The result has the same counts.
             dataset = read_preferences(source, reading, wanted, note)
         write_dataset(dataset, output)
     return {
         "path": str(output),
         "pairs": len(dataset),
-        "dropped_path": str(dropped_path(output)),
+        "dropped_path": str(_dropped_path(output)),
         "dropped": dict(reasons.most_common()),
     }

@@ -8,17 +8,27 @@ from typing import Any, NamedTuple
 from curri_plugins.base.text import Text, plain_text
 from curri_plugins.plugins.protocols import Example
 
-SERIOUS, WORTH_A_LOOK = "serious", "worth a look"
+SERIOUS = "serious"
+WORTH_A_LOOK = "worth a look"
+
+# The number of example rows that a finding shows.
+_MAX_EXAMPLES = 5
+# The number of characters of each text in those examples.
+_MAX_CHARACTERS = 300
+_PLACE = re.compile(r"(?:(.*), )?(?:line|row|record) (\d+)")
 
 
 class Advice(NamedTuple):
+    """What a finding means, and how to fix it."""
+
     severity: str
+    # What is wrong with each of the finding's rows.
     title: str
-    """What is wrong with each of its rows."""
     why: str
     fix: str
 
 
+# The advice for each finding, in the order in which findings are reported.
 ADVICE = {
     "leaked": Advice(
         SERIOUS,
@@ -145,39 +155,42 @@ ADVICE = {
 }
 
 
-_MAX_EXAMPLES = 5
-_MAX_CHARACTERS = 300
-_PLACE = re.compile(r"(?:(.*), )?(?:line|row|record) (\d+)")
-
-
 @dataclass
 class Finding:
+    """The number of rows that have one problem, and a few examples of them."""
+
+    # The number of rows of the source.
     count: int = 0
-    """Of rows of the source."""
     examples: list[dict[str, Any]] = field(default_factory=list)
     _latest: Iterable[str] = ()
 
     def add(self, example: Example, indices: Iterable[int] | None = None, note: str | None = None) -> None:
-        """The rows that hold those responses, or all."""
+        """Count the rows that hold the responses at `indices`, by default all of the example's rows."""
         indices = sorted(range(len(example.places)) if indices is None else indices)
         for place in self._count(example.places[index] for index in indices):
             # A pair is shown whole, whichever side is at fault.
             shown = (0, 1) if example.is_pair else [index for index in indices if example.places[index] == place][:4]
+            scores = example.scores
             responses = [
-                {"text": _excerpt(example.responses[index]), "score": example.scores and example.scores[index]}
+                {"text": _excerpt(example.responses[index]), "score": scores[index] if scores else None}
                 for index in shown
             ]
             self._show(place, example.prompt, note, responses=responses, is_pair=example.is_pair)
 
     def add_rows(self, places: Iterable[str], prompt: Text = "", note: str | None = None) -> None:
+        """Count rows for which there are no responses to show."""
         for place in self._count(places):
             self._show(place, prompt, note, responses=[], is_pair=False)
 
     def _count(self, places: Iterable[str]) -> list[str]:
-        """Returns those to show. A row may give several examples, but one after the other."""
+        """Count the new rows among `places`, and return those to show as examples.
+
+        One row may give several examples, but they are consecutive, so only the latest rows are remembered.
+        """
         distinct = dict.fromkeys(places)
         new = [place for place in distinct if place not in self._latest]
-        self.count, self._latest = self.count + len(new), distinct or self._latest
+        self.count = self.count + len(new)
+        self._latest = distinct or self._latest
         return new[: min(2, _MAX_EXAMPLES - len(self.examples))]
 
     def _show(self, place: str, prompt: Text, note: str | None, **more: Any) -> None:
@@ -186,12 +199,15 @@ class Finding:
 
 
 def locate(place: str | None) -> dict[str, Any]:
+    """Return a location together with the file and the line number that it names, if any."""
     found = _PLACE.match(place or "")
-    return {"place": place, "file": found and found[1], "line": found and int(found[2])}
+    if not found:
+        return {"place": place, "file": None, "line": None}
+    return {"place": place, "file": found[1], "line": int(found[2])}
 
 
 def describe(findings: dict[str, Finding]) -> dict[str, dict[str, Any]]:
-    """The worst first."""
+    """Return the findings with their advice: the most serious first, and those with no rows last."""
     order = list(ADVICE)
 
     def rank(name: str) -> tuple[bool, int]:
@@ -199,15 +215,17 @@ def describe(findings: dict[str, Finding]) -> dict[str, dict[str, Any]]:
 
     described = {}
     for name in sorted(findings, key=rank):
-        advice, finding = ADVICE[name], findings[name]
+        advice = ADVICE[name]
+        finding = findings[name]
         described[name] = {"count": finding.count, **advice._asdict(), "examples": finding.examples}
     return described
 
 
 def serious(findings: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
+    """Return the described findings that are serious and have at least one row."""
     return {name: found for name, found in findings.items() if found["count"] and found["severity"] == SERIOUS}
 
 
 def _excerpt(text: Text) -> str:
-    spelt = plain_text(text)
-    return spelt if len(spelt) <= _MAX_CHARACTERS else f"{spelt[:_MAX_CHARACTERS]} …"
+    plain = plain_text(text)
+    return plain if len(plain) <= _MAX_CHARACTERS else f"{plain[:_MAX_CHARACTERS]} …"

@@ -1,4 +1,4 @@
-"""The audit as a page, and as rows of text."""
+"""Presents an audit's result as an HTML page, and as rows of text for the terminal."""
 
 import functools
 from collections.abc import Mapping
@@ -13,11 +13,15 @@ from curri_plugins.base import rendering
 def write_audit_page(result: Mapping[str, Any], path: Path) -> Path:
     statistics = result["statistics"]
     drawings: rendering.Drawings = {
-        "Length of the responses": functools.partial(_histograms, spreads=statistics["length"], label="characters"),
-        "Gap in score between the best response and the worst": functools.partial(
-            _histograms, spreads={"": statistics["score_gap"]}, label="gap in score"
+        "Length of the responses": functools.partial(
+            _draw_histograms, distributions=statistics["length"], label="characters"
         ),
-        "Length of a prompt with its response": functools.partial(_tokens, spread=statistics.get("tokens")),
+        "Gap in score between the best response and the worst": functools.partial(
+            _draw_histograms, distributions={"": statistics["score_gap"]}, label="gap in score"
+        ),
+        "Length of a prompt with its response": functools.partial(
+            _draw_token_lengths, distribution=statistics.get("tokens")
+        ),
     }
     return rendering.write(
         "curri_plugins.data.auditing",
@@ -29,32 +33,16 @@ def write_audit_page(result: Mapping[str, Any], path: Path) -> Path:
     )
 
 
-def _histograms(axes: Axes, spreads: Mapping[str, Any], label: str) -> bool:
-    spreads = {name: spread for name, spread in spreads.items() if spread and spread["min"] < spread["max"]}
-    for (name, spread), colour in zip(spreads.items(), (rendering.BLUE, rendering.ORANGE), strict=False):
-        histogram = spread["histogram"]
-        axes.stairs(histogram["counts"], histogram["edges"], fill=True, alpha=0.55, color=colour, label=name or None)
-    axes.set(xlabel=f"{label}; the last bar has the tail", ylabel="count")
-    return bool(spreads)
-
-
-def _tokens(axes: Axes, spread: Mapping[str, Any] | None) -> bool:
-    if not (spread and _histograms(axes, {"": spread}, "tokens")):
-        return False
-    if spread["max_length"] < 1.5 * spread["histogram"]["edges"][-1]:
-        axes.axvline(spread["max_length"], color=rendering.ORANGE, label="max_length")
-    axes.axvline(spread["p95"], color=rendering.GREY, linestyle="--", label="fits 95%")
-    return True
-
-
 def audit_rows(result: Mapping[str, Any]) -> list[tuple[str, str]]:
-    found, cleaned = result["statistics"], result.get("output")
+    """Return a summary of an audit's result, as (label, text) rows."""
+    found = result["statistics"]
+    cleaned = result.get("output")
     rows = [("read", f"{result['rows']:,} rows with {result['prompts']:,} prompts, as {result['reader']}")]
     if found["longer_wins"] is not None:
         rows.append(("the longer one wins", f"{found['longer_wins']:.1%} of the comparisons of unequal length"))
-    spreads = {f"characters, {side}": spread for side, spread in found["length"].items()}
-    spreads |= {"gap in score": found["score_gap"], "tokens": found.get("tokens")}
-    for title, each in spreads.items():
+    distributions = {f"characters, {side}": distribution for side, distribution in found["length"].items()}
+    distributions |= {"gap in score": found["score_gap"], "tokens": found.get("tokens")}
+    for title, each in distributions.items():
         if each:
             rows.append((title, f"{each['min']:,g} to {each['max']:,g}, median {each['median']:,g}"))
     if tokens := found.get("tokens"):
@@ -77,3 +65,25 @@ def audit_rows(result: Mapping[str, Any]) -> list[tuple[str, str]]:
         rows.append(("cleaned", f"{cleaned['pairs']:,} pairs, in {cleaned['path']}"))
         rows.append(("dropped", f"{dropped}, in {cleaned['dropped_path']}"))
     return rows
+
+
+def _draw_histograms(axes: Axes, distributions: Mapping[str, Any], label: str) -> bool:
+    distributions = {
+        name: distribution
+        for name, distribution in distributions.items()
+        if distribution and distribution["min"] < distribution["max"]
+    }
+    for (name, distribution), colour in zip(distributions.items(), (rendering.BLUE, rendering.ORANGE), strict=False):
+        histogram = distribution["histogram"]
+        axes.stairs(histogram["counts"], histogram["edges"], fill=True, alpha=0.55, color=colour, label=name or None)
+    axes.set(xlabel=f"{label}; the last bar has the tail", ylabel="count")
+    return bool(distributions)
+
+
+def _draw_token_lengths(axes: Axes, distribution: Mapping[str, Any] | None) -> bool:
+    if not (distribution and _draw_histograms(axes, {"": distribution}, "tokens")):
+        return False
+    if distribution["max_length"] < 1.5 * distribution["histogram"]["edges"][-1]:
+        axes.axvline(distribution["max_length"], color=rendering.ORANGE, label="max_length")
+    axes.axvline(distribution["p95"], color=rendering.GREY, linestyle="--", label="fits 95%")
+    return True

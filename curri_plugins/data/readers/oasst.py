@@ -1,4 +1,4 @@
-"""OpenAssistant's conversation trees, flat or nested. Sibling replies are ranked, and rank 0 is the best."""
+"""Readers for OpenAssistant's conversation trees, flat or nested. Sibling replies are ranked, and rank 0 is best."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
@@ -12,33 +12,14 @@ from curri_plugins.data.names import at, column, normal, score_of
 from curri_plugins.data.table import spooling
 from curri_plugins.plugins.protocols import Ranking, ReadingContext
 
-MAX_TURNS = 200
+_MAX_TURNS = 200
 
 _ROLES = {"prompter": "user", "assistant": "assistant"}
-_KEPT = ("message_id", "message_tree_id", "lang")
-
-
-@dataclass
-class _Message:
-    turn: dict[str, Any]
-    score: float | None
-    deleted: bool
-    record: Row
-    place: str
-    replies: list["_Message"] = field(default_factory=list)
-
-    @classmethod
-    def read(cls, record: Row, place: str) -> "_Message":
-        if normal(record["role"]) not in _ROLES:
-            raise CurriError(f"the role must be 'prompter' or 'assistant', not {record['role']!r}.")
-        turn = {"role": _ROLES[normal(record["role"])], "content": as_text(record["text"], "text")}
-        kept = {name: record[key] for name in _KEPT if (key := column(record, (name,)))}
-        is_deleted = normal(record.get("deleted")) in ("true", "1")
-        return cls(turn, score_of({"rank": record.get("rank")}), is_deleted, kept, place)
+_KEPT_COLUMNS = ("message_id", "message_tree_id", "lang")
 
 
 class Messages:
-    """One message a row, linked by `parent_id`."""
+    """Reads one message from each row, and links the messages by `parent_id`."""
 
     def matches(self, record: Row) -> bool:
         return all(column(record, (name,)) for name in ("message_id", "role", "text"))
@@ -48,7 +29,8 @@ class Messages:
         replies: defaultdict[Any, list[Any]] = defaultdict(list)
         with spooling() as spool:
             for record in records:
-                if (name := at(record, "message_id")) in offsets:
+                name = at(record, "message_id")
+                if name in offsets:
                     context.drop("repeated messages")
                     continue
                 offsets[name] = spool.add(vars(_Message.read(record, context.place())))
@@ -68,30 +50,50 @@ class Messages:
 
 
 class Trees:
-    """One conversation a row, nested under `prompt.replies`."""
+    """Reads one conversation tree from each row, nested under `prompt.replies`."""
 
     def matches(self, record: Row) -> bool:
-        return isinstance(prompt := record.get("prompt"), Mapping) and {"role", "text"} <= {*map(normal, prompt)}
+        prompt = record.get("prompt")
+        return isinstance(prompt, Mapping) and {"role", "text"} <= {*map(normal, prompt)}
 
     def __call__(self, records: Iterable[Row], context: ReadingContext) -> Iterator[Ranking]:
         for record in records:
-            yield from _rankings(
-                _nested(record["prompt"], at(record, "message_tree_id"), context.place(), 1), [], context
-            )
+            root = _read_tree(record["prompt"], at(record, "message_tree_id"), context.place(), 1)
+            yield from _rankings(root, [], context)
 
 
-def _nested(raw: Row, tree: Any, place: str, depth: int) -> _Message:
+@dataclass
+class _Message:
+    turn: dict[str, Any]
+    score: float | None
+    deleted: bool
+    record: Row
+    place: str
+    replies: list["_Message"] = field(default_factory=list)
+
+    @classmethod
+    def read(cls, record: Row, place: str) -> "_Message":
+        if normal(record["role"]) not in _ROLES:
+            raise CurriError(f"the role must be 'prompter' or 'assistant', not {record['role']!r}.")
+        turn = {"role": _ROLES[normal(record["role"])], "content": as_text(record["text"], "text")}
+        kept = {name: record[key] for name in _KEPT_COLUMNS if (key := column(record, (name,)))}
+        is_deleted = normal(record.get("deleted")) in ("true", "1")
+        return cls(turn, score_of({"rank": record.get("rank")}), is_deleted, kept, place)
+
+
+def _read_tree(raw: Row, tree: Any, place: str, depth: int) -> _Message:
     _check_depth(depth)
     record = {"message_tree_id": tree} | {normal(key): value for key, value in raw.items()}
     message = _Message.read(record, place)
-    message.replies = [_nested(reply, tree, place, depth + 1) for reply in record.get("replies") or ()]
+    message.replies = [_read_tree(reply, tree, place, depth + 1) for reply in record.get("replies") or ()]
     return message
 
 
 def _rankings(message: _Message, history: list[dict[str, Any]], context: ReadingContext) -> Iterator[Ranking]:
+    """Yield a ranking for each message in a tree that has ranked assistant replies."""
     _check_depth(len(history) + 1)
     if message.deleted:
-        for _ in range(_size(message)):
+        for _ in range(_count_messages(message)):
             context.drop("deleted messages and their replies")
         return
     conversation = [*history, message.turn]
@@ -106,7 +108,7 @@ def _rankings(message: _Message, history: list[dict[str, Any]], context: Reading
         yield from _rankings(reply, conversation, context)
 
 
-def _size(message: _Message) -> int:
+def _count_messages(message: _Message) -> int:
     found = [message]
     for each in found:
         found += each.replies
@@ -114,5 +116,5 @@ def _size(message: _Message) -> int:
 
 
 def _check_depth(depth: int) -> None:
-    if depth > MAX_TURNS:
-        raise CurriError(f"a conversation has more than {MAX_TURNS} turns. Shorten or remove it.")
+    if depth > _MAX_TURNS:
+        raise CurriError(f"a conversation has more than {_MAX_TURNS} turns. Shorten or remove it.")

@@ -1,4 +1,4 @@
-"""Readers for scored responses: a list for each prompt, or one response a row."""
+"""Readers for scored responses: a list of responses for each prompt, or one response in each row."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
@@ -15,13 +15,15 @@ from curri_plugins.data.prompt_parts import prompt_of, tools_of
 from curri_plugins.data.table import spooling
 from curri_plugins.plugins.protocols import Ranking, ReadingContext
 
-_TEXT = ("response", "text", "answer", "completion", "content", "output", "generation", "solution", "messages")
+# The keys under which a response object may have its text.
+_TEXT_KEYS = ("response", "text", "answer", "completion", "content", "output", "generation", "solution", "messages")
 
 
 class ScoredResponses:
-    """`responses`: objects with a text and a `score` or `rank`, or texts with a list `scores` or `ranks` beside.
+    """Reads a list of scored responses from each row.
 
-    Each object may also be under a key of its own, such as its model's name.
+    `responses` holds either objects with a text and a `score` or `rank`, or texts whose scores are in a parallel list
+    `scores` or `ranks`. Each object may also be under its own key, such as the name of its model.
     """
 
     parses_cells = True
@@ -34,16 +36,17 @@ class ScoredResponses:
         for record in records:
             responses = []
             for item in listed_responses(record):
-                text, score = text_of(item), score_of(item)
+                text = text_of(item)
+                score = score_of(item)
                 if text is None or score is None:
                     context.drop("responses without a text or a score")
                 else:
                     responses.append((text, score))
-            yield ranking(record, responses)
+            yield build_ranking(record, responses)
 
 
-def ranking(record: Row, responses: list[tuple[Text, float]]) -> Ranking:
-    """Responses that are whole conversations give the turns that they share to the prompt."""
+def build_ranking(record: Row, responses: list[tuple[Text, float]]) -> Ranking:
+    """Build a `Ranking`. If the responses are whole conversations, their common turns move into the prompt."""
     texts = [text for text, _ in responses]
     shared = 0
     while texts and all(isinstance(t, list) and len(t) > shared + 1 and t[shared] == texts[0][shared] for t in texts):
@@ -53,7 +56,7 @@ def ranking(record: Row, responses: list[tuple[Text, float]]) -> Ranking:
 
 
 def advice_on_lists(record: Row) -> str | None:
-    """Says what to map, if a row has a list of scores and a list of as many responses under a name that is unknown."""
+    """Return advice on `columns=` for a row that has a list of scores but no known list of responses, or None."""
     values = {key: messages.parse(value) or value for key, value in record.items()}
     lists = {key: value for key, value in values.items() if isinstance(value, list) and value}
     scores = names.column(lists, (*names.SCORES, *names.RANKS, *names.SCORE, *names.IS_GOOD))
@@ -71,21 +74,12 @@ def advice_on_lists(record: Row) -> str | None:
 
 
 def text_of(item: Row) -> Text | None:
-    return None if (text := names.cell(item, _TEXT)) is None else as_text(text, "a response")
-
-
-def _keyed_responses(record: Row) -> list[Row]:
-    """The objects that hold a text and a score, in the record itself or in its `responses`."""
-    inner = record.get(names.first_filled(record, names.RESPONSES))
-    holder = messages.parse(inner) or inner
-    values = (messages.parse(value) or value for value in (holder if isinstance(holder, Mapping) else record).values())
-    judged = (*names.SCORE, *names.IS_GOOD, "rank")
-    return [
-        each for each in values if isinstance(each, Mapping) and all(names.column(each, n) for n in (_TEXT, judged))
-    ]
+    text = names.cell(item, _TEXT_KEYS)
+    return None if text is None else as_text(text, "a response")
 
 
 def listed_responses(record: Row) -> list[dict[str, Any]]:
+    """Return a record's responses as objects, each with its score or rank from any parallel list."""
     listed = record.get(names.first_filled(record, names.RESPONSES))
     if not isinstance(listed, list):
         listed = _keyed_responses(record) or listed or []
@@ -95,26 +89,28 @@ def listed_responses(record: Row) -> list[dict[str, Any]]:
         {names.normal(key): value for key, value in item.items()} if isinstance(item, Mapping) else {"response": item}
         for item in listed
     ]
-    for field, some in (("score", names.SCORES), ("rank", names.RANKS)):
-        key = names.first_filled(record, some)
+    for field, column_names in (("score", names.SCORES), ("rank", names.RANKS)):
+        key = names.first_filled(record, column_names)
         if key is not None and (key.endswith("s") or isinstance(record[key], list)):
-            if not isinstance(values := record[key], list) or len(values) != len(items):
+            values = record[key]
+            if not isinstance(values, list) or len(values) != len(items):
                 raise CurriError(f"{key} must hold one number for each of the {len(items)} responses.")
             return [{**item, field: value} for item, value in zip(items, values, strict=True)]
     return items
 
 
 class ResponseRows:
-    """`prompt`, `response`, and `score`, `rank` or a true-or-false `label`. A prompt's rows may be anywhere.
+    """Reads one response from each row: `prompt`, `response`, and a `score`, a `rank` or a boolean `label`.
 
-    A conversation that ends in the response, such as `messages`, may take the place of `prompt` and `response`.
+    The rows of a prompt may be anywhere in the source. A conversation that ends with the response, such as `messages`,
+    may replace `prompt` and `response`.
     """
 
     parses_cells = True
 
     def matches(self, record: Row) -> bool:
-        is_judged = names.column(record, (*names.SCORE, "rank")) or is_true_or_false(names.cell(record, names.IS_GOOD))
-        if not is_judged:
+        has_score = names.column(record, (*names.SCORE, "rank")) or is_true_or_false(names.cell(record, names.IS_GOOD))
+        if not has_score:
             return False
         if names.column(record, names.RESPONSE):
             whole = names.cell(record, names.RESPONSE)
@@ -129,12 +125,14 @@ class ResponseRows:
                     raise CurriError(f"a response needs one score. {advice}")
                 prompt, text = _prompt_and_response(record)
                 score = score_of(record)
-                if not prompt or text is None or score is None:
-                    context.drop(
-                        f"rows without a {'prompt' if not prompt else 'response' if text is None else 'score'}"
-                    )
+                if not prompt:
+                    context.drop("rows without a prompt")
+                    continue
+                if text is None or score is None:
+                    context.drop("rows without a response" if text is None else "rows without a score")
                     continue
                 group = offsets[digest(prompt, tools_of(record))]
+                # Only a prompt's first row stores the prompt and the record.
                 shared = [] if group else [prompt, dict(record)]
                 group.append(spool.add([text, score, context.place(), *shared]))
                 checks.check_response_count(len(group))
@@ -144,14 +142,27 @@ class ResponseRows:
                 yield Ranking(prompt, [(text, score) for text, score, *_ in rows], record, [row[2] for row in rows])
 
 
+def _keyed_responses(record: Row) -> list[Row]:
+    """Return the objects that have a text and a score, among the values of the record or of its `responses`."""
+    inner = record.get(names.first_filled(record, names.RESPONSES))
+    holder = messages.parse(inner) or inner
+    values = (messages.parse(value) or value for value in (holder if isinstance(holder, Mapping) else record).values())
+    score_keys = (*names.SCORE, *names.IS_GOOD, "rank")
+    return [
+        each
+        for each in values
+        if isinstance(each, Mapping) and all(names.column(each, n) for n in (_TEXT_KEYS, score_keys))
+    ]
+
+
 def _is_answered(value: Any) -> bool:
-    """Whether `value` is a conversation with a turn after the user's last."""
+    """Return whether `value` is a conversation with a turn after the user's last one."""
     turns = as_turns(value) or []
     return 0 < after_last_question(turns) < len(turns)
 
 
 def _prompt_and_response(record: Row) -> tuple[Text, Text | None]:
-    """A response that is a whole conversation gives the turns before its last answer to the prompt."""
+    """Return a row's prompt and response. A whole conversation is split after the user's last turn."""
     has_column = names.column(record, names.RESPONSE)
     value = names.cell(record, names.RESPONSE) if has_column else as_turns(names.cell(record, names.CONVERSATION))
     if value is None or value == []:

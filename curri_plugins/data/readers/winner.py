@@ -1,4 +1,4 @@
-"""The reader for responses side by side, with a winner or a score each, and what its labels mean."""
+"""The reader for responses in side-by-side columns, with a label that names the winner or a score for each."""
 
 import functools
 import re
@@ -13,11 +13,11 @@ from curri_plugins.base.text import Row, Text, plain_text
 from curri_plugins.data import messages, names
 from curri_plugins.data.messages import as_text, as_turns, is_messages
 from curri_plugins.data.readers.pairs import split_prompt
-from curri_plugins.data.readers.scored import listed_responses, ranking, text_of
+from curri_plugins.data.readers.scored import build_ranking, listed_responses, text_of
 from curri_plugins.plugins.protocols import Pair, Ranking, ReadingContext
 
-# The usual numberings: the labels of the first response, of the second, and of a tie. Each is offered when the file
-# has the label that it is listed under, and no label outside the numbering.
+# The common numberings, as the labels of (first response, second response, tie). An error suggests a numbering if the
+# file has the label that it is listed under, and no label outside the numbering.
 _NUMBERINGS = {
     "-1": (("-1", "1", "0"), ("1", "-1", "0"), ("0", "1", "-1"), ("1", "2", "-1")),
     "3": (("1", "2", "3"), ("1", "3", "2")),
@@ -25,18 +25,119 @@ _NUMBERINGS = {
     "0": (("1", "2", "0"), ("0", "1", "2"), ("1", "0")),
     "1": (("1", "2"), ("0", "1")),
 }
-# In characters: enough of a text to recognise it.
-_EXCERPT = 60
+# The number of characters of a text that an error shows, which is enough to recognise it.
+_EXCERPT_LENGTH = 60
+
+# Labels that mean a tie, after `_normalise_label`.
+_TIE = re.compile(r"tie.*|draw|equal.*|(about)?(the)?same|both.*|neither.*|none|nopreference|unsure|skip.*|a=b|=")
+# The parts of a label that do not identify the winner, so that "Model A is better" becomes "a".
+_FILLER = re.compile(
+    r"[\[\]()*'\".:]|model|response|answer|output|completion|generation|conversation|candidate|option|assistant|reply"
+    r"|summary|text|winner|wins|preferred|prefer|is|much|slightly|significantly|better|vote|the|>+\w+$"
+)
+_POSITIONS = {"a": 0, "left": 0, "first": 0, "b": 1, "right": 1, "second": 1}
+
+# The words that name response columns, such as "response" in `response_a`.
+_NOUNS = (
+    *(*names.RESPONSE, "conversation", "messages", "candidate", "generations", "humanref", "modelresponse"),
+    *("modeloutput", "assistant", "summary", "option", "text", ""),
+)
+# The columns that may hold a prompt together with its response. A "response" or "answer" column does not.
+_WHOLE_TEXTS = ("conversation", "messages", "text")
+# The sequences of tags that tell response columns apart.
+_SERIES = ("abcdefgh", "0123456789", "123456789", ("left", "right"), ("first", "second"))
+# Matches the name of a column with one voter's label, such as `annotator_1`.
+_VOTER = re.compile(
+    r"(annotator|rater|voter|judge|labell?er|worker|human|reviewer|expert|vote|label|winner|preference|choice)"
+    r"(\d+|[a-h])(vote|label|choice|preference)?"
+)
+# HelpSteer's label columns, where a negative number means that the first response is better.
+_SIGNED_COLUMNS = ("overall_preference", "preference_strength")
 
 
-class LabelledRow(NamedTuple):
+class Winner:
+    """Reads `response_a`, `response_b` and `winner`, under their many names.
+
+    Args:
+        values: The labels that mean the first response, the second response and, optionally, a tie. Needed when the
+            labels are numbers whose meaning is ambiguous.
+        voters: Columns that each hold one voter's label. The label with the most votes wins.
+
+    Example:
+        >>> load_preferences("votes.csv", reader={"name": "winner", "values": [1, 2, 0]})
+    """
+
+    parses_cells = True
+
+    def __init__(self, values: Sequence[Any] | None = None, voters: Sequence[str] = ()) -> None:
+        is_list = isinstance(values, list | tuple)
+        if values is not None and not (is_list and len(values) == len({*map(str, values)}) in (2, 3)):
+            raise CurriError(
+                f"values={values!r} must be two or three labels: the first response's, the second's, and a tie's."
+            )
+        if not isinstance(voters, list | tuple):
+            raise CurriError(f"voters={voters!r} must be a list of columns.")
+        self._values = values
+        self._voters = tuple(voters)
+
+    def matches(self, record: Row) -> bool:
+        record = _flattened(record)
+        if layout := _find_layout(tuple(record)):
+            has_verdict = names.column(record, (*names.WINNER, *_SIGNED_COLUMNS, "winner_model_a", "winner_a"))
+            return bool(has_verdict or _score_keys(record, layout) or self._voters_in(record))
+        if not isinstance(record.get(names.first_filled(record, names.RESPONSES)), list):
+            return False
+        is_scored = any(names.first_filled(item, (*names.SCORE, "rank")) for item in listed_responses(record))
+        return not is_scored and names.column(record, names.WINNER) is not None
+
+    def __call__(self, records: Iterable[Row], context: ReadingContext) -> Iterator[Pair | Ranking]:
+        label_parser = _LabelParser(self._values)
+        for record in map(_flattened, records):
+            layout, texts = _responses(record)
+            scores = [as_score(record[key], key) for key in _score_keys(record, layout)]
+            row = _LabelledRow(context.place(), names.cell(record, names.PROMPT), texts)
+            verdicts = _verdicts(record, layout, label_parser, row, self._voters_in(record))
+            if len(texts) < 2 or None in texts[:2]:
+                context.drop("pairs without both responses")
+                continue
+            record, present = _as_conversations({**record, **dict.fromkeys(layout.keys)}, texts)
+            if verdicts is None:
+                scored = zip(present, scores, strict=False)
+                yield build_ranking(record, [(text, score) for text, score in scored if None not in (text, score)])  # type: ignore[misc]
+                continue
+            if not verdicts:
+                context.drop("pairs without a label")
+            for winner in verdicts:
+                if winner is None or present[winner] is None:
+                    context.drop("ties" if winner is None else "pairs without both responses")
+                    continue
+                for loser in (index for index, text in enumerate(present) if index != winner and text is not None):
+                    both = (scores[winner], scores[loser]) if scores else (None, None)
+                    parts = split_prompt(record, present[winner], present[loser], layout.noun in _WHOLE_TEXTS)
+                    yield Pair(*parts, *both, record)
+        label_parser.finish()
+
+    def _voters_in(self, record: Row) -> Sequence[str]:
+        """Return the voter columns: those in `voters`, or those found by name if there is no winner or score."""
+        if not self._voters:
+            layout = _find_layout(tuple(record))
+            is_decided = names.column(record, names.WINNER) or (layout and _score_keys(record, layout))
+            return () if is_decided else _voter_columns(tuple(record))
+        if absent := [name for name in self._voters if not names.column(record, (name,))]:
+            raise CurriError(f"voters names {absent[0]!r}, which is not among the columns {list(record)}.")
+        return names.columns(record, self._voters)
+
+
+class _LabelledRow(NamedTuple):
+    """A row that an error message can show as an example of a label."""
+
     place: str
     prompt: Any
     responses: Sequence[Any]
 
 
-def remedy(rows: Mapping[str, LabelledRow]) -> str:
-    """Says how to pass `values`. `rows` has the first row with each label that was seen."""
+def _advice_on_values(rows: Mapping[str, _LabelledRow]) -> str:
+    """Return advice on how to pass `values`. `rows` maps each label that was seen to its first row."""
     usual = next((numberings for label, numberings in _NUMBERINGS.items() if label in rows), ())
     possible = [numbering for numbering in usual if rows.keys() <= set(numbering)]
     label = "1" if "1" in rows else next(iter(rows))  # The numberings disagree most about 1.
@@ -61,55 +162,53 @@ def remedy(rows: Mapping[str, LabelledRow]) -> str:
 
 def _excerpt(value: Any) -> str:
     text = plain_text(as_text(value, "a response")[-1:]) if is_messages(value) else str(value)
-    return repr(text if len(text) <= _EXCERPT else f"{text[:_EXCERPT]}…")
+    return repr(text if len(text) <= _EXCERPT_LENGTH else f"{text[:_EXCERPT_LENGTH]}…")
 
 
-_TIE = re.compile(r"tie.*|draw|equal.*|(about)?(the)?same|both.*|neither.*|none|nopreference|unsure|skip.*|a=b|=")
-_FILLER = re.compile(
-    r"[\[\]()*'\".:]|model|response|answer|output|completion|generation|conversation|candidate|option|assistant|reply"
-    r"|summary|text|winner|wins|preferred|prefer|is|much|slightly|significantly|better|vote|the|>+\w+$"
-)
-_POSITIONS = {"a": 0, "left": 0, "first": 0, "b": 1, "right": 1, "second": 1}
-
-
-def each_label(value: Any) -> Iterator[Any]:
-    """The labels in a cell. Labelling tools wrap each in an object, and list those of several people."""
+def _each_label(value: Any) -> Iterator[Any]:
+    """Yield the labels in a cell. Labelling tools wrap a label in an object, and list those of several people."""
     if isinstance(value, list):
         for item in value:
-            yield from each_label(item)
+            yield from _each_label(item)
     elif isinstance(value, Mapping):
-        yield from each_label(names.cell(value, ("selected", "choices", "value")) or str(value))
+        yield from _each_label(names.cell(value, ("selected", "choices", "value")) or str(value))
     elif value is not None and names.normal(value) not in ("", "n/a", "na", "-"):
         yield value
 
 
-def as_flag(value: Any, column: str) -> bool:
-    if (flag := {"1": True, "true": True, "0": False, "false": False}.get(_spelt(value or 0))) is None:
+def _as_flag(value: Any, column: str) -> bool:
+    flag = {"1": True, "true": True, "0": False, "false": False}.get(_normalise_label(value or 0))
+    if flag is None:
         raise CurriError(f"{column} must be 1 or 0, not {value!r:.80}.")
     return flag
 
 
-class Labels:
-    """Reads the labels of one source."""
+class _LabelParser:
+    """Interprets the winner labels of one source."""
 
     def __init__(self, values: Sequence[Any] | None) -> None:
-        self._values = None if values is None else [*map(_spelt, values)]
+        self._values = None if values is None else [*map(_normalise_label, values)]
+        # The numeric labels that were used for responses whose columns are not numbered.
         self._numbers: set[str] = set()
-        """Those that stood for responses whose columns have no numbers."""
-        self._first_rows: dict[str, LabelledRow] = {}
-        """The first row with each label that is a number, for an error to show."""
+        # The first row with each numeric label, to show in an error.
+        self._first_rows: dict[str, _LabelledRow] = {}
 
     def winner(
-        self, label: Any, column: str, noun: str, tags: Sequence[str], models: Sequence[Any], row: LabelledRow
+        self, label: Any, column: str, noun: str, tags: Sequence[str], models: Sequence[Any], row: _LabelledRow
     ) -> int | None:
-        """Its index among `tags`, or None for a tie. A label may also be a response, or its model's name."""
-        spelt = _spelt(label)
-        if self._values and spelt in self._values:
-            return (0, 1, None)[self._values.index(spelt)]
-        if _TIE.fullmatch(spelt):
+        """Return the winner's index among `tags`, or None for a tie.
+
+        A label may also be the text of a response, or the name of the model that wrote it.
+        """
+        normalised = _normalise_label(label)
+        if self._values and normalised in self._values:
+            return (0, 1, None)[self._values.index(normalised)]
+        if _TIE.fullmatch(normalised):
             return None
-        word = spelt if spelt in tags or re.fullmatch(r"-?[\d.]+", spelt) else _FILLER.sub("", spelt)
-        is_bare_number = word == spelt and not word.isalpha()
+        word = (
+            normalised if normalised in tags or re.fullmatch(r"-?[\d.]+", normalised) else _FILLER.sub("", normalised)
+        )
+        is_bare_number = word == normalised and not word.isalpha()
         if re.fullmatch(r"-?\d", word):
             self._first_rows.setdefault(word, row)
         if not (self._values and is_bare_number):
@@ -122,7 +221,8 @@ class Labels:
             if (noun, column) == ("output", "preference") and re.fullmatch(r"0|1\.\d+", word):  # AlpacaFarm.
                 return None if word in ("0", "1.5") else int(float(word) > 1.5)
             if word in ("1", "2") and not tags[0].isdecimal():
-                self._numbers |= {word} if is_bare_number else set()
+                if is_bare_number:
+                    self._numbers.add(word)
                 return int(word) - 1
         for known in (row.responses, models):
             if known.count(label) == 1:
@@ -130,105 +230,27 @@ class Labels:
         fault = f"{column} is {label!r:.80}, which does not say whether {' or '.join(tags)} won."
         if self._values:
             raise CurriError(f"{fault} It is not among the values {', '.join(self._values)}. Correct it, or them.")
-        raise CurriError(f"{fault} {remedy({word: row} | self._first_rows)}")
+        raise CurriError(f"{fault} {_advice_on_values({word: row} | self._first_rows)}")
 
     def finish(self) -> None:
+        """Raise an error if every numeric label was 1, since the numbering could then start at 0 or at 1."""
         if self._numbers == {"1"}:
-            raise CurriError(f"Every label is 1, which may mean either response. {remedy(self._first_rows)}")
+            raise CurriError(f"Every label is 1, which may mean either response. {_advice_on_values(self._first_rows)}")
 
 
-def _spelt(label: Any) -> str:
+def _normalise_label(label: Any) -> str:
     text = names.normal(label)
     return text.removesuffix(".0") if re.fullmatch(r"-?[\d.]+", text) else names.squashed(text)
 
 
-_NOUNS = (
-    *(*names.RESPONSE, "conversation", "messages", "candidate", "generations", "humanref", "modelresponse"),
-    *("modeloutput", "assistant", "summary", "option", "text", ""),
-)
-# The columns that may hold a prompt with its response. One that is called "response" or "answer" does not.
-_WHOLE_TEXTS = ("conversation", "messages", "text")
-_SERIES = ("abcdefgh", "0123456789", "123456789", ("left", "right"), ("first", "second"))
-_VOTER = re.compile(
-    r"(annotator|rater|voter|judge|labell?er|worker|human|reviewer|expert|vote|label|winner|preference|choice)"
-    r"(\d+|[a-h])(vote|label|choice|preference)?"
-)
-_SIGNED = ("overall_preference", "preference_strength")
-
-
 @dataclass(frozen=True)
 class _Layout:
+    """The response columns of a source, such as `response_a` and `response_b`."""
+
     noun: str
+    # The parts of the names that tell the columns apart, such as a and b.
     tags: tuple[str, ...]
-    """What tells the columns apart, such as a and b."""
     keys: tuple[str, ...]
-
-
-class Winner:
-    """`response_a`, `response_b` and `winner`, in their many spellings.
-
-    `values` are the labels that mean the first response, the second and perhaps a tie, where those are numbers that
-    could mean any. `voters` are columns with a label each, of which the majority decides.
-    """
-
-    parses_cells = True
-
-    def __init__(self, values: Sequence[Any] | None = None, voters: Sequence[str] = ()) -> None:
-        is_list = isinstance(values, list | tuple)
-        if values is not None and not (is_list and len(values) == len({*map(str, values)}) in (2, 3)):
-            raise CurriError(
-                f"values={values!r} must be two or three labels: the first response's, the second's, and a tie's."
-            )
-        if not isinstance(voters, list | tuple):
-            raise CurriError(f"voters={voters!r} must be a list of columns.")
-        self._values, self._voters = values, tuple(voters)
-
-    def matches(self, record: Row) -> bool:
-        record = _flattened(record)
-        if layout := _layout(tuple(record)):
-            has_verdict = names.column(record, (*names.WINNER, *_SIGNED, "winner_model_a", "winner_a"))
-            return bool(has_verdict or _score_keys(record, layout) or self._voters_in(record))
-        if not isinstance(record.get(names.first_filled(record, names.RESPONSES)), list):
-            return False
-        is_scored = any(names.first_filled(item, (*names.SCORE, "rank")) for item in listed_responses(record))
-        return not is_scored and names.column(record, names.WINNER) is not None
-
-    def __call__(self, records: Iterable[Row], context: ReadingContext) -> Iterator[Pair | Ranking]:
-        reader = Labels(self._values)
-        for record in map(_flattened, records):
-            layout, texts = _responses(record)
-            scores = [as_score(record[key], key) for key in _score_keys(record, layout)]
-            row = LabelledRow(context.place(), names.cell(record, names.PROMPT), texts)
-            verdicts = _verdicts(record, layout, reader, row, self._voters_in(record))
-            if len(texts) < 2 or None in texts[:2]:
-                context.drop("pairs without both responses")
-                continue
-            record, present = _as_conversations({**record, **dict.fromkeys(layout.keys)}, texts)
-            if verdicts is None:
-                scored = zip(present, scores, strict=False)
-                yield ranking(record, [(text, score) for text, score in scored if None not in (text, score)])  # type: ignore[misc]
-                continue
-            if not verdicts:
-                context.drop("pairs without a label")
-            for winner in verdicts:
-                if winner is None or present[winner] is None:
-                    context.drop("ties" if winner is None else "pairs without both responses")
-                    continue
-                for loser in (index for index, text in enumerate(present) if index != winner and text is not None):
-                    both = (scores[winner], scores[loser]) if scores else (None, None)
-                    parts = split_prompt(record, present[winner], present[loser], layout.noun in _WHOLE_TEXTS)
-                    yield Pair(*parts, *both, record)
-        reader.finish()
-
-    def _voters_in(self, record: Row) -> Sequence[str]:
-        """Those that were named or else, in a row with no winner and no scores, those that look like it."""
-        if not self._voters:
-            layout = _layout(tuple(record))
-            is_decided = names.column(record, names.WINNER) or (layout and _score_keys(record, layout))
-            return () if is_decided else _voter_columns(tuple(record))
-        if absent := [name for name in self._voters if not names.column(record, (name,))]:
-            raise CurriError(f"voters names {absent[0]!r}, which is not among the columns {list(record)}.")
-        return names.columns(record, self._voters)
 
 
 @functools.lru_cache(256)
@@ -238,8 +260,9 @@ def _voter_columns(keys: tuple[str, ...]) -> list[str]:
 
 
 def _flattened(record: Row) -> Row:
-    """Label Studio's full export has the task under `data`, and what each person chose under `annotations`."""
-    if isinstance(info := record.get("info"), Mapping) and "summaries" in record:  # OpenAI's summaries.
+    """Convert a record from Label Studio, Prodigy or OpenAI's summaries to a flat one."""
+    info = record.get("info")
+    if isinstance(info, Mapping) and "summaries" in record:  # OpenAI's summaries.
         return {
             "prompt": "\n\n".join(filter(None, map(info.get, ("title", "post", "article")))),
             **record,
@@ -248,6 +271,7 @@ def _flattened(record: Row) -> Row:
     if "accept" in record and "options" in record:  # Prodigy.
         accepted = record["accept"] if record.get("answer", "accept") == "accept" else None
         return {"prompt": record.get("text"), **record, "accept": accepted}
+    # Label Studio's full export has the task under `data`, and each person's choice under `annotations`.
     if not isinstance(record.get("data"), Mapping) or not isinstance(record.get("annotations"), list):
         return record
     results = [r for each in record["annotations"] if not each.get("was_cancelled") for r in each.get("result") or ()]
@@ -257,12 +281,13 @@ def _flattened(record: Row) -> Row:
 
 
 @functools.lru_cache(256)
-def _layout(keys: tuple[str, ...]) -> _Layout | None:
-    spelt = {names.squashed(key): key for key in keys}
+def _find_layout(keys: tuple[str, ...]) -> _Layout | None:
+    """Find two or more response columns among `keys`, or return None."""
+    normalised = {names.squashed(key): key for key in keys}
     for noun in _NOUNS:
         for series in _SERIES:
             for form in ("{noun}{tag}", "{tag}{noun}", "model{tag}{noun}", "{noun}model{tag}"):
-                found = [spelt.get(form.format(noun=noun, tag=tag)) for tag in series]
+                found = [normalised.get(form.format(noun=noun, tag=tag)) for tag in series]
                 count = [*found, None].index(None)
                 if count > 1 and (noun or "model" not in form):
                     return _Layout(noun, tuple(series[:count]), tuple(filter(None, found[:count])))
@@ -270,7 +295,7 @@ def _layout(keys: tuple[str, ...]) -> _Layout | None:
 
 
 def _responses(record: Row) -> tuple[_Layout, list[Any]]:
-    if layout := _layout(tuple(record)):
+    if layout := _find_layout(tuple(record)):
         return layout, [None if record[key] == [] else record[key] for key in layout.keys]
     items = listed_responses(record)
     tags = tuple(names.squashed(item.get("id", number)) for number, item in enumerate(items))
@@ -278,31 +303,39 @@ def _responses(record: Row) -> tuple[_Layout, list[Any]]:
 
 
 def _score_keys(record: Row, layout: _Layout) -> list[str]:
+    """Return the score column of each response, or an empty list unless every response has one."""
     for word in ("score", "rating", "reward"):
         forms = [(f"{word}{tag}", f"{tag}{word}", f"{layout.noun}{tag}{word}") for tag in layout.tags]
-        if all(keys := [names.column(record, some) for some in forms]):
+        keys = [names.column(record, spellings) for spellings in forms]
+        if all(keys):
             return keys
     return []
 
 
 def _verdicts(
-    record: Row, layout: _Layout, reader: Labels, row: LabelledRow, voters: Sequence[str]
+    record: Row, layout: _Layout, label_parser: _LabelParser, row: _LabelledRow, voters: Sequence[str]
 ) -> list[int | None] | None:
-    """The winner's index, or None for a tie, by each who judged. None if the row has scores instead."""
-    if key := names.column(record, _SIGNED):  # HelpSteer's: below 0, the first is better.
+    """Return each judgement in a row, as the winner's index or None for a tie.
+
+    Return None instead of a list if the row has scores and no label.
+    """
+    if key := names.column(record, _SIGNED_COLUMNS):
         strength = as_score(record[key], key)
-        return [] if strength is None else [None if strength == 0 else int(strength > 0)]
+        if strength is None:
+            return []
+        return [None if strength == 0 else int(strength > 0)]
     flags = [names.column(record, (f"winner_model_{side}", f"winner_{side}")) for side in "ab"]
     if all(flags):
-        wins = [as_flag(record[key], key) for key in flags]
+        wins = [_as_flag(record[key], key) for key in flags]
         return [wins.index(True) if sum(wins) == 1 else None]
-    if not (keys := voters or names.columns(record, names.WINNER)[:1]):
+    keys = voters or names.columns(record, names.WINNER)[:1]
+    if not keys:
         return None if _score_keys(record, layout) else []
     models = [names.cell(record, (f"model_{tag}",)) for tag in layout.tags]
     votes = [
-        reader.winner(label, key, layout.noun, layout.tags, models, row)
+        label_parser.winner(label, key, layout.noun, layout.tags, models, row)
         for key in keys
-        for label in each_label(record[key])
+        for label in _each_label(record[key])
     ]
     if not (voters and votes):
         return votes
@@ -311,7 +344,11 @@ def _verdicts(
 
 
 def _as_conversations(record: Row, texts: list[Any]) -> tuple[Row, list[Any]]:
-    """The arena's CSV holds each side's turns as a list. MT-Bench's `turn` says how far a verdict goes."""
+    """Return the record, and its responses as strings or messages.
+
+    Chatbot Arena's CSV has the turns of the prompt and of each side as parallel lists. MT-Bench's `turn` is the number
+    of the turn that was judged, so later turns are removed.
+    """
     lists: list[Any] = [messages.parse(value) or value for value in (record.get("prompt"), *texts)]
     if all(
         isinstance(v, list) and len(v) == len(lists[0]) and all(isinstance(t, str | None) for t in v) for v in lists
@@ -325,5 +362,6 @@ def _as_conversations(record: Row, texts: list[Any]) -> tuple[Row, list[Any]]:
 
 
 def _up_to_answer(text: Text | None, count: int) -> Text | None:
+    """Cut a conversation after the answer to its `count`-th question."""
     questions = [n for n, turn in enumerate(text) if turn["role"] == "user"] if isinstance(text, list) else []
     return text[: questions[count]] if text and len(questions) > count else text
