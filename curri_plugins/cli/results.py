@@ -1,10 +1,9 @@
-"""The commands that hand over a run's results: `curri report` and `curri export`."""
+"""The commands that publish a run's results: `curri report` and `curri export`."""
 
 import argparse
 from pathlib import Path
 from typing import Any
 
-from curri_plugins.evaluation.exporting import export
 from curri_plugins.evaluation.report.figures import describe_verdict
 from curri_plugins.evaluation.report.page import write_report_with_verdicts
 
@@ -19,5 +18,8 @@ def report_command(options: argparse.Namespace) -> tuple[Any, str]:
 
 
 def export_command(options: argparse.Namespace) -> tuple[Any, str]:
+    # Imported here because it imports torch, which `curri report` does not need.
+    from curri_plugins.evaluation.exporting import export
+
     result = export(Path(options.model), Path(options.output), getattr(options, "dtype", None), options.strength)
     return result, f"Wrote {result['output']} in {result['dtype']}, with a model card. from_pretrained loads it."
