@@ -21,6 +21,7 @@ from curri_plugins.recipes import config, inputs
 from curri_plugins.recipes.settings import given
 from curri_plugins.settings import CurriculumSettings
 
+# Number of examples that are printed for each finding of an audit.
 _EXAMPLES_SHOWN = 2
 
 
@@ -29,31 +30,12 @@ def audit_command(options: argparse.Namespace) -> tuple[Any, str]:
     settings = given(options, *inspect.signature(audit).parameters)
     if "model_name_or_path" in options:
         folder = Path(options.model_name_or_path)
-        is_tokenizer = (folder / "tokenizer_config.json").exists() and not any(folder.glob("*.safetensors"))
-        is_tokenizer &= not any(folder.glob("*model*.bin"))
+        has_weights = any(folder.glob("*.safetensors")) or any(folder.glob("*model*.bin"))
+        is_tokenizer = (folder / "tokenizer_config.json").exists() and not has_weights
         settings["tokenizer" if is_tokenizer else "model"] = options.model_name_or_path
     settings.setdefault("page", Path(settings.get("output", "")).parent / f"{inputs.stem(options.data)}.audit.html")
     result = audit(options.data, **settings)
-    return result, _as_text(result)
-
-
-def _as_text(result: dict[str, Any]) -> str:
-    lines = []
-    for name, found in result["findings"].items():
-        if found["count"]:
-            rows = "row" if found["count"] == 1 else "rows"
-            lines.append(f"{found['count']:,} {rows}: {found['title']} ({name}, {found['severity']})")
-            lines += textwrap.wrap(f"{found['why']} {found['fix']}", 110, initial_indent="  ", subsequent_indent="  ")
-            lines += [*map(_example, found["examples"][:_EXAMPLES_SHOWN]), ""]
-    end = [as_table(audit_rows(result)), "", f"More examples, and plots: {result['page']}"]
-    return "\n".join([*(lines or ["No fault was found.", ""]), *end])
-
-
-def _example(example: dict[str, Any]) -> str:
-    """`repr` keeps control characters in the data from reaching the terminal."""
-    texts = [example["prompt"], *(each["text"] for each in example["responses"][:2])] if example["prompt"] else []
-    shown = [repr(text if len(text) <= 40 else f"{text[:40]}…") for text in texts]
-    return f"    {example['place']}: {'  '.join([*shown, *filter(None, [example['note']])])}"
+    return result, _describe_audit(result)
 
 
 def score_command(options: argparse.Namespace) -> tuple[Any, str]:
@@ -81,6 +63,31 @@ def score_command(options: argparse.Namespace) -> tuple[Any, str]:
     ranks.on_main(lambda: write_dataset(dataset, output))
     quantiles = {column: np.quantile(dataset[column][:], [0, 0.5, 1]).tolist() for column in added}
     lines = [f"  {column}: {low:.4g} to {high:.4g}, median {mid:.4g}" for column, (low, mid, high) in quantiles.items()]
-    ranges = {column: dict(zip(("min", "median", "max"), found, strict=True)) for column, found in quantiles.items()}
+    ranges = {column: dict(zip(("min", "median", "max"), values, strict=True)) for column, values in quantiles.items()}
     result = {"output": str(output), "rows": len(dataset), "columns": ranges}
     return result, "\n".join([f"Wrote {len(dataset):,} rows to {output}", *lines])
+
+
+def _describe_audit(result: dict[str, Any]) -> str:
+    lines = []
+    for name, finding in result["findings"].items():
+        if finding["count"]:
+            rows = "row" if finding["count"] == 1 else "rows"
+            lines.append(f"{finding['count']:,} {rows}: {finding['title']} ({name}, {finding['severity']})")
+            lines += textwrap.wrap(
+                f"{finding['why']} {finding['fix']}", 110, initial_indent="  ", subsequent_indent="  "
+            )
+            lines += [*map(_describe_example, finding["examples"][:_EXAMPLES_SHOWN]), ""]
+    if not lines:
+        lines = ["No fault was found.", ""]
+    lines += [as_table(audit_rows(result)), "", f"More examples, and plots: {result['page']}"]
+    return "\n".join(lines)
+
+
+def _describe_example(example: dict[str, Any]) -> str:
+    """Format an example on one line. `repr` keeps control characters in the data from reaching the terminal."""
+    texts = [example["prompt"], *(each["text"] for each in example["responses"][:2])] if example["prompt"] else []
+    shown = [repr(text if len(text) <= 40 else f"{text[:40]}…") for text in texts]
+    if example["note"]:
+        shown.append(example["note"])
+    return f"    {example['place']}: {'  '.join(shown)}"

@@ -1,4 +1,4 @@
-"""`curri demo`: a whole run with real models, small enough for two CPU cores."""
+"""`curri demo`: a complete run with real models, small enough for two CPU cores."""
 
 import argparse
 import itertools
@@ -47,27 +47,24 @@ _OPENINGS = (
 )
 
 
-def prompts_about(subjects: str) -> list[str]:
-    prompts = [opening.format(subject) for subject, opening in itertools.product(subjects.split(), _OPENINGS)]
-    return random.Random(0).sample(prompts, len(prompts))
-
-
 def demo_command(options: argparse.Namespace) -> tuple[Any, str]:
     logging.disable_progress_bar()
-    warnings.filterwarnings("ignore", ".*gradient_checkpointing.* is deprecated")  # Its new name is unknown to some.
+    # Some supported releases do not know the argument's new name.
+    warnings.filterwarnings("ignore", ".*gradient_checkpointing.* is deprecated")
     warnings.filterwarnings("ignore", ".*cut off before their end token")  # distilgpt2 never learnt to stop.
     datasets.disable_progress_bars()
-    rounds, training, held_out = (2, 16, 8) if options.quick else (3, 64, 32)
-    prompts = prompts_about(_HELD_OUT_SUBJECTS)[:held_out]
+    rounds, num_training, num_held_out = (2, 16, 8) if options.quick else (3, 64, 32)
+    prompts = prompts_about(_HELD_OUT_SUBJECTS)[:num_held_out]
     try:
-        model, tokenizer = AutoModelForCausalLM.from_pretrained(POLICY), AutoTokenizer.from_pretrained(POLICY)
+        model = AutoModelForCausalLM.from_pretrained(POLICY)
+        tokenizer = AutoTokenizer.from_pretrained(POLICY)
     except OSError as error:
         raise CurriError(f"The demo downloads {POLICY} from huggingface.co, and could not: {error}") from error
     judge = RewardModel(JUDGE)
     trainer = DPOTrainer(
         model,
         processing_class=tokenizer,
-        train_dataset=online_dataset(prompts_about(_TRAINING_SUBJECTS)[:training]),
+        train_dataset=online_dataset(prompts_about(_TRAINING_SUBJECTS)[:num_training]),
         args=DPOConfig(
             options.output_dir,
             num_train_epochs=rounds,
@@ -94,11 +91,18 @@ def demo_command(options: argparse.Namespace) -> tuple[Any, str]:
     trainer.remove_callback(PrinterCallback)
     before = _sample_and_judge(trainer, judge, prompts)
     trainer.train()
-    return _summarise(trainer, prompts, before, _sample_and_judge(trainer, judge, prompts), options.all_methods)
+    after = _sample_and_judge(trainer, judge, prompts)
+    return _summarise(trainer, prompts, before, after, options.all_methods)
+
+
+def prompts_about(subjects: str) -> list[str]:
+    """Return every opening for each of the space-separated `subjects`, in a fixed shuffled order."""
+    prompts = [opening.format(subject) for subject, opening in itertools.product(subjects.split(), _OPENINGS)]
+    return random.Random(0).sample(prompts, len(prompts))
 
 
 def _methods(judge: RewardModel, all_methods: bool) -> list[TrainerCallback]:
-    """The best and the worst of four samples, or else the methods of both papers."""
+    """Return callbacks that train on the best and worst of four samples or, with `all_methods`, follow both papers."""
     if not all_methods:
         return [OnlineSamplingCallback("best_worst", judge=judge, max_new_tokens=NEW_TOKENS)]
     return [
@@ -122,7 +126,7 @@ class _Progress(TrainerCallback):
 
 
 def _sample_and_judge(trainer: Any, judge: RewardModel, prompts: list[str]) -> list[tuple[str, float]]:
-    """Two responses to each prompt, from the same random numbers before and after training."""
+    """Return two completions of each prompt with their rewards, using the same random numbers on every call."""
     models = Models(Network(trainer.model), None, ChatTokenizer(trainer.processing_class, trainer.model))
     services = Services(lambda: models, lambda: models.chat_tokenizer, trainer.args.seed)
     groups = services.generate(prompts, samples=2, max_new_tokens=NEW_TOKENS, temperature=0.7)
@@ -142,17 +146,27 @@ def _summarise(
         rewards = [reward for _, reward in samples]
         means[name] = fmean(rewards)
         lines.append(f"  {name:>6}: {means[name]:+.2f} ± {stdev(rewards) / len(rewards) ** 0.5:.2f}")
-    counts = [0, *(log.get("curri/reference_updates", 0) for log in logs)]
-    steps = [log["step"] for log, (old, new) in zip(logs, itertools.pairwise(counts), strict=True) if new > old]
-    mixed = {log["curri/round"]: log["curri/mixed_share"] for log in logs}
+    update_counts = [0, *(log.get("curri/reference_updates", 0) for log in logs)]
+    update_steps = [
+        log["step"] for log, (old, new) in zip(logs, itertools.pairwise(update_counts), strict=True) if new > old
+    ]
+    mixed_shares = {log["curri/round"]: log["curri/mixed_share"] for log in logs}
     if all_methods:
         lines.append(
-            f"Reference updates: {len(steps)}" + (f", after steps {', '.join(map(str, steps))}" if steps else "")
+            f"Reference updates: {len(update_steps)}"
+            + (f", after steps {', '.join(map(str, update_steps))}" if update_steps else "")
         )
-        lines.append("Pairs really mixed: " + ", ".join(f"{share:.0%} in round {n}" for n, share in mixed.items()))
+        lines.append(
+            "Pairs really mixed: " + ", ".join(f"{share:.0%} in round {n}" for n, share in mixed_shares.items())
+        )
     lines.append("Samples")
     for number, prompt in enumerate(prompts[:4]):
         lines.append(f"  {prompt}\n    before: {before[2 * number][0]!r}\n     after: {after[2 * number][0]!r}")
     report = write_report([Path(trainer.args.output_dir)])
-    result = {"reward": means, "reference_updates": steps, "mixed_share": list(mixed.values()), "report": str(report)}
+    result = {
+        "reward": means,
+        "reference_updates": update_steps,
+        "mixed_share": list(mixed_shares.values()),
+        "report": str(report),
+    }
     return result, "\n".join([*lines, f"The report is {report}"])

@@ -1,4 +1,7 @@
-"""Our flags, by command. They are spelt as TRL's are, with underscores, and take hyphens too. This needs no torch."""
+"""Declares the flags of each command, in a function with the command's name. This module does not import torch.
+
+Flags are spelt with underscores, as TRL's are, and also accept hyphens.
+"""
 
 import argparse
 import os
@@ -14,7 +17,7 @@ from curri_plugins.recipes.settings import CURRICULUM, DATA, GROUPS, SECTIONS, T
 
 
 def structured(text: str) -> Any:
-    """A name or a number as it is; or a dict or a list, in YAML or JSON."""
+    """Parse a flag's value: a dict or a list in YAML or JSON, a number, or otherwise a plain string."""
     if text.lstrip().startswith(("{", "[")):
         try:
             return load_yaml(text, "The value")
@@ -26,57 +29,34 @@ def structured(text: str) -> Any:
 
 
 class Flags:
-    """One group of a command's flags. One without a default is left out of the options unless it is given."""
+    """One group of a command's flags. A flag without a default appears in the options only if it is given."""
 
     def __init__(self, parser: argparse.ArgumentParser, title: str) -> None:
         self._group = parser.add_argument_group(title)
 
     def derive(self, *names: str) -> None:
-        """Flags of `curri train`, from the settings that declare them."""
+        """Add flags of `curri train`, with the type, help and default of the settings fields that declare them."""
         for name in names:
             field = TRAINING[name]
-            kind, more = _parser_of(field.type), dict[str, Any]()
-            if isinstance(default := field.default, tuple):
-                more["nargs"], default = len(default) or "+", " ".join(map(str, default))
-            shown = "" if kind is bool or default in (None, "") else f" (default: {default})"
+            kind = _parser_of(field.type)
+            default = field.default
+            options: dict[str, Any] = {}
+            if isinstance(default, tuple):
+                options["nargs"] = len(default) or "+"
+                default = " ".join(map(str, default))
+            default_note = "" if kind is bool or default in (None, "") else f" (default: {default})"
             negation = "do not " if field.default is True else ""
-            self.add(name, negation + field.metadata["help"] + shown, kind, **more)
+            self.add(name, negation + field.metadata["help"] + default_note, kind, **options)
 
-    def add(self, name: str, summary: str, kind: Any = structured, *aliases: str, **more: Any) -> None:
-        shown = f" (default: {more['default']})" if more.get("default") not in (None, False) else ""
-        form = {"action": "store_true"} if kind is bool else {"type": kind, "metavar": more.pop("metavar", "X")}
-        settings: dict[str, Any] = {"dest": name, "default": argparse.SUPPRESS} | form | more
-        self._group.add_argument(f"--{name}", *aliases, help=summary + shown, **settings)
+    def add(self, name: str, summary: str, kind: Any = structured, *aliases: str, **options: Any) -> None:
+        """Add a flag and, if its name has underscores, a hidden alias with hyphens."""
+        default_note = f" (default: {options['default']})" if options.get("default") not in (None, False) else ""
+        form = {"action": "store_true"} if kind is bool else {"type": kind, "metavar": options.pop("metavar", "X")}
+        settings: dict[str, Any] = {"dest": name, "default": argparse.SUPPRESS} | form | options
+        self._group.add_argument(f"--{name}", *aliases, help=summary + default_note, **settings)
         if "_" in name:
             hidden: dict[str, Any] = settings | {"default": argparse.SUPPRESS, "help": argparse.SUPPRESS}
             self._group.add_argument(f"--{name.replace('_', '-')}", **hidden)
-
-
-def _data(parser: argparse.ArgumentParser, *split_aliases: str) -> Flags:
-    flags = Flags(parser, "data")
-    flags.derive(*DATA)
-    flags.add("split", "(default: train)", str, *split_aliases)
-    return flags
-
-
-def _scorers(parser: argparse.ArgumentParser) -> Flags:
-    flags = Flags(parser, "scorers")
-    flags.derive("prompt_scorer", "pair_scorer", "cache_dir")
-    return flags
-
-
-def _parser_of(kind: Any) -> Any:
-    """What makes the text of a flag into a value of this annotation, or an item of one. Bounds are checked later."""
-    origin, parts = typing.get_origin(kind), [each for each in typing.get_args(kind) if each is not NoneType]
-    if origin in (Annotated, Sequence) or (origin in (typing.Union, UnionType) and len(parts) == 1):
-        return _parser_of(parts[0])
-    if kind == Scale:
-        return lambda text: text if text == "auto" else float(text)
-    return kind if kind in (bool, int, float, str) else str if os.PathLike[str] in parts else structured
-
-
-def _model(flags: Flags) -> None:
-    flags.add("model_name_or_path", "the model that training starts from", str, "--model", metavar="MODEL")
 
 
 def audit(parser: argparse.ArgumentParser) -> None:
@@ -97,17 +77,17 @@ def audit(parser: argparse.ArgumentParser) -> None:
         "output", "a .jsonl or .parquet file for the cleaned pairs, by default balanced ones", str, metavar="FILE"
     )
     flags.add("page", "(default: DATA's name with .audit.html, here or beside --output)", str, metavar="FILE")
-    _data(parser)
+    _add_data_flags(parser)
 
 
 def score(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("data", help="a file, a folder or a hub name")
     flags = Flags(parser, "scoring")
-    _model(flags)
+    _add_model_flag(flags)
     flags.add("output", "a .jsonl or .parquet file (default: DATA's name with .scored.jsonl)", str, metavar="FILE")
     flags.add("seed", "as in training", int, default=42, metavar="N")
-    _data(parser)
-    _scorers(parser)
+    _add_data_flags(parser)
+    _add_scorer_flags(parser)
 
 
 def plan(parser: argparse.ArgumentParser) -> None:
@@ -115,7 +95,7 @@ def plan(parser: argparse.ArgumentParser) -> None:
     flags = Flags(parser, "the run, as in TRL")
     flags.add("config", "the YAML file that curri train will get", str, metavar="FILE")
     flags.add("recipe", "likewise", str, metavar="NAME")
-    _model(flags)
+    _add_model_flag(flags)
     flags.add("per_device_train_batch_size", "(default: 8)", int, metavar="N")
     flags.add("gradient_accumulation_steps", "(default: 1)", int, metavar="N")
     flags.add("num_processes", "(default: 1)", int, metavar="N")
@@ -124,7 +104,7 @@ def plan(parser: argparse.ArgumentParser) -> None:
     flags.add("max_length", "rows whose prompt fills it are dropped (default: 1024)", int, metavar="N")
     flags.add("seed", "(default: 42)", int, metavar="N")
     flags.add("data_seed", "of the held-out prompts and the rows' order (default: the seed)", int, metavar="N")
-    _data(parser).derive("test_size")
+    _add_data_flags(parser).derive("test_size")
     Flags(parser, "curriculum").derive(*CURRICULUM)
     Flags(parser, "groups, which are the default").derive(*GROUPS, "no_groups", "labels")
     flags = Flags(parser, "for another trainer")
@@ -141,9 +121,10 @@ def train(parser: argparse.ArgumentParser) -> None:
         str,
         metavar="NAME",
     )
-    waiting = dict(TRAINING)  # Several callbacks share a flag.
+    remaining = dict(TRAINING)  # A flag that several callbacks share is added only once.
     for title, sections in SECTIONS.items():
-        Flags(parser, title).derive(*(name for each in sections for name in flags_of(each) if waiting.pop(name, None)))
+        names = [name for section in sections for name in flags_of(section) if remaining.pop(name, None)]
+        Flags(parser, title).derive(*names)
 
 
 def compare(parser: argparse.ArgumentParser) -> None:
@@ -200,11 +181,11 @@ def evaluate(parser: argparse.ArgumentParser) -> None:
     flags.add("safe_label", "its class for safe text")
     flags.add("unsafe_label", "or its class for unsafe text")
     flags.add("safety_labels", "texts labelled safe or unsafe, for the models to classify", str, metavar="FILE")
-    flags = _data(parser, "--dataset_test_split", "--dataset-test-split")
+    flags = _add_data_flags(parser, "--dataset_test_split", "--dataset-test-split")
     flags.add("dataset_name", "the data, named as in curri train", str, metavar="DATA")
     flags.add("dataset_config", "the configuration of a dataset that has several", str, metavar="NAME")
     flags.add("dataset_streaming", "download only the split that is evaluated", bool)
-    _scorers(parser).add(
+    _add_scorer_flags(parser).add(
         "grid", "for the figures by cell; 1 1 for none (default: the run's)", int, nargs=2, metavar="N"
     )
 
@@ -241,4 +222,37 @@ def demo(parser: argparse.ArgumentParser) -> None:
 
 
 def plugins(parser: argparse.ArgumentParser) -> None:
-    """It has none."""
+    """Add nothing: `curri plugins` has no flags of its own."""
+
+
+def _add_data_flags(parser: argparse.ArgumentParser, *split_aliases: str) -> Flags:
+    flags = Flags(parser, "data")
+    flags.derive(*DATA)
+    flags.add("split", "(default: train)", str, *split_aliases)
+    return flags
+
+
+def _add_scorer_flags(parser: argparse.ArgumentParser) -> Flags:
+    flags = Flags(parser, "scorers")
+    flags.derive("prompt_scorer", "pair_scorer", "cache_dir")
+    return flags
+
+
+def _parser_of(kind: Any) -> Any:
+    """Return the function that parses a flag with this type annotation, or one item if the type is a sequence.
+
+    Bounds are checked later.
+    """
+    origin = typing.get_origin(kind)
+    parts = [each for each in typing.get_args(kind) if each is not NoneType]
+    if origin in (Annotated, Sequence) or (origin in (typing.Union, UnionType) and len(parts) == 1):
+        return _parser_of(parts[0])
+    if kind == Scale:
+        return lambda text: text if text == "auto" else float(text)
+    if kind in (bool, int, float, str):
+        return kind
+    return str if os.PathLike[str] in parts else structured
+
+
+def _add_model_flag(flags: Flags) -> None:
+    flags.add("model_name_or_path", "the model that training starts from", str, "--model", metavar="MODEL")

@@ -1,6 +1,6 @@
-"""Parses the command line. A command's module, and so torch, is imported only when it runs.
+"""Parses the command line and runs a command. A command's module, and with it torch, is imported only when it runs.
 
-Each command is a function `<name>_command(options)`, which returns its result as JSON and as text, or None if there
+Each command is a function `<name>_command(options)`. It returns its result both as JSON and as text, or None if there
 is nothing to print.
 """
 
@@ -18,9 +18,13 @@ from typing import Any, NoReturn
 from curri_plugins.base.errors import CurriError, CurriWarning
 from curri_plugins.cli import flags
 
-_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-_ON_THE_FIRST_PROCESS = ("report", "export", "bandit", "plugins")  # Of a launch. They have no work to share.
-# The commands that share a module with another. Each of the rest has a module of its own name.
+# The model that the examples in the help use.
+_EXAMPLE_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+# The commands that have no work to share, so that only the main process of a distributed launch runs them.
+_MAIN_PROCESS_ONLY = ("report", "export", "bandit", "plugins")
+
+# The module of each command that is not in a module of its own name.
 _MODULES = {
     "audit": "data",
     "score": "data",
@@ -29,37 +33,41 @@ _MODULES = {
     "export": "results",
     "bandit": "plugins",
 }
+
+# The messages of a failed write. safetensors, tokenizers, torch and datasets each wrap it in an error of their own.
 _FAILED_WRITE = re.compile(
     "No space left|File too large|quota exceeded|Error while serializing: I/?[Oo]|PytorchStreamWriter failed|"
     r"unexpected pos \d+ vs|iostream error|(Permission denied|Read-only file system|a directory) \(os error"
 )
+
+# The summary and the examples of each command. Its flags are added by the function of the same name in `flags`.
 COMMANDS = {
     "audit": (
         "Look for faults in preference data, and write a cleaned copy.",
         [
             "curri audit ranked.csv --output clean.jsonl",
-            f"curri audit train.jsonl --eval_data test.jsonl --tokenizer {_MODEL} --max_length 512",
+            f"curri audit train.jsonl --eval_data test.jsonl --tokenizer {_EXAMPLE_MODEL} --max_length 512",
         ],
     ),
     "plan": (
         "Show a dataset's grid and schedule, without training.",
         [
             "curri plan ranked.csv",
-            f"curri plan ranked.csv --model {_MODEL} --grid 2 3",
+            f"curri plan ranked.csv --model {_EXAMPLE_MODEL} --grid 2 3",
             "curri plan ranked.csv --output data/ordered.jsonl --layout llama_factory",
         ],
     ),
     "score": (
         "Add the two difficulty columns to a dataset. It goes on where it was stopped.",
         [
-            f"curri score ranked.csv --model {_MODEL} --output scored.jsonl",
-            f"accelerate launch -m curri_plugins score ranked.csv --model {_MODEL}",
+            f"curri score ranked.csv --model {_EXAMPLE_MODEL} --output scored.jsonl",
+            f"accelerate launch -m curri_plugins score ranked.csv --model {_EXAMPLE_MODEL}",
         ],
     ),
     "train": (
         "Train as `trl dpo` does, but on groups, packed, with health checks and held-out prompts.",
         [
-            f"curri train --model_name_or_path {_MODEL} --dataset_name ranked.csv --output_dir out",
+            f"curri train --model_name_or_path {_EXAMPLE_MODEL} --dataset_name ranked.csv --output_dir out",
             "curri train --config dpo.yaml --curriculum --reference_policy kl_adaptive",
             "curri train --config dpo.yaml --judge my/reward-model --sampler mix_p",
         ],
@@ -93,11 +101,6 @@ COMMANDS = {
 }
 
 
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise CurriError(f"{message.removesuffix('.')}. See {self.prog} --help.")
-
-
 def build_parser() -> argparse.ArgumentParser:
     parser = _Parser(
         prog="curri", description="Check preference data, train a model on it with TRL, and see whether it worked."
@@ -119,20 +122,25 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    with warnings.catch_warnings():
-        stock = warnings.showwarning
+    """Run `curri`, and return its exit status.
 
-        def show(message: Any, category: type[Warning], *args: Any, **kwargs: Any) -> None:
+    The status is 0 for success, 1 if the verdict fails `--gate`, 2 for an error and 130 for an interrupt.
+    """
+    with warnings.catch_warnings():
+        show_other_warning = warnings.showwarning
+
+        def show_warning(message: Any, category: type[Warning], *args: Any, **kwargs: Any) -> None:
             if issubclass(category, CurriWarning):
                 print(f"curri: warning: {message}", file=sys.stderr)
             else:
-                stock(message, category, *args, **kwargs)
+                show_other_warning(message, category, *args, **kwargs)
 
-        warnings.showwarning = show
+        warnings.showwarning = show_warning
         try:
             return _run(list(sys.argv[1:] if argv is None else argv))
         except Exception as error:
-            if (message := _explain(error)) is None:
+            message = _explain(error)
+            if message is None:
                 raise
             print(f"curri: error: {' '.join(message.split())}", file=sys.stderr)
             return 2
@@ -141,8 +149,15 @@ def main(argv: Sequence[str] | None = None) -> int:
             return 130
 
 
+class _Parser(argparse.ArgumentParser):
+    """Raises a `CurriError` for a usage error, instead of printing the usage and exiting."""
+
+    def error(self, message: str) -> NoReturn:
+        raise CurriError(f"{message.removesuffix('.')}. See {self.prog} --help.")
+
+
 def _explain(error: BaseException) -> str | None:
-    """None for an error that is a bug. safetensors, tokenizers, torch and datasets each wrap a failed write."""
+    """Return the message for an error that the user can fix, or None for a bug, which keeps its traceback."""
     if isinstance(error, CurriError):
         return str(error)
     cause: BaseException | None = error
@@ -155,26 +170,31 @@ def _explain(error: BaseException) -> str | None:
 
 def _run(argv: list[str]) -> int:
     """Run a command, and return its exit status: 1 if the verdict fails `--gate`."""
-    # argparse would take the rewards -1,0 for a flag.
+    # Join `--rewards -1,0` into one argument, since argparse would read a negative value as a flag.
     joined = re.sub(r"--rewards\0(?=-[\d.])", "--rewards=", "\0".join(argv)).split("\0") if argv else []
     parser = build_parser()
     options, others = parser.parse_known_args(joined)
     if others and options.command != "train":
-        flag = others[0].partition("=")[0]  # Its value may be a key.
+        flag = others[0].partition("=")[0]  # Do not print the value, which may be an API key.
         raise CurriError(f"curri {options.command} does not take {flag!r}. See curri {options.command} --help.")
     options.argv, options.others = argv, others
-    sys.path.append("")  # For a judge given as module:function, in the working folder.
-    if options.command in _ON_THE_FIRST_PROCESS and not _is_first_process():
+    sys.path.append("")  # A judge given as module:function may be in the working directory.
+    if options.command in _MAIN_PROCESS_ONLY and not _is_main_process():
         return 0
     with contextlib.redirect_stdout(sys.stderr if options.json else sys.stdout):
         module = import_module(f"curri_plugins.cli.{_MODULES.get(options.command, options.command)}")
         result = getattr(module, f"{options.command}_command")(options)
-    if result is None or not _is_first_process():
+    if result is None or not _is_main_process():
         return 0
-    print(json.dumps(result[0], indent=1) if options.json else result[1])
-    return 1 if "gate" in options and not result[0]["verdict"]["passed"] else 0
+    record, text = result
+    print(json.dumps(record, indent=1) if options.json else text)
+    return 1 if "gate" in options and not record["verdict"]["passed"] else 0
 
 
-def _is_first_process() -> bool:
-    """A cluster may set RANK for a whole node. Only a launcher sets LOCAL_RANK."""
+def _is_main_process() -> bool:
+    """Return whether this is the main process, or the only one.
+
+    RANK counts only together with LOCAL_RANK: a cluster may set RANK for a whole node, but only a launcher sets
+    LOCAL_RANK.
+    """
     return "LOCAL_RANK" not in os.environ or os.environ.get("RANK", "0") == "0"

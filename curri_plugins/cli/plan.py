@@ -1,4 +1,4 @@
-"""`curri plan`."""
+"""`curri plan`: shows a dataset's grid, schedule and estimated cost, and can write its pairs in the planned order."""
 
 import argparse
 import math
@@ -41,14 +41,15 @@ from curri_plugins.settings import CurriculumSettings
 
 def plan_command(options: argparse.Namespace) -> tuple[Any, str]:
     join()
-    dataset, has_groups = _read(options), wants_groups(options)
+    dataset = _read_dataset(options)
+    has_groups = wants_groups(options)
     if "output" in options:
         layouts.check_fit(dataset, options.layout)
     is_shuffled = not getattr(options, "curriculum", True)
-    curriculum = CurriculumConfig(
-        CurriculumSettings(**{"grid": (1, 1)} if is_shuffled else given(options, *CURRICULUM))
-    )
-    if not (make_schedule := curriculum.selector.traits.plan):
+    settings = CurriculumSettings(grid=(1, 1)) if is_shuffled else CurriculumSettings(**given(options, *CURRICULUM))
+    curriculum = CurriculumConfig(settings)
+    make_schedule = curriculum.selector.traits.plan
+    if not make_schedule:
         raise CurriError(f"The {curriculum.selector} chooses its rows as the run goes, so there is no plan to show.")
     model = getattr(options, "model_name_or_path", None)
     dataset, lengths = estimates.of_rows(
@@ -56,24 +57,24 @@ def plan_command(options: argparse.Namespace) -> tuple[Any, str]:
     )
     prompt_scorer = curriculum.choose_prompt_scorer(dataset.column_names)
     pair_scorer = curriculum.choose_pair_scorer(dataset.column_names, has_groups)
-    seed, timeline, costs = (
-        options.data_seed,
-        estimates.timeline(options, len(dataset)),
-        estimates.Estimates(options, lengths),
-    )
+    seed = options.data_seed
+    timeline = estimates.timeline(options, len(dataset))
+    costs = estimates.Estimates(options, lengths)
     scoring_cost = costs.scoring(prompt_scorer, pair_scorer)
     if model and scoring_cost["tokens"]:
         notify(estimates.describe("Scoring now, at most", scoring_cost, is_exact=True))
     is_by_length = prompt_scorer is not None and prompt_scorer.traits.measures_length
     if model is None and prompt_scorer and (is_by_length or not (prompt_scorer.options or "prompt_scorer" in options)):
         notify("With no --model, a prompt's length in characters stands in for its complexity.")
-        prompt_scorer, is_by_length = resolve("prompt_scorer", _Characters()), True
+        prompt_scorer = resolve("prompt_scorer", _Characters())
+        is_by_length = True
     max_length = options.max_length if options.max_length < math.inf else None
     training = Training.of_run(options.learning_rate, options.beta, timeline.step_rows, max_length, options.use_peft)
     scoring = open_scoring(
         model, None, options.seed, curriculum.settings.cache_dir, [prompt_scorer, pair_scorer], training
     )
-    distinguishability, complexity = (scoring.score(scorer, dataset) for scorer in (pair_scorer, prompt_scorer))
+    distinguishability = scoring.score(pair_scorer, dataset)
+    complexity = scoring.score(prompt_scorer, dataset)
 
     grid = curriculum.build_grid(complexity, distinguishability, pair_scorer, seed, None)
     cells = {cell: grid.cells[cell] for cell in calls.order(curriculum.ordering, list(grid.cells), seed)}
@@ -81,7 +82,7 @@ def plan_command(options: argparse.Namespace) -> tuple[Any, str]:
     traversal = Traversal(cells, complexity, distinguishability, 1, sizes, timeline.epoch_steps, seed)
     schedule = make_schedule(traversal)
     result = plan.describe(grid, traversal, schedule, pair_scorer.name if pair_scorer else None)
-    result["examples"] = _examples(grid, dataset, complexity, distinguishability)
+    result["examples"] = _corner_examples(grid, dataset, complexity, distinguishability)
     result["warnings"] = plan.warnings_about(
         grid, timeline.step_rows, complexity, None if is_by_length else lengths.prompts
     )
@@ -93,43 +94,46 @@ def plan_command(options: argparse.Namespace) -> tuple[Any, str]:
     }
 
     if "output" in options:
-        order, path = schedule.slots.tolist(), Path(options.output)
-        result["output"] = ranks.on_main(lambda: layouts.write_in_order(dataset, order, options.layout, path))
+        row_order = schedule.slots.tolist()
+        path = Path(options.output)
+        result["output"] = ranks.on_main(lambda: layouts.write_in_order(dataset, row_order, options.layout, path))
 
-    order = (
-        "shuffled"
-        if is_shuffled
-        else f"a {grid.shape[0]} x {grid.shape[1]} grid, in the order {curriculum.ordering.name}"
-    )
+    if is_shuffled:
+        order = "shuffled"
+    else:
+        order = f"a {grid.shape[0]} x {grid.shape[1]} grid, in the order {curriculum.ordering.name}"
     rows = f"{len(dataset):,} {'groups' if has_groups else 'pairs'}"
     lines = [f"{rows}, {timeline.max_steps:,} steps of {timeline.step_rows}, {order}."]
     if not is_shuffled:
         lines += [plan.render(result), "", estimates.describe("Scoring, at most", scoring_cost, bool(model))]
     lines.append(estimates.describe("Training", result["estimates"]["training"], bool(model)))
     lines.append("\nA prompt:" if is_shuffled else "\nFrom the corners:")
-    for example in result["examples"]:
-        last = example["prompt"] if isinstance(example["prompt"], str) else plain_text(example["prompt"][-1:])
-        excerpt = textwrap.shorten(last[:1000], 100, placeholder=" ...")
-        lines.append(f"  ({example['cell'][0]},{example['cell'][1]})  {excerpt!r}")
+    lines += [_describe_example(example) for example in result["examples"]]
     if written := result.get("output"):
         lines.append(f"\nWrote {written['pairs']:,} pairs in this order to {written['path']}. {written['settings']}")
     return result, "\n".join(lines + [f"\nWarning: {warning}" for warning in result["warnings"]])
 
 
-def _read(options: argparse.Namespace) -> Any:
-    """Also completes `options` from the configuration."""
+def _read_dataset(options: argparse.Namespace) -> Any:
+    """Complete `options` from the config and the defaults, and return the training data."""
     config = configuration.read_config(options)
     if drawn := [name for name in ("judge", "picker") if config.get(name)]:
         raise CurriError(f"With a {drawn[0]}, pairs are drawn during the run, so there is nothing to plan ahead.")
-    parser = configuration.parser_for(config)[0] if config else None  # Refuses what `curri train` would.
+    # Building the parser raises an error for any setting that `curri train` would reject.
+    parser = configuration.parser_for(config)[0] if config else None
     implied = {"pairs": "list" if config.get("listwise") else None, "num_processes": config.get("nproc_per_node")}
-    config = implied | config | ({"max_length": None} if config.get("truncation_mode") == "keep_end" else {})
+    config = implied | config
+    if config.get("truncation_mode") == "keep_end":
+        config["max_length"] = None
     known = (
         *estimates.DEFAULTS,
         *DATA,
         *CURRICULUM,
         *GROUPS,
-        *("curriculum", "no_curriculum", "no_groups", "labels"),
+        "curriculum",
+        "no_curriculum",
+        "no_groups",
+        "labels",
         "reward_scale",
         "model_name_or_path",
         "test_size",
@@ -140,10 +144,11 @@ def _read(options: argparse.Namespace) -> Any:
     configuration.fill_in(
         options, {name: config.get(name) for name in known} | {"split": config.get("dataset_train_split")}
     )
-    if not (name := options.data or config.get("dataset_name")):
+    name = options.data or config.get("dataset_name")
+    if not name:
         raise CurriError("Name the data, as in `curri plan ranked.csv`, or give a --config with a dataset_name.")
     _prepare_output(options, name)
-    if parser:  # With neither a config nor a recipe, it is the curriculum that is asked about.
+    if parser:  # Without a config or a recipe, the plan always shows the curriculum.
         options.curriculum = wants_curriculum(options) or "output" in options
         defaults.give_way_to_settings(options, parser.parse_known_args([])[0])
     has_target = "target_kl" in config or "learning_rate" not in options
@@ -165,7 +170,10 @@ def _read(options: argparse.Namespace) -> Any:
 
 
 def _prepare_output(options: argparse.Namespace, source: str) -> None:
-    """The file holds the whole run, by default of one epoch, and is cleaned as the audit's is."""
+    """Check and complete the options for `--output`.
+
+    The file holds the pairs of the whole run, which is one epoch by default, cleaned as `curri audit` cleans them.
+    """
     if "output" not in options:
         if "layout" in options:
             raise CurriError("--layout has no effect without --output. Name the file to write.")
@@ -178,12 +186,15 @@ def _prepare_output(options: argparse.Namespace, source: str) -> None:
     if asks_for_groups(options) or getattr(options, "pairs", None) == "list":
         raise CurriError("Other trainers take pairs, not groups. Remove those settings, and try --pairs balanced.")
     options.groups = False
-    own = getattr(options, "filters", [])
-    own = own if isinstance(own, list) else [own]
-    options.filters = [*(name for name in CLEANED if name not in own), *own]
+    user_filters = getattr(options, "filters", [])
+    if not isinstance(user_filters, list):
+        user_filters = [user_filters]
+    options.filters = [*(name for name in CLEANED if name not in user_filters), *user_filters]
 
 
 class _Characters:
+    """A prompt scorer that counts characters, for planning without a model."""
+
     cheap = True
     uses_model = False
     columns = ("prompt",)
@@ -192,12 +203,22 @@ class _Characters:
         return [len(plain_text(row["prompt"])) for row in rows]
 
 
-def _examples(grid: Grid, dataset: Any, complexity: Scores, distinguishability: Scores) -> list[dict[str, Any]]:
-    """Of each corner cell, the first row from its median complexity on whose prompt is not shown yet."""
+def _describe_example(example: dict[str, Any]) -> str:
+    last = example["prompt"] if isinstance(example["prompt"], str) else plain_text(example["prompt"][-1:])
+    excerpt = textwrap.shorten(last[:1000], 100, placeholder=" ...")
+    return f"  ({example['cell'][0]},{example['cell'][1]})  {excerpt!r}"
+
+
+def _corner_examples(grid: Grid, dataset: Any, complexity: Scores, distinguishability: Scores) -> list[dict[str, Any]]:
+    """Return an example from each corner cell of the grid.
+
+    The search starts at the cell's median complexity, and takes the first row whose prompt is not shown yet.
+    """
     examples: list[dict[str, Any]] = []
     for cell in plan.corners(grid):
         rows = grid.cells[cell]
-        ranked = np.roll(rows[np.argsort(complexity[rows], kind="stable")], -(len(rows) // 2))[:100].tolist()
+        by_complexity = rows[np.argsort(complexity[rows], kind="stable")]
+        ranked = np.roll(by_complexity, -(len(rows) // 2))[:100].tolist()
         shown = [example["prompt"] for example in examples]
         row = next((row for row in ranked if dataset[row]["prompt"] not in shown), ranked[0])
         scores = dict(zip(DIFFICULTY_COLUMNS, (float(complexity[row]), float(distinguishability[row])), strict=True))

@@ -16,48 +16,52 @@ from curri_plugins.plugins.registry import KINDS, OURS, catalogue
 from curri_plugins.recipes.settings import given
 from curri_plugins.theory import BOUNDS, MAX_ENTRIES, BanditRun, run_bandit
 
+# The lowest value that the bandit plot shows. Anything smaller is rounding error.
+_PLOT_FLOOR = 1e-17
+
 
 def plugins_command(options: argparse.Namespace) -> tuple[Any, str]:
-    found = catalogue()
-    by_kind = {kind: [entry for entry in found.entries if entry.kind == kind] for kind in KINDS}
+    installed = catalogue()
+    by_kind = {kind: [entry for entry in installed.entries if entry.kind == kind] for kind in KINDS}
     listed = {kind: [{"name": e.name, "package": e.package} for e in entries] for kind, entries in by_kind.items()}
     lines = []
     for kind, entries in by_kind.items():
         lines.append(kind)
-        lines += [
-            f"  {e.name}" + ("" if e.package == OURS else f"  ({e.package} {e.package_version})") for e in entries
-        ]
-    return {"plugins": listed, "broken": found.broken}, "\n".join(lines)
-
-
-_FLOOR = 1e-17  # Of the plot: below it there is only rounding.
+        for entry in entries:
+            package = "" if entry.package == OURS else f"  ({entry.package} {entry.package_version})"
+            lines.append(f"  {entry.name}{package}")
+    return {"plugins": listed, "broken": installed.broken}, "\n".join(lines)
 
 
 def bandit_command(options: argparse.Namespace) -> tuple[Any, str]:
-    rewards, settings = _rewards(options), given(options, "beta", "steps", "learning_rate", "noise", "seed")
+    rewards = _bandit_rewards(options)
+    settings = given(options, "beta", "steps", "learning_rate", "noise", "seed")
     runs = {name.strip(): run_bandit(rewards, name.strip(), **settings) for name in options.samplers.split(",")}
-    for name in (name for name, found in runs.items() if not np.isfinite(found.max_delta).all()):
-        warn(f"{name} diverged. The theory's learning rate is safe for rewards within a range of 1.")
+    for name, run in runs.items():
+        if not np.isfinite(run.max_delta).all():
+            warn(f"{name} diverged. The theory's learning rate is safe for rewards within a range of 1.")
     steps = sorted({*range(min(options.steps, 12)), options.steps - 1})
-    rows = ([str(step + 1), *(f"{found.max_delta[step]:.3e}" for found in runs.values())] for step in steps)
+    rows = ([str(step + 1), *(f"{run.max_delta[step]:.3e}" for run in runs.values())] for step in steps)
     lines = ["max |delta| after each step", as_table([["step", *runs], *rows], "right")]
     if "output" in options or not options.json:
         path = Path(getattr(options, "output", "bandit.png"))
         within_theory = np.ptp(rewards, axis=-1).max() <= 1 and "learning_rate" not in options
-        _plot(runs, path, within_theory, options.noise)
+        _plot_bandit(runs, path, within_theory, options.noise)
         lines.append(f"Wrote {path}")
-    result = {name: [v if math.isfinite(v) else None for v in found.max_delta.tolist()] for name, found in runs.items()}
+    result = {name: [v if math.isfinite(v) else None for v in run.max_delta.tolist()] for name, run in runs.items()}
     return result, "\n".join(lines)
 
 
-def _rewards(options: argparse.Namespace) -> Any:
+def _bandit_rewards(options: argparse.Namespace) -> Any:
+    """Return the rewards, of shape (contexts, arms): parsed from `--rewards`, or else drawn at random."""
     if "rewards" not in options:
-        shape = getattr(options, "contexts", 1), getattr(options, "arms", 20)
-        check("contexts", shape[0], Count)
-        check("arms", shape[1], Several)
+        contexts = getattr(options, "contexts", 1)
+        arms = getattr(options, "arms", 20)
+        check("contexts", contexts, Count)
+        check("arms", arms, Several)
         check("seed", options.seed, Whole)
-        check("contexts × arms", math.prod(shape), Annotated[int, Field(le=MAX_ENTRIES)])
-        return np.random.default_rng(options.seed).random(shape)
+        check("contexts × arms", contexts * arms, Annotated[int, Field(le=MAX_ENTRIES)])
+        return np.random.default_rng(options.seed).random((contexts, arms))
     if given(options, "arms", "contexts"):
         raise CurriError("--arms and --contexts are the size of a random bandit. With --rewards, leave them out.")
     try:
@@ -66,20 +70,20 @@ def _rewards(options: argparse.Namespace) -> Any:
         raise CurriError(f"--rewards must be numbers, as in 0,0.5,1, not {options.rewards!r}.") from None
 
 
-def _plot(runs: dict[str, BanditRun], path: Path, with_bounds: bool, noise: float) -> None:
+def _plot_bandit(runs: dict[str, BanditRun], path: Path, with_bounds: bool, noise: float) -> None:
     from matplotlib.figure import Figure
     from matplotlib.ticker import MaxNLocator
 
     check_choice("the ending of --output", path.suffix.lower(), (".png", ".svg", ".pdf"))
     figure = Figure(figsize=(10, 4), layout="constrained")
     left, right = figure.subplots(1, 2)
-    for name, found in runs.items():
-        steps = np.arange(1.0, len(found.max_delta) + 1)
+    for name, run in runs.items():
+        steps = np.arange(1.0, len(run.max_delta) + 1)
         marker = "o" if len(steps) <= 30 else ""
-        (line,) = left.semilogy(steps, found.max_delta.clip(_FLOOR, 1e17), marker=marker, markersize=4, label=name)
-        right.semilogy(steps, found.value_gap.clip(_FLOOR, 1e17), marker=marker, markersize=4)
+        (line,) = left.semilogy(steps, run.max_delta.clip(_PLOT_FLOOR, 1e17), marker=marker, markersize=4, label=name)
+        right.semilogy(steps, run.value_gap.clip(_PLOT_FLOOR, 1e17), marker=marker, markersize=4)
         if with_bounds and not noise and name in BOUNDS:
-            left.semilogy(steps, BOUNDS[name](steps).clip(_FLOOR), "--", color=line.get_color(), label="its bound")
+            left.semilogy(steps, BOUNDS[name](steps).clip(_PLOT_FLOOR), "--", color=line.get_color(), label="its bound")
     if with_bounds and 0 < noise < 1 / 576:
         left.axhline(14 * noise, linestyle="--", color="grey", label="14 s, the noise bound")
     for axes, label in ((left, "max |δ|"), (right, "value gap")):

@@ -1,1 +1,1 @@
-"""How good a model is: `evaluate`, `compare`, the report and the export."""
+"""Measures how good a model is: `evaluate`, `compare`, the report and the export."""

@@ -1,4 +1,4 @@
-"""The held-out data: questions to answer and, where the source has them, pairs to rank."""
+"""Reads the held-out data: questions to answer and, if the data has them, preference pairs to rank."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -15,12 +15,16 @@ from curri_plugins.data.preferences import NoUsablePair, read_preferences
 from curri_plugins.data.prompts import holds_preferences, read_prompts
 from curri_plugins.evaluation.statistics import by_question
 
-PAIRING, TEMPERATURE, MAX_LENGTH = "all", 0.1, 2048
-"""How held-out data is measured: the defaults of `evaluate`, and so what `compare` does."""
+# The defaults of `evaluate` for held-out data. `compare` always uses them. The length is in tokens.
+PAIRING = "all"
+TEMPERATURE = 0.1
+MAX_LENGTH = 2048
 
 
 @dataclass(frozen=True)
 class Question:
+    """A held-out prompt, with the user's later messages if it is a multi-turn question."""
+
     row: Row
     later_turns: list[str]
     category: str | None
@@ -28,74 +32,84 @@ class Question:
 
 @dataclass(frozen=True)
 class HeldOut:
+    """The data that a model is evaluated on."""
+
     questions: list[Question]
     rows: Dataset
-    """One for each pair, or where there are none for each question."""
+    """One row for each pair or, if the data has no pairs, for each question."""
     question_of_row: list[int]
     has_pairs: bool
 
     def prompt_numbers(self) -> list[int]:
-        """Return, for each question, the first question with the same prompt. A repeated prompt is no new evidence."""
+        """Return, for each question, the number of the first question with the same prompt.
+
+        A repeated prompt is not independent evidence, so the paired test counts it once.
+        """
         first: dict[str, int] = {}
         return [first.setdefault(_prompt_key(each.row), number) for number, each in enumerate(self.questions)]
 
     def means(self, outcomes: Iterable[tuple[int, float]]) -> dict[str, float]:
-        """Each question's, by a hash of its prompt, so that two evaluations can be paired."""
+        """Return each question's mean outcome, keyed by a hash of its prompt so that two evaluations can be paired."""
         return {digest(self.questions[n].row["prompt"])[:16]: mean for n, mean in by_question(outcomes).items()}
 
 
 def read_held_out(
     source: Any,
     options: ReadingOptions,
-    wanted: PairOptions,
+    pair_options: PairOptions,
     can_chat: bool,
     limit: int | None,
     seed: int,
 ) -> HeldOut:
-    """Read the data to evaluate on. `wanted.pairs` is empty unless the user chose a pairing.
+    """Read the data to evaluate on. `pair_options.pairs` is empty unless the user chose a pairing.
 
-    Benchmark questions are meant for a chat, so they become one if the model `can_chat`.
+    Benchmark questions are written for chat models, so they are converted to messages if the model `can_chat`.
     """
-    has_pairs = wanted.reader is not None or holds_preferences(source, options)
+    has_pairs = pair_options.reader is not None or holds_preferences(source, options)
     if has_pairs:
         try:
-            rows = read_preferences(source, options, replace(wanted, pairs=wanted.pairs or PAIRING, prefers_lists=True))
+            with_defaults = replace(pair_options, pairs=pair_options.pairs or PAIRING, prefers_lists=True)
+            rows = read_preferences(source, options, with_defaults)
         except NoUsablePair:
-            if wanted.filters:
+            if pair_options.filters:
                 raise
             has_pairs = False
             notify("The data holds no usable pair, so only its prompts are used.")
-    elif unused := [name for name in ("pairs", "keep", "filters") if getattr(wanted, name)]:
+    elif unused := [name for name in ("pairs", "keep", "filters") if getattr(pair_options, name)]:
         raise CurriError(
-            f"The data holds only prompts, so {unused[0]}={getattr(wanted, unused[0])!r} has no effect. Remove it."
+            f"The data holds only prompts, so {unused[0]}={getattr(pair_options, unused[0])!r} has no effect. "
+            "Remove it."
         )
     if not has_pairs:
         rows = read_prompts(source, options)
         if can_chat and not options.chat and column(rows.features, ("turns", "skill", "question_id")):
             rows = rows.map(lambda row: {"prompt": as_messages(row["prompt"], "user")}, keep_in_memory=True)
         rows = rows.remove_columns(["chosen", "rejected"])
-    indices: dict[Any, int] = {}
-    owners = [
-        indices.setdefault(_prompt_key(row) if has_pairs else number, len(indices)) for number, row in enumerate(rows)
-    ]
-    kept = sorted(stream(seed, "held out").permutation(len(indices))[:limit].tolist())
-    renumbered = {index: number for number, index in enumerate(kept)}
-    rows = rows.select([number for number, owner in enumerate(owners) if owner in renumbered])
-    owners = [renumbered[owner] for owner in owners if owner in renumbered]
+    question_of_key: dict[Any, int] = {}
+    question_of_row = []
+    for row_number, row in enumerate(rows):
+        key = _prompt_key(row) if has_pairs else row_number
+        question_of_row.append(question_of_key.setdefault(key, len(question_of_key)))
+
+    kept = sorted(stream(seed, "held out").permutation(len(question_of_key))[:limit].tolist())
+    renumbered = {old: new for new, old in enumerate(kept)}
+    rows = rows.select([row_number for row_number, number in enumerate(question_of_row) if number in renumbered])
+    question_of_row = [renumbered[number] for number in question_of_row if number in renumbered]
     questions: dict[int, Question] = {}
-    for owner, row in zip(owners, rows, strict=True):
-        questions.setdefault(owner, as_question(row))
-    return HeldOut(list(questions.values()), rows, owners, has_pairs)
-
-
-def _prompt_key(row: Row) -> str:
-    return digest([row.get(name) for name in PROMPT_COLUMNS])
+    for number, row in zip(question_of_row, rows, strict=True):
+        questions.setdefault(number, as_question(row))
+    return HeldOut(list(questions.values()), rows, question_of_row, has_pairs)
 
 
 def as_question(row: Row) -> Question:
     record = {normal(name): value for name, value in row.items()}
-    turns, category = record.get("turns") or [], record.get(first_filled(record, ("category", "skill")))
+    turns = record.get("turns") or []
+    category = record.get(first_filled(record, ("category", "skill")))
     later = turns[1:] if isinstance(turns, list) else []
     if not all(isinstance(turn, str) for turn in later):
         raise CurriError(f"turns must be a list of the user's messages as text, not {turns!r:.80}.")
     return Question(row, later, None if category is None else str(category))
+
+
+def _prompt_key(row: Row) -> str:
+    return digest([row.get(name) for name in PROMPT_COLUMNS])

@@ -1,5 +1,7 @@
 import re
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -51,7 +53,7 @@ def test_the_charts_show_what_the_run_did(run):
     folder, trainer = run
     training, validation = (line.get_ydata().tolist() for line in drawn(charts.loss, folder).lines)
     assert (training, validation) == (tiny.logged(trainer), tiny.logged(trainer, "eval_loss"))
-    checks, threshold = (axes := drawn(charts.kl, folder)).lines
+    checks, threshold = (axes := drawn(charts.kl_to_reference, folder)).lines
     assert (checks.get_ydata().tolist(), threshold.get_ydata()[0]) == (tiny.logged(trainer, "curri/kl"), 0.003)
     updates = [event["step"] for event in tiny.events(folder, "reference_update")]
     assert [segment[0, 0] for segment in axes.collections[0].get_segments()] == updates != []
@@ -182,3 +184,9 @@ def test_a_large_kl_with_sound_samples_is_reported_as_that(tmp_path):
     text = page_of(tmp_path)[0]
     assert "which is past its KL budget. The health check at step" in text
     assert "degenerate" not in text
+
+
+def test_the_report_and_plugins_commands_import_no_training_library():
+    code = "import sys; from curri_plugins.cli import main, plugins, results; print(*sys.modules)"
+    imported = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
+    assert not {"torch", "transformers", "datasets"} & set(imported)

@@ -1,1 +1,1 @@
-"""`compare`: tune several recipes alike, and tell whether one is better."""
+"""`compare`: tunes several configurations with the same search, and tests whether one is better."""

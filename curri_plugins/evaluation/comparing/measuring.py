@@ -1,4 +1,4 @@
-"""How good a model is on each held-out prompt, by the labels or a judge, as `evaluate` has them, or by a function."""
+"""Measures a model on each held-out prompt: by the labels or a judge, as `evaluate` does, or by a custom function."""
 
 import functools
 import pkgutil
@@ -14,7 +14,7 @@ from curri_plugins.base.text import is_chat
 from curri_plugins.evaluation import measures
 from curri_plugins.evaluation.evaluated_model import Answer, EvaluatedModel, judge_duels
 from curri_plugins.evaluation.questions import MAX_LENGTH, TEMPERATURE, HeldOut
-from curri_plugins.evaluation.report.figures import SHARES
+from curri_plugins.evaluation.report.figures import RATE_METRICS
 from curri_plugins.evaluation.statistics import by_question, outcome
 from curri_plugins.judges.resolve import resolve_judge
 from curri_plugins.models.chat_tokenizer import ChatTokenizer
@@ -40,12 +40,14 @@ def resolve_metric(metric: Any) -> MetricFunction:
 
 @dataclass(frozen=True)
 class Metric:
+    """The metric that decides a comparison: a custom function, a judge, or otherwise the preference accuracy."""
+
     judge_argument: Any
     max_new_tokens: int
     function: MetricFunction | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Another process opens the judge for itself."""
+        """Pickle without the cached judge, so that each worker process opens its own."""
         return Metric, (self.judge_argument, self.max_new_tokens, self.function)
 
     @functools.cached_property
@@ -53,64 +55,79 @@ class Metric:
         return None if self.judge_argument is None else resolve_judge(self.judge_argument)
 
     @property
-    def untrained(self) -> float | None:
-        """What the starting model gets, if that is known without measuring."""
-        return 0.5 if self.name in SHARES else None
+    def initial_value(self) -> float | None:
+        """The value of the initial model, if it is known without measuring."""
+        return 0.5 if self.name in RATE_METRICS else None
 
     @property
     def name(self) -> str:
-        """A win rate is against the starting model, for a judge whose rewards mean something only among rivals."""
+        """The kind of metric: `custom`, `accuracy`, `win_rate` or `reward`.
+
+        A judge that compares answers has no absolute rewards, so its metric is the win rate against the initial model.
+        """
         if self.function is not None:
             return "custom"
-        return "accuracy" if self.judge is None else "win_rate" if self.judge.traits.compares else "reward"
+        if self.judge is None:
+            return "accuracy"
+        return "win_rate" if self.judge.traits.compares else "reward"
 
 
 class Measure:
-    """It is made before training, while the trainer's model is still the starting one."""
+    """Measures the trainer's model on each held-out prompt.
+
+    Create it before training, because it takes its reference values from the initial model.
+    """
 
     def __init__(self, metric: Metric, trainer: Any, held_out: HeldOut, cache: Cache) -> None:
-        self._metric, self._trainer, self._held_out, self._cache = metric, trainer, held_out, cache
-        self._margins = measures.margins(self._evaluated_model(), held_out) if metric.name == "accuracy" else []
-        self._answers = self._answer() if metric.name == "win_rate" else None
+        self._metric = metric
+        self._trainer = trainer
+        self._held_out = held_out
+        self._cache = cache
+        self._initial_margins = (
+            measures.pair_margins(self._evaluated_model(), held_out) if metric.name == "accuracy" else []
+        )
+        self._initial_answers = self._answer() if metric.name == "win_rate" else None
 
     def at_start(self) -> list[float | None]:
-        """Before training."""
-        known = self._metric.untrained
+        """Return the values of the initial model. Call this before training."""
+        known = self._metric.initial_value
         return self() if known is None else [known] * len(self._held_out.questions)
 
     def __call__(self) -> list[float | None]:
-        """None for a prompt on which the judge gave no verdict."""
+        """Return the value for each prompt, or None for a prompt on which the judge gave no verdict."""
         if self._metric.function is not None:
-            return self._ask(self._metric.function)
+            return self._call_function(self._metric.function)
         if self._metric.judge is None:
-            ours = measures.margins(self._evaluated_model(), self._held_out)
-            return [*by_question(measures.outcomes(ours, self._margins, self._held_out)).values()]
-        sides = [self._answer(), *filter(None, [self._answers])]
+            margins = measures.pair_margins(self._evaluated_model(), self._held_out)
+            return [*by_question(measures.pair_outcomes(margins, self._initial_margins, self._held_out)).values()]
+        sides = [self._answer()]
+        if self._initial_answers:
+            sides.append(self._initial_answers)
         duels = list(zip(self._held_out.questions, *sides, strict=True))
         verdicts = judge_duels(self._metric.judge, "Judging", duels, self._cache)
         if not any(verdicts):
             raise CurriError(f"The {self._metric.judge} gave no verdict on any held-out answer.")
-        return [None if each is None else outcome(each[0] - each[1]) if each[1:] else each[0] for each in verdicts]
+        return [None if rewards is None else _value_of(rewards) for rewards in verdicts]
 
-    def _ask(self, function: MetricFunction) -> list[float | None]:
-        """Whatever random numbers it draws, training goes on as it would have."""
-        model, prompts = compat.unwrap(self._trainer.model), [each.row["prompt"] for each in self._held_out.questions]
+    def _call_function(self, function: MetricFunction) -> list[float | None]:
+        """Call the user's metric. The random state is restored afterwards, so the metric cannot affect training."""
+        model = compat.unwrap(self._trainer.model)
+        prompts = [each.row["prompt"] for each in self._held_out.questions]
         with Network(model).evaluating(), global_generators_seeded(self._trainer.args.seed):
-            found = function(model, self._trainer.processing_class, prompts)
+            returned = function(model, self._trainer.processing_class, prompts)
         try:
-            values: list[Any] = [float(value) for value in found]
+            values: list[Any] = [float(value) for value in returned]
         except (TypeError, ValueError):
             values = []
         if len(values) != len(prompts) or not np.isfinite(values).all():
             raise CurriError(
-                f"The metric must return a finite number for each of the {len(prompts)} prompts, not {found!r:.80}."
+                f"The metric must return a finite number for each of the {len(prompts)} prompts, not {returned!r:.80}."
             )
         return values
 
     def _answer(self) -> list[Answer]:
-        questions, seed = self._held_out.questions, self._trainer.args.seed
         answers = self._evaluated_model().answer(
-            questions, self._metric.max_new_tokens, Decoding(TEMPERATURE), seed, None
+            self._held_out.questions, self._metric.max_new_tokens, Decoding(TEMPERATURE), self._trainer.args.seed, None
         )
         return [turns[0] for turns in answers]
 
@@ -118,3 +135,8 @@ class Measure:
         model = compat.unwrap(self._trainer.model)
         models = Models(Network(model), None, ChatTokenizer(self._trainer.processing_class, model))
         return EvaluatedModel("model", models, MAX_LENGTH, self._cache, is_chat(self._held_out.rows[0]))
+
+
+def _value_of(rewards: tuple[float, ...]) -> float:
+    """Return the outcome against the initial model if there are two rewards, and otherwise the only reward."""
+    return outcome(rewards[0] - rewards[1]) if len(rewards) > 1 else rewards[0]

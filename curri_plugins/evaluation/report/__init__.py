@@ -1,1 +1,1 @@
-"""From the files of one or more runs to one page. It needs no torch."""
+"""Turns the files of one or more runs into an HTML report. This package does not import torch."""

@@ -1,21 +1,29 @@
-"""The figures of an evaluation or a comparison as rows of text, for the page and for the terminal."""
+"""Formats the results of an evaluation or a comparison as text, for the report and for the terminal."""
 
 from collections.abc import Mapping
 from typing import Any
 
 from curri_plugins.evaluation.statistics import difference_of_rates
 
+# The rates of an evaluation, as (key, title).
 RATES = (
     ("win_rate", "adjusted win rate"),
     ("length_controlled_win_rate", "length-controlled win rate"),
     ("preference_accuracy", "preference accuracy"),
     ("baseline_preference_accuracy", "the baseline's preference accuracy"),
 )
+
+# The ways in which a rate is broken down. Each is stored under `by_<name>`.
 BREAKDOWNS = ("category", "turn", "cell")
-SHARES = {"accuracy": "preference accuracy", "win_rate": "win rate against the start"}
-METRICS = SHARES | {"reward": "mean reward", "custom": "mean of the metric"}
-"""By which a comparison is decided."""
-_BOTH = (
+
+# The titles of the comparison metrics that lie between 0 and 1.
+RATE_METRICS = {"accuracy": "preference accuracy", "win_rate": "win rate against the start"}
+
+# The titles of all metrics that can decide a comparison.
+METRICS = RATE_METRICS | {"reward": "mean reward", "custom": "mean of the metric"}
+
+# The metrics that have a value for both the model and the baseline, as (key, title, format).
+_TWO_SIDED_METRICS = (
     ("reward", "mean reward", ".3f"),
     ("length", "mean length in tokens", ".1f"),
     ("truncated_share", "answers cut off", ".0%"),
@@ -26,90 +34,81 @@ _BOTH = (
 )
 
 
-def evaluation_rows(found: Mapping[str, Any]) -> list[tuple[str, str]]:
+def evaluation_rows(evaluation: Mapping[str, Any]) -> list[tuple[str, str]]:
+    """Return the results of an evaluation as (title, text) rows."""
     rows = []
-    caveat = "; optimistic, since these prompts chose the weights" if found.get("chose_weights") else ""
-    if fault := _fault_of_answers(found):
-        caveat += f"; but {fault}"
+    caveat = "; optimistic, since these prompts chose the weights" if evaluation.get("chose_weights") else ""
+    if degeneration := _describe_degeneration(evaluation):
+        caveat += f"; but {degeneration}"
     for key, title in RATES:
-        if rates := found.get(key):
+        if rates := evaluation.get(key):
             unscored = f"; {rates['unscored']:,} unscored" if rates.get("unscored") else ""
             against = f"; against {rates['reference']}" if "reference" in rates else ""
             doubt = "" if key.startswith("baseline") else caveat
             rows.append((title, f"{describe_rate(rates)}{unscored}{against}{doubt}"))
-            for breakdown in BREAKDOWNS:
-                parts = rates.get(f"by_{breakdown}", {})
-                for name, part in parts.items() if len(parts) > 1 else ():
-                    rewards = found["reward"]["by_category"][name] if breakdown == "category" else None
-                    extra = f"; reward {_both(rewards, '.2f')}" if rewards else ""
-                    rows.append((f"  {breakdown} {name}", describe_rate(part) + extra))
-    if difference := found.get("preference_accuracy_difference"):
+            rows += _breakdown_rows(evaluation, rates)
+    if difference := evaluation.get("preference_accuracy_difference"):
         rows.append(("difference in accuracy", describe_difference(difference) + caveat))
-    if seen := found.get("trained_on"):
-        counts = " and ".join(f"the {side} on {count:,}" for side, count in seen.items())
-        rows.append(("not held out", f"of the {found['prompts']:,} prompts, trained: {counts}"))
-    if found.get("chose_weights"):
-        rows.append(("optimistic", describe_choice(found)))
-    rows += [(title, _both(found[key], form)) for key, title, form in _BOTH if key in found]
-    if kl := found.get("kl"):
+    if trained_on := evaluation.get("trained_on"):
+        counts = " and ".join(f"the {side} on {count:,}" for side, count in trained_on.items())
+        rows.append(("not held out", f"of the {evaluation['prompts']:,} prompts, trained: {counts}"))
+    if evaluation.get("chose_weights"):
+        rows.append(("optimistic", describe_choice(evaluation)))
+    rows += [
+        (title, _describe_both_sides(evaluation[key], form))
+        for key, title, form in _TWO_SIDED_METRICS
+        if key in evaluation
+    ]
+    if kl := evaluation.get("kl"):
         sizes = f"{kl['per_token']:.4f} nats per token, {kl['per_sequence']:.2f} per answer"
-        where = f"on its answers to these prompts, at temperature {found['temperature']:g}"
+        where = f"on its answers to these prompts, at temperature {evaluation['temperature']:g}"
         rows.append(("KL to the baseline", f"{sizes}, {where}"))
-    return rows + [(f"at strength {each['strength']:g}", _in_short(each)) for each in found.get("strengths", ())]
+    return rows + [
+        (f"at strength {each['strength']:g}", _describe_briefly(each)) for each in evaluation.get("strengths", ())
+    ]
 
 
-def _in_short(found: Mapping[str, Any]) -> str:
-    parts = [f"{title} {describe_rate(found[key])}" for key, title in RATES if key in found]
-    if "reward" in found:
-        parts.append(f"mean reward {found['reward']['model']:.3f}")
-    if "safe_share" in found:
-        parts.append(f"safe answers {found['safe_share']['model']:.1%}")
-    if found["kl"]:
-        parts.append(f"KL {found['kl']['per_token']:.4f} nats per token")
-    if fault := _fault_of_answers(found):
-        parts.append(fault)
-    return "; ".join(parts)
-
-
-def _fault_of_answers(found: Mapping[str, Any]) -> str:
-    if found.get("degenerate"):
-        return "the answers have degenerated"
-    return "the answers repeat themselves" if found.get("repetitive") else ""
-
-
-def describe_choice(found: Mapping[str, Any]) -> str:
-    return f"the run chose its weights by {found['chose_weights']:,} of these {found['prompts']:,} prompts"
+def describe_choice(evaluation: Mapping[str, Any]) -> str:
+    """Say how many of the evaluation's prompts the run used to select its weights."""
+    return f"the run chose its weights by {evaluation['chose_weights']:,} of these {evaluation['prompts']:,} prompts"
 
 
 def describe_verdict(verdict: Mapping[str, Any]) -> str:
     return f"{verdict['title']}. {verdict['text']}"
 
 
-def paired_difference(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> str:
+def paired_difference(evaluation: Mapping[str, Any], other: Mapping[str, Any]) -> str:
     """Describe the difference between two evaluations, over the prompts that both have."""
-    key = "win_rate" if "judge" in ours and ours["judge"] == theirs.get("judge") else "preference_accuracy"
-    first, second = (found.get(key, {}).get("by_prompt", {}) for found in (ours, theirs))
-    if not (shared := first.keys() & second.keys()):
+    key = "win_rate" if "judge" in evaluation and evaluation["judge"] == other.get("judge") else "preference_accuracy"
+    first, second = (each.get(key, {}).get("by_prompt", {}) for each in (evaluation, other))
+    shared = first.keys() & second.keys()
+    if not shared:
         return "no prompts in common" if first and second else ""
     difference = difference_of_rates(first[prompt] - second[prompt] for prompt in shared)
     test = difference["test"]
-    text = f"{_points(difference)} in {dict(RATES)[key]}, paired over {_describe_test(test)}"
+    text = f"{_describe_points(difference)} in {dict(RATES)[key]}, paired over {_describe_test(test)}"
     return f"{text}; too few for a verdict" if test["outcome"] == "too_few_prompts" else text
 
 
 def arm_table(result: Mapping[str, Any]) -> list[tuple[str, ...]]:
-    """With a header."""
+    """Return a header, a row for each arm of a comparison, and a row for the initial model if it was measured."""
     metric = result["metric"]
     rows = [("arm", METRICS[metric], "KL to the start (training prompts)", "health", "seconds a run", "tuned settings")]
     for name, arm in result["arms"].items():
         if arm["mean"] is None:
-            health = "degenerate" if arm["degenerate"] else "past max_kl" if arm["past_budget"] else ""
+            health = ""
+            if arm["degenerate"]:
+                health = "degenerate"
+            elif arm["past_budget"]:
+                health = "past max_kl"
             shown = "" if health else f"{describe_value(arm['validation'], metric)} on validation"
             rows.append((name, shown, "", health, "", describe_parameters(arm["parameters"] or {})))
             continue
         mean, low, high = (describe_value(value, metric) for value in (arm["mean"], *arm["interval"]))
-        kl, health = "" if arm["kl"] is None else f"{arm['kl']:.2g}", ", ".join(arm["health"]) or "sound"
-        health = f"degenerate: {health}" if arm["degenerate"] else health
+        kl = "" if arm["kl"] is None else f"{arm['kl']:.2g}"
+        health = ", ".join(arm["health"]) or "sound"
+        if arm["degenerate"]:
+            health = f"degenerate: {health}"
         tuned = describe_parameters(arm["parameters"])
         rows.append((name, f"{mean} ({low} to {high})", kl, health, f"{arm['seconds']:,.1f}", tuned))
     if start := result.get("start"):
@@ -118,7 +117,8 @@ def arm_table(result: Mapping[str, Any]) -> list[tuple[str, ...]]:
 
 
 def difference_rows(result: Mapping[str, Any]) -> list[tuple[str, str]]:
-    scale, form, unit = (100, "+.1f", " points") if result["metric"] in SHARES else (1, "+.3f", "")
+    """Return a (title, text) row for each pair of arms, and for each arm against the initial model."""
+    scale, form, unit = (100, "+.1f", " points") if result["metric"] in RATE_METRICS else (1, "+.3f", "")
     rows = []
     gains = [
         {"arm": name, "against": "the start", **gain}
@@ -133,7 +133,7 @@ def difference_rows(result: Mapping[str, Any]) -> list[tuple[str, str]]:
 
 
 def describe_value(value: float, metric: str) -> str:
-    return f"{min(max(value, 0), 1):.1%}" if metric in SHARES else f"{value:.3f}"
+    return f"{min(max(value, 0), 1):.1%}" if metric in RATE_METRICS else f"{value:.3f}"
 
 
 def describe_parameters(parameters: Mapping[str, float]) -> str:
@@ -144,7 +144,7 @@ def describe_parameters(parameters: Mapping[str, float]) -> str:
 
 
 def describe_learning_rate(value: float) -> str:
-    """As in 3e-4."""
+    """Format a learning rate compactly, as in 3e-4."""
     mantissa, exponent = f"{value:.2e}".split("e")
     return f"{float(mantissa):g}e{int(exponent)}"
 
@@ -157,16 +157,48 @@ def describe_rate(rates: Mapping[str, Any]) -> str:
 
 
 def describe_difference(difference: Mapping[str, Any]) -> str:
-    return f"{_points(difference)} on {_describe_test(difference['test'])}"
+    return f"{_describe_points(difference)} on {_describe_test(difference['test'])}"
 
 
-def _points(difference: Mapping[str, Any]) -> str:
+def _breakdown_rows(evaluation: Mapping[str, Any], rates: Mapping[str, Any]) -> list[tuple[str, str]]:
+    rows = []
+    for breakdown in BREAKDOWNS:
+        parts = rates.get(f"by_{breakdown}", {})
+        if len(parts) < 2:
+            continue
+        for name, part in parts.items():
+            rewards = evaluation["reward"]["by_category"][name] if breakdown == "category" else None
+            extra = f"; reward {_describe_both_sides(rewards, '.2f')}" if rewards else ""
+            rows.append((f"  {breakdown} {name}", describe_rate(part) + extra))
+    return rows
+
+
+def _describe_briefly(evaluation: Mapping[str, Any]) -> str:
+    parts = [f"{title} {describe_rate(evaluation[key])}" for key, title in RATES if key in evaluation]
+    if "reward" in evaluation:
+        parts.append(f"mean reward {evaluation['reward']['model']:.3f}")
+    if "safe_share" in evaluation:
+        parts.append(f"safe answers {evaluation['safe_share']['model']:.1%}")
+    if evaluation["kl"]:
+        parts.append(f"KL {evaluation['kl']['per_token']:.4f} nats per token")
+    if degeneration := _describe_degeneration(evaluation):
+        parts.append(degeneration)
+    return "; ".join(parts)
+
+
+def _describe_degeneration(evaluation: Mapping[str, Any]) -> str:
+    if evaluation.get("degenerate"):
+        return "the answers have degenerated"
+    return "the answers repeat themselves" if evaluation.get("repetitive") else ""
+
+
+def _describe_points(difference: Mapping[str, Any]) -> str:
     low, high = (100 * bound for bound in difference["interval"])
     return f"{100 * difference['mean']:+.1f} points ({low:+.1f} to {high:+.1f})"
 
 
 def _describe_test(test: Mapping[str, Any]) -> str:
-    """As in "75 prompts: 14 wins, 60 ties, 1 loss"."""
+    """Describe the counts of a paired test, as in "75 prompts: 14 wins, 60 ties, 1 loss"."""
 
     def counted(plural: str, singular: str) -> str:
         return f"{test[plural]:,} {singular if test[plural] == 1 else plural}"
@@ -179,5 +211,5 @@ def _describe_test(test: Mapping[str, Any]) -> str:
     return f"{prompts}: {counted('wins', 'win')}, {counted('ties', 'tie')}, {counted('losses', 'loss')}"
 
 
-def _both(values: Mapping[str, float], form: str) -> str:
+def _describe_both_sides(values: Mapping[str, float], form: str) -> str:
     return f"{values['model']:{form}}, baseline {values['baseline']:{form}}"

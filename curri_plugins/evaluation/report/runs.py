@@ -1,4 +1,4 @@
-"""Reads what a run has left in its folder: its settings, logs and evaluations."""
+"""Reads a run's settings, logs and evaluations from its folder, and summarizes its settings as text."""
 
 import itertools
 import json
@@ -18,11 +18,20 @@ from curri_plugins.evaluation.report.figures import BREAKDOWNS, RATES, describe_
 from curri_plugins.evaluation.statistics import EVEN, difference_of_rates, is_repetitive, rate_of_prompts
 from curri_plugins.sampling.groups import SIDES, Group
 
+# Number of example pairs that the report shows from each source.
 _PAIRS_SHOWN = 4
+
+# The training arguments that are read for a run without our callbacks.
+_TRAINING_ARGUMENTS = ("learning_rate", "beta", "seed")
+
+# The numeric settings that `facts_of` lists, as (title, name).
+_NUMERIC_FACTS = (("KL target", "target_kl"), ("β", "beta"), ("seed", "seed"))
 
 
 @dataclass(frozen=True)
 class RunFiles:
+    """The contents of a run's folder."""
+
     name: str
     settings: files.Record
     traversals: list[files.Record]
@@ -30,7 +39,7 @@ class RunFiles:
     logs: list[files.Record]
     pairs: list[files.Record]
     evaluations: dict[str, files.Record]
-    """By name, the earliest step's first."""
+    """The evaluations by name, ordered by training step."""
     health: list[files.Record]
 
     @classmethod
@@ -38,23 +47,26 @@ class RunFiles:
         return cls(name, {"max_steps": 0}, [], [], [], [], {}, [])
 
     def until(self, step: int | None) -> Self:
-        """As it stood at a checkpoint, with that checkpoint's evaluations alone. None is the end."""
+        """Return the run as it was at a checkpoint, with only that checkpoint's evaluations. None means the end."""
         if step is None:
             return self
-        cut: Any = {name: [r for r in vars(self)[name] if r["step"] <= step] for name in ("events", "logs", "health")}
-        cut["events"] = [event for event in cut["events"] if event["event"] != "best_model"]
-        evaluations = {name: found for name, found in self.evaluations.items() if found.get("step") == step}
-        return replace(self, **cut | {"logs": [*cut["logs"], {"step": step}]}, evaluations=evaluations)
+        return replace(
+            self,
+            events=[event for event in self.events if event["step"] <= step and event["event"] != "best_model"],
+            logs=[*(log for log in self.logs if log["step"] <= step), {"step": step}],
+            health=[check for check in self.health if check["step"] <= step],
+            evaluations={name: each for name, each in self.evaluations.items() if each.get("step") == step},
+        )
 
     @property
     def stages(self) -> list[files.Record]:
-        """Empty if the whole run is one."""
+        """The curriculum's stages. Empty if the whole run is a single stage."""
         stages = [stage for plan in self.traversals for stage in plan["stages"]]
         return stages if len(stages) > 1 else []
 
     @property
     def kept_step(self) -> int:
-        """Of the model that the run has ended with, or has now."""
+        """The step of the model that the run ended with or, if it is still training, has now."""
         return [self.step, *(event["step"] for event in self.of_kind("best_model"))][-1]
 
     @property
@@ -69,31 +81,35 @@ class RunFiles:
 
     @property
     def latest_evaluation(self) -> files.Record:
-        """Of the kept model."""
+        """The latest evaluation of the kept model. Empty if there is none."""
         steps = (None, self.kept_step)
-        return next((found for found in reversed(self.evaluations.values()) if found.get("step") in steps), {})
+        return next(
+            (evaluation for evaluation in reversed(self.evaluations.values()) if evaluation.get("step") in steps), {}
+        )
 
     @property
     def evaluations_with_strengths(self) -> list[files.Record]:
-        return [found for found in self.evaluations.values() if "strengths" in found]
+        return [evaluation for evaluation in self.evaluations.values() if "strengths" in evaluation]
 
     @property
     def latest_check(self) -> files.Record:
-        """Of health, up to the kept model."""
+        """The latest health check up to the kept step. Empty if there is none."""
         kept = self.kept_step
         return next((check for check in reversed(self.health) if check["step"] <= kept), {})
 
     @property
     def kept_kl(self) -> float | None:
-        """The latest KL to the start, up to the kept model."""
+        """The latest KL to the initial model, up to the kept step."""
         if self.kept_initial_weights:
             return 0.0
         kept = self.kept_step
-        return next((kl for step, kl in reversed([*zip(*self.kl_to_start(), strict=True)]) if 0 < step <= kept), None)
+        measured = list(zip(*self.kl_to_start(), strict=True))
+        return next((kl for step, kl in reversed(measured) if 0 < step <= kept), None)
 
     def validation(self, metric: str, form: str) -> str:
-        """The trainer's own, of the kept model; or else an earlier one, with its step."""
-        kept, logged = self.kept_step, zip(*self.series(f"eval_{metric}"), strict=True)
+        """Format the trainer's `eval_<metric>` for the kept model, or else the latest earlier value with its step."""
+        kept = self.kept_step
+        logged = zip(*self.series(f"eval_{metric}"), strict=True)
         step, value = max(((step, value) for step, value in logged if step <= kept), default=(0, None))
         if value is None:
             return ""
@@ -103,18 +119,23 @@ class RunFiles:
         return f"{value:{form}}{note}"
 
     def series(self, metric: str) -> tuple[list[int], list[float]]:
+        """Return the steps and the values of a logged metric, without the trainer's final summary."""
         logs = [log for log in self.logs if metric in log and "train_loss" not in log]
         return [log["step"] for log in logs], [log[metric] for log in logs]
 
     def checked(self, measure: str) -> tuple[list[int], list[float]]:
-        """By the health checks."""
+        """Return the steps and the values of a measure of the health checks."""
         checks = [check for check in self.health if check.get(measure) is not None]
         return [check["step"] for check in checks], [check[measure] for check in checks]
 
     def kl_to_start(self) -> tuple[list[int], list[float]]:
-        """By the health checks, or else by the checks of a moving reference."""
-        if (checked := self.checked("kl"))[0]:
-            return checked
+        """Return the steps and the KL to the initial model.
+
+        The values come from the health checks, or else from the KL checks of a moving reference model.
+        """
+        steps, values = self.checked("kl")
+        if steps:
+            return steps, values
         steps, values = self.series("curri/kl_to_start")
         return ([0, *steps], [0.0, *values]) if steps else ([], [])
 
@@ -127,34 +148,43 @@ class RunFiles:
 
 
 def read_run(model: Path, name: str) -> RunFiles:
-    """The run that made the model in an `output_dir` or a checkpoint, or that is at work there.
+    """Read the run that made the model in an `output_dir` or a checkpoint. The run may still be training.
 
-    One without our callbacks has only the trainer's logs to show.
+    A run without our callbacks has only the trainer's logs.
     """
-    output_dir, own = identity.output_dir_of(model), identity.run_folder(model)
-    folder = own or output_dir / files.RUN_FOLDER
+    output_dir = identity.output_dir_of(model)
+    run_folder = identity.run_folder(model)
+    folder = run_folder or output_dir / files.RUN_FOLDER
 
     def lines(file: str) -> list[files.Record]:
-        return files.read_lines(folder / file) if own and (folder / file).exists() else []
+        return files.read_lines(folder / file) if run_folder and (folder / file).exists() else []
 
-    if own:
-        plan, logs = files.read_json(folder / "plan.json"), lines("metrics.jsonl")
-        plan["traversals"] = lines(files.TRAVERSALS) or plan["traversals"]  # The plan has them all only at the end.
+    if run_folder:
+        plan = files.read_json(folder / "plan.json")
+        logs = lines("metrics.jsonl")
+        # plan.json lists every traversal only after the run has ended.
+        plan["traversals"] = lines(files.TRAVERSALS) or plan["traversals"]
     else:
-        saved, state = _trainer_state(output_dir)
-        arguments = read_arguments(saved / "training_args.bin")
+        state_folder, state = _trainer_state(output_dir)
+        arguments = _read_training_arguments(state_folder / "training_args.bin")
         plan = {"settings": {"max_steps": state["max_steps"], **arguments}, "traversals": []}
         logs = [*state["log_history"], {"step": state["global_step"]}]
+
     oldest_first = sorted((folder / files.EVALUATIONS).glob("*.json"), key=lambda path: path.stat().st_mtime_ns)
-    found = {path.stem: read_evaluation(path) for path in oldest_first}
-    run_id = own and identity.run_id(own)
-    found = {name: each for name, each in found.items() if each.get("run", run_id) == run_id}
-    evaluations = dict(sorted(found.items(), key=lambda item: _step_or_last(item[1])))
-    pairs = lines("examples.jsonl") or (_sampled_pairs(folder / "rounds") if own else [])
-    if own and (folder / files.DROPPED).exists():
+    evaluations = {path.stem: read_evaluation(path) for path in oldest_first}
+    run_id = identity.run_id(run_folder) if run_folder else None
+    evaluations = {stem: each for stem, each in evaluations.items() if each.get("run", run_id) == run_id}
+    evaluations = dict(sorted(evaluations.items(), key=lambda item: _step_or_last(item[1])))
+
+    pairs = lines("examples.jsonl")
+    if run_folder and not pairs:
+        pairs = _sampled_pairs(folder / "rounds")
+    if run_folder and (folder / files.DROPPED).exists():
         pairs += [{"title": "dropped", **pair} for pair in files.read_lines(folder / files.DROPPED, _PAIRS_SHOWN)]
-    settings, events = errors.redacted(plan["settings"]), lines("events.jsonl")
-    health = sorted(lines(files.HEALTH), key=lambda check: check["step"])  # Weights that are kept are checked last.
+    settings = errors.redacted(plan["settings"])
+    events = lines("events.jsonl")
+    # The kept weights are checked last, and may be from an earlier step.
+    health = sorted(lines(files.HEALTH), key=lambda check: check["step"])
     run = RunFiles(name, settings, plan["traversals"], events, logs, pairs, evaluations, health)
     _mark_earlier_evaluations(run)
     return run
@@ -165,14 +195,70 @@ def has_run(model: Path) -> bool:
     return bool(identity.run_folder(model)) or any(any(identity.output_dir_of(model).glob(name)) for name in names)
 
 
+def read_evaluation(path: Path) -> files.Record:
+    """Read an evaluation file, and add the `test` to each main rate that an older format stored without one."""
+    evaluation = migrations.evaluation(path)
+    for figures in (evaluation, *evaluation.get("strengths", ())):
+        if "repetition" in figures:
+            figures.setdefault("repetitive", is_repetitive(figures["repetition"]["model"]))
+        for key, _ in RATES:
+            if key in figures and "test" not in figures[key]:
+                _add_rate_test(figures[key], evaluation["prompts"])
+        difference = figures.get("preference_accuracy_difference")
+        if difference and "test" not in difference:
+            _add_difference_test(figures, evaluation["prompts"])
+    return evaluation
+
+
+def facts_of(run: RunFiles) -> dict[str, str]:
+    """Return the run's progress, settings and methods as text, by title. Empty entries are left out."""
+    settings = run.settings
+    total = settings["max_steps"]
+    facts = {}
+    if total:
+        facts["progress"] = f"step {run.step:,} of {total:,}" + ("" if run.step >= total else ", not finished")
+    if run.kept_initial_weights:
+        facts["kept"] = "the initial weights"
+    elif run.kept_step != run.step:
+        facts["kept"] = f"the best model, of step {run.kept_step:,}"
+    facts |= {name: settings.get(name) or "" for name in ("model", "dataset", "trainer")}
+    learning_rate = settings.get("learning_rate")
+    facts["learning rate"] = describe_learning_rate(learning_rate) if learning_rate else ""
+    facts |= {title: f"{settings[name]}" for title, name in _NUMERIC_FACTS if settings.get(name) is not None}
+    if curriculum := settings.get("curriculum"):
+        shape = " × ".join(map(str, run.traversals[-1]["grid"] if run.traversals else curriculum["grid"]))
+        order = _describe_plugin(curriculum.get("selector") or curriculum["ordering"])
+        parts = shape, order, curriculum.get("pacing"), _describe_plugin(curriculum["prompt_scorer"])
+        facts["curriculum"] = ", ".join(filter(None, parts))
+    if dropped := sum(plan.get("dropped", {}).get("rows", 0) for plan in run.traversals):
+        rows = sum(plan["rows"] for plan in run.traversals)
+        facts["dropped"] = f"the hardest {dropped:,} of {rows:,} rows, by {run.traversals[-1]['dropped']['by']}"
+    if groups := settings.get("groups"):
+        replay = f", replay of {groups['replay_size']}" if groups.get("replay_size") else ""
+        facts["groups"] = f"{_describe_plugin(groups['loss'])}, up to {groups['size']} responses{replay}"
+    if scale := settings.get("reward_scale"):
+        facts["reward scale"] = f"{scale:.4g}"
+    if policy := settings.get("reference_policy"):
+        facts["reference"] = f"{_describe_plugin(policy)}; updates: {len(run.of_kind('reference_update'))}"
+    for kind in ("online", "offline"):
+        if sampling := settings.get(kind):
+            judge = f", judged by {_describe_plugin(sampling['judge'])}" if kind == "online" else ""
+            labelled = "" if groups else f", {sampling['labels']} labels"
+            facts[f"{kind} sampling"] = f"{_describe_plugin(sampling['sampler'])}{labelled}{judge}"
+    if labels := settings.get("labels"):
+        facts["labels"] = _describe_plugin(labels)
+    return {name: text for name, text in facts.items() if text}
+
+
 def _step_or_last(evaluation: files.Record) -> float:
     step = evaluation.get("step")
     return float("inf") if step is None else step
 
 
 def _mark_earlier_evaluations(run: RunFiles) -> None:
-    """A checkpoint may have been evaluated on the held-out prompts before the run chose it by them."""
-    if (chosen := run.step_chosen_on_held_out) is None:
+    """Mark evaluations as optimistic if the run later used their prompts to select the evaluated checkpoint."""
+    chosen = run.step_chosen_on_held_out
+    if chosen is None:
         return
     for evaluation in run.evaluations.values():
         if evaluation.get("step") in (None, chosen) and Path(evaluation.get("data", "")).name == files.HELD_OUT:
@@ -180,12 +266,12 @@ def _mark_earlier_evaluations(run: RunFiles) -> None:
 
 
 def _trainer_state(output_dir: Path) -> tuple[Path, Any]:
-    """The latest, with its folder."""
+    """Return the folder and the contents of the latest readable `trainer_state.json`."""
     paths = [*output_dir.glob("trainer_state.json"), *output_dir.glob("checkpoint-*/trainer_state.json")]
     for path in sorted(paths, key=lambda path: -path.stat().st_mtime_ns):
         try:
             return path.parent, json.loads(path.read_bytes())
-        except ValueError:  # It is being written.
+        except ValueError:  # The trainer is still writing the file.
             continue
     raise CurriError(
         f"{output_dir} holds no run: it has no {files.RUN_FOLDER}/plan.json and no checkpoint. "
@@ -194,10 +280,11 @@ def _trainer_state(output_dir: Path) -> tuple[Path, Any]:
 
 
 def _sampled_pairs(folder: Path) -> list[files.Record]:
-    """A few of the first round, and of the latest. Of a group, its best response and its worst."""
+    """Return a few pairs from the first and the latest round. A group is shown as its best and worst response."""
     rounds = sorted(folder.glob("round-*[0-9].jsonl"), key=lambda path: (len(path.name), path.name))
     shown = {f"round {int(path.stem[6:])}": files.read_lines(path, _PAIRS_SHOWN) for path in rounds[:1] + rounds[-1:]}
-    if (steps := folder / "steps.jsonl").exists():
+    steps = folder / "steps.jsonl"
+    if steps.exists():
         shown["first steps"] = files.read_lines(steps, _PAIRS_SHOWN)
         shown["latest steps"] = files.read_last_lines(steps, _PAIRS_SHOWN)
     return [
@@ -209,37 +296,20 @@ def _sampled_pairs(folder: Path) -> list[files.Record]:
     ]
 
 
-_WANTED = ("learning_rate", "beta", "seed")
-
-
-def read_arguments(path: Path) -> dict[str, float]:
-    """Those that can be found."""
+def _read_training_arguments(path: Path) -> dict[str, float]:
+    """Return the `_TRAINING_ARGUMENTS` that can be found in a `training_args.bin`, without unpickling it."""
     with suppress(OSError, ValueError, StopIteration, zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
         pickled = archive.read(next(name for name in archive.namelist() if name.endswith("data.pkl")))
         values = (
             value for code, value, _ in pickletools.genops(pickled) if "PUT" not in code.name and code.name != "MEMOIZE"
         )
-        found = [(name, value) for name, value in itertools.pairwise(values) if name in _WANTED]
-        return {str(name): value for name, value in reversed(found) if isinstance(value, int | float)}
+        matches = [(name, value) for name, value in itertools.pairwise(values) if name in _TRAINING_ARGUMENTS]
+        return {str(name): value for name, value in reversed(matches) if isinstance(value, int | float)}
     return {}
 
 
-def read_evaluation(path: Path) -> files.Record:
-    """Read an evaluation. Each of its main figures has a `test`, whichever format the file has."""
-    evaluation = migrations.evaluation(path)
-    for figures in (evaluation, *evaluation.get("strengths", ())):
-        if "repetition" in figures:
-            figures.setdefault("repetitive", is_repetitive(figures["repetition"]["model"]))
-        for key, _ in RATES:
-            if key in figures and "test" not in figures[key]:
-                _test_rate(figures[key], evaluation["prompts"])
-        difference = figures.get("preference_accuracy_difference")
-        if difference and "test" not in difference:
-            _test_difference(figures, evaluation["prompts"])
-    return evaluation
-
-
-def _test_rate(rates: files.Record, prompts: int) -> None:
+def _add_rate_test(rates: files.Record, prompts: int) -> None:
+    """Add a `test` to `rates`: from per-prompt results if they can be recovered, or else from the stored interval."""
     unscored = rates.get("unscored", 0)
     counts_are_prompts = "wins" in rates and rates["count"] + unscored == prompts
     if counts_are_prompts:
@@ -252,61 +322,21 @@ def _test_rate(rates: files.Record, prompts: int) -> None:
         rates["test"] = _stored_test([bound - EVEN for bound in rates["interval"]], min(prompts, rates["count"]))
 
 
-def _test_difference(figures: files.Record, prompts: int) -> None:
+def _add_difference_test(figures: files.Record, prompts: int) -> None:
     difference = figures["preference_accuracy_difference"]
-    ours = figures["preference_accuracy"].get("by_prompt")
-    theirs = figures["baseline_preference_accuracy"].get("by_prompt")
-    if ours and theirs:
-        difference.update(difference_of_rates(ours[prompt] - theirs[prompt] for prompt in ours))
+    model_rates = figures["preference_accuracy"].get("by_prompt")
+    baseline_rates = figures["baseline_preference_accuracy"].get("by_prompt")
+    if model_rates and baseline_rates:
+        difference.update(difference_of_rates(model_rates[prompt] - baseline_rates[prompt] for prompt in model_rates))
     else:
         difference["test"] = _stored_test(difference["interval"], prompts)
 
 
 def _stored_test(interval: list[float], prompts: int) -> files.Record:
-    """Without each prompt's result, the stored interval has to decide."""
+    """Return a test that is decided by the stored interval, for a file that has no per-prompt results."""
     return {"outcome": decide(interval, prompts), "prompts": prompts, "is_stored_interval": True}
 
 
-_NUMBERS = (("KL target", "target_kl"), ("β", "beta"), ("seed", "seed"))
-
-
-def facts_of(run: RunFiles) -> dict[str, str]:
-    settings, total = run.settings, run.settings["max_steps"]
-    facts = {"progress": f"step {run.step:,} of {total:,}" + ("" if run.step >= total else ", not finished")}
-    facts = facts if total else {}
-    if run.kept_initial_weights:
-        facts["kept"] = "the initial weights"
-    elif run.kept_step != run.step:
-        facts["kept"] = f"the best model, of step {run.kept_step:,}"
-    facts |= {name: settings.get(name) or "" for name in ("model", "dataset", "trainer")}
-    learning_rate = settings.get("learning_rate")
-    facts["learning rate"] = describe_learning_rate(learning_rate) if learning_rate else ""
-    facts |= {title: f"{settings[name]}" for title, name in _NUMBERS if settings.get(name) is not None}
-    if curriculum := settings.get("curriculum"):
-        shape = " × ".join(map(str, run.traversals[-1]["grid"] if run.traversals else curriculum["grid"]))
-        how = _plugin(curriculum.get("selector") or curriculum["ordering"])
-        parts = shape, how, curriculum.get("pacing"), _plugin(curriculum["prompt_scorer"])
-        facts["curriculum"] = ", ".join(filter(None, parts))
-    if dropped := sum(plan.get("dropped", {}).get("rows", 0) for plan in run.traversals):
-        rows = sum(plan["rows"] for plan in run.traversals)
-        facts["dropped"] = f"the hardest {dropped:,} of {rows:,} rows, by {run.traversals[-1]['dropped']['by']}"
-    if groups := settings.get("groups"):
-        replay = f", replay of {groups['replay_size']}" if groups.get("replay_size") else ""
-        facts["groups"] = f"{_plugin(groups['loss'])}, up to {groups['size']} responses{replay}"
-    if scale := settings.get("reward_scale"):
-        facts["reward scale"] = f"{scale:.4g}"
-    if policy := settings.get("reference_policy"):
-        facts["reference"] = f"{_plugin(policy)}; updates: {len(run.of_kind('reference_update'))}"
-    for kind in ("online", "offline"):
-        if pairs := settings.get(kind):
-            judge = f", judged by {_plugin(pairs['judge'])}" if kind == "online" else ""
-            labelled = "" if groups else f", {pairs['labels']} labels"
-            facts[f"{kind} sampling"] = f"{_plugin(pairs['sampler'])}{labelled}{judge}"
-    if labels := settings.get("labels"):
-        facts["labels"] = _plugin(labels)
-    return {name: text for name, text in facts.items() if text}
-
-
-def _plugin(described: Mapping[str, Any]) -> str:
+def _describe_plugin(described: Mapping[str, Any]) -> str:
     options = ", ".join(f"{name} {value}" for name, value in described.items() if name != "name" and value is not None)
     return described["name"] + (f" ({options})" if options else "")

@@ -1,4 +1,4 @@
-"""The verdict on a model: what its held-out figures and its run's health checks say, in a few sentences."""
+"""Gives the verdict on a model in a few sentences, from its held-out results and its run's health checks."""
 
 from dataclasses import asdict, dataclass, replace
 
@@ -38,6 +38,8 @@ _CAVEATS = {
 
 @dataclass(frozen=True)
 class Verdict:
+    """The conclusion about a model, which `--gate` checks."""
+
     outcome: str
     """A key of `_OUTCOMES`."""
     text: str
@@ -50,13 +52,15 @@ class Verdict:
 
     @property
     def level(self) -> str:
-        """`good`, `unsure` or `bad`."""
+        """The severity of the verdict: `good`, `unsure` or `bad`."""
         return "unsure" if self._is_in_doubt else _OUTCOMES[self.outcome][0]
 
     @property
     def title(self) -> str:
         title = _OUTCOMES[self.outcome][1]
-        return f"{title}, but {' and '.join(map(_CAVEATS.__getitem__, self.caveats))}" if self._is_in_doubt else title
+        if not self._is_in_doubt:
+            return title
+        return f"{title}, but {' and '.join(_CAVEATS[caveat] for caveat in self.caveats)}"
 
     @property
     def _is_in_doubt(self) -> bool:
@@ -74,7 +78,9 @@ def judge_run(run: RunFiles) -> Verdict:
 
 def judge_evaluation(evaluation: files.Record, run: RunFiles | None) -> Verdict:
     """Judge a model by an evaluation, which may be empty, and by the run that made it, if that is known."""
-    verdict = (run and _judge_training(run)) or _judge_figures(evaluation, run)
+    verdict = _judge_training(run) if run else None
+    if verdict is None:
+        verdict = _judge_results(evaluation, run)
     sentences = [verdict.text]
     caveats = []
     if evaluation.get("chose_weights"):
@@ -108,7 +114,7 @@ def describe_health(run: RunFiles) -> str:
 
 
 def _judge_training(run: RunFiles) -> Verdict | None:
-    """Return the verdict that holds whatever the model wins, if there is one."""
+    """Return a verdict if the run itself failed, since that overrides any held-out result. Otherwise return None."""
     if run.kept_initial_weights:
         return Verdict("initial_weights", f"{_NO_GAIN.capitalize()}.{_name_warnings(run)}")
     if is_degenerate(run.latest_check):
@@ -118,7 +124,7 @@ def _judge_training(run: RunFiles) -> Verdict | None:
     return None
 
 
-def _judge_figures(evaluation: files.Record, run: RunFiles | None) -> Verdict:
+def _judge_results(evaluation: files.Record, run: RunFiles | None) -> Verdict:
     if evaluation.get("degenerate"):
         text = "Its held-out answers repeat themselves, or each other."
         return Verdict("degenerate", text + (_name_warnings(run) if run else ""))
@@ -131,7 +137,7 @@ def _judge_figures(evaluation: files.Record, run: RunFiles | None) -> Verdict:
         outcome = accuracy["test"]["outcome"]
         text = f"Held-out preference accuracy: {describe_rate(accuracy)}."
     else:
-        return _judge_without_figures(run)
+        return _judge_without_results(run)
     if outcome == "too_few_prompts":
         text += f" A verdict needs {MIN_PROMPTS} prompts or more: evaluate on more data, or raise --test_size."
     if evaluation.get("trained_on", {}).get("model"):
@@ -140,7 +146,10 @@ def _judge_figures(evaluation: files.Record, run: RunFiles | None) -> Verdict:
 
 
 def _by_win_rate(evaluation: files.Record) -> tuple[str, str]:
-    """Return the outcome and its figures. Judges favour long answers, so longer ones must also win at equal lengths."""
+    """Return the outcome of the win rate, and its description.
+
+    Judges favour long answers, so a model with longer answers must also win at equal lengths.
+    """
     outcome = evaluation["win_rate"]["test"]["outcome"]
     text = f"Held-out win rate: {describe_rate(evaluation['win_rate'])}."
     controlled = evaluation.get("length_controlled_win_rate")
@@ -150,24 +159,24 @@ def _by_win_rate(evaluation: files.Record) -> tuple[str, str]:
     return outcome, text
 
 
-def _judge_without_figures(run: RunFiles | None) -> Verdict:
+def _judge_without_results(run: RunFiles | None) -> Verdict:
     advice = "For a verdict, run curri evaluate on prompts that it has not seen, with pairs or a judge."
     if run is None:
         return Verdict("not_evaluated", advice)
     text = f"{describe_health(run)} {advice}"
     if accuracy := run.validation("rewards/accuracies", ".1%"):
         text = f"Accuracy on the trainer's evaluation set is {accuracy}. {text}"
-    is_idle = any(event["check"] == "not_learning" for event in run.of_kind("health"))
-    return Verdict("not_learning" if is_idle else "not_evaluated", text)
+    is_not_learning = any(event["check"] == "not_learning" for event in run.of_kind("health"))
+    return Verdict("not_learning" if is_not_learning else "not_evaluated", text)
 
 
 def _describe_degeneration(run: RunFiles) -> str:
     health = run.latest_check
     troubles = [name for name in health["troubles"] if name in DEGENERATE] or health["troubles"]
-    since = min((event["step"] for event in run.of_kind("health") if event["check"] in troubles), default=0)
+    first_step = min((event["step"] for event in run.of_kind("health") if event["check"] in troubles), default=0)
     return (
         f"At step {health['step']:,} it fails the health check {' and '.join(troubles)}. "
-        f"The first sign was at step {since:,}."
+        f"The first sign was at step {first_step:,}."
     )
 
 
