@@ -1,1 +1,1 @@
-"""Loading and running a model: the sampling engine, packed attention, and sharded weights."""
+"""Loads and runs models: tokenization, the sampling engine, packed attention, and access to weights."""

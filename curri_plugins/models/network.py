@@ -1,4 +1,4 @@
-"""A model as the engine runs it."""
+"""Wraps a causal language model for the forward passes that we run ourselves."""
 
 import inspect
 from collections.abc import Callable, Iterator
@@ -14,21 +14,17 @@ from curri_plugins.models.weights import adapters, workarounds
 
 
 class Diverged(CurriError):
+    """The model produced NaN logits."""
+
     def __init__(self, message: str = "The model's logits are NaN. If training diverged, lower the learning rate."):
         super().__init__(message)
 
 
-def host_index(positions: torch.Tensor) -> np.ndarray:
-    """Convert `positions` to an index for `logits_to_keep` that works on any device.
-
-    Under `device_map`, Accelerate moves every tensor argument to the first GPU, while the hidden states that this one
-    indexes are on the last. It leaves an array alone.
-    """
-    return positions.cpu().numpy()
-
-
 class Network:
-    """A causal language model, or one view of it: `select` is entered around each forward pass."""
+    """A causal language model, or one view of it, such as a PEFT model with its adapter disabled.
+
+    `select` returns a context manager that activates the view. It is entered around each forward pass.
+    """
 
     def __init__(self, module: Any, select: Callable[[], AbstractContextManager[None]] = nullcontext) -> None:
         if adapters.is_peft(module) and module.active_peft_config.is_prompt_learning:
@@ -37,16 +33,17 @@ class Network:
         self.base = module.get_base_model() if adapters.is_peft(module) else module
         self.select = select
         self.is_reference_adapter = False
+        # Called before each forward pass. It is set only while all processes must run each pass together.
         self.wait_for_turn: Callable[[], None] | None = None
-        """Set while each forward pass needs every rank."""
+        # Whether the model gives correct results on a `Route`. None until it has been tested.
         self.can_be_routed: bool | None = None
+        # Whether the forward pass calls every LoRA layer. None until it has been tested.
         self.calls_lora_layers: bool | None = None
-        """Both are found out on first use."""
-        self._parameters = inspect.signature(type(self.base).forward).parameters
+        self._forward_parameters = inspect.signature(type(self.base).forward).parameters
 
     @classmethod
     def reference_of(cls, policy: Any) -> Self:
-        """A PEFT model as its own reference."""
+        """Return the view of a PEFT model that serves as its own reference model."""
         network = cls(policy, adapters.as_reference(policy))
         network.is_reference_adapter = True
         return network
@@ -68,7 +65,8 @@ class Network:
         return getattr(text_config(self.base), "max_position_embeddings", None)
 
     def takes(self, argument: str) -> bool:
-        return argument in self._parameters
+        """Return whether the model's `forward` has a parameter of this name."""
+        return argument in self._forward_parameters
 
     def __call__(self, route: Route | None = None, **inputs: Any) -> Any:
         if self.wait_for_turn:
@@ -76,6 +74,7 @@ class Network:
         return self.forward(route, **inputs)
 
     def forward(self, route: Route | None = None, **inputs: Any) -> Any:
+        """Run a forward pass without waiting for other processes. With a `route`, attention is sent to it."""
         if hasattr(text_config(self.base), "output_router_logits"):
             inputs["output_router_logits"] = False
         with self.select(), routed(self.base, route) if route else nullcontext():
@@ -83,7 +82,7 @@ class Network:
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
-        """No gradients, dropout or checkpointing; afterwards each submodule is back in the mode that it had."""
+        """Turn off gradients, dropout and checkpointing, and restore the mode of every submodule on exit."""
         modes = {module: module.training for module in self.module.modules()}
         trainable = {parameter: parameter.requires_grad for parameter in self.module.parameters()}
         self.module.eval()
@@ -96,3 +95,12 @@ class Network:
                 module.training = training
             for parameter, requires_grad in trainable.items():  # Switching adapters rewrites these.
                 parameter.requires_grad = requires_grad
+
+
+def host_index(positions: torch.Tensor) -> np.ndarray:
+    """Convert `positions` to an index for `logits_to_keep` that works on any device.
+
+    Under `device_map`, Accelerate moves every tensor argument to the first GPU, while the hidden states to be indexed
+    are on the last. A NumPy array is not moved.
+    """
+    return positions.cpu().numpy()

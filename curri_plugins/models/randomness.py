@@ -1,4 +1,4 @@
-"""Keeping other people's code off the random streams that training depends on."""
+"""Keeps plugins from disturbing the random number generators that training uses."""
 
 import random
 from collections.abc import Iterator
@@ -10,8 +10,9 @@ import torch
 
 @contextmanager
 def global_generators_seeded(seed: int) -> Iterator[None]:
-    """Give a plugin global generators that repeat by `seed`, and give training its own back untouched."""
-    python_state, numpy_state = random.getstate(), np.random.get_state()
+    """Seed the global generators of Python, NumPy and PyTorch, and restore their states on exit."""
+    python_state = random.getstate()
+    numpy_state = np.random.get_state()
     devices = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
     with torch.random.fork_rng(devices):
         random.seed(seed)

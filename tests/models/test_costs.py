@@ -140,16 +140,16 @@ def test_a_draw_sums_no_floats_and_is_the_inverse_cdf():
 
 def test_the_budget_follows_the_free_memory_unless_it_is_set(monkeypatch):
     engine = Engine(Network(tiny.model()), None, lambda is_chat: ())  # A token takes 256 bytes, a row 1,512.
-    monkeypatch.setattr(budget, "free", lambda device: 600_000)
+    monkeypatch.setattr(budget, "free_memory", lambda device: 600_000)
     assert engine.fitting_budget() == Budget(1024, 32)
-    monkeypatch.setenv(budget.MEMORY, str(2**-20))
-    monkeypatch.setenv(budget.ROWS, "3")
+    monkeypatch.setenv(budget.MEMORY_VARIABLE, str(2**-20))
+    monkeypatch.setenv(budget.ROWS_VARIABLE, "3")
     assert engine.fitting_budget() == Budget(4, 3)
-    monkeypatch.setenv(budget.MEMORY, "1")
+    monkeypatch.setenv(budget.MEMORY_VARIABLE, "1")
     rows = []
     engine.networks[0].base.get_input_embeddings().register_forward_pre_hook(lambda _, args: rows.append(len(args[0])))
     engine.sample([Request((5,), seed, 3) for seed in range(10)], Decoding())
     assert max(rows) == 3
-    monkeypatch.setenv(budget.MEMORY, "8GB")
+    monkeypatch.setenv(budget.MEMORY_VARIABLE, "8GB")
     with pytest.raises(CurriError, match="CURRI_SAMPLING_GB='8GB' must be a number"):
         engine.fitting_budget()

@@ -15,7 +15,7 @@ from tests import tiny
 
 def test_offloaded_weights_are_gathered_only_if_the_device_has_room(monkeypatch):
     def phase(free):
-        monkeypatch.setattr(models.memory, "free", lambda device: free if device.type == "cuda" else 10**12)
+        monkeypatch.setattr(models.budget, "free_memory", lambda device: free if device.type == "cuda" else 10**12)
         with models.Models(Network(tiny.model().cpu()), None, ChatTokenizer(tiny.tokenizer())).phase():
             pass
 

@@ -1,1 +1,1 @@
-"""Running a stock model on tokens laid out our way, through the attention interface of transformers."""
+"""Runs an unmodified model on our own token layouts, through the attention interface of transformers."""

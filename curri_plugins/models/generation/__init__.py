@@ -1,1 +1,1 @@
-"""The one sampling engine, behind the prompt scorer, the KL check and online sampling."""
+"""The sampling engine, which prompt scorers, KL measurements and online sampling all use."""

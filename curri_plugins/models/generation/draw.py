@@ -1,4 +1,4 @@
-"""Requests for the engine, the responses while they grow, and drawing their tokens from logits."""
+"""Defines sampling requests and completions in progress, and draws tokens from logits."""
 
 import dataclasses
 import functools
@@ -13,34 +13,50 @@ from torch.nn.functional import pad
 from curri_plugins.base.checks import Count, Positive, PositiveShare, checked
 from curri_plugins.plugins.protocols import POLICY, Source
 
+# Tokens per block of the vocabulary. A draw picks a block first, because a cumulative sum over the whole vocabulary is
+# slow.
+_VOCABULARY_BLOCK = 128
+
 
 @dataclass(frozen=True)
 class Request:
+    """A request for one completion."""
+
     prompt: tuple[int, ...]
     seed: int
     max_new_tokens: int
     source: Source = POLICY
     is_chat: bool = False
     drawn: int = 0
-    """How many of the seed's random numbers an earlier part of the response has used."""
+    """The number of random numbers from `seed` that an earlier part of the completion has already used."""
 
     @property
     def width(self) -> int:
-        """The most tokens that a model's cache will hold for it."""
+        """The largest number of tokens that a model's cache will hold for this request."""
         return len(self.prompt) + self.max_new_tokens - 1
 
 
+@checked
+@dataclass(frozen=True)
+class Decoding:
+    """The sampling settings. The model's own `generation_config` is ignored."""
+
+    temperature: Positive = 1.0
+    top_k: Count | None = None
+    top_p: PositiveShare | None = None
+
+
 class Generation:
-    """Owns its random numbers, so that it comes out the same in any batch, beyond rounding."""
+    """A completion in progress. It has its own random numbers, so batching affects it only through rounding."""
 
     def __init__(self, request: Request) -> None:
         self.request = request
         self.token_ids: list[int] = []
         self.log_probs: list[float] = []
+        # KL(policy ‖ reference) at each position, if it was requested.
         self.kl: list[float] = []
-        """KL(policy ‖ reference) at each position, where it was asked for."""
+        # Whether the last token is an end token.
         self.ended = False
-        """Whether the last token is an end token."""
 
     @functools.cached_property
     def uniforms(self) -> np.ndarray:
@@ -48,7 +64,7 @@ class Generation:
         return np.random.default_rng(request.seed).random(request.drawn + request.max_new_tokens)[request.drawn :]
 
     def rest(self, limit: float) -> Request | None:
-        """A request for those of its remaining tokens that follow at most `limit` others, if there are any."""
+        """Return a request for the remaining tokens that have at most `limit` tokens of context, if there are any."""
         prompt = (*self.request.prompt, *self.token_ids) if self.token_ids else self.request.prompt
         token_budget = int(min(self.request.max_new_tokens - len(self.token_ids), limit + 1 - len(prompt)))
         if self.ended or token_budget < 1:
@@ -67,33 +83,26 @@ class Generation:
 
     @property
     def position(self) -> int:
-        """Of the newest token."""
+        """The position of the newest token in the sequence."""
         return len(self.request.prompt) + len(self.token_ids) - 1
 
 
 def fit(prompt: Sequence[int], new_tokens: int, context_length: int | None) -> tuple[Sequence[int], int]:
-    """Cut the start of a prompt, and if need be the response, until both fit. A long prompt keeps half the context."""
+    """Return the prompt and the number of new tokens, both shortened as needed to fit the context.
+
+    The prompt is truncated first, from the left, but a long prompt keeps at least half of the context.
+    """
     if context_length is None or len(prompt) + new_tokens <= context_length:
         return prompt, new_tokens
     kept = prompt[-max(context_length - new_tokens, context_length // 2) :]
     return kept, min(new_tokens, context_length - len(kept))
 
 
-_BLOCK = 128  # Tokens. A draw picks a block first, since a running sum over a whole vocabulary is slow.
-
-
-@checked
-@dataclass(frozen=True)
-class Decoding:
-    """How tokens are drawn. A model's own `generation_config` has no say."""
-
-    temperature: Positive = 1.0
-    top_k: Count | None = None
-    top_p: PositiveShare | None = None
-
-
 def distribution(logits: Tensor, decoding: Decoding) -> Tensor:
-    """(rows, vocabulary) logits to probabilities, not normalised after truncation: temperature, top-k, top-p."""
+    """Convert logits, (rows, vocabulary), to probabilities by applying temperature, top-k and top-p in that order.
+
+    The probabilities are not renormalized after truncation.
+    """
     probabilities = (logits if decoding.temperature == 1 else logits / decoding.temperature).softmax(-1)
     if decoding.top_k is None and decoding.top_p is None:
         return probabilities
@@ -105,38 +114,44 @@ def distribution(logits: Tensor, decoding: Decoding) -> Tensor:
 
 
 def draw(logits: Tensor, uniforms: Tensor, decoding: Decoding) -> tuple[Tensor, Tensor]:
-    """One token a row by inverse CDF, and its log-probability at temperature 1, untruncated. Each is (rows,)."""
+    """Draw one token per row by inverse CDF, from one uniform random number per row.
+
+    Returns:
+        The tokens, and their log-probabilities at temperature 1 without truncation. Both are (rows,).
+    """
     probabilities = distribution(logits, decoding)
-    missing = -logits.shape[-1] % _BLOCK
-    blocks = (pad(probabilities, (0, missing)) if missing else probabilities).unflatten(-1, (-1, _BLOCK))
-    block, within = _invert(blocks.sum(-1), uniforms[:, None])
-    place, _ = _invert(blocks.take_along_dim(block[:, :, None], 1)[:, 0], within)
-    tokens = (block * _BLOCK + place).clamp_(max=logits.shape[-1] - 1)
+    missing = -logits.shape[-1] % _VOCABULARY_BLOCK
+    blocks = (pad(probabilities, (0, missing)) if missing else probabilities).unflatten(-1, (-1, _VOCABULARY_BLOCK))
+    block, within = _inverse_cdf(blocks.sum(-1), uniforms[:, None])
+    place, _ = _inverse_cdf(blocks.take_along_dim(block[:, :, None], 1)[:, 0], within)
+    tokens = (block * _VOCABULARY_BLOCK + place).clamp_(max=logits.shape[-1] - 1)
     if decoding == Decoding():
         return tokens[:, 0], probabilities.gather(-1, tokens)[:, 0].log()
     return tokens[:, 0], logits.gather(-1, tokens)[:, 0] - logits.logsumexp(-1)
 
 
-def _running_sums(weights: Tensor) -> tuple[Tensor, Tensor]:
-    """Before each weight and after it, in whole numbers: those of floats differ from run to run on CUDA."""
-    whole = (weights / weights.amax(-1, keepdim=True) * 2**40).long()
-    sums = whole.cumsum(-1)
-    return sums - whole, sums
-
-
-def _invert(weights: Tensor, shares: Tensor) -> tuple[Tensor, Tensor]:
-    """The weight in which each row's share of the total falls, and the share of that weight. Each is (rows, 1)."""
-    before, after = _running_sums(weights)
-    # Strictly below the total, or rounding could step past the last weight that is not 0.
-    targets = torch.minimum((shares * after[:, -1:]).long(), after[:, -1:] - 1)
-    index = torch.searchsorted(after, targets, right=True).clamp_(max=weights.shape[-1] - 1)
-    start, stop = before.gather(-1, index), after.gather(-1, index)
-    return index, (targets - start) / (stop - start)
-
-
 def exact_kl(policy_logits: Tensor, reference_logits: Tensor) -> Tensor:
-    """KL(policy ‖ reference) over the vocabulary: (rows, vocabulary) twice to (rows,). It has no gradient."""
-    policy, reference = policy_logits.log_softmax(-1), reference_logits.log_softmax(-1)
+    """Return KL(policy ‖ reference) over the vocabulary, without gradients: (rows, vocabulary) logits to (rows,)."""
+    policy = policy_logits.log_softmax(-1)
+    reference = reference_logits.log_softmax(-1)
     log_ratios = reference.neg_().add_(policy).masked_fill_(policy.isneginf(), 0)
     terms = log_ratios.mul_(policy.exp_())
-    return terms.sum(-1).clamp_(min=0)  # Rounding can take a KL near 0 below it.
+    return terms.sum(-1).clamp_(min=0)  # Rounding can make a tiny KL negative.
+
+
+def _running_sums(weights: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the cumulative sums before and after each weight, as integers. Float sums are nondeterministic on CUDA."""
+    scaled = (weights / weights.amax(-1, keepdim=True) * 2**40).long()
+    sums = scaled.cumsum(-1)
+    return sums - scaled, sums
+
+
+def _inverse_cdf(weights: Tensor, quantiles: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the index of the weight that holds each row's quantile, and the quantile within that weight: (rows, 1)."""
+    before, after = _running_sums(weights)
+    # Strictly below the total, or rounding could step past the last weight that is not 0.
+    targets = torch.minimum((quantiles * after[:, -1:]).long(), after[:, -1:] - 1)
+    index = torch.searchsorted(after, targets, right=True).clamp_(max=weights.shape[-1] - 1)
+    start = before.gather(-1, index)
+    stop = after.gather(-1, index)
+    return index, (targets - start) / (stop - start)

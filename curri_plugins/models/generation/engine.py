@@ -1,4 +1,7 @@
-"""The sampling loop: admit rows, get each model's logits, mix, draw, and release the finished rows."""
+"""The sampling loop: admit rows, compute each model's logits, mix them, draw tokens and release finished rows.
+
+A row is one completion in progress. Models are numbered as in a `Source`: 0 is the policy and 1 the reference model.
+"""
 
 import itertools
 import math
@@ -20,30 +23,41 @@ from curri_plugins.models.generation.draw import Decoding, Generation, Request, 
 from curri_plugins.models.generation.preparing import LoraRows, prepared
 from curri_plugins.models.network import Diverged, Network
 
-_LENGTH_SPREAD = 1.5  # The widest tree of a block over its narrowest.
-_TOKENS_PER_SYNC = 8  # On an accelerator. A CPU loses nothing by looking at each token.
-_MANY_TOKENS = 16  # Of a response: enough to pay for a slow preparation of the weights.
+# The largest ratio between the widest and the narrowest tree of a block.
+_MAX_WIDTH_RATIO = 1.5
+# Tokens drawn on an accelerator before they are copied to the host. On a CPU, reading every token costs nothing.
+_TOKENS_PER_SYNC = 8
+# Tokens per completion from which a slow preparation of the weights pays off.
+_LONG_COMPLETION = 16
 
 
 class Engine:
-    """Samples from a policy, a reference, or any mix of their logits, row by row."""
+    """Samples from a policy, a reference model, or a mix of their logits that may differ for each row.
+
+    `end_tokens(is_chat)` returns the tokens that end a completion.
+    """
 
     def __init__(
         self, policy: Network, reference: Network | None, end_tokens: Callable[[bool], Collection[int]]
     ) -> None:
-        """`end_tokens(is_chat)` end a response."""
         self.networks = [policy] if reference is None else [policy, reference]
         self.end_tokens = end_tokens
+        # Set on first use, and never raised afterwards.
         self.budget: Budget | None = None
-        """Found on first use. It only ever shrinks."""
         self.tokens_per_sync: int | None = None
         self._copies_weights = True
 
     def fitting_budget(self) -> Budget:
-        return budget.find(self.networks).within(*filter(None, [self.budget]))
+        """Return the budget that fits in memory now, but no more than the current one."""
+        available = budget.available_budget(self.networks)
+        return available.within(self.budget) if self.budget else available
 
     def sample(self, requests: Sequence[Request], decoding: Decoding, *, measure_kl: bool = False) -> list[Generation]:
-        """Under LongRoPE, rows on either side of its switch never share a batch, and one that crosses is read again."""
+        """Return a completion for each request.
+
+        Under LongRoPE, rows on different sides of the length at which it switches frequencies never share a batch. A
+        row that grows past that length is prefilled again.
+        """
         responses = [Generation(request) for request in requests]
         switches = sorted({switch for network in self.networks if (switch := rope_switch(network.base))})
         for limit in (*switches, math.inf):
@@ -53,25 +67,31 @@ class Engine:
         return responses
 
     def _sample(self, requests: Sequence[Request], decoding: Decoding, measure_kl: bool) -> list[Generation]:
-        if not (responses := [Generation(request) for request in requests]):
+        """Sample all requests. After running out of memory, restart the unfinished ones with a smaller budget."""
+        responses = [Generation(request) for request in requests]
+        if not responses:
             return []
-        self.budget = first_budget = self.budget or self.fitting_budget()
+        if self.budget is None:
+            self.budget = self.fitting_budget()
+        first_budget = self.budget
         while unfinished := [response for response in responses if not response.finished]:
             batch = _Batch(self, self.budget, unfinished, decoding, measure_kl)
             try:
                 with ExitStack() as stack:
                     for network in self.networks:
                         stack.enter_context(network.evaluating())
-                    is_long = max(row.request.max_new_tokens for row in unfinished) >= _MANY_TOKENS
-                    batch.run(stack.enter_context(prepared(self.networks, self._copies_weights, is_long)))
+                    is_long = max(row.request.max_new_tokens for row in unfinished) >= _LONG_COMPLETION
+                    lora = stack.enter_context(prepared(self.networks, self._copies_weights, is_long))
+                    batch.run(lora)
                 break
             except RuntimeError as error:
                 if not (isinstance(error, torch.OutOfMemoryError) or should_reduce_batch_size(error)):
                     raise
-                if batch.most_rows > 1:
-                    self.budget = Budget(batch.most_tokens // 2, batch.most_rows // 2)
-                elif self._copies_weights:  # Then it was those that took the memory.
-                    self._copies_weights, self.budget = False, first_budget
+                if batch.peak_rows > 1:
+                    self.budget = Budget(batch.peak_tokens // 2, batch.peak_rows // 2)
+                elif self._copies_weights:  # Even one row does not fit, so the weight copies took the memory.
+                    self._copies_weights = False
+                    self.budget = first_budget
                 else:
                     raise
             del batch
@@ -82,14 +102,19 @@ class Engine:
 
 
 class _Batch:
+    """One attempt to finish all rows within a budget. Waiting rows are admitted as live ones finish."""
+
     def __init__(
         self, engine: Engine, budget: Budget, rows: list[Generation], decoding: Decoding, measure_kl: bool
     ) -> None:
-        self.engine, self.budget, self.decoding, self.measure_kl = engine, budget, decoding, measure_kl
+        self.engine = engine
+        self.budget = budget
+        self.decoding = decoding
+        self.measure_kl = measure_kl
+        # The decoder of each model that at least one row needs.
         self.decoders: dict[int, Decoder] = {}
-        """By index in a `Source`. A model that no row needs has none."""
         self.live: list[Generation] = []
-        self.most_rows = self.most_tokens = 0
+        self.peak_rows = self.peak_tokens = 0
         self.end_tokens = {is_chat: engine.end_tokens(is_chat) for is_chat in {row.request.is_chat for row in rows}}
         # Longest first: if memory is going to run out, it does so before any work is lost.
         ordered = sorted(rows, key=lambda row: (row.request.prompt, -row.request.max_new_tokens))
@@ -100,13 +125,14 @@ class _Batch:
             if any(self.needs(row, model) for group in self.waiting for row in group):
                 self.decoders[model] = open_decoder(network)
         device = self.engine.networks[0].device
-        most = self.engine.tokens_per_sync or (1 if device.type == "cpu" else _TOKENS_PER_SYNC)
+        max_length = self.engine.tokens_per_sync or (1 if device.type == "cpu" else _TOKENS_PER_SYNC)
         while self.waiting or self.live:
             newest = {
-                m: torch.tensor([row.token_ids[-1] for row in rows], device=device) for m, rows in self.rows.items()
+                model: torch.tensor([row.token_ids[-1] for row in rows], device=device)
+                for model, rows in self.rows.items()
             }
             logits = self.admit(self.step(newest, lora))
-            stretch = Stretch(self.rows, most, self.decoding, device)
+            stretch = _Stretch(self.rows, max_length, self.decoding, device)
             for _ in range(stretch.length - 1):
                 logits = self.step(stretch.draw(logits, self.measure_kl), lora)
             stretch.draw(logits, self.measure_kl)
@@ -120,88 +146,106 @@ class _Batch:
         return {model: rows for model, decoder in self.decoders.items() if (rows := decoder.rows)}
 
     def step(self, tokens: dict[int, Tensor], lora: LoraRows | None) -> dict[int, Tensor]:
-        """From each model's rows' newest tokens to the logits of their next."""
+        """Feed each model the newest tokens of its rows, and return the logits of the next tokens."""
         policy, reference = (self.decoders[model] if model in tokens else None for model in (0, 1))
         if not (lora and isinstance(policy, RoutedDecoder) and isinstance(reference, RoutedDecoder)):
             return {model: self.decoders[model].step(own) for model, own in tokens.items()}
-        with lora.reference_from(count := len(tokens[0])):
+        count = len(tokens[0])
+        with lora.reference_from(count):
             logits = policy.step(torch.cat([tokens[0], tokens[1]]), beside=reference.blocks)
         return {0: logits[:count], 1: logits[count:]}
 
     def admit(self, logits: dict[int, Tensor]) -> dict[int, Tensor]:
-        """Add the logits of the first tokens of the rows that there is room for."""
+        """Admit the waiting rows that fit, and append the logits of their first tokens to `logits`."""
         parts = {model: [logits[model]] if model in logits else [] for model in self.decoders}
         for block in self.take_blocks():
             for model, decoder in self.decoders.items():
                 if rows := [row for row in block if self.needs(row, model)]:
                     parts[model].append(decoder.admit(rows))
-        return {model: torch.cat(some) if some[1:] else some[0] for model, some in parts.items() if some}
+        return {model: torch.cat(own) if len(own) > 1 else own[0] for model, own in parts.items() if own}
 
     def needs(self, row: Generation, model: int) -> bool:
         return self.measure_kl or row.request.source[model] != 0
 
     def take_blocks(self) -> list[list[Generation]]:
-        """Move as many waiting rows to the live ones as there is room for, in blocks of like length."""
+        """Make as many waiting rows live as the budget allows, and return them in blocks of similar length."""
         held = sum(decoder.tokens_held for decoder in self.decoders.values())
         refills = all(decoder.refills for decoder in self.decoders.values())
         has_room = held <= 0.75 * self.budget.tokens and len(self.live) <= 0.75 * self.budget.rows
-        # Refilling after every finished row would leave many tiny blocks, each a call to attention.
+        # Refilling after every finished row would leave many tiny blocks, and each costs an attention call.
         if self.live and not (refills and has_room):
             return []
         blocks: list[list[Generation]] = []
         widest = 0
         while self.waiting:
             group = self.waiting[0]
-            joins = bool(blocks) and (not refills or widest <= _LENGTH_SPREAD * cache.width_of(group))
-            widest = widest if joins else cache.width_of(group)
-            longest = max(row.request.width for row in (*group, *(blocks[-1] if joins else ())))
-            costs = self.costs(group[: self.budget.rows - len(self.live)], widest - cache.width_of(group), longest)
+            width = cache.width_of(group)
+            joins_last_block = bool(blocks) and (not refills or widest <= _MAX_WIDTH_RATIO * width)
+            if not joins_last_block:
+                widest = width
+            neighbours = blocks[-1] if joins_last_block else []
+            longest = max(row.request.width for row in (*group, *neighbours))
+            costs = self.costs(group[: self.budget.rows - len(self.live)], widest - width, longest)
             fitting = sum(held + cost <= self.budget.tokens for cost in itertools.accumulate(costs))
             if fitting < len(group) and self.live:
-                break  # A prompt's rows wait for each other, so that it is read once.
+                break  # Wait until all rows of this prompt fit, so that it is prefilled only once.
             taken = group[: max(fitting, 1)]
             del group[: len(taken)]
             if not group:
                 self.waiting.popleft()
-            if not joins:
+            if not joins_last_block:
                 blocks.append([])
             blocks[-1] += taken
             self.live += taken
             held += sum(costs[: len(taken)])
-        self.most_rows, self.most_tokens = max(self.most_rows, len(self.live)), max(self.most_tokens, held)
+        self.peak_rows = max(self.peak_rows, len(self.live))
+        self.peak_tokens = max(self.peak_tokens, held)
         return blocks
 
     def costs(self, group: Sequence[Generation], padding: int, longest: int) -> list[int]:
-        """What each of a prompt's rows adds to the caches: to a padded tree, or as a row of the `longest`."""
+        """Return the number of tokens that each row of one prompt adds to the caches.
+
+        In a decoder that shares prompts, the first row pays for the prompt and for the tree's `padding`. In any other
+        decoder, every row is padded to `longest`.
+        """
         costs = [0] * len(group)
         for model, decoder in self.decoders.items():
-            for count, (index, row) in enumerate((n, row) for n, row in enumerate(group) if self.needs(row, model)):
+            needed = [(index, row) for index, row in enumerate(group) if self.needs(row, model)]
+            for count, (index, row) in enumerate(needed):
                 in_tree = row.request.max_new_tokens - 1 if count else row.request.width + padding
                 costs[index] += in_tree if decoder.shares_prompts else longest
         return costs
 
 
-class Stretch:
-    """A row that ends on the way is decoded on to the stretch's end, and those tokens are thrown away."""
+class _Stretch:
+    """Several decoding steps whose tokens stay on the device until `deliver` copies them to the host.
+
+    A row that ends during the stretch is still decoded until the stretch ends, and its extra tokens are discarded.
+    """
 
     def __init__(
-        self, rows: Mapping[int, Sequence[Generation]], most: int, decoding: Decoding, device: torch.device
+        self, rows: Mapping[int, Sequence[Generation]], max_length: int, decoding: Decoding, device: torch.device
     ) -> None:
-        """`rows` are those of each model that has any, by its index in a `Source`, in the order of its logits."""
+        """Start a stretch. `rows` maps each model that has live rows to them, in the order of its logits."""
         self._rows = list(dict.fromkeys(row for own in rows.values() for row in own))
-        self.length = min(most, *(row.request.max_new_tokens - len(row.token_ids) for row in self._rows))
-        self._decoding, self._device = decoding, device
-        numbers, first = {row: number for number, row in enumerate(self._rows)}, next(iter(rows))
+        self.length = min(max_length, *(row.request.max_new_tokens - len(row.token_ids) for row in self._rows))
+        self._decoding = decoding
+        self._device = device
+        numbers = {row: number for number, row in enumerate(self._rows)}
+        first = next(iter(rows))
         self._indices = {m: torch.tensor([numbers[row] for row in own], device=device) for m, own in rows.items()}
-        is_plain = len(rows[first]) == len(numbers) and all(row.request.source == (1 - first, first) for row in numbers)
-        weights = {} if is_plain else {m: [[float(row.request.source[m])] for row in own] for m, own in rows.items()}
-        self._weights = {model: torch.tensor(values, device=device) for model, values in weights.items()}
+        first_alone = (1 - first, first)  # The `Source` that gives the first model all the weight.
+        is_unmixed = len(rows[first]) == len(numbers) and all(row.request.source == first_alone for row in numbers)
+        self._weights: dict[int, Tensor] = {}
+        if not is_unmixed:
+            for model, own in rows.items():
+                self._weights[model] = torch.tensor([[float(row.request.source[model])] for row in own], device=device)
         uniforms = np.stack([row.uniforms[len(row.token_ids) :][: self.length] for row in self._rows], 1)
         self._uniforms = iter(torch.tensor(uniforms, dtype=torch.float32, device=device))
         self._drawn: list[Tensor] = []
 
     def draw(self, logits: Mapping[int, Tensor], measure_kl: bool) -> dict[int, Tensor]:
-        """One token for every row. Returns each model's rows' tokens."""
+        """Draw one token for every row, and return the tokens of each model's rows."""
         logits = {model: values.to(self._device, torch.float32) for model, values in logits.items()}
         mixed = next(iter(logits.values()))
         if self._weights:
@@ -210,10 +254,12 @@ class Stretch:
                 mixed.index_add_(0, self._indices[model], self._weights[model] * values)
         tokens, log_probs = draw(mixed, next(self._uniforms), self._decoding)
         kl = [exact_kl(logits[0], logits[1][self._indices[1].argsort()])] if measure_kl else []
-        self._drawn.append(torch.stack([tokens.float(), log_probs, *kl], 1))  # Exact for 16 million tokens.
+        # Token ids are exact in float32 for vocabularies of up to 16 million tokens.
+        self._drawn.append(torch.stack([tokens.float(), log_probs, *kl], 1))
         return {model: tokens[indices] for model, indices in self._indices.items()}
 
     def deliver(self, end_tokens: Mapping[bool, Collection[int]]) -> None:
+        """Append the drawn tokens to their rows, up to and including each row's first end token."""
         for row, drawn in zip(self._rows, torch.stack(self._drawn, 1).tolist(), strict=True):
             for token, log_prob, *kl in drawn:
                 if math.isnan(log_prob):

@@ -1,1 +1,1 @@
-"""Reading and writing weights, whether they are whole, sharded or an adapter."""
+"""Reads and writes model weights, whether they are whole, sharded or in an adapter."""

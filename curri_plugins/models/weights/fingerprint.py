@@ -12,53 +12,54 @@ from curri_plugins.base.seeds import digest
 from curri_plugins.models.network import Network
 from curri_plugins.models.weights import adapters, sharding
 
-# What changes the logits of given weights. The whole configuration would not do: the trainer rewrites parts of it,
-# and each release of transformers adds others.
-_SETTINGS = (
+# The config fields that change the logits of given weights. The whole config cannot be hashed, because the trainer
+# rewrites some fields and each release of transformers adds others.
+_CONFIG_FIELDS = (
     *("model_type", "num_attention_heads", "hidden_act", "activation_function", "rms_norm_eps", "layer_norm_epsilon"),
     *("rope_parameters", "sliding_window", "attn_logit_softcapping", "final_logit_softcapping", "num_experts_per_tok"),
 )
-_BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_INT_DTYPE_BY_SIZE = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+# The text on which outputs are recorded. It is not the user's, since the record may be published with the model.
+_PROBE_TEXT = "Why is the sky blue? Air scatters the short waves of sunlight more than the long ones."
+# The number of most likely tokens that are recorded at each position.
+_RECORDED_TOP_K = 8
 
 
 def fingerprint(model: Any) -> str:
-    """Covers the weights and the configuration. A LoRA adapter that is still all zeros does not count."""
+    """Return a hash of the weights and the config. A LoRA adapter that has no effect yet is ignored."""
     parameters = sharding.parameters(model)
     idle = adapters.idle_parameters(model, parameters)
     weights = xxhash.xxh3_128()
     for name, parameter in parameters.items():
         if name not in idle:
-            weights.update(sharding.whole(parameter).cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
-    return _with_settings(weights.hexdigest(), model, idle)
+            weights.update(_as_bytes(sharding.whole(parameter)))
+    return _digest_with_config(weights.hexdigest(), model, idle)
 
 
 def checksum(model: Any) -> str:
-    """Tells one step of training from another. Each rank sums its own shards' bits, and no weight leaves its device."""
+    """Return a cheap hash that tells the weights of one training step from those of another.
+
+    Each process sums the bits of its own shards, so no weight leaves its device.
+    """
     parameters = sharding.parameters(model)
     idle = adapters.idle_parameters(model, parameters)
     parts = [sharding.own_values(parameter) for name, parameter in parameters.items() if name not in idle]
-    sums = torch.stack([part.view(_BITS[part.element_size()]).sum().to(parts[0].device) for part in parts]).tolist()
+    sums = torch.stack(
+        [part.view(_INT_DTYPE_BY_SIZE[part.element_size()]).sum().to(parts[0].device) for part in parts]
+    ).tolist()
     shares = ranks.gather(sums) if sharding.is_sharded(model) else [sums]
-    return _with_settings([sum(each) for each in zip(*shares, strict=True)], model, idle)
-
-
-def _with_settings(weights: Any, model: Any, idle: set[str]) -> str:
-    config = {name: getattr(model.config.get_text_config(), name, None) for name in _SETTINGS}
-    return digest(weights, config, adapters.scalings(model, idle))
-
-
-_TEXT = "Why is the sky blue? Air scatters the short waves of sunlight more than the long ones."
-_LIKELIEST = 8
+    return _digest_with_config([sum(each) for each in zip(*shares, strict=True)], model, idle)
 
 
 def probe_tokens(tokenizer: Any, vocabulary_size: int) -> list[int]:
-    """No text of the user's, since the record may be published with the model."""
-    tokens = [*tokenizer(_TEXT).input_ids[:20], *range(3, 15)]
+    """Return the fixed tokens on which a model's outputs are recorded."""
+    tokens = [*tokenizer(_PROBE_TEXT).input_ids[:20], *range(3, 15)]
     return [token for token in tokens if token < vocabulary_size]
 
 
 def record_outputs(model: Any, processing_class: Any) -> Record | None:
-    """None for a model that one process cannot run on plain tokens."""
+    """Record the model's top predictions on the probe tokens. Return None if one process cannot run it on them."""
     tokenizer = getattr(processing_class, "tokenizer", processing_class)
     is_prompt_learning = adapters.is_peft(model) and model.active_peft_config.is_prompt_learning
     is_causal = getattr(model, "can_generate", bool)() and not model.config.is_encoder_decoder
@@ -66,9 +67,10 @@ def record_outputs(model: Any, processing_class: Any) -> Record | None:
         return None
     network = Network(model)
     tokens = probe_tokens(tokenizer, network.vocabulary_size)
-    if not (found := log_probs(model, tokens)).isfinite().any():
+    found = log_probs(model, tokens)
+    if not found.isfinite().any():
         return None
-    likeliest = found.topk(min(_LIKELIEST, found.shape[1]))
+    likeliest = found.topk(min(_RECORDED_TOP_K, found.shape[1]))
     return {
         "tokens": tokens,
         "likeliest": likeliest.indices.tolist(),
@@ -80,7 +82,7 @@ def record_outputs(model: Any, processing_class: Any) -> Record | None:
 
 
 def log_probs(model: Any, tokens: list[int]) -> Tensor:
-    """(tokens, vocabulary), without the autocast that Accelerate puts around the instance's `forward`."""
+    """Return log-probabilities, (tokens, vocabulary), bypassing the autocast that Accelerate wraps around `forward`."""
     network = Network(model)
     with network.evaluating():
         inputs = torch.tensor([tokens], device=network.device)
@@ -88,10 +90,19 @@ def log_probs(model: Any, tokens: list[int]) -> Tensor:
 
 
 def kl_from_recorded(recorded: Record, model: Any) -> float:
-    """In nats per token, over each position's likeliest tokens and all the others as one."""
+    """Return KL(recorded ‖ model) in nats per token. All tokens outside the recorded top ones count as one."""
     found = log_probs(model, recorded["tokens"]).gather(1, torch.tensor(recorded["likeliest"]))
-    theirs, ours = (
+    expected, actual = (
         torch.cat([each, 1 - each.sum(1, keepdim=True)], 1).clamp(min=1e-6)
         for each in (torch.tensor(recorded["log_probs"]).double().exp(), found.double().exp())
     )
-    return max(0.0, (theirs * (theirs / ours).log()).sum(1).mean().item())
+    return max(0.0, (expected * (expected / actual).log()).sum(1).mean().item())
+
+
+def _as_bytes(tensor: Tensor) -> memoryview:
+    return tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy().data
+
+
+def _digest_with_config(weights: Any, model: Any, idle: set[str]) -> str:
+    config = {name: getattr(model.config.get_text_config(), name, None) for name in _CONFIG_FIELDS}
+    return digest(weights, config, adapters.lora_scalings(model, idle))

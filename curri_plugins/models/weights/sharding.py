@@ -1,4 +1,7 @@
-"""FSDP2 and DeepSpeed ZeRO-3 keep a slice of each parameter on each rank. All ranks must make these calls together."""
+"""Accesses parameters that FSDP2 or DeepSpeed ZeRO-3 may have sharded across processes.
+
+All processes must call the functions that gather or assign weights together.
+"""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -12,18 +15,6 @@ from transformers.integrations import deepspeed as hf_deepspeed
 from curri_plugins.base import ranks
 
 
-def _is_dtensor(tensor: Tensor) -> bool:
-    return hasattr(tensor, "full_tensor")
-
-
-def _is_zero3(tensor: Tensor) -> bool:
-    return hasattr(tensor, "ds_id")
-
-
-def _fsdp_units(model: nn.Module) -> list[Any]:
-    return [module for module in model.modules() if hasattr(module, "reshard")]
-
-
 def is_fsdp(model: nn.Module) -> bool:
     return bool(_fsdp_units(model))
 
@@ -33,17 +24,20 @@ def is_sharded(model: nn.Module) -> bool:
 
 
 def parameters(model: nn.Module) -> dict[str, nn.Parameter]:
-    """The parameters that last, by name. After a forward pass, FSDP2 may show gathered copies in their place."""
+    """Return the model's persistent parameters, by their names without the prefixes that wrappers add.
+
+    The model is resharded first, because FSDP2 may expose gathered copies after a forward pass.
+    """
     for unit in _fsdp_units(model):
         unit.reshard()
-    wrappers = ("_orig_mod.", "_checkpoint_wrapped_module.")
     return {
-        name.replace(wrappers[0], "").replace(wrappers[1], ""): parameter
+        name.replace("_orig_mod.", "").replace("_checkpoint_wrapped_module.", ""): parameter
         for name, parameter in model.named_parameters()
     }
 
 
 def whole(parameter: Any) -> Tensor:
+    """Return the full value of `parameter`, detached, gathering it if it is sharded."""
     if _is_dtensor(parameter):
         return parameter.detach().full_tensor()
     if _is_zero3(parameter):
@@ -54,7 +48,7 @@ def whole(parameter: Any) -> Tensor:
 
 @torch.no_grad()
 def assign(parameter: Any, value: Tensor) -> None:
-    """Set `parameter` from a whole tensor, which every rank has."""
+    """Set `parameter` from a full tensor, which every process must have."""
     if _is_dtensor(parameter):
         from torch.distributed.tensor import distribute_tensor
 
@@ -67,29 +61,29 @@ def assign(parameter: Any, value: Tensor) -> None:
 
 
 def local_part(parameter: Any) -> Tensor:
-    """This rank's own storage for `parameter`, to read or overwrite without a word to the other ranks."""
+    """Return this process's storage for `parameter`, which can be read or written without communication."""
     if _is_dtensor(parameter):
         return parameter.detach().to_local()
     if _is_zero3(parameter):
-        parameter.partition()  # Lets go of a gathered copy, which would hide what is written to the slice.
+        parameter.partition()  # Release any gathered copy, which would hide what is written to the shard.
         return parameter.ds_tensor.detach()
     return parameter.detach()
 
 
 def own_values(parameter: Any) -> Tensor:
-    """This rank's values of `parameter`, flat, without the padding that ZeRO-3 gives the last slices."""
+    """Return this process's values of `parameter`, flattened, without the padding that ZeRO-3 adds."""
     values = local_part(parameter).flatten()
     return values[: max(parameter.ds_numel - ranks.index() * len(values), 0)] if _is_zero3(parameter) else values
 
 
 def whole_size(model: nn.Module) -> int:
-    """In bytes."""
+    """Return the size of the unsharded parameters, in bytes."""
     return sum(getattr(tensor, "ds_numel", tensor.numel()) * tensor.element_size() for tensor in model.parameters())
 
 
 @contextmanager
 def gathered(models: Sequence[nn.Module]) -> Iterator[None]:
-    """Hold the whole of each model on every rank, so that a forward pass needs no other rank."""
+    """Gather each model on every process, so that forward passes need no communication."""
     with ExitStack() as stack:
         for model in dict.fromkeys(models):
             if units := _fsdp_units(model):
@@ -102,26 +96,43 @@ def gathered(models: Sequence[nn.Module]) -> Iterator[None]:
 
 @contextmanager
 def loading_whole() -> Iterator[None]:
-    """Once a launch is set up for ZeRO-3 or FSDP, `from_pretrained` gives a rank only a part of any model."""
-    reference = hf_deepspeed._hf_deepspeed_config_weak_ref
-    config, frugal = reference and reference(), os.environ.pop("FSDP_CPU_RAM_EFFICIENT_LOADING", None)
+    """Make `from_pretrained` load a full model. Under ZeRO-3 or FSDP, it otherwise gives each process only a part."""
+    config_ref = hf_deepspeed._hf_deepspeed_config_weak_ref
+    config = config_ref() if config_ref else None
+    efficient_loading = os.environ.pop("FSDP_CPU_RAM_EFFICIENT_LOADING", None)
     hf_deepspeed.unset_hf_deepspeed_config()
     try:
         yield
     finally:
         if config is not None:
             hf_deepspeed.set_hf_deepspeed_config(config)
-        if frugal is not None:
-            os.environ["FSDP_CPU_RAM_EFFICIENT_LOADING"] = frugal
+        if efficient_loading is not None:
+            os.environ["FSDP_CPU_RAM_EFFICIENT_LOADING"] = efficient_loading
 
 
 def forget_passes(optimizer: Any) -> None:
-    """ZeRO-3 prefetches by the order of its last passes. Ours would have it fetch the head under TRL's fused loss."""
+    """Reset ZeRO-3's trace of forward passes, from which it decides what to prefetch.
+
+    A trace of our passes would make it fetch the head under TRL's fused loss.
+    """
     offload = getattr(getattr(optimizer, "optimizer", optimizer), "parameter_offload", None)
     if offload is not None:
         offload.partition_all_parameters()
-        if not (coordinator := offload.get_param_coordinator()).is_invalid_trace():
+        coordinator = offload.get_param_coordinator()
+        if not coordinator.is_invalid_trace():
             coordinator._invalidate_trace()
+
+
+def _is_dtensor(tensor: Tensor) -> bool:
+    return hasattr(tensor, "full_tensor")
+
+
+def _is_zero3(tensor: Tensor) -> bool:
+    return hasattr(tensor, "ds_id")
+
+
+def _fsdp_units(model: nn.Module) -> list[Any]:
+    return [module for module in model.modules() if hasattr(module, "reshard")]
 
 
 def _zero3_gathered(sharded: list[nn.Parameter], modifier_rank: int | None = None) -> Any:
@@ -144,7 +155,7 @@ def _fsdp_gathered(model: nn.Module, units: list[Any]) -> Iterator[None]:
 
 @contextmanager
 def _without_hooks_of(package: str, model: nn.Module) -> Iterator[None]:
-    """Set aside the forward hooks by which `package` would gather and release weights, and put them back in order."""
+    """Remove the forward hooks with which `package` gathers and releases weights, and restore them in order on exit."""
     tables = [table for module in model.modules() for table in (module._forward_pre_hooks, module._forward_hooks)]
     saved = [(table, dict(table)) for table in tables if table]
     for table, hooks in saved:

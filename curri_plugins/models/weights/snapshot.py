@@ -1,4 +1,4 @@
-"""A copy of a model's trainable weights, with which the model can compute as it once did."""
+"""Keeps a copy of a model's trainable weights, so that the model can be run as it was earlier."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,25 +14,32 @@ from curri_plugins.models.weights import sharding
 
 
 class Snapshot:
-    """It is kept in host memory. The model must not be sharded."""
+    """A copy of the trainable weights, kept in host memory. The model must not be sharded."""
 
     def __init__(self, model: Any) -> None:
-        self._parameters = {name: each for name, each in sharding.parameters(model).items() if each.requires_grad}
-        self._weights = {name: each.detach().to("cpu", copy=True) for name, each in self._parameters.items()}
-        self._hidden: dict[str, Tensor] = {}
+        self._parameters = {
+            name: parameter for name, parameter in sharding.parameters(model).items() if parameter.requires_grad
+        }
+        self._weights = {name: parameter.detach().to("cpu", copy=True) for name, parameter in self._parameters.items()}
+        self._inactive: dict[str, Tensor] = {}
 
     @contextmanager
     def on_device(self) -> Iterator[None]:
-        """It takes the memory that the gradients have just freed."""
-        self._hidden = {name: self._weights[name].to(each.device) for name, each in self._parameters.items()}
+        """Hold a copy of the snapshot on the device, in the memory that the gradients have just freed."""
+        self._inactive = {
+            name: self._weights[name].to(parameter.device) for name, parameter in self._parameters.items()
+        }
         try:
             yield
         finally:
-            self._hidden = {}
+            self._inactive = {}
 
     @contextmanager
     def selected(self) -> Iterator[None]:
-        """Within `on_device`. Only pointers change, so it can be entered for every token."""
+        """Swap the snapshot into the model. This must be used inside `on_device`.
+
+        Only pointers change, so it is cheap enough to enter for every token.
+        """
         self._swap()
         try:
             yield
@@ -46,10 +53,11 @@ class Snapshot:
 
     def load(self, path: Path) -> None:
         stored = load_file(path)
-        if {name: each.shape for name, each in stored.items()} != {n: w.shape for n, w in self._weights.items()}:
+        stored_shapes = {name: tensor.shape for name, tensor in stored.items()}
+        if stored_shapes != {name: tensor.shape for name, tensor in self._weights.items()}:
             raise CurriError(f"{path} holds the weights of another model or adapter. Resume with the same one.")
         self._weights = {name: tensor.to(self._weights[name].dtype) for name, tensor in stored.items()}
 
     def _swap(self) -> None:
         for name, parameter in self._parameters.items():
-            parameter.data, self._hidden[name] = self._hidden[name], parameter.data
+            parameter.data, self._inactive[name] = self._inactive[name], parameter.data

@@ -1,8 +1,4 @@
-"""Workarounds for models that other libraries have patched, quantized or saved under other names.
-
-TRL's fused head replaces `forward` with a closure over the model's first `forward`. `copy.deepcopy` does not copy a
-closure, so every pass of the copy that does not use that head, such as sampling, would run the original model.
-"""
+"""Workarounds for models that other libraries have patched, quantized or saved under other names."""
 
 import copy
 import functools
@@ -22,16 +18,20 @@ _IS_REPAIRED = "_curri_uses_own_weights"
 
 
 def use_own_weights(model: Any) -> None:
-    """Repair `model` if it is such a copy. Any other model is left alone."""
+    """Repair a deep copy of a model that has TRL's fused head. Any other model is left alone.
+
+    The fused head replaces `forward` with a closure over the model's original `forward`. `copy.deepcopy` does not copy
+    a closure, so every pass of the copy that does not use that head, such as sampling, would run the original model.
+    """
     model = model.get_base_model() if adapters.is_peft(model) else model
     patched = vars(model).get("forward")
     if not isinstance(patched, MethodType) or getattr(patched, _IS_REPAIRED, False):
         return
     fused = patched.__func__
-    first = _first_forward(inspect.unwrap(fused, stop=lambda function: _first_forward(function) is not None))
-    if first is None or first.__self__ is model:
+    original = _original_forward(inspect.unwrap(fused, stop=lambda function: _original_forward(function) is not None))
+    if original is None or original.__self__ is model:
         return
-    plain = first.__func__
+    plain = original.__func__
 
     @functools.wraps(fused)
     def forward(self: Any, *args: Any, fused_lm_head: bool = False, **kwargs: Any) -> Any:
@@ -41,22 +41,18 @@ def use_own_weights(model: Any) -> None:
     model.forward = MethodType(forward, model)
 
 
-def _first_forward(function: Callable[..., Any]) -> MethodType | None:
-    """Return the method that `function` falls back to, if `function` is the forward of TRL's fused head."""
-    if not (inspect.isfunction(function) and function.__code__.co_name == "_fused_forward"):
-        return None
-    first = inspect.getclosurevars(function).nonlocals.get("original_forward")
-    return first if isinstance(first, MethodType) else None
-
-
 def keep_trainable(model: Any) -> None:
-    """With AVX-512 BF16, bitsandbytes repacks a layer that runs in evaluation mode, for a kernel without gradients."""
+    """Stop bitsandbytes from repacking layers in evaluation mode.
+
+    On a CPU with AVX-512 BF16, it would repack them for a kernel that has no gradients.
+    """
     for module in model.modules():
         if getattr(module, "support_avx512bf16_for_cpu", False):
             module.support_avx512bf16_for_cpu = False
 
 
 def check_is_trainable(model: Any) -> None:
+    """Raise an error if bitsandbytes has already repacked the weights (see `keep_trainable`)."""
     states = (getattr(parameter, "quant_state", None) for parameter in model.parameters())
     if any(getattr(state, "packing_format_for_cpu", False) for state in states):
         raise CurriError(
@@ -66,7 +62,10 @@ def check_is_trainable(model: Any) -> None:
 
 
 def load_renamed_weights(model: Any, checkpoint: Path) -> None:
-    """Load the weights that the trainer passed over. FSDP and DeepSpeed have files of their own, as have adapters."""
+    """Load the weights that the trainer skipped on resuming, because the checkpoint stores them under other names.
+
+    Sharded models and adapters are left alone, since they have their own checkpoint files.
+    """
     if adapters.is_peft(model) or sharding.is_sharded(model) or not hasattr(model, "from_pretrained"):
         return
     stored = set[str]()
@@ -77,3 +76,11 @@ def load_renamed_weights(model: Any, checkpoint: Path) -> None:
         with sharding.loading_whole():
             whole = type(model).from_pretrained(checkpoint, config=copy.deepcopy(model.config), dtype=model.dtype)
         model.load_state_dict(whole.state_dict())
+
+
+def _original_forward(function: Callable[..., Any]) -> MethodType | None:
+    """Return the method that `function` falls back to, if `function` is the forward of TRL's fused head."""
+    if not (inspect.isfunction(function) and function.__code__.co_name == "_fused_forward"):
+        return None
+    original = inspect.getclosurevars(function).nonlocals.get("original_forward")
+    return original if isinstance(original, MethodType) else None
