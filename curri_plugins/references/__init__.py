@@ -1,1 +1,1 @@
-"""When the reference moves, the KL check that tells, and moving its weights."""
+"""Reference model updates, KL measurements, and the learning rate controller for a KL target."""

@@ -1,4 +1,4 @@
-"""A reference that moves towards the policy, and can still show where it started."""
+"""Moves the reference model towards the policy, and keeps its initial weights so that they can be swapped back in."""
 
 import functools
 from collections.abc import Iterator
@@ -16,27 +16,31 @@ from curri_plugins.base.errors import CurriError
 from curri_plugins.models.generation import budget
 from curri_plugins.models.weights import adapters, sharding
 
+# After this many swaps, two training steps have run, so the peak memory shows whether the inactive weights fit on the
+# device.
 _SWAPS_IN_TWO_STEPS = 4
 
 
 class MovingReference:
-    """The weights of `model` or, where that is None, of the policy's reference adapter."""
+    """The weights of the reference `model` or, if that is None, of the policy's reference adapter."""
 
     def __init__(self, policy: Any, model: Any) -> None:
-        self.policy, self.model = policy, model
+        self.policy = policy
+        self.model = model
+        # If set, the inactive weights move from host memory to the device, provided that training leaves room.
         self.swaps_often = False
-        """The copy of the starting weights then goes from host memory to the device, if training leaves room."""
         self._swaps = 0
         self.moves = 0
         self.shows_start = False
-        self._hidden: dict[str, Tensor] | None = None
-        """The starting weights or, while those are on show, the current ones."""
-        self._parked: dict[str, Tensor] | None = None
+        # The weights that are not in the model: the initial ones or, while `shows_start`, the current ones.
+        self._inactive: dict[str, Tensor] | None = None
+        # The weights of the reference adapter that `uninstall` removed.
+        self._uninstalled_weights: dict[str, Tensor] | None = None
         self._owns_adapter = False
 
     @property
     def version(self) -> int:
-        """Names the weights on show. 0 is the starting ones."""
+        """The number of updates in the weights that the model now holds. It is 0 for the initial weights."""
         return 0 if self.shows_start else self.moves
 
     @property
@@ -44,37 +48,39 @@ class MovingReference:
         return sharding.is_sharded(self.policy if self.model is None else self.model)
 
     def install(self, policy_is_untrained: bool = True) -> None:
-        """Make sure that there is a reference adapter, and that the model is saved without it."""
+        """Make sure that a PEFT policy has a reference adapter, and that it is saved without that adapter."""
         if self.model is not None:
             return
         if not adapters.has_reference(self.policy):
             adapters.add_reference(self.policy)
             self._owns_adapter = True
-            for name, (policy, reference) in self._pairs().items():
-                if self._parked is not None:
-                    sharding.assign(reference, self._parked[name])
-                elif policy_is_untrained:  # PiSSA and its kin start away from the base model.
+            for name, (policy, reference) in self._parameter_pairs().items():
+                if self._uninstalled_weights is not None:
+                    sharding.assign(reference, self._uninstalled_weights[name])
+                elif policy_is_untrained:  # With PiSSA and similar methods, the untrained adapter is not zero.
                     sharding.assign(reference, sharding.whole(policy))
         adapters.hide_reference_from_base(self.policy)
         if "save_pretrained" not in vars(self.policy):
             self.policy.save_pretrained = functools.partial(_save_without_reference, self.policy)
 
     def uninstall(self) -> None:
-        """Leave a PEFT model as we found it. A later `install` goes on from here."""
+        """Restore a PEFT model to its state before `install`. A later `install` continues with the same reference."""
         if self.model is not None:
             return
         self.show(start=True)
         if not adapters.has_reference(self.policy):
             return
         if self._owns_adapter and not self.is_sharded:
-            self._parked = {name: reference.detach().cpu() for name, (_, reference) in self._pairs().items()}
+            self._uninstalled_weights = {
+                name: reference.detach().cpu() for name, (_, reference) in self._parameter_pairs().items()
+            }
             self.policy.delete_adapter(adapters.REFERENCE)
             del self.policy.save_pretrained
             self._owns_adapter = False
 
     def check(self) -> None:
-        """Raise unless a full move would make the reference compute just what the policy does."""
-        pairs = self._pairs()
+        """Raise an error unless a full update would make the reference compute exactly what the policy does."""
+        pairs = self._parameter_pairs()
         covered = {policy for policy, _ in pairs.values()}
         for name, parameter in sharding.parameters(self.policy).items():
             if parameter.requires_grad and parameter not in covered:
@@ -84,32 +90,33 @@ class MovingReference:
                 )
 
     def move(self, alpha: float) -> None:
-        """reference ← alpha · policy + (1 − alpha) · reference."""
+        """Set reference ← alpha · policy + (1 − alpha) · reference."""
         self._prepare_to_change()
-        for policy, reference in self._pairs().values():
+        for policy, reference in self._parameter_pairs().values():
             target = sharding.whole(policy)
             if alpha != 1 and target.is_floating_point():
                 target = torch.lerp(sharding.whole(reference).to(target.device).float(), target.float(), alpha)
             sharding.assign(reference, target)
 
     def show(self, *, start: bool) -> None:
-        """Put the starting weights, or the current ones, in the model."""
-        if self._hidden is not None and start != self.shows_start:
-            parts = {name: sharding.local_part(reference) for name, (_, reference) in self._pairs().items()}
-            self._swaps += 1
-            size, device = sum(part.nbytes for part in parts.values()), next(iter(parts.values())).device
-            moves_in = (
-                self.swaps_often and self._swaps == _SWAPS_IN_TWO_STEPS + 1 and budget.fits_beside_peak(device, size)
-            )
-            for name, part in parts.items():
-                shown = part.to(part.device if moves_in else self._hidden[name].device, copy=True)
-                part.copy_(self._hidden[name])
-                self._hidden[name] = shown
-            self.shows_start = start
+        """Put the initial weights in the model if `start` is true, and the current ones otherwise."""
+        if self._inactive is None or start == self.shows_start:
+            return
+        parts = {name: sharding.local_part(reference) for name, (_, reference) in self._parameter_pairs().items()}
+        self._swaps += 1
+        size = sum(part.nbytes for part in parts.values())
+        device = next(iter(parts.values())).device
+        should_check_room = self.swaps_often and self._swaps == _SWAPS_IN_TWO_STEPS + 1
+        moves_to_device = should_check_room and budget.fits_beside_peak(device, size)
+        for name, part in parts.items():
+            outgoing = part.to(part.device if moves_to_device else self._inactive[name].device, copy=True)
+            part.copy_(self._inactive[name])
+            self._inactive[name] = outgoing
+        self.shows_start = start
 
     @contextmanager
     def at(self, anchor: str) -> Iterator[None]:
-        """Show the `"initial"` weights or the `"current"` ones for a while."""
+        """Temporarily put the `"initial"` or the `"current"` weights in the model."""
         showed_start = self.shows_start
         try:
             self.show(start=anchor == "initial")
@@ -118,10 +125,10 @@ class MovingReference:
             self.show(start=showed_start)
 
     def save(self, path: Path | None) -> None:
-        """With sharded weights every rank takes part, but only those given a `path` write."""
+        """Save the current weights. If they are sharded, all processes take part, but only those with `path` write."""
         tensors = {}
         with self.at("current"):
-            for name, (_, reference) in self._pairs().items():
+            for name, (_, reference) in self._parameter_pairs().items():
                 tensor = sharding.whole(reference)
                 if path is not None:
                     tensors[name] = tensor.cpu().contiguous()
@@ -131,7 +138,7 @@ class MovingReference:
 
     def load(self, path: Path, moves: int) -> None:
         with safe_open(path, "pt") as file:
-            pairs = self._pairs()
+            pairs = self._parameter_pairs()
             stored = {name: tuple(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
             if stored != {name: _shape(reference) for name, (_, reference) in pairs.items()}:
                 raise CurriError(f"{path} holds the reference of another model or adapter. Resume with the same one.")
@@ -142,18 +149,20 @@ class MovingReference:
                 sharding.assign(reference, file.get_tensor(name))
 
     def _prepare_to_change(self) -> None:
+        """Activate the current weights, copy the initial ones before the first update, and count the update."""
         self.show(start=False)
         if not self.moves:
-            parts = {name: sharding.local_part(reference) for name, (_, reference) in self._pairs().items()}
+            parts = {name: sharding.local_part(reference) for name, (_, reference) in self._parameter_pairs().items()}
             stays = self.model is None
-            self._hidden = {name: part.to(part.device if stays else "cpu", copy=True) for name, part in parts.items()}
+            self._inactive = {name: part.to(part.device if stays else "cpu", copy=True) for name, part in parts.items()}
         self.moves += 1
 
-    def _pairs(self) -> dict[str, tuple[nn.Parameter, nn.Parameter]]:
-        """Looked up afresh each time, since sharding replaces a model's parameters."""
+    def _parameter_pairs(self) -> dict[str, tuple[nn.Parameter, nn.Parameter]]:
+        """Map each name to (policy parameter, reference parameter). Not cached, since sharding replaces them."""
         if self.model is None:
             return adapters.paired_parameters(self.policy)
-        policy, reference = sharding.parameters(self.policy), sharding.parameters(self.model)
+        policy = sharding.parameters(self.policy)
+        reference = sharding.parameters(self.model)
         for name in sorted(policy.keys() | reference.keys()):
             if name not in policy or name not in reference or _shape(policy[name]) != _shape(reference[name]):
                 raise CurriError(

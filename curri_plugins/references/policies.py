@@ -1,4 +1,4 @@
-"""When the reference moves to the policy."""
+"""The built-in reference policies, which decide when the reference model is updated to the policy."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -6,21 +6,36 @@ from typing import Literal
 from curri_plugins.base.checks import Count, NotNegative, Per, Positive, PositiveShare, checked
 from curri_plugins.plugins.protocols import ReferenceContext
 
-Budget = Positive | Literal["auto"] | None
-"""Of KL to the start. `"auto"` is the run's, and None lifts the bound."""
+# A limit on the KL to the initial model. "auto" uses the run's budget, and None removes the limit.
+_MaxKL = Positive | Literal["auto"] | None
 
 
 @checked
 @dataclass(frozen=True)
 class KLAdaptive:
-    """Move when KL(policy ‖ reference) exceeds `threshold`, as in 2D-Curri-DPO (arXiv 2504.07856)."""
+    """Updates the reference when KL(policy ‖ reference) exceeds `threshold`, as in 2D-Curri-DPO (arXiv 2504.07856).
+
+    Args:
+        threshold: The KL above which the reference is updated, in nats.
+        every: The number of steps between checks, counted within a stage. The KL is also checked at the end of a
+            shorter stage, and at the end of a round of online sampling.
+        batches: The number of steps' worth of prompts on which the KL is estimated.
+        max_new_tokens: The maximum length of the completions that are sampled for the estimate.
+        per: `"token"` averages the KL over tokens, and `"sequence"` over completions.
+        max_kl: The limit on the KL to the initial model. `"auto"` uses the run's budget, and None removes the limit.
+
+    Example:
+        ```python
+        ReferenceUpdateCallback("kl_adaptive", threshold=0.05, max_kl=0.5)
+        ```
+    """
 
     threshold: NotNegative = 0.05
     every: Count = 50
     batches: Count = 4
     max_new_tokens: Count = 64
     per: Per = "token"
-    max_kl: Budget = "auto"
+    max_kl: _MaxKL = "auto"
 
     def __call__(self, context: ReferenceContext) -> bool:
         # Without this, a run of short stages would never be checked.
@@ -34,9 +49,18 @@ class KLAdaptive:
 @checked
 @dataclass(frozen=True)
 class PerStage:
-    """Move between one stage and the next."""
+    """Updates the reference between the stages of a curriculum, or between rounds of online sampling.
 
-    max_kl: Budget = "auto"
+    Args:
+        max_kl: The limit on the KL to the initial model. `"auto"` uses the run's budget, and None removes the limit.
+
+    Example:
+        ```python
+        ReferenceUpdateCallback("per_stage")
+        ```
+    """
+
+    max_kl: _MaxKL = "auto"
 
     def __call__(self, context: ReferenceContext) -> bool:
         return context.ends_stage and context.step < context.max_steps
@@ -50,11 +74,22 @@ class PerStage:
 @checked
 @dataclass(frozen=True)
 class Interval:
-    """Move every so many steps, by the weight `alpha`, as TRL's `sync_ref_model` does."""
+    """Updates the reference at a fixed interval, as TRL's `sync_ref_model` does.
+
+    Args:
+        every: The number of steps between updates.
+        alpha: The weight of the policy in an update: reference ← alpha · policy + (1 − alpha) · reference.
+        max_kl: The limit on the KL to the initial model. `"auto"` uses the run's budget, and None removes the limit.
+
+    Example:
+        ```python
+        ReferenceUpdateCallback("interval", every=100, alpha=0.5)
+        ```
+    """
 
     every: Count = 50
     alpha: PositiveShare = 1.0
-    max_kl: Budget = "auto"
+    max_kl: _MaxKL = "auto"
 
     def __call__(self, context: ReferenceContext) -> float:
         return 0.0 if context.step % self.every else self.alpha
@@ -67,7 +102,13 @@ class Interval:
 
 @dataclass(frozen=True)
 class Fixed:
-    """Never move: standard DPO."""
+    """Never updates the reference, as in standard DPO.
+
+    Example:
+        ```python
+        ReferenceUpdateCallback("fixed")
+        ```
+    """
 
     moves = False
 
