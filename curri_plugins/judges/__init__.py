@@ -1,1 +1,1 @@
-"""The built-in judges, and the client of a server."""
+"""The built-in judges, and a client for OpenAI-compatible servers."""

@@ -1,4 +1,4 @@
-"""Turns a `judge=` argument into one judge: a plugin, a reward model, a reward function, or a weighted list."""
+"""Turns a `judge=` argument into one judge, combines several judges, and collects what reward functions log."""
 
 import difflib
 import math
@@ -22,6 +22,7 @@ from curri_plugins.plugins.resolve import IMPORT_PATH, Plugin, distinct_names, r
 
 
 def resolve_judge(judge: Any) -> Plugin:
+    """Return the judge for a `judge=` argument: a plugin, a reward model, a reward function, or a list of them."""
     if judge is None:
         raise CurriError(
             "Online sampling needs a judge: pass judge=, with a reward model's name or folder, "
@@ -35,6 +36,7 @@ def resolve_judge(judge: Any) -> Plugin:
 
 
 def is_reward_model(judge: Any) -> bool:
+    """Return whether a `judge=` argument is a reward model, given as a Hub id, a folder or an instance."""
     if not isinstance(judge, str):
         return isinstance(judge, os.PathLike) or (hasattr(judge, "config") and hasattr(judge, "parameters"))
     names = catalogue().names("judge")
@@ -42,17 +44,26 @@ def is_reward_model(judge: Any) -> bool:
         return False
     if "/" in judge or Path(judge).is_dir():
         return True
-    # A bare word may be an old hub name, but more likely it is a slip, or the judge of a plugin that is broken.
+    # A single word may be a legacy Hub id, but is more likely a typo, or the name of a plugin that failed to load.
     return not (difflib.get_close_matches(judge.lower(), names) or catalogue().broken)
 
 
 class Weighted:
-    """The weighted sum of the rewards of `judges`, each given as a `judge=` argument would be.
+    """A judge whose reward is the weighted sum of other judges' rewards.
 
-    Where one gives no verdict, there is none. With `missing="skip"` the others' sum counts, as it does in TRL.
+    Args:
+        judges: The judges, each in any form that `judge=` accepts.
+        weights: One weight per judge. By default all are 1.
+        missing: What to do when a judge gives no reward for a completion. With `"abstain"`, the completion gets no
+            reward. With `"skip"`, it gets the sum of the other rewards, as in TRL.
+
+    Example:
+        ```python
+        judge = {"name": "weighted", "judges": [is_correct, "path/to/reward-model"], "weights": [1.0, 0.2]}
+        ```
     """
 
-    reads_reasoning = True  # For those of its judges that do.
+    reads_reasoning = True  # The reasoning is passed on to the judges that read it.
 
     @checked
     def __init__(
@@ -67,16 +78,19 @@ class Weighted:
         if not isinstance(self._weights, list | tuple) or len(self._weights) != len(judges):
             raise CurriError(f"weights={weights!r} must be a list with a number for each of the {len(judges)} judges.")
         check("weights", self._weights, Sequence[Finite])
-        self.judges, self._skips, self._entered = [*map(resolve_judge, judges)], missing == "skip", ExitStack()
+        self.judges = [*map(resolve_judge, judges)]
+        self._skips_missing = missing == "skip"
+        self._entered = ExitStack()
         self.part_names = distinct_names([judge.name for judge in self.judges])
         self._latest_parts: dict[str, list[float | None]] = {}
         self.compares = any(judge.traits.compares for judge in self.judges)
         if any(judge.traits.state_dict for judge in self.judges):
-            self.state_dict, self.load_state_dict = self._state_dict, self._load_state_dict
+            self.state_dict = self._state_dict
+            self.load_state_dict = self._load_state_dict
 
     def cache_key(self) -> Any:
         keys = [judge.cache_key() for judge in self.judges]
-        return None if None in keys else [keys, self._weights, self._skips]
+        return None if None in keys else [keys, self._weights, self._skips_missing]
 
     def __enter__(self) -> Self:
         with ExitStack() as stack:
@@ -105,7 +119,8 @@ class Weighted:
 
     def _sum(self, rewards: Sequence[float | None]) -> float | None:
         terms = [weight * reward for weight, reward in zip(self._weights, rewards, strict=True) if reward is not None]
-        return math.fsum(terms) if len(terms) >= (1 if self._skips else len(rewards)) else None
+        required = 1 if self._skips_missing else len(rewards)
+        return math.fsum(terms) if len(terms) >= required else None
 
     def _state_dict(self) -> dict[str, Any]:
         return {"judges": [calls.export_state(judge) for judge in self.judges]}
@@ -117,8 +132,12 @@ class Weighted:
 
 
 class JudgeLog:
+    """Provides the `trainer_state`, `log_metric` and `log_extra` arguments of TRL's reward functions.
+
+    Without a `trainer_state`, as outside training, judges see the state of a finished run.
+    """
+
     def __init__(self, trainer_state: Any = None) -> None:
-        """Outside training, a judge sees the state of a finished run."""
         self._state = trainer_state or TrainerState(epoch=1, global_step=1, max_steps=1, num_train_epochs=1)
         self._metrics: defaultdict[str, list[float]] = defaultdict(list)
         self._columns: defaultdict[str, list[Any]] = defaultdict(list)
@@ -128,14 +147,16 @@ class JudgeLog:
         return {"trainer_state": self._state, "log_metric": self._log_metric, "log_extra": self._log_extra}
 
     def take_metrics(self) -> dict[str, float]:
-        """The mean of each since the last time, over all processes. All must call this."""
-        everyones, self._metrics = ranks.gather(dict(self._metrics)), defaultdict(list)
-        names = sorted({name for some in everyones for name in some})
-        return {name: fmean(value for some in everyones for value in some.get(name, ())) for name in names}
+        """Return each metric's mean over all processes since the last call. All processes must call this."""
+        gathered = ranks.gather(dict(self._metrics))
+        self._metrics = defaultdict(list)
+        names = sorted({name for metrics in gathered for name in metrics})
+        return {name: fmean(value for metrics in gathered for value in metrics.get(name, ())) for name in names}
 
     def take_extras(self, count: int) -> list[dict[str, Any]]:
-        """For each of the `count` completions that were judged last."""
-        columns, self._columns = self._columns, defaultdict(list)
+        """Return and clear the extra columns, as one dict for each of the `count` completions just judged."""
+        columns = self._columns
+        self._columns = defaultdict(list)
         for name, values in columns.items():
             if len(values) != count:
                 raise CurriError(f"log_extra got {len(values)} values of {name!r} for {count} completions.")

@@ -1,4 +1,4 @@
-"""A sequence classifier as judge, given its input in the form that it was trained on."""
+"""A judge that runs a sequence classifier, on inputs in the format that it was trained on."""
 
 import functools
 import os
@@ -20,110 +20,35 @@ from curri_plugins.models.loading import OffloadedModel, stored_file
 from curri_plugins.models.weights import adapters
 from curri_plugins.models.weights.fingerprint import fingerprint
 
-CHOICE = "Give the judge input_format='chat' if it was trained on chats, or 'text_with_eos' if on plain text."
-Encoding = dict[str, list[int]]
+_FORMAT_ADVICE = "Give the judge input_format='chat' if it was trained on chats, or 'text_with_eos' if on plain text."
+_Encoding = dict[str, list[int]]
 
-
-def is_from_reward_trainer(model: Any) -> bool:
-    """`model` is a name or an instance. TRL's `RewardTrainer` tags the model and its card, and stores its arguments."""
-    if not isinstance(model, str | os.PathLike):
-        if "reward-trainer" in (getattr(model, "model_tags", None) or ()):
-            return True
-        model = getattr(model, "name_or_path", "")
-    marks = {"training_args.bin": b"RewardConfig", "README.md": b"reward-trainer"}  # The pickle is not loaded.
-    return bool(model) and any(
-        (path := stored_file(model, name)) and mark in path.read_bytes() for name, mark in marks.items()
-    )
-
-
-class RewardInputs:
-    def __init__(
-        self, chat_tokenizer: ChatTokenizer, input_format: str, max_length: int, is_scalar: bool, is_trls: bool
-    ) -> None:
-        self._chat_tokenizer, self._format, self._max_length = chat_tokenizer, input_format, max_length
-        tokenizer = chat_tokenizer.tokenizer
-        is_encoder = tokenizer.sep_token is not None and tokenizer("a").input_ids[-1:] == [tokenizer.sep_token_id]
-        if not is_scalar:
-            self._without_template = "text"
-        elif is_encoder and not is_trls:
-            self._without_template = "pair"
-        else:
-            self._without_template = "text_with_eos" if tokenizer.eos_token else "text"
-        self._is_scalar, self._refuses_to_guess = is_scalar, is_trls
-        special = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
-        self._markers = [*special, *chat_tokenizer.template.turn_markers]
-        self.cut = 0
-        """How many were longer than `max_length`."""
-
-    def format_for(self, prompt: Text) -> str:
-        kind = self.likely_format(prompt)
-        if self._format == "auto" and kind == "chat" and self._refuses_to_guess and isinstance(prompt, str):
-            raise CurriError(
-                "The prompts are plain text, and the reward model has a chat template. RewardTrainer made it, which "
-                f"uses the template only for data that is chats, and does not record which it had. {CHOICE}"
-            )
-        return kind
-
-    def likely_format(self, prompt: Text) -> str:
-        """A classifier that is built on a chat model has its template too, but was trained on bare text."""
-        if self._format != "auto":
-            return self._format
-        if self._chat_tokenizer.can_chat and prompt and (self._is_scalar or isinstance(prompt, list)):
-            return "chat"
-        return "text" if self._without_template == "pair" and not prompt else self._without_template
-
-    def encode(self, row: Row, completion: Text) -> Encoding:
-        """Past `max_length`, the start of the prompt is cut."""
-        prompt, kind = row["prompt"], self.format_for(row["prompt"])
-        encoding, is_special = (self._chat if kind == "chat" else self._text)(row, prompt, completion, kind)
-        if (excess := len(encoding["input_ids"]) - self._max_length) > 0:
-            self.cut += 1
-            lost = {*[index for index, special in enumerate(is_special) if not special][:excess]}
-            return {
-                name: [v for index, v in enumerate(values) if index not in lost] for name, values in encoding.items()
-            }
-        return encoding
-
-    def _chat(self, row: Row, prompt: Text, completion: Text, kind: str) -> tuple[Encoding, list[int]]:
-        # A response to a plain prompt begins with the space that joins the two.
-        turns = as_messages(
-            completion.strip() if isinstance(completion, str) and isinstance(prompt, str) else completion, "assistant"
-        )
-        answers = [self._defused(turn) for turn in turns]
-        ids = self._chat_tokenizer.template.encode([*as_messages(prompt, "user"), *answers], row)
-        first = [token == self._chat_tokenizer.tokenizer.bos_token_id for token in ids[:1]]
-        return {"input_ids": ids}, [*map(int, first), *[0] * (len(ids) - 1)]
-
-    def _defused(self, message: dict[str, Any]) -> dict[str, Any]:
-        text = plain_text([{"content": message.get("content")}])
-        shown = {name: message[name] for name in ("role", "tool_calls") if message.get(name)}
-        return shown | {"content": defused(text, self._markers)}
-
-    def _text(self, row: Row, prompt: Text, completion: Text, kind: str) -> tuple[Encoding, list[int]]:
-        tokenizer = self._chat_tokenizer.tokenizer
-        response = defused(plain_text(completion), self._markers)
-        joined = plain_text(prompt) + ("" if isinstance(prompt, str) else "\n\n") + response
-        if kind == "pair":
-            texts: tuple[Any, ...] = ([plain_text(prompt)], [response.strip()])
-        else:
-            texts = ([joined + (tokenizer.eos_token or "") if kind == "text_with_eos" else joined],)
-        # In a batch of one, since an empty second text would otherwise count as none.
-        found = tokenizer(*texts, return_special_tokens_mask=True, verbose=False)
-        names = [
-            name
-            for name in ("input_ids", "token_type_ids")
-            if name in found and (kind == "pair" or name == "input_ids")
-        ]
-        return {name: found[name][0] for name in names}, found["special_tokens_mask"][0]
-
-
-_SHOWN = 600  # Characters of the first input.
+# The number of characters of the first input that are printed.
+_MAX_SHOWN_CHARACTERS = 600
 
 
 class RewardModel:
-    """The reward is the model's one logit or, if it has several classes, the log-odds of the class `label`.
+    """A judge whose reward is a sequence classifier's only logit or, with several classes, the log-odds of `label`.
 
-    It reads text, with its own tokenizer and template. Past `max_length`, the start of the prompt is cut.
+    The model is given text, which it encodes with its own tokenizer and chat template.
+
+    Args:
+        model: A Hub id, a folder or an instance of a sequence classifier, or of an adapter with its head.
+        tokenizer: A Hub id, a folder or an instance. By default it is the model's own.
+        device: The device on which the model judges. By default it is the training device.
+        dtype: The dtype to run the model in. By default it is the stored one.
+        batch_size: The number of completions per forward pass.
+        max_length: The maximum input length in tokens, by default the model's context. Longer inputs are truncated from
+            the left.
+        label: The name or index of the good class. By default it is `positive`, or the second of two unnamed classes.
+        input_format: `"chat"` applies the chat template, `"pair"` calls `tokenizer(prompt, completion)`, `"text"`
+            concatenates the two, and `"text_with_eos"` also appends the EOS token. `"auto"` infers the format from the
+            model.
+
+    Example:
+        ```python
+        judge = {"name": "reward_model", "model": "path/to/reward-model", "batch_size": 8}
+        ```
     """
 
     @checked
@@ -141,10 +66,12 @@ class RewardModel:
         self._loaded = OffloadedModel(
             "reward model", AutoModelForSequenceClassification, model, tokenizer, device, dtype
         )
-        self._model, self._chat_tokenizer = self._loaded.model.eval(), self._loaded.chat_tokenizer
+        self._model = self._loaded.model.eval()
+        self._chat_tokenizer = self._loaded.chat_tokenizer
         if input_format == "chat" and not self._chat_tokenizer.can_chat:
             raise CurriError("input_format='chat' needs a chat template, and the reward model's tokenizer has none.")
-        self._batch_size, self._input_format = batch_size, input_format
+        self._batch_size = batch_size
+        self._input_format = input_format
         context = getattr(self._model.config.get_text_config(), "max_position_embeddings", None)
         limit = min(filter(None, (context, self._chat_tokenizer.tokenizer.model_max_length)))
         if max_length is not None and max_length > limit:
@@ -152,7 +79,7 @@ class RewardModel:
         self._max_length = max_length or limit
         names = self._model.config.id2label
         if label is None and [*names.values()] == ["LABEL_0", "LABEL_1"] and self._has_one_output():
-            names = {0: "reward"}  # Those two are only the default of a configuration that names none.
+            names = {0: "reward"}  # The two labels are only the default of a config that names none.
         self._label = _find_label(names, label)
         self._inputs = RewardInputs(
             self._chat_tokenizer, input_format, self._max_length, len(names) == 1, is_from_reward_trainer(model)
@@ -170,9 +97,10 @@ class RewardModel:
 
     def __exit__(self, *error: Any) -> None:
         self._loaded.offload()
-        cut, self._inputs.cut = self._inputs.cut, 0
-        if cut:
-            warn(f"The reward model read only the last {self._max_length} tokens of {cut} longer conversations.")
+        count = self._inputs.num_truncated
+        self._inputs.num_truncated = 0
+        if count:
+            warn(f"The reward model read only the last {self._max_length} tokens of {count} longer conversations.")
 
     def __call__(
         self,
@@ -183,18 +111,18 @@ class RewardModel:
     ) -> list[float | None]:
         blank = [None] * len(prompts)
         encodings = [
-            self._inputs.encode({"prompt": prompt, "tools": own, "chat_template_kwargs": arguments}, completion)
-            for prompt, completion, own, arguments in zip(
+            self._inputs.encode({"prompt": prompt, "tools": row_tools, "chat_template_kwargs": arguments}, completion)
+            for prompt, completion, row_tools, arguments in zip(
                 prompts, completions, tools or blank, chat_template_kwargs or blank, strict=True
             )
         ]
         if encodings and not self._has_shown_input:
-            self._show(prompts[0], encodings[0]["input_ids"])
+            self._show_first_input(prompts[0], encodings[0]["input_ids"])
         lengths = {row: len(encoding["input_ids"]) for row, encoding in enumerate(encodings) if encoding["input_ids"]}
         rewards: dict[int, float] = {}
-        for alike in split_at(rope_switch(self._model), lengths):
-            for start in range(0, len(alike), self._batch_size):
-                rows = alike[start : start + self._batch_size]
+        for group in split_at(rope_switch(self._model), lengths):
+            for start in range(0, len(group), self._batch_size):
+                rows = group[start : start + self._batch_size]
                 rewards |= zip(rows, self._rewards([encodings[row] for row in rows]).tolist(), strict=True)
         return [rewards.get(row) for row in range(len(encodings))]
 
@@ -202,14 +130,17 @@ class RewardModel:
     def _fingerprint(self) -> str:
         return fingerprint(self._model)
 
-    def _show(self, prompt: Text, ids: list[int]) -> None:
-        self._has_shown_input, text = True, self._chat_tokenizer.tokenizer.decode(ids)
-        text = text if len(text) <= _SHOWN else f"{text[: _SHOWN // 2]} … {text[-_SHOWN // 2 :]}"
+    def _show_first_input(self, prompt: Text, ids: list[int]) -> None:
+        self._has_shown_input = True
+        text = self._chat_tokenizer.tokenizer.decode(ids)
+        if len(text) > _MAX_SHOWN_CHARACTERS:
+            text = f"{text[: _MAX_SHOWN_CHARACTERS // 2]} … {text[-_MAX_SHOWN_CHARACTERS // 2 :]}"
         kind = self._inputs.format_for(prompt)
         ranks.notify(f"The reward model's first input, with input_format={kind!r}: {text!r}")
         if self._input_format == "auto" and kind == "chat" and isinstance(prompt, str):
             ranks.warn(
-                f"The prompts are plain text, and the reward model has a chat template, so it reads chats. {CHOICE}"
+                "The prompts are plain text, and the reward model has a chat template, so it reads chats. "
+                f"{_FORMAT_ADVICE}"
             )
 
     def _has_one_output(self) -> bool:
@@ -218,16 +149,18 @@ class RewardModel:
         ids = chat_tokenizer.template.encode(chat, {}) if chat_tokenizer.can_chat else chat_tokenizer.encode("a")
         return self._logits([{"input_ids": ids}]).shape[1] == 1
 
-    def _rewards(self, encodings: list[Encoding]) -> Tensor:
+    def _rewards(self, encodings: list[_Encoding]) -> Tensor:
         logits = self._logits(encodings)
-        if logits.shape[1] == 1 or self._model.config.problem_type == "multi_label_classification":
-            return logits[:, self._label if logits.shape[1] > 1 else 0]
+        if logits.shape[1] == 1:
+            return logits[:, 0]
+        if self._model.config.problem_type == "multi_label_classification":
+            return logits[:, self._label]
         others = [label for label in range(logits.shape[1]) if label != self._label]
         return logits[:, self._label] - logits[:, others].logsumexp(1)
 
     @torch.no_grad()
-    def _logits(self, encodings: list[Encoding]) -> Tensor:
-        """(rows, outputs)."""
+    def _logits(self, encodings: list[_Encoding]) -> Tensor:
+        """Return the classifier's logits: (rows, outputs)."""
         width = max(len(encoding["input_ids"]) for encoding in encodings)
 
         def padded(name: str, filling: int) -> Tensor:
@@ -242,23 +175,146 @@ class RewardModel:
 
     @contextmanager
     def _padding_token(self, last_tokens: set[int]) -> Iterator[int]:
-        """A decoder scores the last token that is not padding. Where it has no pad token, lend one that ends no row."""
+        """Set the pad token in the model's config for one pass, and yield it.
+
+        A decoder scores the last token that is not padding. A model without a pad token gets one that ends no row.
+        """
         config = self._model.config.get_text_config()
-        own = trained_with = getattr(config, "pad_token_id", None)
+        original = getattr(config, "pad_token_id", None)
+        pad_token_id = original
         if adapters.is_peft(self._model) and self._chat_tokenizer.tokenizer.pad_token_id is not None:
-            trained_with = (
-                self._chat_tokenizer.tokenizer.pad_token_id
-            )  # The base model's configuration never heard of it.
-        config.pad_token_id = (
-            min(set(range(len(last_tokens) + 1)) - last_tokens) if trained_with is None else trained_with
-        )
+            # The base model's config does not know the pad token that the adapter was trained with.
+            pad_token_id = self._chat_tokenizer.tokenizer.pad_token_id
+        if pad_token_id is None:
+            pad_token_id = min(set(range(len(last_tokens) + 1)) - last_tokens)
+        config.pad_token_id = pad_token_id
         try:
-            yield config.pad_token_id
+            yield pad_token_id
         finally:
-            config.pad_token_id = own
+            config.pad_token_id = original
+
+
+class RewardInputs:
+    """Chooses the input format of a reward model, and encodes prompts and completions in it."""
+
+    def __init__(
+        self,
+        chat_tokenizer: ChatTokenizer,
+        input_format: str,
+        max_length: int,
+        is_scalar: bool,
+        from_reward_trainer: bool,
+    ) -> None:
+        self._chat_tokenizer = chat_tokenizer
+        self._format = input_format
+        self._max_length = max_length
+        tokenizer = chat_tokenizer.tokenizer
+        is_encoder = tokenizer.sep_token is not None and tokenizer("a").input_ids[-1:] == [tokenizer.sep_token_id]
+        if not is_scalar:
+            self._plain_format = "text"
+        elif is_encoder and not from_reward_trainer:
+            self._plain_format = "pair"
+        else:
+            self._plain_format = "text_with_eos" if tokenizer.eos_token else "text"
+        self._is_scalar = is_scalar
+        self._from_reward_trainer = from_reward_trainer
+        special = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
+        self._markers = [*special, *chat_tokenizer.template.turn_markers]
+        # The number of inputs that were longer than `max_length`.
+        self.num_truncated = 0
+
+    def format_for(self, prompt: Text) -> str:
+        """Return `likely_format(prompt)`, but raise an error where it would be a mere guess."""
+        kind = self.likely_format(prompt)
+        if self._format == "auto" and kind == "chat" and self._from_reward_trainer and isinstance(prompt, str):
+            raise CurriError(
+                "The prompts are plain text, and the reward model has a chat template. RewardTrainer made it, which "
+                f"uses the template only for data that is chats, and does not record which it had. {_FORMAT_ADVICE}"
+            )
+        return kind
+
+    def likely_format(self, prompt: Text) -> str:
+        """Return the format that the user set, or else the one that the model was probably trained on.
+
+        A classifier that is built on a chat model inherits its chat template, but was trained on plain text.
+        """
+        if self._format != "auto":
+            return self._format
+        if self._chat_tokenizer.can_chat and prompt and (self._is_scalar or isinstance(prompt, list)):
+            return "chat"
+        return "text" if self._plain_format == "pair" and not prompt else self._plain_format
+
+    def encode(self, row: Row, completion: Text) -> _Encoding:
+        """Encode a prompt and its completion. A long input is truncated from the left, but keeps its special tokens."""
+        prompt = row["prompt"]
+        kind = self.format_for(prompt)
+        if kind == "chat":
+            encoding, is_special = self._encode_chat(row, prompt, completion)
+        else:
+            encoding, is_special = self._encode_text(prompt, completion, kind)
+        excess = len(encoding["input_ids"]) - self._max_length
+        if excess <= 0:
+            return encoding
+        self.num_truncated += 1
+        ordinary = [index for index, special in enumerate(is_special) if not special]
+        dropped = set(ordinary[:excess])
+        return {
+            name: [value for index, value in enumerate(values) if index not in dropped]
+            for name, values in encoding.items()
+        }
+
+    def _encode_chat(self, row: Row, prompt: Text, completion: Text) -> tuple[_Encoding, list[int]]:
+        if isinstance(completion, str) and isinstance(prompt, str):
+            completion = completion.strip()  # A completion of a plain prompt begins with the space that joins the two.
+        answers = [self._sanitized(turn) for turn in as_messages(completion, "assistant")]
+        ids = self._chat_tokenizer.template.encode([*as_messages(prompt, "user"), *answers], row)
+        first = [token == self._chat_tokenizer.tokenizer.bos_token_id for token in ids[:1]]
+        return {"input_ids": ids}, [*map(int, first), *[0] * (len(ids) - 1)]
+
+    def _sanitized(self, message: dict[str, Any]) -> dict[str, Any]:
+        """Return the message with any special token in its text broken up, so that it cannot end its own turn."""
+        text = plain_text([{"content": message.get("content")}])
+        shown = {name: message[name] for name in ("role", "tool_calls") if message.get(name)}
+        return shown | {"content": defused(text, self._markers)}
+
+    def _encode_text(self, prompt: Text, completion: Text, kind: str) -> tuple[_Encoding, list[int]]:
+        tokenizer = self._chat_tokenizer.tokenizer
+        response = defused(plain_text(completion), self._markers)
+        joined = plain_text(prompt) + ("" if isinstance(prompt, str) else "\n\n") + response
+        if kind == "pair":
+            texts: tuple[Any, ...] = ([plain_text(prompt)], [response.strip()])
+        elif kind == "text_with_eos":
+            texts = ([joined + (tokenizer.eos_token or "")],)
+        else:
+            texts = ([joined],)
+        # Tokenize a batch of one, because an empty second text would otherwise count as no second text.
+        found = tokenizer(*texts, return_special_tokens_mask=True, verbose=False)
+        wanted = ("input_ids", "token_type_ids") if kind == "pair" else ("input_ids",)
+        names = [name for name in wanted if name in found]
+        return {name: found[name][0] for name in names}, found["special_tokens_mask"][0]
+
+
+def is_from_reward_trainer(model: Any) -> bool:
+    """Return whether TRL's `RewardTrainer` trained `model`, which is a name or an instance.
+
+    That trainer tags the model and its model card, and saves its training arguments.
+    """
+    if not isinstance(model, str | os.PathLike):
+        if "reward-trainer" in (getattr(model, "model_tags", None) or ()):
+            return True
+        model = getattr(model, "name_or_path", "")
+    if not model:
+        return False
+    # The arguments are a pickle, so they are searched as bytes and never loaded.
+    for name, mark in (("training_args.bin", b"RewardConfig"), ("README.md", b"reward-trainer")):
+        path = stored_file(model, name)
+        if path and mark in path.read_bytes():
+            return True
+    return False
 
 
 def _find_label(names: dict[int, str], label: str | int | None) -> int:
+    """Return the index of the class whose log-odds are the reward."""
     numbers = {name.lower(): number for number, name in names.items()}
     if label is None:
         if len(names) == 1 or list(numbers) == ["label_0", "label_1"]:

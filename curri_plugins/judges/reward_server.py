@@ -1,4 +1,4 @@
-"""A scalar reward model behind a server."""
+"""A judge that queries a scalar reward model on a vLLM server."""
 
 import functools
 import math
@@ -20,7 +20,22 @@ from curri_plugins.plugins.resolve import check_options
 
 
 class RewardServer:
-    """Asks vLLM's `/classify`, or for a model with a reward at every token its `/pooling`, for the raw logit."""
+    """A judge whose reward is the raw logit of a reward model that vLLM serves.
+
+    Args:
+        endpoint: `"classify"`, or `"pooling"` for a model that gives a reward at every token.
+        cache_dir: The folder in which rewards are cached. They are cached only if `revision` is given.
+        max_failure_rate: The fraction of requests that may fail before an error is raised.
+        input_format: How the prompt and the completion are combined, as for `RewardModel`.
+        tokenizer: The reward model's tokenizer, which determines the format for plain-text prompts. By default it is
+            loaded by the name of the served model.
+        **connection: The options of `Server`, of which `base_url` is required.
+
+    Example:
+        ```python
+        judge = {"name": "reward_server", "base_url": "http://localhost:8000/v1"}
+        ```
+    """
 
     @checked
     def __init__(
@@ -32,13 +47,15 @@ class RewardServer:
         tokenizer: Any = None,
         **connection: Any,
     ) -> None:
-        """`tokenizer` tells what a plain prompt becomes. By default it is that of the model which the server names."""
         check_options("The judge 'reward_server'", Server, connection)
-        root = str(connection["base_url"]).rstrip("/").removesuffix("/v1")  # These two are not under /v1.
+        root = str(connection["base_url"]).rstrip("/").removesuffix("/v1")  # Neither endpoint is under /v1.
         connection["base_url"] = f"{root}/v1"
-        self._server, self._path = Server(**connection), f"{root}/{endpoint}"
-        self._format, self._tokenizer = input_format, tokenizer or self._server.model
-        self._verdicts = Verdicts((key := self._server.cache_key()) and [key, endpoint], cache_dir, max_failure_rate)
+        self._server = Server(**connection)
+        self._path = f"{root}/{endpoint}"
+        self._format = input_format
+        self._tokenizer = tokenizer or self._server.model
+        server_key = self._server.cache_key()
+        self._verdicts = Verdicts([server_key, endpoint] if server_key else None, cache_dir, max_failure_rate)
         if all(event_loop.wait_for(self._reward({"input": text})) == 1 for text in ("a", "b c")):
             raise CurriError(
                 f"{self._path} gives 1 for any text: it takes a softmax over one class, and ignores use_activation. "
@@ -47,7 +64,7 @@ class RewardServer:
         self._has_shown_input = False
 
     def cache_key(self) -> Any:
-        return self._verdicts.identity and [self._verdicts.identity, self._format]
+        return [self._verdicts.identity, self._format] if self._verdicts.identity else None
 
     def __enter__(self) -> Self:
         return self
@@ -57,18 +74,16 @@ class RewardServer:
 
     def __call__(self, prompts: Sequence[Text], completions: Sequence[Text]) -> list[float | None]:
         texts = map(defused, map(plain_text, completions))
-        questions = [self._question(prompt, text) for prompt, text in zip(prompts, texts, strict=True)]
+        questions = [self._request_body(prompt, text) for prompt, text in zip(prompts, texts, strict=True)]
         if questions and not self._has_shown_input:
             self._has_shown_input = True
             ranks.notify(f"The reward server's first input: {questions[0]!s:.600}")
         return self._verdicts.get(questions, self._ask)
 
-    def _question(self, prompt: Text, response: str) -> dict[str, Any]:
+    def _request_body(self, prompt: Text, response: str) -> dict[str, Any]:
         kind: str = self._format
-        if kind == "auto" and isinstance(prompt, str):
-            kind = self._inputs.format_for(prompt)
-        elif kind == "auto":
-            kind = "chat"
+        if kind == "auto":
+            kind = self._inputs.format_for(prompt) if isinstance(prompt, str) else "chat"
         if kind == "chat":
             answer = response.strip() if isinstance(prompt, str) else response
             return {"messages": [*as_messages(prompt, "user"), *as_messages(answer, "assistant")]}
@@ -77,7 +92,9 @@ class RewardServer:
                 "The served model reads a pair of texts, which this endpoint does not take. Use reward_model."
             )
         text = prompt + response if isinstance(prompt, str) else f"{plain_text(prompt)}\n\n{response}"
-        return {"input": text + self._chat_tokenizer.tokenizer.eos_token if kind == "text_with_eos" else text}
+        if kind == "text_with_eos":
+            text += self._chat_tokenizer.tokenizer.eos_token
+        return {"input": text}
 
     @functools.cached_property
     def _chat_tokenizer(self) -> ChatTokenizer:
@@ -92,7 +109,9 @@ class RewardServer:
     @functools.cached_property
     def _inputs(self) -> RewardInputs:
         name = getattr(self._tokenizer, "name_or_path", self._tokenizer)
-        return RewardInputs(self._chat_tokenizer, "auto", sys.maxsize, True, is_from_reward_trainer(name))
+        return RewardInputs(
+            self._chat_tokenizer, "auto", sys.maxsize, is_scalar=True, from_reward_trainer=is_from_reward_trainer(name)
+        )
 
     def _ask(self, questions: list[Any], keep: Keep) -> list[Verdict]:
         async def ask(question: dict[str, Any]) -> float:
@@ -115,7 +134,8 @@ class RewardServer:
 def _read_reward(answer: Any) -> float:
     result = answer["data"][0]
     values = result["probs"] if "probs" in result else result["data"]
-    values = values[-1] if isinstance(values[-1], list) else values
+    if isinstance(values[-1], list):  # There is a reward for every token.
+        values = values[-1]
     if not all(map(math.isfinite, values)) or len(values) != 1:
         raise NoAnswer(f"The server gave {values!r:.80}, where a scalar reward model gives one finite number.")
     return float(values[0])

@@ -125,9 +125,11 @@ PIECES = [
 
 @given(st.lists(st.sampled_from(PIECES)).map("".join))
 def test_a_response_stays_one_line_of_data(text):
-    filled = llm.Template(llm.SCORE, ("prompt", "response"), ["@end"]).fill(prompt=[{"role": text}], response=text)
+    filled = llm.Template(llm.SCORE_TEMPLATE, ("prompt", "response"), ["@end"]).fill(
+        prompt=[{"role": text}], response=text
+    )
     lines = filled.splitlines()
-    assert len(lines) == len(llm.SCORE.splitlines())
+    assert len(lines) == len(llm.SCORE_TEMPLATE.splitlines())
     assert [json.loads(line.partition(": ")[2]) for line in lines[2:4]] == [[{"role": text}], text]
     assert not re.search(r"\[\[|<\||</s>|\[INST|@end", lines[2] + lines[3])
 

@@ -11,7 +11,7 @@ import openai
 import pytest
 
 from curri_plugins import CurriError, CurriWarning, GenerationContext, GenerationRequest, testing
-from curri_plugins.judges.client import _pause
+from curri_plugins.judges.client import _retry_delay
 from curri_plugins.judges.resolve import resolve_judge
 from curri_plugins.plugins import calls
 from curri_plugins.plugins.resolve import resolve
@@ -214,4 +214,4 @@ def test_a_reward_server_gets_plain_text_as_its_trainer_had_it(stand_in, tmp_pat
 def test_retry_after_may_be_a_date(seconds, pause):
     error = openai.APIStatusError.__new__(openai.APIStatusError)
     error.response = SimpleNamespace(headers={"retry-after": formatdate(time.time() + seconds, usegmt=True)})
-    assert _pause(error, 1) == pytest.approx(pause, abs=2)
+    assert _retry_delay(error, 1) == pytest.approx(pause, abs=2)
