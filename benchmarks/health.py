@@ -16,6 +16,7 @@ from typing import Any
 from unittest import mock
 
 import torch
+from curri_plugins.training.steering import Steering
 from datasets import disable_progress_bars
 from peft import LoraConfig
 from transformers import AutoModelForCausalLM, AutoTokenizer, PrinterCallback, set_seed
@@ -25,8 +26,7 @@ import curri_plugins as curri
 from benchmarks.workload import timed
 from curri_plugins.base import files
 from curri_plugins.health import DEGENERATE
-from curri_plugins.training.health.probe import Probe
-from curri_plugins.training.steering import Steering
+from curri_plugins.training.features.probe import Probe
 
 READER = "openai-community/gpt2"
 PYTHIA, GPT2, SMOL = "EleutherAI/pythia-14m", "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -13,7 +13,7 @@ from curri_plugins.curriculum.scoring import Scoring, Services
 from curri_plugins.plugins import calls
 from curri_plugins.plugins.protocols import Traversal
 from curri_plugins.plugins.resolve import resolve
-from curri_plugins.training.state.timeline import Timeline
+from curri_plugins.training.timeline import Timeline
 
 
 def schedule(workload: Workload, rows: int) -> dict[str, Any]:

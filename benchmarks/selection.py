@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+from curri_plugins.training.pipeline import Pipeline
 from datasets import Dataset
 from transformers import TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
@@ -16,8 +17,7 @@ from trl import GRPOConfig, GRPOTrainer
 from benchmarks.study import puzzles
 from benchmarks.workload import Workload
 from curri_plugins import CurriculumCallback
-from curri_plugins.training.pipeline import Pipeline
-from curri_plugins.training.selection import Selection
+from curri_plugins.training.features.curriculum import Selection
 
 _WARM_UP, _STEPS = 5, 100
 

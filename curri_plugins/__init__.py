@@ -49,15 +49,13 @@ if TYPE_CHECKING:
     from curri_plugins.evaluation.evaluate import evaluate
     from curri_plugins.training.attach import attach
     from curri_plugins.training.features.auto import AutoCallback
-    from curri_plugins.training.callbacks.curriculum import CurriculumCallback
-    from curri_plugins.training.callbacks.groups import GroupCallback
-    from curri_plugins.training.callbacks.health import HealthCallback
-    from curri_plugins.training.callbacks.offline import OfflineSamplingCallback
-    from curri_plugins.training.callbacks.online import OnlineSamplingCallback
-    from curri_plugins.training.callbacks.packing import PackingCallback
-    from curri_plugins.training.callbacks.reference import ReferenceUpdateCallback
-    from curri_plugins.training.callbacks.soft_labels import SoftLabelCallback
-    from curri_plugins.training.callbacks.target import TargetKLCallback
+    from curri_plugins.training.features.curriculum import CurriculumCallback
+    from curri_plugins.training.features.groups import GroupCallback, SoftLabelCallback
+    from curri_plugins.training.features.health import HealthCallback
+    from curri_plugins.training.features.packing import PackingCallback
+    from curri_plugins.training.features.reference import ReferenceUpdateCallback
+    from curri_plugins.training.features.sampling import OfflineSamplingCallback, OnlineSamplingCallback
+    from curri_plugins.training.features.target_kl import TargetKLCallback
 
 __all__ = [
     "AutoCallback",
@@ -113,15 +111,15 @@ __all__ = [
 
 _IMPORTED_ON_USE = {
     "AutoCallback": "training.features.auto",
-    "CurriculumCallback": "training.callbacks.curriculum",
-    "GroupCallback": "training.callbacks.groups",
-    "HealthCallback": "training.callbacks.health",
-    "OfflineSamplingCallback": "training.callbacks.offline",
-    "OnlineSamplingCallback": "training.callbacks.online",
-    "PackingCallback": "training.callbacks.packing",
-    "ReferenceUpdateCallback": "training.callbacks.reference",
-    "SoftLabelCallback": "training.callbacks.soft_labels",
-    "TargetKLCallback": "training.callbacks.target",
+    "CurriculumCallback": "training.features.curriculum",
+    "GroupCallback": "training.features.groups",
+    "HealthCallback": "training.features.health",
+    "OfflineSamplingCallback": "training.features.sampling",
+    "OnlineSamplingCallback": "training.features.sampling",
+    "PackingCallback": "training.features.packing",
+    "ReferenceUpdateCallback": "training.features.reference",
+    "SoftLabelCallback": "training.features.groups",
+    "TargetKLCallback": "training.features.target_kl",
     "attach": "training.attach",
     "audit": "data.auditing.audit",
     "compare": "evaluation.comparing.compare",

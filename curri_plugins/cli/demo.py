@@ -22,12 +22,12 @@ from curri_plugins.judges.reward_model import RewardModel
 from curri_plugins.models.chat_tokenizer import ChatTokenizer
 from curri_plugins.models.generation.models import Models
 from curri_plugins.models.network import Network
-from curri_plugins.training.callbacks.curriculum import CurriculumCallback
-from curri_plugins.training.callbacks.health import HealthCallback
-from curri_plugins.training.callbacks.online import OnlineSamplingCallback
-from curri_plugins.training.callbacks.packing import PackingCallback
-from curri_plugins.training.callbacks.reference import ReferenceUpdateCallback
-from curri_plugins.training.callbacks.target import TargetKLCallback
+from curri_plugins.training.features.curriculum import CurriculumCallback
+from curri_plugins.training.features.health import HealthCallback
+from curri_plugins.training.features.packing import PackingCallback
+from curri_plugins.training.features.reference import ReferenceUpdateCallback
+from curri_plugins.training.features.sampling import OnlineSamplingCallback
+from curri_plugins.training.features.target_kl import TargetKLCallback
 
 POLICY = "distilbert/distilgpt2"
 JUDGE = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"

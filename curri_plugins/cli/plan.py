@@ -150,7 +150,7 @@ def _read_dataset(options: argparse.Namespace) -> Any:
     _prepare_output(options, name)
     if parser:  # Without a config or a recipe, the plan always shows the curriculum.
         options.curriculum = wants_curriculum(options) or "output" in options
-        defaults.give_way_to_settings(options, parser.parse_known_args([])[0])
+        options = defaults.fit_to_settings(options, parser.parse_known_args([])[0])
     has_target = "target_kl" in config or "learning_rate" not in options
     lacks_epochs = "num_train_epochs" not in options
     configuration.fill_in(options, defaults.trl_defaults(options))
@@ -161,12 +161,12 @@ def _read_dataset(options: argparse.Namespace) -> Any:
     dataset = inputs.read_data(name, getattr(options, "split", None), options, config=config.get("dataset_config"))
     dataset = inputs.with_prompts(dataset)
     configuration.fill_in(options, {"data_seed": options.seed})
-    defaults.give_way_to_data(options, dataset)
+    options = defaults.fit_to_data(options, dataset)
     if getattr(options, "test_size", 0) or inputs.has_no_test_split(name, config.get("eval_strategy") or "no"):
         dataset = inputs.hold_out(dataset, options, options.data_seed)[0]
     if has_target and lacks_epochs:
         options.num_train_epochs = defaults.epochs_with_target(options, dataset) or options.num_train_epochs
-    return dataset
+    return dataset, options
 
 
 def _prepare_output(options: argparse.Namespace, source: str) -> None:

@@ -26,9 +26,8 @@ from curri_plugins.recipes.settings import DATA, TRAINING, load_yaml, wants_grou
 from curri_plugins.sampling import stored
 from curri_plugins.sampling.groups import SIDES
 from curri_plugins.sampling.pooling import SCORE_COLUMNS
-from curri_plugins.training import compat
+from curri_plugins.training import checkpoint, compat
 from curri_plugins.training.attach import attach
-from curri_plugins.training.state import checkpoint
 
 __all__ = ["CurriPlugin"]
 

@@ -25,7 +25,7 @@ from curri_plugins.recipes.settings import wants_groups
 from curri_plugins.sampling import stored
 from curri_plugins.settings import MethodSettings
 from curri_plugins.training import compat
-from curri_plugins.training.state.timeline import Timeline
+from curri_plugins.training.timeline import Timeline
 
 # The share of the speed of large matrix products that each kind of work reaches.
 _TRAINING_EFFICIENCY = 0.5

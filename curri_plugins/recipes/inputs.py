@@ -237,7 +237,9 @@ def hold_out(
     trained_families = set(itertools.compress(families, is_trained))
     is_unseen = [family not in trained_families for family in families]
     if left_out := len(dataset) - sum(is_trained) - sum(is_unseen):
-        ranks.warn(f"{left_out:,} held-out rows are not evaluated on, since the run trains on another spelling of them.")
+        ranks.warn(
+            f"{left_out:,} held-out rows are not evaluated on: the run trains on another spelling of them."
+        )
     return select(dataset, is_trained), select(dataset, is_unseen), sorted(held)
 
 

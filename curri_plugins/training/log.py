@@ -10,9 +10,9 @@ import xxhash
 
 from curri_plugins import migrations
 from curri_plugins.base import files, identity, ranks
+from curri_plugins.base.errors import CurriError, warn
 from curri_plugins.base.text import Row
 from curri_plugins.plugins.protocols import Cell
-from curri_plugins.base.errors import CurriError, warn
 
 # The columns that the logs show of a row.
 _SHOWN = ("prompt", "chosen", "rejected", "score_chosen", "score_rejected")

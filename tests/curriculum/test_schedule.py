@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from curri_plugins.curriculum.schedule import build_schedule, build_schedule_per_epoch
 from curri_plugins.plugins.protocols import Traversal
-from curri_plugins.training.state.timeline import GenerationTimeline, Timeline
+from curri_plugins.training.timeline import GenerationTimeline, Timeline
 
 
 def cells_of(sizes):

@@ -1,7 +1,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from curri_plugins.training.batches.balancing import balance
+from curri_plugins.training.features.groups import balance
 
 
 @settings(derandomize=True, max_examples=50)

@@ -4,6 +4,7 @@ import json
 
 import pytest
 import torch
+from curri_plugins.training.batches import rounds
 from transformers import AutoModelForSequenceClassification
 
 from curri_plugins import OnlineSamplingCallback, PackingCallback, ReferenceUpdateCallback, attach, online_dataset
@@ -13,8 +14,7 @@ from curri_plugins.models import loading
 from curri_plugins.models.generation import budget
 from curri_plugins.models.generation.engine import Engine
 from curri_plugins.models.weights import fingerprint, sharding
-from curri_plugins.training.batches import rounds
-from curri_plugins.training.objective.reference_cache import ReferenceCache
+from curri_plugins.training.features.packing import ReferenceCache
 from tests import scenarios, tiny
 from tests.counting import Transfers
 

@@ -14,7 +14,7 @@ from curri_plugins import CurriculumCallback, CurriError, HealthCallback, Packin
 from curri_plugins.base import ranks
 from curri_plugins.base.errors import HealthWarning
 from curri_plugins.evaluation.report.page import write_report
-from curri_plugins.training.batches.generations import GenerationSource
+from curri_plugins.training.features.grpo import GenerationSource
 from tests import tiny, vllm_stand_in
 from tests.rewarded import Heard, Judge, build, prompts
 

@@ -82,7 +82,7 @@ def test_a_second_live_run_in_the_folder_is_refused(tmp_path):
 def test_a_killed_run_leaves_no_lock(tmp_path):
     script = """
 import pathlib, sys
-from curri_plugins.training.state.lock import RunLock
+from curri_plugins.training.log import RunLock
 held = RunLock(pathlib.Path(sys.argv[1]))
 input("locked\\n")
 """

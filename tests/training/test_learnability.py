@@ -91,7 +91,7 @@ def test_ties_at_the_end_of_a_round_are_no_long_tie(tmp_path, monkeypatch):
     def judge(prompts, **_):
         return [1.0, *[0.0] * (len(prompts) - 1)]
 
-    monkeypatch.setattr("curri_plugins.training.rewards._LONG_TIE", 8)
+    monkeypatch.setattr("curri_plugins.training.features.rewards._LONG_TIE", 8)
     build(tmp_path, judge, every="epoch", num_train_epochs=1).train()
     assert not tiny.events(tmp_path, "health")
 

@@ -533,7 +533,7 @@ def test_a_changed_column_that_rewards_can_depend_on_is_refused(tmp_path, kind):
 @pytest.mark.parametrize("kind", ["pairs", "groups", "GRPO"])
 def test_a_stream_that_has_changed_anywhere_before_the_checkpoint_is_refused(tmp_path, monkeypatch, kind):
     """The first two rows stand for the stream, and the checkpoint comes after six."""
-    monkeypatch.setattr("curri_plugins.training.batches.streams._CHUNK_ROWS", 2)
+    monkeypatch.setattr("curri_plugins.training.features.streams._CHUNK_ROWS", 2)
     monkeypatch.setattr("curri_plugins.training.assembly._STREAM_ROWS_SEEN", 2)
 
     def run(resume=None, changed=None, **args):

@@ -9,8 +9,8 @@ import pytest
 
 from curri_plugins import RowResult, migrations
 from curri_plugins.base.errors import HealthWarning
-from curri_plugins.training.rewards import UNKNOWN_ROW, RewardRecord
-from curri_plugins.training.state.log import RunLog
+from curri_plugins.training.features.rewards import UNKNOWN_ROW, RewardRecord
+from curri_plugins.training.log import RunLog
 
 
 def group(*rewards, **fields):

@@ -204,7 +204,7 @@ def test_a_verdict_is_right_or_unknown(tmp_path, groups, expected):
     ],
 )
 def test_a_run_without_a_gradient_names_the_cause(tmp_path, monkeypatch, rewards, options, check, message, verdict):
-    monkeypatch.setattr("curri_plugins.training.rewards._LONG_TIE", 12)
+    monkeypatch.setattr("curri_plugins.training.features.rewards._LONG_TIE", 12)
     with pytest.warns(HealthWarning, match=f"The model did not change. Throughout the run, {message}"):
         train(tmp_path, by_row("reward", lambda row: rewards), CurriculumCallback(), max_steps=3, **options)
     events = tiny.events(tmp_path, "health")
@@ -216,7 +216,7 @@ def test_a_collapse_is_not_blamed_on_the_prompts(tmp_path, monkeypatch):
     def reward(number, trainer_state, **_):
         return [place % 2 * (trainer_state.global_step < 2) for place in range(len(number))]
 
-    monkeypatch.setattr("curri_plugins.training.rewards._LONG_TIE", 12)
+    monkeypatch.setattr("curri_plugins.training.features.rewards._LONG_TIE", 12)
     with pytest.warns(HealthWarning, match="fallen from 0.5 to 0, .* collapsed: .* lower learning_rate"):
         train(tmp_path, reward, HealthCallback(), max_steps=4)
 

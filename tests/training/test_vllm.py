@@ -45,7 +45,7 @@ def test_it_gets_the_weights_before_each_sampling(tmp_path, vllm, monkeypatch, m
         expected[step] = tiny.weights(model)
 
     monkeypatch.setattr(Engine, "sample", None)
-    monkeypatch.setattr("curri_plugins.training.reference.updates.estimate_kl", lambda *args, **kwargs: 0.0)
+    monkeypatch.setattr("curri_plugins.training.features.reference.estimate_kl", lambda *args, **kwargs: 0.0)
     expected, moving = {0: tiny.weights(tiny.model())}, ReferenceUpdateCallback("interval", every=3)
     peft = tiny.lora() if lora else None
     trainer = online(tmp_path, moving, tiny.After(note), generator=MODES[mode], every=every, peft=peft)

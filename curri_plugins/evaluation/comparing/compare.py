@@ -34,7 +34,7 @@ from curri_plugins.recipes.estimates import duration
 from curri_plugins.recipes.methods import build_callbacks
 from curri_plugins.recipes.settings import CURRICULUM, given, wants_curriculum, wants_groups
 from curri_plugins.settings import CurriculumSettings
-from curri_plugins.training.state.lock import RunLock
+from curri_plugins.training.log import RunLock
 
 # The default folder of a comparison, inside the config's `output_dir`.
 _FOLDER = "_compare"

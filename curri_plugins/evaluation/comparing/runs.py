@@ -38,8 +38,8 @@ from curri_plugins.models.chat_template import explaining_refusals
 from curri_plugins.models.network import Diverged
 from curri_plugins.recipes import builder
 from curri_plugins.recipes.methods import build_callbacks
-from curri_plugins.training.callbacks.health import HealthCallback
-from curri_plugins.training.state import checkpoint
+from curri_plugins.training import checkpoint
+from curri_plugins.training.features.health import HealthCallback
 
 # A trial is evaluated after each third of its steps. Every run saves a checkpoint at the same points.
 CHECKS_PER_TRIAL = 3

@@ -249,7 +249,7 @@ class RoundSource(SampledSource):
             self._selection.shuffle(np.arange(len(self._rows)), self._steps, seed)
 
     def _as_dataset(self, wanted: Sequence[str] | None) -> Dataset:
-        """Return the round as pair scorers see it, in the `wanted` columns or in all. A group's pair is its extremes."""
+        """Return the round for a pair scorer, in the `wanted` columns or in all. A group's pair is its extremes."""
         makers: dict[str, Callable[[Group], Any]] = {}
         for index, side in enumerate(SIDES):
             makers |= _side_columns(side, index)

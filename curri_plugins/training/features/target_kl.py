@@ -9,8 +9,10 @@ from typing import Any
 
 import numpy as np
 from safetensors.numpy import load_file, save
+from transformers import TrainerControl
 
 from curri_plugins.base import files, ranks
+from curri_plugins.base.checks import takes
 from curri_plugins.base.errors import CurriError
 from curri_plugins.base.seeds import stream
 from curri_plugins.curriculum.signal import has_signal
@@ -26,7 +28,6 @@ from curri_plugins.references.target import (
     auto_target,
     min_measurable,
 )
-from curri_plugins.base.checks import takes
 from curri_plugins.settings import TargetKLSettings
 from curri_plugins.training.adapter import Capability
 from curri_plugins.training.callback import CurriCallback
@@ -35,7 +36,6 @@ from curri_plugins.training.config import RunConfig
 from curri_plugins.training.features import learning_rate
 from curri_plugins.training.features.probe import Probe, response_length, why_cannot_sample
 from curri_plugins.training.features.step_signal import draw_completions, largest_signal
-from transformers import TrainerControl
 
 _FILE = "position.safetensors"
 # Samples are drawn anew once the policy has gone this share of the way to the target, as a square root of KL.
