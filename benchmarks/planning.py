@@ -9,7 +9,7 @@ from datasets import Dataset
 from benchmarks.workload import Workload, timed
 from curri_plugins.curriculum import plan
 from curri_plugins.curriculum.grid import build_grid
-from curri_plugins.curriculum.scoring import Scoring, Services
+from curri_plugins.curriculum.scoring import Scoring, ScoringServices
 from curri_plugins.plugins import calls
 from curri_plugins.plugins.protocols import Traversal
 from curri_plugins.plugins.resolve import resolve
@@ -22,7 +22,7 @@ def schedule(workload: Workload, rows: int) -> dict[str, Any]:
     scores = {f"score_{side}": rng.integers(2, 21, rows) / 2 for side in ("chosen", "rejected")}
     dataset = Dataset.from_dict({"complexity": rng.random(rows), **scores})
     scorers = resolve("prompt_scorer", "column", column="complexity"), resolve("pair_scorer", "score_gap")
-    scoring = Scoring(Services(NotImplementedError, NotImplementedError, 0), None)  # No model is asked for.
+    scoring = Scoring(ScoringServices(NotImplementedError, NotImplementedError, 0), None)  # No model is asked for.
 
     def work(dataset: Dataset) -> list[int]:
         complexity, gaps = (scoring.score(scorer, dataset) for scorer in scorers)

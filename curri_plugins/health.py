@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Any, Self
 
-from curri_plugins.base.errors import UNCHANGED
+from curri_plugins.base.errors import MODEL_UNCHANGED
 
 _MORE_REPETITION = 0.25
 _MIN_SHARE_KEPT = 0.5
@@ -86,7 +86,7 @@ def runaway_kl(kl: float | None, max_kl: float) -> str | None:
 
 def unchanged(kl: str, learning_rate: float | None, steps: int) -> str:
     """For a run that ends below `UNCHANGED_KL`. `kl` is in words, and a run with a KL target has no `learning_rate`."""
-    found = f"{UNCHANGED}. Its KL to the initial model is {kl}."
+    found = f"{MODEL_UNCHANGED}. Its KL to the initial model is {kl}."
     if learning_rate is None:
         return f"{found} Train for more than {steps:,} steps, or raise target_kl."
     return (

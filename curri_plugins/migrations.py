@@ -8,7 +8,7 @@ from statistics import fmean
 from typing import Any
 
 from curri_plugins.base import files
-from curri_plugins.base.intervals import widened
+from curri_plugins.base.intervals import widen_to_wilson
 
 
 def checkpoint_state(state: files.Record) -> files.Record:
@@ -172,5 +172,5 @@ def evaluation(path: Path) -> files.Record:
         for rates in (each for each in found.values() if isinstance(each, dict) and {"rate", "count"} <= each.keys()):
             low, high = rates["interval"]
             count = rates["count"] if low < high else min(found["prompts"], rates["count"])
-            rates["interval"] = widened(rates["interval"], rates["rate"], count)
+            rates["interval"] = widen_to_wilson(rates["interval"], rates["rate"], count)
     return found

@@ -11,7 +11,7 @@ from curri_plugins import Registry, testing, theory
 from curri_plugins.cli.main import build_parser
 from curri_plugins.judges.client import Server
 from curri_plugins.plugins import hookspecs
-from curri_plugins.plugins.registry import OURS, catalogue
+from curri_plugins.plugins.registry import BUILTIN_PACKAGE, catalogue
 from curri_plugins.plugins.resolve import load_factory
 from tests import tiny
 
@@ -22,7 +22,7 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def test_every_public_name_plugin_and_option_is_documented():
-    entries = [entry for entry in catalogue().entries if entry.package == OURS]
+    entries = [entry for entry in catalogue().entries if entry.package == BUILTIN_PACKAGE]
     public = [getattr(curri_plugins, name) for name in curri_plugins.__all__]
     callables = [*map(load_factory, entries), *(p for p in public if p.__class__ is type and "Callback" in p.__name__)]
     callables += [curri_plugins.load_preferences, curri_plugins.online_dataset, curri_plugins.score_prompts]

@@ -11,7 +11,7 @@ from curri_plugins import CurriError, CurriWarning, evaluate, load_preferences, 
 from curri_plugins.base import files
 from curri_plugins.cli.main import main
 from curri_plugins.evaluation.report.page import write_report
-from curri_plugins.judges.client import Verdicts
+from curri_plugins.judges.client import VerdictCache
 from curri_plugins.models.generation.engine import Engine
 from curri_plugins.sampling.rounds import read_groups
 from tests import scenarios, stored_runs, stored_steered_runs, tiny
@@ -133,7 +133,7 @@ def test_stored_answers_and_verdicts_are_found(tmp_path, monkeypatch):
     stored = files.read_json(V1 / "_curri" / "evaluations" / "final.json")
     found = evaluated(tmp_path)["win_rate"]
     assert all(found[name] == stored["win_rate"][name] for name in ("rate", "wins", "ties", "losses"))
-    assert Verdicts("judge", tmp_path).get(["question"], None) == [7.5]
+    assert VerdictCache("judge", tmp_path).get(["question"], None) == [7.5]
 
 
 def test_a_log_may_end_in_half_a_line_but_not_be_newer(tmp_path):

@@ -40,7 +40,7 @@ class Stored:
 
     def prepare(self, folder: Path, public_data: Path) -> None:
         """Its split is that of the task's other arms."""
-        held_out = arms.split(Arm("config", running.prepare(self.task, folder, public_data)))
+        held_out = arms.split_by_prompt(Arm("config", running.prepare(self.task, folder, public_data)))
         parts = {"validation": held_out.validation.questions, "test": held_out.test.questions}
         prompts = {name: [each.row["prompt"] for each in questions] for name, questions in parts.items()}
         files.write_json(folder / "held_out.json", prompts)

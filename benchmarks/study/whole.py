@@ -72,7 +72,9 @@ def run_task(runs: Path, public_data: Path, tune_only: bool, name: str) -> files
 def tune(task: Stored | Online, folder: Path) -> list[files.Record]:
     space, trials = search.Space(**task.search), list[files.Record]()
     for number in range(TRIALS):
-        parameters = search.choose(space, task.first_trial, trials, [trial["parameters"] for trial in trials], number)
+        parameters = search.choose_parameters(
+            space, task.first_trial, trials, [trial["parameters"] for trial in trials], number
+        )
         found = stored(folder, f"trial-{number + 1}", 0, functools.partial(task.script, folder, parameters))
         trials.append(
             found | {"parameters": parameters, "value": fmean(found["values"]), "state": "complete", "looks": []}

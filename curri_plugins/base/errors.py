@@ -1,18 +1,11 @@
-"""Errors, warnings and notices, and the redaction that keeps API keys out of them."""
+"""Errors, warnings and notices."""
 
 import difflib
 import warnings
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Iterable
 
 # The start of every warning that training left the model unchanged. Other code recognises those warnings by it.
-UNCHANGED = "The model did not change"
-
-# An option whose name has one of these suffixes is a secret, unless it names a tokenizer's special token.
-_SECRET_SUFFIXES = ("key", "token", "secret", "password", "headers", "authorization")
-_SPECIAL_TOKEN_OPTIONS = ("pad_token", "eos_token")
-# Options that may change when a run is resumed.
-_RUNTIME_OPTIONS = ("base_url", "concurrency", "retries", "timeout", "cache_dir", "max_failure_rate")
+MODEL_UNCHANGED = "The model did not change"
 
 
 class CurriError(ValueError):
@@ -55,31 +48,3 @@ def suggest(name: object, known: Iterable[str]) -> str:
     near = difflib.get_close_matches(str(name).lower(), known)
     hint = f"Did you mean {' or '.join(map(repr, near))}? " if near else ""
     return f"{hint}Choose from: {', '.join(known)}." if known else "There are none to choose from."
-
-
-def redacted(options: Any) -> Any:
-    """Return `options` without secrets, and without the options that may change when a run is resumed."""
-    if isinstance(options, Mapping):
-        return {name: redacted(value) for name, value in options.items() if not _is_redacted(name, value)}
-    return [redacted(item) for item in options] if isinstance(options, list | tuple) else options
-
-
-def without_secrets(options: Any) -> Any:
-    """Return `options` without secrets. Unlike `redacted`, this keeps options such as `base_url`."""
-    if isinstance(options, Mapping):
-        kept = (name for name, value in options.items() if _is_runtime_option(name) or not _is_redacted(name, value))
-        return {name: without_secrets(options[name]) for name in kept}
-    return [without_secrets(item) for item in options] if isinstance(options, list | tuple) else options
-
-
-def _is_secret(option: Any) -> bool:
-    return option not in _SPECIAL_TOKEN_OPTIONS and str(option).lower().endswith(_SECRET_SUFFIXES)
-
-
-def _is_runtime_option(option: Any) -> bool:
-    return option in _RUNTIME_OPTIONS or str(option).startswith("vllm_")
-
-
-def _is_redacted(option: Any, value: Any) -> bool:
-    """Return whether `redacted` removes an option. A switch such as `count_end_token` is not a secret."""
-    return _is_runtime_option(option) or (_is_secret(option) and not isinstance(value, bool | None))

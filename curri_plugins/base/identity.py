@@ -17,7 +17,7 @@ from curri_plugins.base import files
 from curri_plugins.base.errors import CurriError
 
 # The folder in an `output_dir` that holds earlier runs, each in a numbered subfolder.
-EARLIER = "_earlier"
+EARLIER_RUNS = "_earlier"
 MODEL_RECORD = "curri_model.json"
 _RUN_RECORD = "run.json"
 _WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")
@@ -79,7 +79,7 @@ def run_folder(model: Path) -> Path | None:
     if not (folder / "plan.json").exists():
         return None
     if (record := model_record(model)) is not None:
-        folders = [folder, *output_dir.glob(f"{EARLIER}/*/{files.RUN_FOLDER}")]
+        folders = [folder, *output_dir.glob(f"{EARLIER_RUNS}/*/{files.RUN_FOLDER}")]
         return next((each for each in folders if run_id(each) == record["run"]), None)
     # With our callbacks, the trainer writes a model record wherever it saves its arguments, so arguments without a
     # record come from another trainer. A script's own `save_pretrained` writes neither.
@@ -94,7 +94,7 @@ def weights_of(model: str | None) -> dict[str, str] | None:
     return _hash_weights(Path(model)) or None
 
 
-def follow(model: str, weights: dict[str, str] | None) -> str | None:
+def locate_model(model: str, weights: dict[str, str] | None) -> str | None:
     """Return the current path of the model that was at `model` and had these hashes from `weights_of`.
 
     A later run may have moved it with `set_aside`. Return None if it no longer exists.
@@ -105,7 +105,7 @@ def follow(model: str, weights: dict[str, str] | None) -> str | None:
     if not output_dir.exists():
         return model
     name = "" if output_dir == Path(model) else Path(model).name
-    folders = [model, *(str(earlier / name) for earlier in output_dir.glob(f"{EARLIER}/*"))]
+    folders = [model, *(str(earlier / name) for earlier in output_dir.glob(f"{EARLIER_RUNS}/*"))]
     return next((folder for folder in folders if weights_of(folder) == weights), None)
 
 
@@ -142,7 +142,7 @@ def set_aside(output_dir: Path, resumed_from: Path | None) -> Path | None:
     card = output_dir / "README.md"
     if card.is_file() and _MODEL_CARD.match(card.read_bytes()):
         paths.append(card)
-    numbered = (output_dir / EARLIER / str(number) for number in itertools.count(1))
+    numbered = (output_dir / EARLIER_RUNS / str(number) for number in itertools.count(1))
     target = next(path for path in numbered if not path.exists())
     for path in paths:
         moved = target / path.relative_to(output_dir)

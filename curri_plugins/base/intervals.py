@@ -100,7 +100,7 @@ def wilson_interval(rate: float, count: int) -> tuple[float, float]:
     return float(found.low), float(found.high)
 
 
-def widened(interval: Sequence[float], rate: float, count: int) -> list[float]:
+def widen_to_wilson(interval: Sequence[float], rate: float, count: int) -> list[float]:
     """Widen a stored bootstrap interval to at least Wilson's, since it is too narrow on a few prompts."""
     low, high = wilson_interval(rate, count)
     return [min(interval[0], low), max(interval[1], high)]

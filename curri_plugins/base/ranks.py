@@ -53,7 +53,7 @@ def gather(value: Result) -> list[Result]:
     return values
 
 
-def add_up(tensor: Any) -> None:
+def all_reduce_sum(tensor: Any) -> None:
     """Sum `tensor` over all processes, in place."""
     if count() > 1:
         dist.all_reduce(tensor)

@@ -23,7 +23,7 @@ DIFFICULTY_COLUMNS = ("prompt_complexity", "distinguishability")
 IMAGE_COLUMNS = {"image", "images"}
 
 # A pattern for common special tokens, for use when the model's tokenizer is not available.
-MARKER = (
+SPECIAL_TOKEN_PATTERN = (
     r"<[|｜]/?[\w▁:.-]+(?:[ ▁]\w+)*[|｜]?>|<\w+\|>|\[\|\w+\|\]|\[/?(?:INST|SEP|CLS|SYSTEM_PROMPT|TOOL_[A-Z]+)\]"
     r"|<(?:/?s|bos|eos|pad|(?:start|end|begin)_of_\w+|extra_id_\d+|SPECIAL_\d+|im_(?:start|end)|eot_id|seed:[be]os)>"
 )
@@ -38,7 +38,7 @@ _REASONING_DELIMITERS = (
     ("<|channel|>analysis<|message|>", "<|channel|>final<|message|>"),
 )
 _FINAL_CHANNEL = _REASONING_DELIMITERS[-1][1]
-TAGS = frozenset(tag for tags in _REASONING_DELIMITERS for tag in tags)
+REASONING_TAGS = frozenset(tag for tags in _REASONING_DELIMITERS for tag in tags)
 
 
 def as_messages(text: Text, role: str) -> list[dict[str, Any]]:
@@ -109,12 +109,16 @@ def answer_in_reply(text: str) -> str:
     return text.rpartition("</think>")[2] if answer is None else answer
 
 
-def defused(text: str, markers: Collection[str] | None = None) -> str:
+def escape_special_tokens(text: str, markers: Collection[str] | None = None) -> str:
     """Insert a space into each special token in `text`, so that the text cannot end its own turn.
 
-    `markers` lists the special tokens. By default, anything that matches `MARKER` counts as one.
+    `markers` lists the special tokens. By default, anything that matches `SPECIAL_TOKEN_PATTERN` counts as one.
     """
-    pattern = MARKER if markers is None else "|".join(re.escape(marker) for marker in markers if marker in text)
+    pattern = (
+        SPECIAL_TOKEN_PATTERN
+        if markers is None
+        else "|".join(re.escape(marker) for marker in markers if marker in text)
+    )
     return re.sub(f"(?={pattern}).", r"\g<0> ", text, flags=re.DOTALL) if pattern else text
 
 

@@ -15,7 +15,7 @@ from transformers.utils import logging
 from trl import DPOConfig, DPOTrainer
 
 from curri_plugins.base.errors import CurriError
-from curri_plugins.curriculum.scoring import Services
+from curri_plugins.curriculum.scoring import ScoringServices
 from curri_plugins.data.prompts import online_dataset
 from curri_plugins.evaluation.report.page import write_report
 from curri_plugins.judges.reward_model import RewardModel
@@ -128,7 +128,7 @@ class _Progress(TrainerCallback):
 def _sample_and_judge(trainer: Any, judge: RewardModel, prompts: list[str]) -> list[tuple[str, float]]:
     """Return two completions of each prompt with their rewards, using the same random numbers on every call."""
     models = Models(Network(trainer.model), None, ChatTokenizer(trainer.processing_class, trainer.model))
-    services = Services(lambda: models, lambda: models.chat_tokenizer, trainer.args.seed)
+    services = ScoringServices(lambda: models, lambda: models.chat_tokenizer, trainer.args.seed)
     groups = services.generate(prompts, samples=2, max_new_tokens=NEW_TOKENS, temperature=0.7)
     texts = [sample.text for group in groups for sample in group]
     with judge:

@@ -31,7 +31,6 @@ _MODULES = {
     "compare": "evaluate",
     "report": "results",
     "export": "results",
-    "bandit": "plugins",
 }
 
 # The messages of a failed write. safetensors, tokenizers, torch and datasets each wrap it in an error of their own.

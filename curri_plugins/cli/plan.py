@@ -16,9 +16,9 @@ from curri_plugins.base.text import DIFFICULTY_COLUMNS, plain_text
 from curri_plugins.curriculum import plan
 from curri_plugins.curriculum.config import CurriculumConfig
 from curri_plugins.curriculum.grid import Grid
-from curri_plugins.curriculum.margin import Training
+from curri_plugins.curriculum.margin import AdapterSettings
 from curri_plugins.curriculum.scoring import open_scoring
-from curri_plugins.data.auditing.audit import CLEANED, check_outputs
+from curri_plugins.data.auditing.audit import CLEANING_FILTERS, check_outputs
 from curri_plugins.integrations import layouts
 from curri_plugins.models.loading import open_chat_tokenizer
 from curri_plugins.plugins import calls
@@ -41,7 +41,7 @@ from curri_plugins.settings import CurriculumSettings
 
 def plan_command(options: argparse.Namespace) -> tuple[Any, str]:
     join()
-    dataset = _read_dataset(options)
+    dataset, options = _read_dataset(options)
     has_groups = wants_groups(options)
     if "output" in options:
         layouts.check_fit(dataset, options.layout)
@@ -69,7 +69,9 @@ def plan_command(options: argparse.Namespace) -> tuple[Any, str]:
         prompt_scorer = resolve("prompt_scorer", _Characters())
         is_by_length = True
     max_length = options.max_length if options.max_length < math.inf else None
-    training = Training.of_run(options.learning_rate, options.beta, timeline.step_rows, max_length, options.use_peft)
+    training = AdapterSettings.of_run(
+        options.learning_rate, options.beta, timeline.step_rows, max_length, options.use_peft
+    )
     scoring = open_scoring(
         model, None, options.seed, curriculum.settings.cache_dir, [prompt_scorer, pair_scorer], training
     )
@@ -83,7 +85,7 @@ def plan_command(options: argparse.Namespace) -> tuple[Any, str]:
     schedule = make_schedule(traversal)
     result = plan.describe(grid, traversal, schedule, pair_scorer.name if pair_scorer else None)
     result["examples"] = _corner_examples(grid, dataset, complexity, distinguishability)
-    result["warnings"] = plan.warnings_about(
+    result["warnings"] = plan.grid_warnings(
         grid, timeline.step_rows, complexity, None if is_by_length else lengths.prompts
     )
     moves = resolve("reference_policy", options.reference_policy).traits.moves
@@ -114,8 +116,8 @@ def plan_command(options: argparse.Namespace) -> tuple[Any, str]:
     return result, "\n".join(lines + [f"\nWarning: {warning}" for warning in result["warnings"]])
 
 
-def _read_dataset(options: argparse.Namespace) -> Any:
-    """Complete `options` from the config and the defaults, and return the training data."""
+def _read_dataset(options: argparse.Namespace) -> tuple[Any, argparse.Namespace]:
+    """Return the training data, and `options` as the config and the defaults complete them."""
     config = configuration.read_config(options)
     if drawn := [name for name in ("judge", "picker") if config.get(name)]:
         raise CurriError(f"With a {drawn[0]}, pairs are drawn during the run, so there is nothing to plan ahead.")
@@ -189,7 +191,7 @@ def _prepare_output(options: argparse.Namespace, source: str) -> None:
     user_filters = getattr(options, "filters", [])
     if not isinstance(user_filters, list):
         user_filters = [user_filters]
-    options.filters = [*(name for name in CLEANED if name not in user_filters), *user_filters]
+    options.filters = [*(name for name in CLEANING_FILTERS if name not in user_filters), *user_filters]
 
 
 class _Characters:

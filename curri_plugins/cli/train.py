@@ -14,7 +14,7 @@ from curri_plugins.base.intervals import MIN_PROMPTS, wilson_interval
 from curri_plugins.data import prompt_index
 from curri_plugins.evaluation.report.runs import RunFiles, read_run
 from curri_plugins.evaluation.report.verdict import describe_health
-from curri_plugins.models.chat_template import explaining_refusals
+from curri_plugins.models.chat_template import explaining_template_errors
 from curri_plugins.recipes import builder, config, defaults
 from curri_plugins.recipes.settle import settle
 from curri_plugins.training import checkpoint, compat
@@ -34,7 +34,7 @@ def train_command(options: argparse.Namespace) -> tuple[Any, str] | None:
     try:
         recipe = config.Recipe.parse(parser, options)
         resumed = _choose_checkpoint(recipe)
-        with explaining_refusals():
+        with explaining_template_errors():
             trainer = _build_trainer(recipe, settings, resumed)
     except (ValueError, ImportError) as error:
         raise CurriError(str(error)) from error

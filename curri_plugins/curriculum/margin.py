@@ -33,7 +33,7 @@ from curri_plugins.models.generation.models import Models
 from curri_plugins.models.network import Diverged
 from curri_plugins.models.weights.fingerprint import fingerprint
 from curri_plugins.plugins.protocols import ScoringContext
-from curri_plugins.sampling.groups import draw
+from curri_plugins.sampling.groups import draw_responses
 
 # Part of every cache key. Raise it when the margins change.
 _CACHE_VERSION = 1
@@ -145,7 +145,7 @@ class HeldOutMargin:
 
 
 @dataclass(frozen=True)
-class Training:
+class AdapterSettings:
     """The settings for training the held-out adapter. The defaults apply to scoring outside a run."""
 
     learning_rate: float = 1e-4
@@ -156,7 +156,9 @@ class Training:
     rank: int = 8
 
     @classmethod
-    def of_run(cls, learning_rate: float, beta: float, batch_size: int, max_length: Any, is_lora: bool) -> "Training":
+    def of_run(
+        cls, learning_rate: float, beta: float, batch_size: int, max_length: Any, is_lora: bool
+    ) -> "AdapterSettings":
         """Take the settings from a run, and raise its learning rate if that is too low for an adapter."""
         # At a learning rate meant for full fine-tuning, an adapter would change the model by less than its rounding
         # error. TRL's default is such a rate, and a run with a KL target leaves that default in its arguments.
@@ -215,7 +217,7 @@ class HeldOutTrainer:
     results.
     """
 
-    def __init__(self, models: Models, training: Training, seed: int, cache: Cache) -> None:
+    def __init__(self, models: Models, training: AdapterSettings, seed: int, cache: Cache) -> None:
         self._models = models
         self._training = training
         self._seed = seed
@@ -296,7 +298,12 @@ class HeldOutTrainer:
                 bar.update(len(chunk))
 
     def _train(
-        self, adapter: SideAdapter, data: "_TokenizedRows", indices: Sequence[int], training: Training, checkpoint: Path
+        self,
+        adapter: SideAdapter,
+        data: "_TokenizedRows",
+        indices: Sequence[int],
+        training: AdapterSettings,
+        checkpoint: Path,
     ) -> None:
         """Train the adapter with DPO, with the trainer's default optimizer, schedule and gradient clipping."""
         rng = stream(self._seed, "probe")
@@ -317,7 +324,7 @@ class HeldOutTrainer:
             for step, batch in enumerate(batches[first_step:], first_step):
                 adapter.weights.grad = torch.zeros_like(adapter.weights)
                 ranks.on_each(lambda s=step, b=batch: self._add_gradients(adapter, data, b, training.beta, s))  # type: ignore[misc]
-                ranks.add_up(adapter.weights.grad)
+                ranks.all_reduce_sum(adapter.weights.grad)
                 torch.nn.utils.clip_grad_norm_(adapter.weights, 1.0)
                 optimizer.param_groups[0]["lr"] = training.learning_rate * (1 - step / len(batches))
                 optimizer.step()
@@ -334,7 +341,7 @@ class HeldOutTrainer:
         targets = []
         for index in batch[ranks.index() :: ranks.count()]:
             scores = _responses_and_scores(data.rows[index])[1]
-            drawn = draw(scores, 0, _MAX_GROUP_SIZE, stream(self._seed, "probe", step, index))
+            drawn = draw_responses(scores, 0, _MAX_GROUP_SIZE, stream(self._seed, "probe", step, index))
             sequences = data.sequences(index)
             reference = self._references[data.keys[index]]
             groups.append([sequences[each] for each in drawn])

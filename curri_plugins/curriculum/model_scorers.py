@@ -14,7 +14,7 @@ from curri_plugins.base.errors import CurriError
 from curri_plugins.base.text import PROMPT_COLUMNS, Row, as_completion, is_chat, plain_text
 from curri_plugins.judges.resolve import JudgeLog, resolve_judge
 from curri_plugins.models.generation import models
-from curri_plugins.models.generation.draw import Decoding, fit
+from curri_plugins.models.generation.draw import Decoding, fit_to_context
 from curri_plugins.models.generation.likelihood import log_probs
 from curri_plugins.models.loading import OffloadedModel
 from curri_plugins.models.network import Network
@@ -25,7 +25,7 @@ from curri_plugins.plugins.resolve import Spec, resolve
 from curri_plugins.sampling.generators import Local
 
 
-class Sampling:
+class CompletionSampler:
     """Samples the completions that a scorer needs, with the scorer's generator and decoding options."""
 
     @checked
@@ -67,7 +67,9 @@ class _PerplexityScorer:
     columns = ("prompt",)
     optional_columns = PROMPT_COLUMNS
 
-    def __init__(self, sampling: Sampling, count_end_token: bool, scoring_models: Sequence[OffloadedModel]) -> None:
+    def __init__(
+        self, sampling: CompletionSampler, count_end_token: bool, scoring_models: Sequence[OffloadedModel]
+    ) -> None:
         self._sampling = sampling
         self._count_end_token = count_end_token
         self._scoring_models = scoring_models
@@ -150,7 +152,7 @@ class PerplexitySpread(_PerplexityScorer):
         if scoring_model is None and scoring_tokenizer is not None:
             raise CurriError("scoring_tokenizer is the tokenizer of scoring_model. Give both, or neither.")
         super().__init__(
-            Sampling(samples, max_new_tokens, temperature, top_k, top_p, generator),
+            CompletionSampler(samples, max_new_tokens, temperature, top_k, top_p, generator),
             count_end_token,
             [] if scoring_model is None else [_load_scoring_model(scoring_model, scoring_tokenizer)],
         )
@@ -185,7 +187,7 @@ class Consensus(_PerplexityScorer):
         if not isinstance(scoring_models, list | tuple) or len(scoring_models) < 2:
             raise CurriError("scoring_models must be a list of two or more. For one, use perplexity_spread.")
         super().__init__(
-            Sampling(samples, max_new_tokens, temperature, top_k, top_p, generator),
+            CompletionSampler(samples, max_new_tokens, temperature, top_k, top_p, generator),
             count_end_token,
             [
                 _load_scoring_model(*model) if isinstance(model, list | tuple) else _load_scoring_model(model)
@@ -277,7 +279,7 @@ class RewardSpread(_JudgeScorer):
         top_p: float | None = None,
         generator: Spec = "local",
     ) -> None:
-        self._sampling = Sampling(samples, max_new_tokens, temperature, top_k, top_p, generator)
+        self._sampling = CompletionSampler(samples, max_new_tokens, temperature, top_k, top_p, generator)
         self.uses_model = self._sampling.uses_model
         self.sampled_tokens = self._sampling.tokens
         self.sampling_backend = self._sampling.backend
@@ -319,7 +321,7 @@ def _rescore(scorer: OffloadedModel, row: Row, samples: list[Sample]) -> list[tu
     ended = []
     for sample in samples:
         response = chat_tokenizer.encode_sample(sample.text, not sample.truncated, chat)
-        kept, token_budget = fit(prompt, len(response), network.context_length)
+        kept, token_budget = fit_to_context(prompt, len(response), network.context_length)
         prompts.append(kept)
         responses.append(response[:token_budget])
         ended.append(responses[-1][-1] in chat_tokenizer.end_tokens(chat))

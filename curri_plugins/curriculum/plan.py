@@ -92,7 +92,7 @@ def render(plan: dict[str, Any]) -> str:
     return "\n".join(lines)
 
 
-def warnings_about(grid: Grid, batch: int, complexity: Scores, lengths: Scores | None) -> list[str]:
+def grid_warnings(grid: Grid, batch: int, complexity: Scores, lengths: Scores | None) -> list[str]:
     """Return warnings about collapsed axes, tiny cells, and a prompt scorer that only measures length.
 
     `lengths` holds the prompts' lengths. It is None if the scorer is meant to measure length.

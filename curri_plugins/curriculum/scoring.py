@@ -19,11 +19,11 @@ from curri_plugins.base.checks import Count, checked
 from curri_plugins.base.errors import CurriError
 from curri_plugins.base.seeds import derive_seed, digest
 from curri_plugins.base.text import DIFFICULTY_COLUMNS, PROMPT_COLUMNS, Row, Text, as_row, is_chat
-from curri_plugins.curriculum.margin import HeldOutTrainer, Training
+from curri_plugins.curriculum.margin import AdapterSettings, HeldOutTrainer
 from curri_plugins.models.chat_template import split_off_prompt
 from curri_plugins.models.chat_tokenizer import ChatTokenizer
 from curri_plugins.models.generation import likelihood
-from curri_plugins.models.generation.draw import Decoding, Request, fit
+from curri_plugins.models.generation.draw import Decoding, Request, fit_to_context
 from curri_plugins.models.generation.models import Models, backend_of
 from curri_plugins.models.loading import load_models, open_chat_tokenizer
 from curri_plugins.models.randomness import global_generators_seeded
@@ -112,7 +112,7 @@ def score_pairs(
     )
 
 
-class Services:
+class ScoringServices:
     """Implements the functions of a `ScoringContext`.
 
     `models` and `chat_tokenizer` are called only if a scorer needs them, so that reading a column works with any
@@ -187,7 +187,7 @@ class Services:
     def _fit(self, prompt: Sequence[int], new_tokens: int) -> tuple[Sequence[int], int]:
         """Truncate a prompt and its number of new tokens to the model's context, and count the truncation."""
         context = self.models().context_length
-        kept, token_budget = fit(prompt, new_tokens, context)
+        kept, token_budget = fit_to_context(prompt, new_tokens, context)
         is_cut = len(kept) < len(prompt) or token_budget < new_tokens
         self.warning_counts[f"sequences cut to fit the model's context of {context} tokens"] += is_cut
         return kept, token_budget
@@ -197,10 +197,10 @@ class Services:
 class Scoring:
     """Runs scorers over datasets, with caching, and divides the work among the processes."""
 
-    services: Services
+    services: ScoringServices
     tokenizer: Any
     cache_dir: str | os.PathLike[str] | None = None
-    training: Training = dataclasses.field(default_factory=Training)
+    training: AdapterSettings = dataclasses.field(default_factory=AdapterSettings)
 
     def score(self, scorer: Plugin | None, dataset: Dataset) -> Scores:
         """Return a score for each row, or zeros without a scorer. All processes must call this with the same rows."""
@@ -311,27 +311,27 @@ def open_scoring(
     seed: int,
     cache_dir: str | os.PathLike[str] | None,
     scorers: Sequence[Plugin | None],
-    training: Training | None = None,
+    training: AdapterSettings | None = None,
 ) -> Scoring:
     """Load what `scorers` need: the model, or only its tokenizer. If `model` is None, scorers that need it fail."""
     if model is None:
-        return Scoring(Services(_no_model, _no_model, seed), None, cache_dir)
+        return Scoring(ScoringServices(_no_model, _no_model, seed), None, cache_dir)
     needs_weights = any(scorer and scorer.traits.uses_model is not False for scorer in scorers)
     if isinstance(model, str | os.PathLike) and tokenizer is None and not needs_weights:
         chat_tokenizer = open_chat_tokenizer(model)
-        return Scoring(Services(_no_model, lambda: chat_tokenizer, seed), chat_tokenizer.tokenizer, cache_dir)
-    return scoring_with(load_models("model", model, tokenizer), seed, cache_dir, training)
+        return Scoring(ScoringServices(_no_model, lambda: chat_tokenizer, seed), chat_tokenizer.tokenizer, cache_dir)
+    return scoring_from_models(load_models("model", model, tokenizer), seed, cache_dir, training)
 
 
-def scoring_with(
-    models: Models, seed: int, cache_dir: str | os.PathLike[str] | None, training: Training | None = None
+def scoring_from_models(
+    models: Models, seed: int, cache_dir: str | os.PathLike[str] | None, training: AdapterSettings | None = None
 ) -> Scoring:
     """Return a `Scoring` that uses models that are already loaded."""
     return Scoring(
-        Services(lambda: models, lambda: models.chat_tokenizer, seed),
+        ScoringServices(lambda: models, lambda: models.chat_tokenizer, seed),
         models.chat_tokenizer.tokenizer,
         cache_dir,
-        training or Training(),
+        training or AdapterSettings(),
     )
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from datasets import Dataset, IterableDataset
 
-from curri_plugins.base import checks
+from curri_plugins.base import limits
 from curri_plugins.base.checks import check_choice
 from curri_plugins.base.errors import CurriError, suggest, warn
 from curri_plugins.base.scores import as_score
@@ -166,7 +166,7 @@ class Pairing:
 
     def __call__(self, ranking: Ranking) -> Iterator[Pair]:
         """Yield the pairs of a ranking. Ties are included, so that the caller can count them as it drops them."""
-        checks.check_response_count(len(ranking.responses))
+        limits.check_response_count(len(ranking.responses))
         name = self._name_for(ranking.responses)
         responses = self._distinct(ranking.responses) if name == "balanced" else ranking.responses
         best_first = sorted(responses, key=lambda response: -response[1])

@@ -108,7 +108,7 @@ def used_parts(record: Row) -> list[str]:
     return [key for key in keys if key and (isinstance(record[key], list) or key == names.column(record, names.SYSTEM))]
 
 
-class LeftOut:
+class UnusedPromptColumns:
     """Counts the columns that look like a part of the prompt, but whose text the model will not see.
 
     Columns in `known` were named by the user, and cause no warning.

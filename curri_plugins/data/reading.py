@@ -12,11 +12,11 @@ from typing import Any
 
 from datasets import Dataset
 
-from curri_plugins.base import checks
+from curri_plugins.base import limits
 from curri_plugins.base.errors import CurriError, suggest, warn
 from curri_plugins.base.scores import DecimalMarks
 from curri_plugins.base.text import Row, Text, as_messages
-from curri_plugins.data import messages, names, prompt_parts
+from curri_plugins.data import literals, names, prompt_parts
 from curri_plugins.data.examples import as_example
 from curri_plugins.data.messages import with_parsed_arguments
 from curri_plugins.data.names import MISSING, lookup
@@ -25,11 +25,11 @@ from curri_plugins.data.readers.scored import advice_on_lists
 from curri_plugins.data.sources import Located, read_source
 from curri_plugins.data.table import blank_row, build_dataset
 from curri_plugins.plugins.protocols import Example, Pair, Ranking, ReadingContext
-from curri_plugins.plugins.registry import OURS, catalogue
+from curri_plugins.plugins.registry import BUILTIN_PACKAGE, catalogue
 from curri_plugins.plugins.resolve import Plugin, resolve
 
 # The start of the description of a dataset that we built. Any text after it says how the rows differ from the source's.
-READ = "Read by curri-plugins."
+DESCRIPTION_PREFIX = "Read by curri-plugins."
 
 # The largest fraction of rows that may have no prompt, in data without a prompt column. If the responses really repeat
 # their prompt, only a few broken rows have none.
@@ -48,7 +48,7 @@ class Records:
     def __init__(self, located: Located, columns: Columns | None = None) -> None:
         self._columns = {target: str(path) for target, path in (columns or {}).items() if path is not None}
         self._ignored = {names.squashed(name) for name, path in (columns or {}).items() if path is None}
-        self.cells = messages.CellParser()
+        self.cells = literals.CellParser()
         self._decimal_marks = DecimalMarks()
         # The source's own spelling of each key.
         self.spellings: dict[str, str] = {}
@@ -84,7 +84,7 @@ class Records:
     def _prepare(self, located: Located) -> Iterator[dict[str, Any]]:
         place = ""
         for number, (place, raw) in enumerate(located):
-            checks.check_size(raw, place)
+            limits.check_size(raw, place)
             self.place = place
             if not isinstance(raw, Mapping):
                 raise CurriError(f"a row must be an object with named fields, not {raw!r:.80}.")
@@ -118,7 +118,7 @@ class Records:
         for target, path in self._columns.items():
             if found[target] is not MISSING:
                 continue
-            items = messages.parse(renamed.get("responses")) or renamed.get("responses")
+            items = literals.parse(renamed.get("responses")) or renamed.get("responses")
             if (
                 target in RESPONSE_FIELDS
                 and isinstance(items, list)
@@ -154,7 +154,7 @@ class Reading:
             self._name = getattr(getattr(source, "info", None), "dataset_name", None)
         self.dropped: Counter[str] = Counter()
         self.on_drop: OnDrop | None = None
-        self._left_out = prompt_parts.LeftOut(keep)
+        self._left_out = prompt_parts.UnusedPromptColumns(keep)
         # The formats of the rows so far: True for conversational, and False for plain text.
         self._formats: set[bool] = set()
         # Whether any record had a column that turns a plain prompt into a conversation.
@@ -170,7 +170,7 @@ class Reading:
 
         Other packages' readers are tried first, because their layouts are more specific than the built-in ones.
         """
-        for entry in sorted(catalogue().entries, key=lambda entry: entry.package == OURS):
+        for entry in sorted(catalogue().entries, key=lambda entry: entry.package == BUILTIN_PACKAGE):
             if entry.kind != "reader":
                 continue
             try:
@@ -258,7 +258,7 @@ class Reading:
         )
         for name, count in (+self.records.cells.unparsed).items():
             warn(f"{count:,} cells of the column {name!r} spell chat messages, but its first does not. They stay text.")
-        dataset.info.description = READ
+        dataset.info.description = DESCRIPTION_PREFIX
         dataset.info.dataset_name = self._name
         return dataset
 
@@ -323,7 +323,7 @@ def _find(record: dict[str, Any], path: str) -> Any:
     """Look up a dotted path, which may lead into a cell that holds an object as text."""
     head, _, rest = path.partition(".")
     value = lookup(record, path)
-    return lookup(messages.parse(lookup(record, head)), rest) if value is MISSING and rest else value
+    return lookup(literals.parse(lookup(record, head)), rest) if value is MISSING and rest else value
 
 
 @functools.lru_cache(4096)

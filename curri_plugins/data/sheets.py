@@ -12,11 +12,11 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from curri_plugins.base import checks
+from curri_plugins.base import limits
 from curri_plugins.base.errors import CurriError
 from curri_plugins.base.scores import DecimalCommaText
 from curri_plugins.base.seeds import digest
-from curri_plugins.data import messages, names
+from curri_plugins.data import literals, names
 from curri_plugins.data.messages import is_messages
 
 # The location and the cells of each row.
@@ -91,7 +91,7 @@ def read_csv(lines: Callable[[], Iterator[str]], path: Path, header: Header) -> 
                 row = next(cells, None)
             except csv.Error as error:
                 if "field limit" in str(error):
-                    raise CurriError(f"{place} holds a cell that {checks.TOO_LONG}. Close its quotes.") from None
+                    raise CurriError(f"{place} holds a cell that {limits.TOO_LONG}. Close its quotes.") from None
                 raise _QuotingError(
                     f"{place} cannot be read ({error}). Close its quotes, and double those inside; or, if every "
                     "quote is part of the text, pass quoting='none'."
@@ -200,7 +200,7 @@ def _non_empty(rows: Lines) -> Lines:
 
 def _as_responses(text: str | None) -> list[Any] | None:
     """Return the texts or conversations that a cell lists, or None if it is not such a list."""
-    value = messages.parse(text)
+    value = literals.parse(text)
     if not isinstance(value, list):
         return None
     are_responses = all(isinstance(item, str) or (isinstance(item, list) and is_messages(item)) for item in value)
@@ -255,7 +255,7 @@ def _find_header(lines: Iterable[str], header: Header) -> tuple[int, int, str]:
 
     The header is the line with the most known names. Ties go to the first line, and then to the most cells.
     """
-    csv.field_size_limit(max(csv.field_size_limit(), checks.MAX_CHARACTERS))
+    csv.field_size_limit(max(csv.field_size_limit(), limits.MAX_CHARACTERS))
     found = [
         (header.count(cells), -number, len(cells), separator)
         for number, line in enumerate(lines)

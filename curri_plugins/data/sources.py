@@ -14,7 +14,7 @@ from typing import IO, Any
 import datasets
 import pyarrow.parquet
 
-from curri_plugins.base import checks
+from curri_plugins.base import limits
 from curri_plugins.base.errors import CurriError
 from curri_plugins.base.text import Row
 from curri_plugins.data import sheets, workbooks
@@ -151,11 +151,11 @@ def _open(path: Path, encoding: str) -> IO[str]:
 
 
 def _lines(path: Path, encoding: str) -> Iterator[str]:
-    empty = checks.EmptyRows(path)
+    empty = limits.EmptyRows(path)
     with _open(path, encoding) as file:
-        for number, line in enumerate(iter(lambda: file.readline(checks.MAX_CHARACTERS + 1), ""), 1):
-            if len(line) > checks.MAX_CHARACTERS:
-                raise CurriError(f"{path}, line {number} {checks.TOO_LONG}. Put one row a line.")
+        for number, line in enumerate(iter(lambda: file.readline(limits.MAX_CHARACTERS + 1), ""), 1):
+            if len(line) > limits.MAX_CHARACTERS:
+                raise CurriError(f"{path}, line {number} {limits.TOO_LONG}. Put one row a line.")
             if number == 1 and "\0" in line:
                 raise UnicodeError("it holds null characters")
             empty.count(not line.strip(' \t\r\n,;|"{}[]'), len(line))
@@ -190,7 +190,7 @@ def _read_json(path: Path, encoding: str) -> Located:
             try:
                 record = json.loads(line)
             except RecursionError:
-                raise CurriError(f"{place} {checks.TOO_DEEP}") from None
+                raise CurriError(f"{place} {limits.TOO_DEEP}") from None
             except ValueError as error:
                 raise CurriError(f"{place} is not valid JSON: {error}. Correct or remove it.") from None
             yield place, record
@@ -204,7 +204,7 @@ class _JsonStream:
     def __init__(self, file: IO[str], path: Path) -> None:
         self._file = file
         self._path = path
-        self._empty = checks.EmptyRows(path)
+        self._empty = limits.EmptyRows(path)
         self._text = file.read(self._CHUNK).removeprefix("\ufeff")
         self._position = 0
         self._decoder = json.JSONDecoder()
@@ -249,12 +249,12 @@ class _JsonStream:
             try:
                 value, end = self._decoder.raw_decode(self._text, self._position)
             except RecursionError:
-                raise CurriError(f"{place} {checks.TOO_DEEP}") from None
+                raise CurriError(f"{place} {limits.TOO_DEEP}") from None
             except ValueError as error:
                 rest = self._text[self._position :]
                 is_cut = getattr(error, "pos", 0) > len(self._text) - 10 or "Unterminated" in str(error)
-                if is_cut and len(rest) > checks.MAX_CHARACTERS:
-                    raise CurriError(f"{place} {checks.TOO_LONG}. Shorten or remove it.") from None
+                if is_cut and len(rest) > limits.MAX_CHARACTERS:
+                    raise CurriError(f"{place} {limits.TOO_LONG}. Shorten or remove it.") from None
                 more = self._file.read(self._CHUNK) if is_cut else ""
                 if not more:
                     cause = getattr(error, "msg", error)
@@ -271,16 +271,16 @@ def _read_parquet(path: Path) -> Located:
     number = 0
     for group in map(file.metadata.row_group, range(file.num_row_groups)):
         for chunk in map(group.column, range(group.num_columns)):  # Check sizes before decompressing any page.
-            too_long = chunk.total_uncompressed_size > 4 * checks.MAX_CHARACTERS * max(group.num_rows, 1)
-            if too_long or chunk.num_values > checks.MAX_VALUES * max(group.num_rows, 1):
-                raise CurriError(f"{path} holds a cell that {checks.TOO_LONG}, in {chunk.path_in_schema}. Remove it.")
-    empty = checks.EmptyRows(path)
+            too_long = chunk.total_uncompressed_size > 4 * limits.MAX_CHARACTERS * max(group.num_rows, 1)
+            if too_long or chunk.num_values > limits.MAX_VALUES * max(group.num_rows, 1):
+                raise CurriError(f"{path} holds a cell that {limits.TOO_LONG}, in {chunk.path_in_schema}. Remove it.")
+    empty = limits.EmptyRows(path)
     for batch in file.iter_batches(_PARQUET_ROWS, use_threads=False):
-        if batch.nbytes > 4 * checks.MAX_CHARACTERS:
+        if batch.nbytes > 4 * limits.MAX_CHARACTERS:
             for offset in range(len(batch)):
-                if any(column.nbytes > 4 * checks.MAX_CHARACTERS for column in batch.slice(offset, 1).columns):
+                if any(column.nbytes > 4 * limits.MAX_CHARACTERS for column in batch.slice(offset, 1).columns):
                     raise CurriError(
-                        f"{path}, row {number + offset + 1} holds a cell that {checks.TOO_LONG}. Remove it."
+                        f"{path}, row {number + offset + 1} holds a cell that {limits.TOO_LONG}. Remove it."
                     )
         for record in batch.to_pylist():
             number += 1

@@ -14,7 +14,7 @@ from curri_plugins.base.errors import CurriError
 from curri_plugins.base.ranks import warn
 from curri_plugins.base.text import is_chat
 from curri_plugins.curriculum.config import CurriculumConfig
-from curri_plugins.curriculum.scoring import scoring_with
+from curri_plugins.curriculum.scoring import scoring_from_models
 from curri_plugins.data import prompt_index
 from curri_plugins.data.options import PairOptions, Quoting, ReadingOptions
 from curri_plugins.evaluation import measures, origins
@@ -25,7 +25,7 @@ from curri_plugins.evaluation.statistics import is_repetitive, length_controlled
 from curri_plugins.health import SampleStatistics, has_collapsed
 from curri_plugins.judges.resolve import resolve_judge
 from curri_plugins.models.generation.draw import Decoding
-from curri_plugins.models.generation.models import Models, resolve_follower
+from curri_plugins.models.generation.models import Models, resolve_backend_generator
 from curri_plugins.models.loading import load_models, load_tokenizer
 from curri_plugins.models.weights import adapters
 from curri_plugins.plugins.protocols import Cell
@@ -154,8 +154,8 @@ def evaluate(
     classifier = None
     if safety_classifier is not None:
         classifier = measures.open_safety_classifier(safety_classifier, safe_label, unsafe_label)
-    generator_plugin = resolve_follower(generator, "an evaluation")
-    dtype = dtype or origins.choose(baseline, model, reference)
+    generator_plugin = resolve_backend_generator(generator, "an evaluation")
+    dtype = dtype or origins.choose_dtype(baseline, model, reference)
 
     first_loaded: Models | None = None
 
@@ -247,7 +247,7 @@ def _count_trained_on(held_out: HeldOut, *models: Any) -> dict[str, Any]:
 def _find_cells(curriculum: CurriculumConfig, held_out: HeldOut, baseline: EvaluatedModel, seed: int) -> list[Cell]:
     """Return the grid cell of each held-out row."""
     rows = held_out.rows
-    scoring = scoring_with(baseline.models, seed, curriculum.settings.cache_dir)
+    scoring = scoring_from_models(baseline.models, seed, curriculum.settings.cache_dir)
     if curriculum.pair_scorer and not held_out.has_pairs:
         raise CurriError("The data holds only prompts, so pair_scorer has nothing to score. Remove it.")
     pair_scorer = curriculum.choose_pair_scorer(rows.column_names) if held_out.has_pairs else None

@@ -16,7 +16,7 @@ from curri_plugins.base.seeds import derive_seed, digest
 from curri_plugins.base.text import Row, Text, as_completion, as_messages
 from curri_plugins.evaluation.questions import Question
 from curri_plugins.judges.resolve import JudgeLog
-from curri_plugins.models.generation.draw import Decoding, Request, fit
+from curri_plugins.models.generation.draw import Decoding, Request, fit_to_context
 from curri_plugins.models.generation.likelihood import log_probs
 from curri_plugins.models.generation.models import Backend, Models, backend_of
 from curri_plugins.models.randomness import global_generators_seeded
@@ -153,7 +153,7 @@ class EvaluatedModel:
 
         Only a truncated prompt causes a warning here, since an answer may still fit in a reduced token budget.
         """
-        fitted = [fit(prompt, length, self._limit) for prompt, length in wanted]
+        fitted = [fit_to_context(prompt, length, self._limit) for prompt, length in wanted]
         was_cut = [len(kept) < len(whole) for (kept, _), (whole, _) in zip(fitted, wanted, strict=True)]
         self._warn_of_cuts(was_cut, f"{noun} lost their beginning")
         return fitted

@@ -156,7 +156,7 @@ def _write_model(
     if adapters.is_peft(model):
         with model.disable_adapter():
             update_kl = _kl(expected, fingerprint.log_probs(model, probe))
-        model = adapters.merged(model)
+        model = adapters.merge_adapter(model)
     if strength != 1:
         _check_is_same(expected, fingerprint.log_probs(model, probe))
         initial_model = _load_initial_model(source)
@@ -197,7 +197,7 @@ def _load_initial_model(source: Path) -> Any:
         raise CurriError(f"{source} does not say which model it was trained from. Remove --strength.")
     start = load_model("starting model", AutoModelForCausalLM, name, torch.float32)
     adapters.check_can_merge(start)
-    return adapters.merged(start)
+    return adapters.merge_adapter(start)
 
 
 def _check_is_same(trained: torch.Tensor, merged: torch.Tensor) -> None:

@@ -89,7 +89,7 @@ def starting_model(model: Any) -> str | None:
         raise UnknownInitialModel(f"{model} began from an adapter on {settings['model']}, whose name it was not told.")
     if not settings.get("model"):
         return base_of_adapter(model) or _base_in_card(identity.output_dir_of(folder) / "README.md")
-    start = identity.follow(settings["model"], settings.get("model_weights"))
+    start = identity.locate_model(settings["model"], settings.get("model_weights"))
     if start is None:
         raise UnknownInitialModel(f"{model} began from {settings['model']}, whose weights have since been replaced.")
     return start
@@ -102,7 +102,7 @@ def check_base_is_unchanged(model: Any) -> None:
     """
     if isinstance(model, str | os.PathLike) and (base := base_of_adapter(model)):
         settings = run_settings(Path(model))
-        if settings.get("model") == base and identity.follow(base, settings.get("model_weights")) != base:
+        if settings.get("model") == base and identity.locate_model(base, settings.get("model_weights")) != base:
             raise CurriError(f"{model} is an adapter on {base}, whose weights have since been replaced. Restore them.")
 
 
@@ -111,7 +111,7 @@ def is_same_model(first: Any, second: Any) -> bool:
     return Path(first).resolve() == Path(second).resolve() if are_names else first is second
 
 
-def choose(baseline: Any, *others: Any) -> str:
+def choose_dtype(baseline: Any, *others: Any) -> str:
     """Return the dtype in which to load the models: the one that they share, or float32 if they differ.
 
     On an accelerator, use the dtype of a model that was passed as an instance, or else the baseline's. A run keeps
@@ -142,11 +142,11 @@ def interpolate(trained: Models, initial: Models, strengths: Collection[float]) 
 
     The weights of `trained` are changed in place, so each yielded model replaces the previous one.
     """
-    model = adapters.merged(trained.policy.module)
+    model = adapters.merge_adapter(trained.policy.module)
     initial_model = initial.policy.module
     current_strength = 1.0
     if adapters.is_peft(initial_model):
-        initial_model = adapters.merged(copy.deepcopy(initial_model))
+        initial_model = adapters.merge_adapter(copy.deepcopy(initial_model))
     for strength in sorted(strengths, reverse=True):  # Scaling down never magnifies a rounding error.
         adapters.scale_update(model, initial_model, strength / current_strength)
         current_strength = strength

@@ -161,7 +161,7 @@ def _with_scores(rows: Dataset, columns: Mapping[str, str]) -> Dataset:
 
 
 def _without_raw_lists(rows: Dataset, chat_tokenizer: ChatTokenizer) -> Dataset:
-    if not stored.is_listed(rows):
+    if not stored.has_response_lists(rows):
         return rows
     end, first = chat_tokenizer.tokenizer.eos_token or "", rows[0]
     if first["chosen"] in (*first["responses"], *(f"{response}{end}" for response in first["responses"])):

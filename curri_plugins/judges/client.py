@@ -23,7 +23,7 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 # The values of `finish_reason` for a completion that was cut off.
-CUT_SHORT = ("length", "content_filter", "abort", "error")
+TRUNCATED_FINISH_REASONS = ("length", "content_filter", "abort", "error")
 
 # HTTP statuses that concern a single request, so that other requests may still succeed.
 _BAD_REQUEST_STATUSES = (400, 413, 422)
@@ -245,7 +245,7 @@ class Server:
         return CurriError(f"{message} {advice}")
 
 
-class Failures:
+class FailureCounter:
     """Counts failed requests, and raises an error if so many fail that the rest no longer represent the data.
 
     `what` is the start of the message, with the placeholders `{failed}` and `{asked}`.
@@ -280,7 +280,7 @@ class Failures:
             warn(f"{self._message.format(failed=len(failures), asked=asked)}. The first: {failures[0]}")
 
 
-class Verdicts:
+class VerdictCache:
     """Caches a judge's verdicts, and counts the questions that got none.
 
     `identity` holds everything that a verdict depends on, apart from the question. If it is None, nothing is cached.
@@ -288,7 +288,7 @@ class Verdicts:
 
     def __init__(self, identity: Any, cache_dir: str | os.PathLike[str] | None, max_failure_rate: float = 0.5) -> None:
         self.identity = digest(identity) if identity else None
-        self.failures = Failures("{failed:,} of the judge's {asked:,} verdicts were unreadable", max_failure_rate)
+        self.failures = FailureCounter("{failed:,} of the judge's {asked:,} verdicts were unreadable", max_failure_rate)
         self._cache = Cache("verdicts", cache_dir)
         self._cache.get([])  # Fail early if the cache cannot be used.
 

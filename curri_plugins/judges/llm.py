@@ -15,8 +15,8 @@ from transformers import AutoModelForCausalLM
 from curri_plugins.base import event_loop
 from curri_plugins.base.checks import Count, checked
 from curri_plugins.base.errors import CurriError
-from curri_plugins.base.text import MARKER, Text, answer_in_reply, as_messages, plain_text
-from curri_plugins.judges.client import CUT_SHORT, Keep, NoAnswer, Server, Verdict, Verdicts
+from curri_plugins.base.text import SPECIAL_TOKEN_PATTERN, Text, answer_in_reply, as_messages, plain_text
+from curri_plugins.judges.client import TRUNCATED_FINISH_REASONS, Keep, NoAnswer, Server, Verdict, VerdictCache
 from curri_plugins.models.generation.draw import Decoding, Request
 from curri_plugins.models.generation.models import Models
 from curri_plugins.models.loading import OffloadedModel
@@ -47,7 +47,7 @@ Response B: {{second}}
 Explain in a few sentences. End with [[A]] if A is better, [[B]] if B is better, or [[C]] for a tie."""
 
 # Matches a character that could begin a verdict or a special token, or end a line.
-_MARKUP = rf"(?={MARKER}|\[\[).|[\x85\u2028\u2029]"
+_MARKUP = rf"(?={SPECIAL_TOKEN_PATTERN}|\[\[).|[\x85\u2028\u2029]"
 _JSON_STRING = re.compile(r'"(?:[^"\\]|\\.)*+"')
 
 # A function that extracts the verdict from the answer in a reply, or returns None.
@@ -129,7 +129,7 @@ class _LanguageModelJudge:
             identity = [self._chat.identity, text]
             if chat_template_kwargs:
                 identity.append(chat_template_kwargs)
-        self._verdicts = Verdicts(identity, cache_dir, max_failure_rate)
+        self._verdicts = VerdictCache(identity, cache_dir, max_failure_rate)
 
     def cache_key(self) -> Any:
         return self._verdicts.identity
@@ -322,7 +322,7 @@ class _ServerChat:
             choice = found["choices"][0]
             return _Reply(
                 answer=answer_in_reply(plain_text([{"content": choice["message"].get("content")}])),
-                is_truncated=choice.get("finish_reason") in CUT_SHORT,
+                is_truncated=choice.get("finish_reason") in TRUNCATED_FINISH_REASONS,
                 prompt_tokens=(found.get("usage") or {}).get("prompt_tokens") or 0,
                 is_from_ollama=found.get("system_fingerprint") == "fp_ollama",
             )

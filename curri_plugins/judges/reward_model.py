@@ -13,7 +13,7 @@ from transformers import AutoModelForSequenceClassification
 from curri_plugins.base import ranks
 from curri_plugins.base.checks import Count, checked
 from curri_plugins.base.errors import CurriError, suggest, warn
-from curri_plugins.base.text import Row, Text, as_messages, defused, plain_text
+from curri_plugins.base.text import Row, Text, as_messages, escape_special_tokens, plain_text
 from curri_plugins.models.attention.route import rope_switch, split_at
 from curri_plugins.models.chat_tokenizer import ChatTokenizer
 from curri_plugins.models.loading import OffloadedModel, stored_file
@@ -275,11 +275,11 @@ class RewardInputs:
         """Return the message with any special token in its text broken up, so that it cannot end its own turn."""
         text = plain_text([{"content": message.get("content")}])
         shown = {name: message[name] for name in ("role", "tool_calls") if message.get(name)}
-        return shown | {"content": defused(text, self._markers)}
+        return shown | {"content": escape_special_tokens(text, self._markers)}
 
     def _encode_text(self, prompt: Text, completion: Text, kind: str) -> tuple[_Encoding, list[int]]:
         tokenizer = self._chat_tokenizer.tokenizer
-        response = defused(plain_text(completion), self._markers)
+        response = escape_special_tokens(plain_text(completion), self._markers)
         joined = plain_text(prompt) + ("" if isinstance(prompt, str) else "\n\n") + response
         if kind == "pair":
             texts: tuple[Any, ...] = ([plain_text(prompt)], [response.strip()])

@@ -11,8 +11,8 @@ from typing import Any, Literal, Self
 from curri_plugins.base import event_loop, ranks
 from curri_plugins.base.checks import checked
 from curri_plugins.base.errors import CurriError
-from curri_plugins.base.text import Text, as_messages, defused, plain_text
-from curri_plugins.judges.client import Keep, NoAnswer, Server, Verdict, Verdicts
+from curri_plugins.base.text import Text, as_messages, escape_special_tokens, plain_text
+from curri_plugins.judges.client import Keep, NoAnswer, Server, Verdict, VerdictCache
 from curri_plugins.judges.reward_model import RewardInputs, is_from_reward_trainer
 from curri_plugins.models.chat_tokenizer import ChatTokenizer
 from curri_plugins.models.loading import open_chat_tokenizer
@@ -55,7 +55,7 @@ class RewardServer:
         self._format = input_format
         self._tokenizer = tokenizer or self._server.model
         server_key = self._server.cache_key()
-        self._verdicts = Verdicts([server_key, endpoint] if server_key else None, cache_dir, max_failure_rate)
+        self._verdicts = VerdictCache([server_key, endpoint] if server_key else None, cache_dir, max_failure_rate)
         if all(event_loop.wait_for(self._reward({"input": text})) == 1 for text in ("a", "b c")):
             raise CurriError(
                 f"{self._path} gives 1 for any text: it takes a softmax over one class, and ignores use_activation. "
@@ -73,7 +73,7 @@ class RewardServer:
         self._verdicts.failures.warn()
 
     def __call__(self, prompts: Sequence[Text], completions: Sequence[Text]) -> list[float | None]:
-        texts = map(defused, map(plain_text, completions))
+        texts = map(escape_special_tokens, map(plain_text, completions))
         questions = [self._request_body(prompt, text) for prompt, text in zip(prompts, texts, strict=True)]
         if questions and not self._has_shown_input:
             self._has_shown_input = True

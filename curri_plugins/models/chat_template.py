@@ -15,7 +15,7 @@ from trl import chat_template_utils, data_utils
 
 from curri_plugins.base import ranks
 from curri_plugins.base.errors import CurriError
-from curri_plugins.base.text import TAGS, Row, tools_in
+from curri_plugins.base.text import REASONING_TAGS, Row, tools_in
 
 _Messages = Sequence[dict[str, Any]]
 # The fallback for base models, which have no chat template.
@@ -37,7 +37,7 @@ _REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 
 
 @contextmanager
-def explaining_refusals(owner: str = "model") -> Iterator[None]:
+def explaining_template_errors(owner: str = "model") -> Iterator[None]:
     """Turn an error raised by a chat template into a `CurriError`. `owner` names the model in the message."""
     try:
         yield
@@ -69,7 +69,7 @@ class ChatTemplate:
     def encode(self, messages: _Messages, row: Row, add_generation_prompt: bool = False) -> list[int]:
         """Return the token ids of `messages`, using the `tools` and `chat_template_kwargs` of `row`."""
         self.check_renders(messages, row)
-        with explaining_refusals(self._owner):
+        with explaining_template_errors(self._owner):
             options = {"add_generation_prompt": add_generation_prompt, "tokenize": True, "return_dict": True}
             ids = self._apply(messages, row, **options)["input_ids"]
         return [*map(int, ids[0])] if isinstance(self._processing_class, ProcessorMixin) else ids
@@ -83,7 +83,7 @@ class ChatTemplate:
         if pattern in self._checked_patterns or len(self._checked_patterns) >= _MAX_PATTERNS_TO_CHECK:
             return
         self._checked_patterns.add(pattern)
-        with explaining_refusals(self._owner):
+        with explaining_template_errors(self._owner):
             lost = [part for part in self._unrendered_parts(messages, row) if part not in self._reported]
         self._reported.update(lost)
         for part in dict.fromkeys(lost):
@@ -100,7 +100,7 @@ class ChatTemplate:
         is_plain = len(response) == len(texts) == 1 and not response[0].get("tool_calls") and not _TAG.search(texts[0])
         if self.text is None or is_plain:
             return None
-        with explaining_refusals(self._owner):
+        with explaining_template_errors(self._owner):
             prompt_only = self._render(row["prompt"], row)
             whole = self._render([*row["prompt"], *response], row)
         response_start = len(os.path.commonprefix([prompt_only, whole]))  # noqa: RUF071
@@ -131,7 +131,7 @@ class ChatTemplate:
                     rendered += self._render([*system, *_PROBE_CHAT, *_PROBE_CHAT], {})
         added = [token.content for token in self._tokenizer.added_tokens_decoder.values() if not token.special]
         # A plain word may be an added token too.
-        return [t for t in added if t in rendered and t.strip() and not t.strip().isalnum() and t not in TAGS]
+        return [t for t in added if t in rendered and t.strip() and not t.strip().isalnum() and t not in REASONING_TAGS]
 
     def parse_answer(self, prompt_ids: Sequence[int], token_ids: Sequence[int]) -> str | None:
         """Return the answer after the reasoning, or None if there is no reasoning or TRL cannot parse it."""

@@ -18,7 +18,7 @@ from curri_plugins.base.text import (
     answer_in,
     as_messages,
     as_row,
-    defused,
+    escape_special_tokens,
     is_chat,
     opens_reasoning,
     plain_text,
@@ -111,7 +111,7 @@ class ChatTokenizer:
 
     def encode_sample(self, text: str, ended: bool, is_chat: bool = False) -> list[int]:
         """Return the token ids of a completion by another model. Text that spells a special token stays text."""
-        text = defused(text, self.template.turn_markers)
+        text = escape_special_tokens(text, self.template.turn_markers)
         ids = self.tokenizer(text, add_special_tokens=False, split_special_tokens=True).input_ids
         return [*ids, self.end_token(is_chat)] if ended or not ids else ids
 
@@ -193,10 +193,10 @@ def pinned_dates(tokenizer: Any, dates: dict[str, str]) -> Iterator[None]:
         del tokenizer.apply_chat_template
 
 
-def backdated(dataset: Any, tokenizer: Any, dates: dict[str, str]) -> Any:
+def retokenize_with_dates(dataset: Any, tokenizer: Any, dates: dict[str, str]) -> Any:
     """Tokenize the pairs of a `DPOTrainer` again, as they would have been tokenized on the day of `dates`."""
     if isinstance(dataset, dict):
-        return {name: backdated(each, tokenizer, dates) for name, each in dataset.items()}
+        return {name: retokenize_with_dates(each, tokenizer, dates) for name, each in dataset.items()}
     if not (dates and isinstance(dataset, Dataset) and {"prompt", "prompt_ids", *_SIDES} <= set(dataset.column_names)):
         return dataset
     chat_tokenizer = ChatTokenizer(tokenizer)

@@ -26,7 +26,7 @@ KINDS = (
     "filter",
 )
 # The package name of the built-in plugins.
-OURS = "curri-plugins"
+BUILTIN_PACKAGE = "curri-plugins"
 
 # `factory(**options)` builds a plugin. A factory that is given as "module:attribute" is imported on first use. A
 # function that is itself the plugin is accepted too.
@@ -147,7 +147,11 @@ class Catalogue:
             return
         for entry in registry._entries:
             if rivals := self.named(entry.kind, entry.name):
-                outcome = "the built-in one is used" if rivals[0].package == OURS else "neither can be used by name"
+                outcome = (
+                    "the built-in one is used"
+                    if rivals[0].package == BUILTIN_PACKAGE
+                    else "neither can be used by name"
+                )
                 warn(f"{rivals[0].package} and {package} both register the {entry.kind} {entry.name!r}; {outcome}.")
             self.entries.append(entry)
 
@@ -163,7 +167,7 @@ class Catalogue:
         if not found:
             causes = "".join(f" The plugin {label} may have it, but is broken: {c}" for label, c in self.broken.items())
             raise CurriError(f"There is no {kind} named {name!r}. {suggest(name, self.names(kind))}{causes}")
-        if len(found) > 1 and found[0].package != OURS:
+        if len(found) > 1 and found[0].package != BUILTIN_PACKAGE:
             packages = " and ".join(entry.package for entry in found)
             raise CurriError(f"{packages} each register the {kind} {name!r}. Uninstall one, or pass an instance.")
         return found[0]
@@ -175,7 +179,7 @@ def catalogue() -> Catalogue:
     found = Catalogue()
     # Built-ins get no package version, so that an upgrade alone does not invalidate caches. Those whose results are
     # cached have a `version` of their own.
-    found.load(metadata.EntryPoint("builtin", "curri_plugins.plugins.builtin", hookspecs.PROJECT), OURS, "")
+    found.load(metadata.EntryPoint("builtin", "curri_plugins.plugins.builtin", hookspecs.PROJECT), BUILTIN_PACKAGE, "")
     for point in sorted(metadata.entry_points(group=hookspecs.PROJECT), key=lambda point: point.value):
         if point.dist:
             found.load(point, point.dist.name, point.dist.version)

@@ -184,11 +184,11 @@ def of_rows(
     if chat_tokenizer:
         inputs.warn_of_truncation(pairs[:, 0] + pairs[:, 1:].max(1), limit)
     rows, size = list(pairs), groups.settings.size if groups else math.inf
-    if groups and not stored.is_listed(dataset):
+    if groups and not stored.has_response_lists(dataset):
         dataset, pools = stored.pool(dataset, groups.loss, is_scored)
         members = (np.array(pools[index].members) for index in range(len(pools)))
         rows = [np.array([pairs[some[0] // 2, 0], *pairs[some // 2, 1 + some % 2]]) for some in members]
-    elif groups or (options.listwise and stored.is_listed(dataset)):
+    elif groups or (options.listwise and stored.has_response_lists(dataset)):
         stored.check_lists(dataset)
         rows = [np.array(_lengths(row, row["responses"], chat_tokenizer)) for row in dataset]
     prompts, sequences = np.array([row[0] for row in rows]), np.array([min(size, len(row) - 1) for row in rows])

@@ -22,7 +22,7 @@ from curri_plugins.data.examples import resolve_filters
 from curri_plugins.data.options import PairOptions, ReadingOptions
 from curri_plugins.data.preferences import NoUsablePair, read_preferences, stream_preferences
 from curri_plugins.data.prompt_index import question_key
-from curri_plugins.data.prompt_parts import LeftOut
+from curri_plugins.data.prompt_parts import UnusedPromptColumns
 from curri_plugins.data.prompts import read_prompts
 from curri_plugins.data.readers.pairs import is_in_trls_format
 from curri_plugins.data.reading import Reading
@@ -87,7 +87,7 @@ def convert(dataset: Any, options: argparse.Namespace) -> Any:
     if not may_stay or given(options, "judge", *DATA) or not is_in_trls_format(first):
         return _read(dataset, reading, options, keeps_all=True, streaming=streaming)
     if streaming:  # For a whole dataset, the run itself warns.
-        left_out = LeftOut(known=_IMAGES)
+        left_out = UnusedPromptColumns(known=_IMAGES)
         left_out.see(
             first, *(first.get(name, "") for name in ("prompt", "chosen", "rejected")), tools=first.get("tools")
         )
@@ -237,9 +237,7 @@ def hold_out(
     trained_families = set(itertools.compress(families, is_trained))
     is_unseen = [family not in trained_families for family in families]
     if left_out := len(dataset) - sum(is_trained) - sum(is_unseen):
-        ranks.warn(
-            f"{left_out:,} held-out rows are not evaluated on: the run trains on another spelling of them."
-        )
+        ranks.warn(f"{left_out:,} held-out rows are not evaluated on: the run trains on another spelling of them.")
     return select(dataset, is_trained), select(dataset, is_unseen), sorted(held)
 
 

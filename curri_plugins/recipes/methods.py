@@ -4,8 +4,9 @@ import argparse
 from collections.abc import Iterable
 from typing import Any
 
-from curri_plugins.base.checks import MAX_RESPONSES, arguments_for, check_choice
+from curri_plugins.base.checks import arguments_for, check_choice
 from curri_plugins.base.errors import CurriError
+from curri_plugins.base.limits import MAX_RESPONSES
 from curri_plugins.plugins.resolve import resolve
 from curri_plugins.recipes.settings import (
     CURRICULUM,

@@ -4,7 +4,7 @@ import argparse
 import re
 from typing import Any
 
-from curri_plugins.base import checks
+from curri_plugins.base import limits
 from curri_plugins.base.checks import flags_of
 from curri_plugins.base.errors import CurriError, warn
 from curri_plugins.data.options import PairOptions, ReadingOptions
@@ -94,7 +94,7 @@ def load_yaml(text: str | bytes, what: str) -> Any:
     except CurriError:
         raise
     except RecursionError:
-        raise CurriError(f"{what} {checks.TOO_DEEP}") from None
+        raise CurriError(f"{what} {limits.TOO_DEEP}") from None
     except (yaml.YAMLError, ValueError) as error:
         # Not the error's own text, which quotes the line: it may hold a key.
         where = f" in line {mark.line + 1}" if (mark := getattr(error, "problem_mark", None)) else ""

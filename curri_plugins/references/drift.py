@@ -18,7 +18,7 @@ from torch.overrides import TorchFunctionMode
 from curri_plugins.base.errors import warn
 from curri_plugins.base.seeds import derive_seed
 from curri_plugins.models.generation import likelihood
-from curri_plugins.models.generation.draw import Decoding, Request, exact_kl, fit
+from curri_plugins.models.generation.draw import Decoding, Request, exact_kl, fit_to_context
 from curri_plugins.models.generation.models import Models
 from curri_plugins.models.network import Network
 
@@ -59,7 +59,7 @@ def estimate_kl(
     """
     requests = []
     for number, prompt in enumerate(prompts):
-        kept, token_budget = fit(prompt, max_new_tokens, models.context_length)
+        kept, token_budget = fit_to_context(prompt, max_new_tokens, models.context_length)
         requests.append(Request(tuple(kept), derive_seed(seed, number), token_budget, is_chat=is_chat))
 
     def sample(share: Sequence[Request]) -> list[Completion]:

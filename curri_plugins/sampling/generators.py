@@ -8,7 +8,7 @@ from curri_plugins.base import event_loop
 from curri_plugins.base.checks import checked
 from curri_plugins.base.errors import CurriError
 from curri_plugins.base.text import answer_in, is_chat, tools_in
-from curri_plugins.judges.client import CUT_SHORT, Failures, NoAnswer, Server
+from curri_plugins.judges.client import TRUNCATED_FINISH_REASONS, FailureCounter, NoAnswer, Server
 from curri_plugins.models.chat_tokenizer import ChatTokenizer
 from curri_plugins.models.generation.draw import Decoding, Request
 from curri_plugins.models.generation.models import Models
@@ -54,7 +54,7 @@ class ServerGenerator:
         check_options("The generator 'server'", Server, connection)
         self.sources = (REFERENCE if serves == "reference" else POLICY,)
         self._server = Server(**connection)
-        self._failures = Failures("{failed:,} of {asked:,} requests to sample failed", max_failure_rate)
+        self._failures = FailureCounter("{failed:,} of {asked:,} requests to sample failed", max_failure_rate)
         # Sample one token now, so that an unsuitable server fails before any work is done.
         request = GenerationRequest({"prompt": "a"}, seed=0, max_new_tokens=1)
         context = GenerationContext(temperature=1.0, top_k=None, top_p=None, sample_locally=lambda _: [])
@@ -113,7 +113,9 @@ class ServerGenerator:
         text = self._server.without_key(text, least=_MIN_SECRET_LENGTH)
         is_parsed = message.get("reasoning") or message.get("reasoning_content")
         answer = text if is_parsed else answer_in(text)
-        return Sample(ids, [float(value) for value in values], text, choice["finish_reason"] in CUT_SHORT, answer)
+        return Sample(
+            ids, [float(value) for value in values], text, choice["finish_reason"] in TRUNCATED_FINISH_REASONS, answer
+        )
 
 
 def check_can_supply(generator: Plugin, sampler: Plugin, sources: Collection[Source]) -> None:
@@ -141,7 +143,7 @@ def check_is_used(generator: Plugin, sampler: Plugin) -> None:
         )
 
 
-def check_stays_fresh(generator: Plugin, policy_moves: bool, reference_moves: bool) -> None:
+def check_frozen_generator(generator: Plugin, policy_moves: bool, reference_moves: bool) -> None:
     """Raise an error if a generator with frozen weights replaces a model that changes during the run."""
     supplied = (generator.traits.sources or (POLICY, REFERENCE)) if generator.traits.frozen else ()
     if policy_moves and POLICY in supplied:

@@ -12,8 +12,8 @@ import xxhash
 from datasets import Dataset
 
 from curri_plugins.base.arrays import Rows, Scores
-from curri_plugins.base.checks import MAX_RESPONSES
 from curri_plugins.base.errors import CurriError
+from curri_plugins.base.limits import MAX_RESPONSES
 from curri_plugins.base.scores import as_score
 from curri_plugins.base.text import PROMPT_COLUMNS
 from curri_plugins.sampling.groups import SIDES

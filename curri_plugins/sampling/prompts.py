@@ -85,7 +85,7 @@ def prompts_to_sample(dataset: Dataset, models: Models, max_new_tokens: int, max
     return Prompts(np.array(list(prompts)), prompts.__getitem__, lengths)
 
 
-def to_pick_from(dataset: Dataset, stored: Groups, max_length: int | None) -> Prompts:
+def prompts_with_responses(dataset: Dataset, stored: Groups, max_length: int | None) -> Prompts:
     """Return the prompts with their offline responses. `stored` has one group for each row of `dataset`."""
     rows = dataset.with_format(None).remove_columns(sorted(_PAIR_COLUMNS & set(dataset.column_names)))
 

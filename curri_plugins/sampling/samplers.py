@@ -8,8 +8,9 @@ from typing import Annotated, Literal
 import numpy as np
 from pydantic import Field
 
-from curri_plugins.base.checks import MAX_RESPONSES, GroupSize, Share, check, checked
+from curri_plugins.base.checks import GroupSize, Share, check, checked
 from curri_plugins.base.errors import CurriError, warn
+from curri_plugins.base.limits import MAX_RESPONSES
 from curri_plugins.plugins.protocols import (
     POLICY,
     REFERENCE,

@@ -11,8 +11,8 @@ from datasets import Dataset
 
 from curri_plugins.base import ranks
 from curri_plugins.base.arrays import Rows, take
-from curri_plugins.base.checks import MAX_RESPONSES
 from curri_plugins.base.errors import CurriError
+from curri_plugins.base.limits import MAX_RESPONSES
 from curri_plugins.base.scores import as_score
 from curri_plugins.base.text import PROMPT_COLUMNS, plain_text
 from curri_plugins.models.chat_tokenizer import ChatTokenizer
@@ -28,7 +28,7 @@ _ROWS_PER_READ = 4096
 _USE_LISTS = "Load ranked data with load_preferences(..., pairs='list')"
 
 
-def is_listed(dataset: Dataset) -> bool:
+def has_response_lists(dataset: Dataset) -> bool:
     """Return whether each row has a list of responses with their scores."""
     return set(LIST_COLUMNS) <= set(dataset.column_names)
 
@@ -40,7 +40,7 @@ class StoredGroups(Groups, Protocol):
         """Return the scores of each prompt that has scores."""
 
 
-class Lists:
+class ListGroups:
     """Groups from a dataset in which each row has a list of responses."""
 
     def __init__(self, dataset: Dataset, chat_tokenizer: ChatTokenizer) -> None:
@@ -69,7 +69,7 @@ class Lists:
 
 
 @dataclass(frozen=True)
-class Pooled:
+class PooledGroups:
     """Groups from a dataset of pairs that TRL has tokenized, with one group for each pool."""
 
     dataset: Dataset
@@ -98,7 +98,7 @@ class Pooled:
 
 
 @dataclass(frozen=True)
-class Ranked:
+class RankedGroups:
     """Wraps other groups, to remove duplicate responses and sort the rest from best to worst."""
 
     groups: StoredGroups
@@ -153,18 +153,18 @@ class LabelledPairs:
         return sigmoid(self._scale.value * abs(first - second))
 
 
-def for_each_row(dataset: Dataset, chat_tokenizer: ChatTokenizer) -> StoredGroups:
+def groups_by_row(dataset: Dataset, chat_tokenizer: ChatTokenizer) -> StoredGroups:
     """Return one group for each row. A row that is a pair gets all the responses to its prompt."""
     groups: StoredGroups
-    if is_listed(dataset):
-        groups = lists = Lists(dataset, chat_tokenizer)
+    if has_response_lists(dataset):
+        groups = lists = ListGroups(dataset, chat_tokenizer)
         largest = lists.largest
     elif set(SCORE_COLUMNS) <= set(dataset.column_names):
         pairs = Pairs(dataset)
         missing = np.flatnonzero(~np.isfinite(pairs.scores).all(1))
         if len(missing):
             raise CurriError(f"Row {missing[0]} (from 0) lacks a score. Correct or remove it.")
-        groups = pooled = Pooled(dataset.with_format(None), *pairs.pool_by_scores())
+        groups = pooled = PooledGroups(dataset.with_format(None), *pairs.pool_by_scores())
         largest = int(np.diff(pooled.pools.offsets).max())
     else:
         raise CurriError(
@@ -175,7 +175,7 @@ def for_each_row(dataset: Dataset, chat_tokenizer: ChatTokenizer) -> StoredGroup
             f"No prompt has more than two responses, so there is no pair to choose. {_USE_LISTS}; or, for soft labels "
             "alone, use SoftLabelCallback."
         )
-    return Ranked(groups)
+    return RankedGroups(groups)
 
 
 def pool(dataset: Dataset, loss: Plugin, with_responses: bool = False) -> tuple[Dataset, Pools]:

@@ -326,8 +326,12 @@ class Attachment:
         stored = ranks.on_each(lambda: checkpoint.load(path))[ranks.index()] or {}
         dates = stored.get("dates", {})
         self._origin = _Origin(path, stored, dates)
-        trainer.train_dataset = chat_tokenizer.backdated(trainer.train_dataset, trainer.processing_class, dates)
-        trainer.eval_dataset = chat_tokenizer.backdated(trainer.eval_dataset, trainer.processing_class, dates)
+        trainer.train_dataset = chat_tokenizer.retokenize_with_dates(
+            trainer.train_dataset, trainer.processing_class, dates
+        )
+        trainer.eval_dataset = chat_tokenizer.retokenize_with_dates(
+            trainer.eval_dataset, trainer.processing_class, dates
+        )
         with chat_tokenizer.pinned_dates(trainer.processing_class, dates):
             yield
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from curri_plugins import migrations
-from curri_plugins.base import errors, files, identity, ranks
+from curri_plugins.base import files, identity, ranks, redaction
 from curri_plugins.base.errors import CurriError
 from curri_plugins.base.seeds import digest
 from curri_plugins.training.log import RunLock
@@ -69,7 +69,7 @@ def trainer_state(checkpoint: Path) -> files.Record:
 
 
 def check_same_settings(stored: files.Record, current: files.Record) -> None:
-    if differences := list(_differences(errors.redacted(stored), json.loads(json.dumps(current)), "")):
+    if differences := list(_differences(redaction.redacted(stored), json.loads(json.dumps(current)), "")):
         raise CurriError(
             f"The checkpoint was made with other data or settings: {'; '.join(differences)}. Resume with the same "
             "ones, or load the checkpoint as the model of a new run."

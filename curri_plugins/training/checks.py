@@ -243,7 +243,7 @@ def _check_responses_differ(run: RunContext) -> None:
 
 def _check_scores_differ(run: RunContext) -> None:
     config, dataset = run.config, run.data.given
-    if (config.groups or config.sampling) and stored.is_listed(dataset):
+    if (config.groups or config.sampling) and stored.has_response_lists(dataset):
         scores = (row["scores"] for row in _rows(run, "scores"))
     elif config.reward_scale is not None and set(SCORE_COLUMNS) <= set(dataset.column_names):
         scores = (list(row.values()) for row in _rows(run, *SCORE_COLUMNS))

@@ -16,7 +16,7 @@ from curri_plugins.base.errors import CurriError
 from curri_plugins.base.seeds import digest
 from curri_plugins.base.text import IMAGE_COLUMNS, PROMPT_COLUMNS, is_chat, plain_text
 from curri_plugins.data import prompt_index, prompt_parts
-from curri_plugins.data.reading import READ
+from curri_plugins.data.reading import DESCRIPTION_PREFIX
 from curri_plugins.models.chat_tokenizer import ChatTokenizer, prints_date
 from curri_plugins.models.randomness import global_generators_seeded
 from curri_plugins.sampling.groups import SIDES
@@ -276,7 +276,7 @@ def _check_chats_render(batch: dict[str, list[Any]], chat_tokenizer: ChatTokeniz
 
 def _warn_of_unused_columns(dataset: Dataset) -> None:
     """Warn of columns that look like a part of the prompt, since TRL reads only `prompt`."""
-    left_out = prompt_parts.LeftOut(known=IMAGE_COLUMNS)
+    left_out = prompt_parts.UnusedPromptColumns(known=IMAGE_COLUMNS)
     for row in dataset.select(range(min(len(dataset), _TEXT_ROWS_PER_READ))):
         texts: list[Any] = [row[name] for name in ("prompt", *SIDES, "completion") if row.get(name)]
         left_out.see(row, *texts, tools=is_chat(row) and row.get("tools"))
@@ -303,7 +303,7 @@ def _hash_tokens(dataset: Dataset) -> str:
 
 
 def _is_from_our_reader(dataset: Dataset) -> bool:
-    return (dataset.info.description or "").startswith(READ)
+    return (dataset.info.description or "").startswith(DESCRIPTION_PREFIX)
 
 
 def _is_json(value: Any) -> bool:

@@ -11,7 +11,7 @@ from trl import DPOTrainer
 
 from curri_plugins import CurriError, CurriWarning, PackingCallback, compare, evaluate
 from curri_plugins.evaluation.comparing import runs
-from curri_plugins.evaluation.comparing.arms import Arm, split
+from curri_plugins.evaluation.comparing.arms import Arm, split_by_prompt
 from curri_plugins.evaluation.comparing.runs import Referee, Runner
 from tests import tiny
 from tests.evaluation import many
@@ -127,7 +127,7 @@ def test_each_worker_begins_with_its_own_device_alone(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5,7")
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     assert (runs.choose_devices(None), runs.choose_devices([1, "cpu"])) == (["5", "7"], ["7", "cpu"])
-    with runs._start("7", 1, b"") as worker:
+    with runs._start_worker("7", 1, b"") as worker:
         assert worker.submit(os.getenv, "CUDA_VISIBLE_DEVICES").result() == "7"
     assert os.environ["CUDA_VISIBLE_DEVICES"] == "5,7"
 
@@ -355,7 +355,7 @@ def test_it_measures_what_evaluate_does(judge, trainers):
     settings = BASE | {"dataset_name": "ranked.csv", "test_size": 0.34}
     found = compare(settings, trials=1, seeds=1, judge=judge, max_new_tokens=judge and 4)["arms"]["config"]["mean"]
     trained = trainers[-1]
-    test = split(Arm("config", settings)).test.rows
+    test = split_by_prompt(Arm("config", settings)).test.rows
     options = {"tokenizer": tiny.tokenizer(), "max_new_tokens": 4, "grid": (1, 1), "seed": trained.args.seed}
     result = evaluate(trained.model, "model", test, judge, **options)
     assert found == pytest.approx(result["reward"]["model"] if judge else result["preference_accuracy"]["rate"])

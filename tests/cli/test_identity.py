@@ -5,10 +5,10 @@ import shutil
 from pathlib import Path
 
 import pytest
+from curri_plugins.training.pipeline import Pipeline
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 from curri_plugins import CurriError, HealthCallback
-from curri_plugins.training.pipeline import Pipeline
 from tests import tiny
 
 TRAIN = ("train", "--model_name_or_path", "model", "--dataset_name", "ranked.csv", "--output_dir", "out")

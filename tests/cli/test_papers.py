@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from curri_plugins.curriculum.model_scorers import Sampling
+from curri_plugins.curriculum.model_scorers import CompletionSampler
 from tests import tiny
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -31,8 +31,8 @@ def test_a_line_runs(curri, monkeypatch, line):
     if line[0] == "bandit":
         assert all(values[-1] < values[0] for values in curri(*line).values())
         return
-    stock = Sampling.__init__
-    monkeypatch.setattr(Sampling, "__init__", lambda self, _, __, *rest: stock(self, 2, 2, *rest))
+    stock = CompletionSampler.__init__
+    monkeypatch.setattr(CompletionSampler, "__init__", lambda self, _, __, *rest: stock(self, 2, 2, *rest))
     line = [re.sub(r"my/\w+", "model", word) for word in line]
     online = line[2] == "samplers"
     extra = ["--judge", "tests.tiny:likes_a", "--max_new_tokens", 3] if online else []

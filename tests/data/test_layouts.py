@@ -219,7 +219,7 @@ def test_a_response_that_is_json_stays_text_and_broken_messages_are_refused():
 
 @given(st.lists(st.text("a'\"\\\n ,:[]{}()é😀", min_size=1), min_size=1, max_size=3))
 def test_messages_come_back_from_any_of_their_printed_forms(texts):
-    from curri_plugins.data.messages import parse
+    from curri_plugins.data.literals import parse
 
     messages = [user(text) for text in texts]
     printed = str(messages), json.dumps(messages), str(pandas.Series(messages).to_numpy())

@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from curri_plugins.evaluation.comparing.search import Pruner, Space, choose
+from curri_plugins.evaluation.comparing.search import Pruner, Space, choose_parameters
 
 SPACE = Space((1e-5, 1e-3), (0.03, 3), (0.5, 1, 2))
 OWN = {"learning_rate": 1e-4, "beta": 0.3, "length": 1}
@@ -14,7 +14,7 @@ OWN = {"learning_rate": 1e-4, "beta": 0.3, "length": 1}
 def search(value, trials):
     records = []
     for number in range(trials):
-        found = value(parameters := choose(SPACE, OWN, records, [], number))
+        found = value(parameters := choose_parameters(SPACE, OWN, records, [], number))
         state = "degenerate" if found is None else "complete"
         records.append({"parameters": parameters, "state": state, "value": found, "looks": [found] * 2})
     return records
@@ -44,7 +44,7 @@ def test_trials_that_run_side_by_side_differ_in_whatever_order_they_end(devices,
         if len(running) == devices:
             ended, value = running.pop(rng.randrange(devices)), rng.random()
             records.append({"parameters": ended, "state": "complete", "value": value, "looks": [value] * 2})
-        running.append(choose(SPACE, OWN, records, running, number))
+        running.append(choose_parameters(SPACE, OWN, records, running, number))
     tried = [*running, *(record["parameters"] for record in records)]
     assert len({tuple(sorted(each.items())) for each in tried}) == 12
     assert OWN in tried

@@ -120,6 +120,6 @@ def test_no_square_mask_is_built(family):
 def test_tf32_is_read_after_transformers_has_set_it(monkeypatch):
     on_gpu = SimpleNamespace(shape=(1,), numel=lambda: 1, is_cuda=True, float=lambda: torch.tensor([0.0, 1.0]))
     off = SimpleNamespace(shape=(1,), float=lambda: torch.tensor([0.01, 1.0]))
-    assert not route.agree(off, on_gpu, False)
+    assert not route.outputs_agree(off, on_gpu, False)
     monkeypatch.setattr(torch.backends, "fp32_precision", "tf32")
-    assert route.agree(off, on_gpu, False)
+    assert route.outputs_agree(off, on_gpu, False)

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from curri_plugins import CurriWarning
 from curri_plugins.plugins.resolve import resolve
 from curri_plugins.sampling import stored
-from curri_plugins.sampling.groups import draw
+from curri_plugins.sampling.groups import draw_responses
 
 
 def pool(pairs, scores=None, needs_scores=False):
@@ -63,7 +63,7 @@ def test_hard_labels_follow_the_label_where_the_scores_do_not(scores):
 @given(st.lists(st.integers(0, 2), min_size=2, max_size=12), st.integers(2, 6), st.integers(0, 10), st.integers(0, 99))
 def test_a_draw_has_distinct_responses_and_a_preference_if_the_group_has_one(rewards, size, replayed, seed):
     replayed = min(replayed, len(rewards) - 2)
-    drawn = draw(rewards, replayed, size, np.random.default_rng(seed))
+    drawn = draw_responses(rewards, replayed, size, np.random.default_rng(seed))
     assert len(set(drawn)) == len(drawn) == min(size, len(rewards))
     assert len({rewards[index] for index in drawn}) >= min(2, len(set(rewards)))
     assert sum(index < len(rewards) - replayed for index in drawn) >= min(size // 2, len(rewards) - replayed)

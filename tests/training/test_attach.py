@@ -7,6 +7,8 @@ import pickle
 import weakref
 
 import pytest
+from curri_plugins.training.assembly import collect_config
+from curri_plugins.training.pipeline import Pipeline
 from transformers import DataCollatorForLanguageModeling, Trainer, TrainerCallback, TrainingArguments
 from trl import DPOTrainer
 
@@ -26,8 +28,6 @@ from curri_plugins import (
     online_dataset,
 )
 from curri_plugins.plugins.registry import catalogue
-from curri_plugins.training.assembly import collect_config
-from curri_plugins.training.pipeline import Pipeline
 from tests import rewarded, scenarios, tiny
 
 

@@ -108,10 +108,10 @@ def test_a_resumed_run_keeps_its_sampling_budget(tmp_path, monkeypatch):
 def test_on_an_accelerator_an_evaluation_has_the_baselines_precision(tmp_path, monkeypatch):
     tiny.model().bfloat16().save_pretrained(tmp_path)
     tiny.tokenizer().save_pretrained(tmp_path)
-    assert origins.choose(tmp_path, tiny.model()) == "float32"
+    assert origins.choose_dtype(tmp_path, tiny.model()) == "float32"
     with monkeypatch.context() as patch:
         patch.setattr(origins, "PartialState", lambda: torch.empty(0, device="meta"))
-        dtype = origins.choose(tmp_path)
-        assert origins.choose(tmp_path, tiny.model()) == "float32"
+        dtype = origins.choose_dtype(tmp_path)
+        assert origins.choose_dtype(tmp_path, tiny.model()) == "float32"
     model = loading.load_models("model", tmp_path, dtype=dtype).policy.module
     assert 2 * sharding.whole_size(model) == sharding.whole_size(tiny.model())

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from curri_plugins.training.health import pacing
 from peft import PromptTuningConfig
 
 from curri_plugins import (
@@ -18,7 +19,6 @@ from curri_plugins import (
     attach,
 )
 from curri_plugins.health import Progress, SampleStatistics, not_learning, repetition
-from curri_plugins.training.health import pacing
 from tests import scenarios, tiny
 
 SMALL = {"num_prompts": 4, "max_new_tokens": 6}

@@ -8,6 +8,7 @@ import pytest
 import torch
 import trl
 from accelerate.utils import extract_model_from_parallel
+from curri_plugins.training.batches import trained
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig, TrainerCallback
 
 from curri_plugins import (
@@ -21,7 +22,6 @@ from curri_plugins import (
     online_dataset,
 )
 from curri_plugins.base.errors import HealthWarning
-from curri_plugins.training.batches import trained
 from tests import rewarded, tiny
 from tests.training.test_settings import other_trainer
 

@@ -11,7 +11,7 @@ from typing import Any
 from curri_plugins.base import files, ranks
 from curri_plugins.base.checks import Count, check, check_choice
 from curri_plugins.base.errors import CurriError
-from curri_plugins.curriculum.margin import Training
+from curri_plugins.curriculum.margin import AdapterSettings
 from curri_plugins.curriculum.scoring import open_scoring
 from curri_plugins.data.auditing import findings
 from curri_plugins.data.auditing.checks import Checks, Comparisons, Truncation, find_outlying_scores, find_suspects
@@ -26,9 +26,9 @@ from curri_plugins.plugins.protocols import Example
 from curri_plugins.plugins.resolve import Spec, resolve
 
 # The filters that are always applied to the cleaned copy.
-CLEANED = ("empty", "contradiction", "cycle", "duplicate", "identical", "tie")
+CLEANING_FILTERS = ("empty", "contradiction", "cycle", "duplicate", "identical", "tie")
 # The filters whose results every audit reports.
-_AUDITED_FILTERS = (*CLEANED, "foreign_turn", "against_scores", "stock_response", "near_duplicate")
+_AUDITED_FILTERS = (*CLEANING_FILTERS, "foreign_turn", "against_scores", "stock_response", "near_duplicate")
 # The filters for `serious_findings`, which cost little more than reading the data.
 _CHEAP_FILTERS = ("empty", "contradiction", "duplicate")
 
@@ -111,7 +111,7 @@ def audit(
     scoring = None
     chat_tokenizer = None
     if model is not None:
-        scoring = open_scoring(model, tokenizer, seed, cache_dir, [scorer], Training(max_length=max_length))
+        scoring = open_scoring(model, tokenizer, seed, cache_dir, [scorer], AdapterSettings(max_length=max_length))
         chat_tokenizer = scoring.services.chat_tokenizer()
     elif tokenizer is not None:
         chat_tokenizer = open_chat_tokenizer(tokenizer)
@@ -139,7 +139,7 @@ def audit(
     result |= {"findings": findings.describe(found), "statistics": statistics}
 
     if output_path:
-        cleaners: list[Any] = [*CLEANED, *extra_filters]
+        cleaners: list[Any] = [*CLEANING_FILTERS, *extra_filters]
         if chat_tokenizer:
             cleaners.insert(
                 0, resolve("filter", "identical_when_truncated", tokenizer=chat_tokenizer, max_length=max_length)

@@ -8,7 +8,7 @@ from curri_plugins.base.checks import checked
 from curri_plugins.base.errors import CurriError
 from curri_plugins.base.scores import as_score
 from curri_plugins.base.text import Row, Text, as_messages
-from curri_plugins.data import messages, names
+from curri_plugins.data import literals, names
 from curri_plugins.data.messages import after_last_question, as_text, as_turns
 from curri_plugins.data.prompt_parts import has_prompt, in_context, prompt_of
 from curri_plugins.data.readers.scored import build_ranking
@@ -232,7 +232,7 @@ def _output_pair(record: Row) -> tuple[Any, Any] | None:
     """Return the pair in LLaMA-Factory's older layout, where `output` is `[chosen, rejected]`, or None."""
     if names.column(record, (*names.SCORE, *names.SCORES, *names.RANKS, *names.WINNER)):
         return None
-    output = messages.parse(record.get("output")) or record.get("output")
+    output = literals.parse(record.get("output")) or record.get("output")
     is_pair = isinstance(output, list) and len(output) == 2 and all(isinstance(text, str) for text in output)
     return (output[0], output[1]) if is_pair and output and "instruction" in record else None
 

@@ -4,11 +4,11 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from curri_plugins.base import checks
+from curri_plugins.base import limits
 from curri_plugins.base.errors import CurriError
 from curri_plugins.base.seeds import digest
 from curri_plugins.base.text import Row, Text
-from curri_plugins.data import messages, names
+from curri_plugins.data import literals, names
 from curri_plugins.data.messages import after_last_question, as_text, as_turns
 from curri_plugins.data.names import is_true_or_false, score_of
 from curri_plugins.data.prompt_parts import prompt_of, tools_of
@@ -57,7 +57,7 @@ def build_ranking(record: Row, responses: list[tuple[Text, float]]) -> Ranking:
 
 def advice_on_lists(record: Row) -> str | None:
     """Return advice on `columns=` for a row that has a list of scores but no known list of responses, or None."""
-    values = {key: messages.parse(value) or value for key, value in record.items()}
+    values = {key: literals.parse(value) or value for key, value in record.items()}
     lists = {key: value for key, value in values.items() if isinstance(value, list) and value}
     scores = names.column(lists, (*names.SCORES, *names.RANKS, *names.SCORE, *names.IS_GOOD))
     if scores is None:
@@ -135,7 +135,7 @@ class ResponseRows:
                 # Only a prompt's first row stores the prompt and the record.
                 shared = [] if group else [prompt, dict(record)]
                 group.append(spool.add([text, score, context.place(), *shared]))
-                checks.check_response_count(len(group))
+                limits.check_response_count(len(group))
             for group in offsets.values():
                 rows = [spool.get(offset) for offset in group]
                 prompt, record = rows[0][3:]
@@ -145,8 +145,8 @@ class ResponseRows:
 def _keyed_responses(record: Row) -> list[Row]:
     """Return the objects that have a text and a score, among the values of the record or of its `responses`."""
     inner = record.get(names.first_filled(record, names.RESPONSES))
-    holder = messages.parse(inner) or inner
-    values = (messages.parse(value) or value for value in (holder if isinstance(holder, Mapping) else record).values())
+    holder = literals.parse(inner) or inner
+    values = (literals.parse(value) or value for value in (holder if isinstance(holder, Mapping) else record).values())
     score_keys = (*names.SCORE, *names.IS_GOOD, "rank")
     return [
         each

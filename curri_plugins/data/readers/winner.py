@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from curri_plugins.base.errors import CurriError
 from curri_plugins.base.scores import as_score
 from curri_plugins.base.text import Row, Text, plain_text
-from curri_plugins.data import messages, names
+from curri_plugins.data import literals, names
 from curri_plugins.data.messages import as_text, as_turns, is_messages
 from curri_plugins.data.readers.pairs import split_prompt
 from curri_plugins.data.readers.scored import build_ranking, listed_responses, text_of
@@ -349,7 +349,7 @@ def _as_conversations(record: Row, texts: list[Any]) -> tuple[Row, list[Any]]:
     Chatbot Arena's CSV has the turns of the prompt and of each side as parallel lists. MT-Bench's `turn` is the number
     of the turn that was judged, so later turns are removed.
     """
-    lists: list[Any] = [messages.parse(value) or value for value in (record.get("prompt"), *texts)]
+    lists: list[Any] = [literals.parse(value) or value for value in (record.get("prompt"), *texts)]
     if all(
         isinstance(v, list) and len(v) == len(lists[0]) and all(isinstance(t, str | None) for t in v) for v in lists
     ):

@@ -152,7 +152,7 @@ def build_arms(base: Settings, specs: Arms) -> list[Arm]:
     return list(arms.values())
 
 
-def split(base: Arm) -> Splits:
+def split_by_prompt(base: Arm) -> Splits:
     """Split the data by prompt into training, validation and test.
 
     The test prompts are the first ones that `curri train --test_size` would hold out, and the same number of prompts is

@@ -14,13 +14,13 @@ import numpy as np
 import yaml
 from datasets import Dataset
 
-from curri_plugins.base import errors, files
+from curri_plugins.base import files, redaction
 from curri_plugins.base.cache import Cache
 from curri_plugins.base.checks import Count, Whole, check, checked
 from curri_plugins.base.errors import CurriError, notify, warn
 from curri_plugins.curriculum.config import CurriculumConfig
 from curri_plugins.evaluation.comparing import results
-from curri_plugins.evaluation.comparing.arms import Arm, Arms, build_arms, digest_rows, split
+from curri_plugins.evaluation.comparing.arms import Arm, Arms, build_arms, digest_rows, split_by_prompt
 from curri_plugins.evaluation.comparing.identity import identify, name_of
 from curri_plugins.evaluation.comparing.measuring import Metric, MetricFunction, resolve_metric
 from curri_plugins.evaluation.comparing.runs import CHECKS_PER_TRIAL, Job, RunAll, Runner, choose_devices, worker_pool
@@ -163,7 +163,7 @@ def _prepare(base: Arm, arms: Sequence[Arm], metric: Metric, search: Mapping[str
     """Split the data, validate each arm, and name each arm's folder by what its results depend on."""
     args = base.recipe().args
     space = Space.around([arm.recipe().args for arm in arms], search)
-    splits = split(base)
+    splits = split_by_prompt(base)
     held_out_digests = [digest_rows(each.rows) for each in (splits.validation, splits.test)]
     training = {arm.name: splits.training_rows(arm) for arm in arms}
     arms = [arm.with_default_epochs(training[arm.name]) for arm in arms]
@@ -287,7 +287,7 @@ def _write_outputs(result: dict[str, Any], runner: Runner, folder: Path) -> None
     for name, arm_result in result["arms"].items():
         if arm_result["parameters"]:
             arm = runner.arms[name]
-            tuned = _as_yaml_values(errors.without_secrets(arm.settings))
+            tuned = _as_yaml_values(redaction.without_secrets(arm.settings))
             tuned |= trainer_settings(arm_result["parameters"], arm)
             stems = (name, "winner") if name == result["winner"] else (name,)
             for stem in stems:

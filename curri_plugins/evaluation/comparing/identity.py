@@ -15,7 +15,7 @@ from typing import Any
 from datasets import Dataset
 from datasets.fingerprint import Hasher
 
-from curri_plugins.base import errors, files
+from curri_plugins.base import files, redaction
 from curri_plugins.base.errors import warn
 from curri_plugins.base.seeds import digest
 from curri_plugins.evaluation.comparing import arms
@@ -52,7 +52,7 @@ def _describe(value: Any) -> Any:
     A callable is identified by its source code and by the values that it holds.
     """
     if isinstance(value, Mapping):
-        return {str(name): _describe(each) for name, each in errors.redacted(value).items()}
+        return {str(name): _describe(each) for name, each in redaction.redacted(value).items()}
     if isinstance(value, list | tuple):
         return [*map(_describe, value)]
     if isinstance(value, str) and IMPORT_PATH.fullmatch(value):

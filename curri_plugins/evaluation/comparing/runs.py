@@ -34,7 +34,7 @@ from curri_plugins.evaluation.comparing import search
 from curri_plugins.evaluation.comparing.arms import Arm, Splits
 from curri_plugins.evaluation.comparing.measuring import Measure, Metric
 from curri_plugins.health import is_degenerate
-from curri_plugins.models.chat_template import explaining_refusals
+from curri_plugins.models.chat_template import explaining_template_errors
 from curri_plugins.models.network import Diverged
 from curri_plugins.recipes import builder
 from curri_plugins.recipes.methods import build_callbacks
@@ -106,7 +106,9 @@ class Runner:
         defaults = self.space.nearest(self.arms[job.arm].recipe().args)
         taken = [other.parameters for other in running_jobs if other.arm == job.arm]
         taken += [files.read_json(path)["parameters"] for path in self.folders[job.arm].glob(f"trial-*/{_RESULT_FILE}")]
-        chosen = search.choose(self.space, defaults, self._earlier(job), taken, derive_seed(self.seed, job.number))
+        chosen = search.choose_parameters(
+            self.space, defaults, self._earlier(job), taken, derive_seed(self.seed, job.number)
+        )
         return replace(job, parameters=chosen)
 
     def _earlier(self, trial: Job) -> list[files.Record]:
@@ -124,7 +126,7 @@ class Runner:
             contextlib.redirect_stdout(log),
             contextlib.redirect_stderr(log),
             warnings.catch_warnings(record=True) as caught,
-            explaining_refusals(),
+            explaining_template_errors(),
         ):
             warnings.simplefilter("always", CurriWarning)
             result = self._run(job, folder)
@@ -133,7 +135,7 @@ class Runner:
         messages = (str(each.message) for each in caught if each.category is CurriWarning)
         result["warnings"] = list(dict.fromkeys(messages))
         files.write_json(folder / _RESULT_FILE, result)
-        for saved in [*folder.glob("checkpoint-*"), *folder.glob(f"{identity.EARLIER}/*/checkpoint-*")]:
+        for saved in [*folder.glob("checkpoint-*"), *folder.glob(f"{identity.EARLIER_RUNS}/*/checkpoint-*")]:
             shutil.rmtree(saved)
         gc.collect()
         clear_device_cache()
@@ -289,7 +291,7 @@ def worker_pool(runner: Runner, devices: Sequence[str]) -> Iterator[RunAll]:
         raise CurriError(f"The judge cannot be sent to other processes: {error}. Name it as module:function.") from None
     others = set(multiprocessing.active_children())
     threads = max(1, torch.get_num_threads() // len(devices))
-    workers = [_start(device, threads, pickled) for device in devices]
+    workers = [_start_worker(device, threads, pickled) for device in devices]
     try:
         yield functools.partial(_run_on_workers, runner, workers)
         for worker in workers:  # A worker that exits normally frees its semaphores.
@@ -310,7 +312,7 @@ def _mean(values: list[float | None]) -> float:
     return fmean(value for value in values if value is not None and not math.isnan(value))
 
 
-def _start(device: str, threads: int, pickled: bytes) -> ProcessPoolExecutor:
+def _start_worker(device: str, threads: int, pickled: bytes) -> ProcessPoolExecutor:
     """Start a worker process with its device already in its environment, since any import may initialize CUDA."""
     worker = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
     previous = os.environ.get(_VISIBLE_DEVICES)

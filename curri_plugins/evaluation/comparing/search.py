@@ -97,7 +97,7 @@ class Space:
         return min(max(value, vars(self)[name][0]), vars(self)[name][-1])
 
 
-def choose(
+def choose_parameters(
     space: Space, own: Parameters, earlier: Sequence[files.Record], taken: Sequence[Parameters], seed: int
 ) -> Parameters:
     """Return the next trial's parameters, learning from the `earlier` trials and avoiding those that are `taken`.

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from curri_plugins import migrations
-from curri_plugins.base import errors, files, identity
+from curri_plugins.base import files, identity, redaction
 from curri_plugins.base.errors import CurriError
 from curri_plugins.base.intervals import decide
 from curri_plugins.evaluation.report.figures import BREAKDOWNS, RATES, describe_learning_rate
@@ -181,7 +181,7 @@ def read_run(model: Path, name: str) -> RunFiles:
         pairs = _sampled_pairs(folder / "rounds")
     if run_folder and (folder / files.DROPPED).exists():
         pairs += [{"title": "dropped", **pair} for pair in files.read_lines(folder / files.DROPPED, _PAIRS_SHOWN)]
-    settings = errors.redacted(plan["settings"])
+    settings = redaction.redacted(plan["settings"])
     events = lines("events.jsonl")
     # The kept weights are checked last, and may be from an earlier step.
     health = sorted(lines(files.HEALTH), key=lambda check: check["step"])

@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass, replace
 
 from curri_plugins.base import files
-from curri_plugins.base.errors import UNCHANGED
+from curri_plugins.base.errors import MODEL_UNCHANGED
 from curri_plugins.base.intervals import MIN_PROMPTS
 from curri_plugins.evaluation.report.figures import describe_choice, describe_difference, describe_rate
 from curri_plugins.evaluation.report.runs import RunFiles
@@ -24,7 +24,7 @@ _OUTCOMES = {
     "not_evaluated": ("unsure", "Not evaluated yet"),
     "not_learning": ("bad", "The model is not learning"),
     "degenerate": ("bad", "The model has degenerated"),
-    "unchanged": ("bad", UNCHANGED),
+    "unchanged": ("bad", MODEL_UNCHANGED),
     "initial_weights": ("bad", _INITIAL_WEIGHTS),
 }
 
@@ -120,7 +120,7 @@ def _judge_training(run: RunFiles) -> Verdict | None:
     if is_degenerate(run.latest_check):
         return Verdict("degenerate", describe_health(run))
     if _why_unchanged(run):
-        return Verdict("unchanged", describe_health(run).removeprefix(f"{UNCHANGED}. "))
+        return Verdict("unchanged", describe_health(run).removeprefix(f"{MODEL_UNCHANGED}. "))
     return None
 
 
@@ -212,4 +212,4 @@ def _name_warnings(run: RunFiles) -> str:
 
 def _why_unchanged(run: RunFiles) -> str | None:
     messages = (event["message"] for event in warnings_of(run) if event["step"] == run.step)
-    return next((message for message in messages if message.startswith(UNCHANGED)), None)
+    return next((message for message in messages if message.startswith(MODEL_UNCHANGED)), None)

@@ -19,7 +19,7 @@ from transformers.masking_utils import causal_mask_function
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 # The errors that a model raises when it uses its mask or its positions in a way that a route does not support.
-FAILURES = (AttributeError, IndexError, KeyError, RuntimeError, TypeError, ValueError)
+ROUTING_ERRORS = (AttributeError, IndexError, KeyError, RuntimeError, TypeError, ValueError)
 
 _ATTENTION_LAYER_TYPES = {"full_attention", "sliding_attention", "chunked_attention"}
 # Types of layers that read earlier tokens without calling an attention function.
@@ -111,7 +111,7 @@ def restore(config: Any, previous: str) -> None:
     config._attn_implementation = previous
 
 
-def obstacle(model: nn.Module, decodes: bool = False) -> str | None:
+def why_not_routable(model: nn.Module, decodes: bool = False) -> str | None:
     """Return why the config of `model` rules out routing, or None. Callers must also compare real outputs."""
     config = text_config(model)
     # Qwen3.5 uses the interface without declaring it.
@@ -145,7 +145,7 @@ def find_mixers(model: Any) -> dict[nn.Module, nn.Module]:
     return found
 
 
-def agree(found: Tensor, expected: Tensor, is_low_precision: bool) -> bool:
+def outputs_agree(found: Tensor, expected: Tensor, is_low_precision: bool) -> bool:
     """Return whether a routed pass matches a plain one, up to rounding. Low precision means 16 bits."""
     if found.shape != expected.shape or not expected.numel():
         return found.shape == expected.shape

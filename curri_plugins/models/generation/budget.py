@@ -53,7 +53,7 @@ def available_budget(networks: Sequence[Network]) -> Budget:
     return Budget(math.ceil(tokens), math.ceil(rows or min(fitting, max_rows)))
 
 
-def resumed(stored: Sequence[int]) -> Budget:
+def resumed_budget(stored: Sequence[int]) -> Budget:
     """Return the budget stored in a checkpoint, without the limits that an environment variable now sets."""
     return Budget(
         *(

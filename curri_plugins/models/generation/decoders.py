@@ -54,7 +54,7 @@ def open_decoder(network: Network) -> Decoder:
 def can_be_routed(network: Network) -> bool:
     """Return whether the fast decoder gives correct results for this model. The check runs once per network."""
     if network.can_be_routed is None:
-        is_possible = route.obstacle(network.base, decodes=True) is None
+        is_possible = route.why_not_routable(network.base, decodes=True) is None
         fault = _routing_fault(network) if is_possible else None
         network.can_be_routed = is_possible and fault is None
         if fault:
@@ -215,7 +215,7 @@ def _routing_fault(network: Network) -> str | None:
             found = torch.stack([first, decoder.step(torch.stack([ids[0, -1] for ids in inputs]))], dim=1)
     except torch.OutOfMemoryError:
         raise
-    except route.FAILURES as error:
+    except route.ROUTING_ERRORS as error:
         return f"fails on it ({type(error).__name__}: {error})"
     if plain:  # The prefill has all prompts concatenated in one row, and the step has one row for each last token.
         both = [*zip(*plain, strict=True)]
@@ -229,5 +229,7 @@ def _routing_fault(network: Network) -> str | None:
     )
     # In 16 bits, rounding alone sometimes causes a large error on such meaningless input. A wrong route always does.
     allowed_mismatches = 1 if is_low_precision else 0
-    agreements = [route.agree(ours, theirs, is_low_precision) for ours, theirs in zip(found, expected, strict=True)]
+    agreements = [
+        route.outputs_agree(ours, theirs, is_low_precision) for ours, theirs in zip(found, expected, strict=True)
+    ]
     return None if agreements.count(False) <= allowed_mismatches else "gives it other logits"

@@ -87,7 +87,7 @@ class Generation:
         return len(self.request.prompt) + len(self.token_ids) - 1
 
 
-def fit(prompt: Sequence[int], new_tokens: int, context_length: int | None) -> tuple[Sequence[int], int]:
+def fit_to_context(prompt: Sequence[int], new_tokens: int, context_length: int | None) -> tuple[Sequence[int], int]:
     """Return the prompt and the number of new tokens, both shortened as needed to fit the context.
 
     The prompt is truncated first, from the left, but a long prompt keeps at least half of the context.

@@ -122,7 +122,7 @@ class Models:
                 yield
         finally:
             if self.in_lockstep:
-                sharding.forget_passes(self._optimizer)
+                sharding.reset_prefetch_trace(self._optimizer)
             for module in sharded:
                 sharding.parameters(module)  # Reshard what the last forward pass left gathered.
             self.in_lockstep = False
@@ -260,7 +260,7 @@ def backend_of(plugin: Plugin | None) -> Backend | None:
     return plugin.traits.sampling_backend if plugin else None
 
 
-def resolve_follower(generator: Spec, who: str) -> Plugin:
+def resolve_backend_generator(generator: Spec, who: str) -> Plugin:
     """Resolve a generator that can sample from the weights of any model. `who` names the caller in the error."""
     plugin = resolve("generator", generator)
     if not hasattr(plugin.instance, "sampling_backend"):

@@ -203,7 +203,7 @@ def check_can_merge(model: Any) -> None:
         raise CurriError("A prompt-learning adapter cannot be merged into a model's weights. Keep it as an adapter.")
 
 
-def merged(adapted: Any) -> Any:
+def merge_adapter(adapted: Any) -> Any:
     """Merge the adapter, if there is one, into the weights. The head stays tied only if it equals the embeddings."""
     if not is_peft(adapted):
         return adapted

@@ -110,7 +110,7 @@ def loading_whole() -> Iterator[None]:
             os.environ["FSDP_CPU_RAM_EFFICIENT_LOADING"] = efficient_loading
 
 
-def forget_passes(optimizer: Any) -> None:
+def reset_prefetch_trace(optimizer: Any) -> None:
     """Reset ZeRO-3's trace of forward passes, from which it decides what to prefetch.
 
     A trace of our passes would make it fetch the head under TRL's fused loss.

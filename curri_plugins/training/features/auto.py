@@ -9,8 +9,9 @@ from datasets import Dataset
 from trl.trainer.utils import RepeatSampler
 
 from curri_plugins.base import ranks
-from curri_plugins.base.checks import MAX_RESPONSES, check_choice
+from curri_plugins.base.checks import check_choice
 from curri_plugins.base.errors import CurriError
+from curri_plugins.base.limits import MAX_RESPONSES
 from curri_plugins.base.text import IMAGE_COLUMNS
 from curri_plugins.training import compat
 from curri_plugins.training.adapter import Adapter, Capability

@@ -17,9 +17,9 @@ from curri_plugins.curriculum import plan
 from curri_plugins.curriculum.bins import Bins, find_first_copies
 from curri_plugins.curriculum.config import CurriculumConfig
 from curri_plugins.curriculum.grid import Grid
-from curri_plugins.curriculum.margin import Training
+from curri_plugins.curriculum.margin import AdapterSettings
 from curri_plugins.curriculum.schedule import Schedule, Stage, build_schedule
-from curri_plugins.curriculum.scoring import Scoring, Services, select_inputs
+from curri_plugins.curriculum.scoring import Scoring, ScoringServices, select_inputs
 from curri_plugins.models.randomness import global_generators_seeded
 from curri_plugins.models.weights import adapters
 from curri_plugins.plugins import calls
@@ -356,10 +356,10 @@ class Curriculum(Component):
 
     def _open_scoring(self) -> Scoring:
         run = self.run
-        services = Services(lambda: run.models, lambda: run.data.chat_tokenizer, run.args.seed)
-        training = Training.of_run(
+        services = ScoringServices(lambda: run.models, lambda: run.data.chat_tokenizer, run.args.seed)
+        training = AdapterSettings.of_run(
             run.args.learning_rate,
-            getattr(run.args, "beta", Training.beta),
+            getattr(run.args, "beta", AdapterSettings.beta),
             run.timeline.step_rows,
             run.data.max_length,
             is_lora=adapters.is_peft(run.model),

@@ -194,11 +194,11 @@ def group_rows(trainer: Any, dataset: Any, config: RunConfig) -> GroupedRows:
         return replace(group_rows(trainer, head, config), head=head)
     if not isinstance(dataset, Dataset) or not compat.TOKEN_COLUMNS.issubset(dataset.column_names):
         raise CurriError("Groups need a DPOTrainer on text, and a dataset that it has tokenized.")
-    if stored.is_listed(dataset):
-        return GroupedRows(dataset, stored.Lists(dataset, ChatTokenizer(trainer.processing_class).follow(dataset)))
+    if stored.has_response_lists(dataset):
+        return GroupedRows(dataset, stored.ListGroups(dataset, ChatTokenizer(trainer.processing_class).follow(dataset)))
     has_pair_scorer = bool(config.curriculum and config.curriculum.pair_scorer)
     rows, pools = stored.pool(dataset, config.groups.loss, has_pair_scorer)
-    return GroupedRows(rows, stored.Pooled(dataset.with_format(None), pools))
+    return GroupedRows(rows, stored.PooledGroups(dataset.with_format(None), pools))
 
 
 def served_as_groups(

@@ -12,8 +12,8 @@ from transformers import TrainerControl
 from curri_plugins import health
 from curri_plugins.base import files, ranks
 from curri_plugins.base.checks import takes
-from curri_plugins.base.errors import UNCHANGED, HealthWarning
-from curri_plugins.models.generation.models import resolve_follower
+from curri_plugins.base.errors import MODEL_UNCHANGED, HealthWarning
+from curri_plugins.models.generation.models import resolve_backend_generator
 from curri_plugins.models.network import Diverged
 from curri_plugins.settings import HealthSettings
 from curri_plugins.training.adapter import Capability
@@ -52,7 +52,9 @@ class HealthCallback(CurriCallback):
     def __init__(self, settings: HealthSettings) -> None:
         super().__init__(settings.ref_model)
         self._settings = dataclasses.replace(settings, ref_model=None)
-        self._generator = resolve_follower(settings.generator, "a health check") if settings.generator else None
+        self._generator = (
+            resolve_backend_generator(settings.generator, "a health check") if settings.generator else None
+        )
 
     def configure(self, config: RunConfig) -> None:
         config.health = self._settings
@@ -263,7 +265,7 @@ class HealthMonitor(Component):
 
     def _report(self, step: int, messages: Mapping[str, str | None]) -> None:
         for name, message in messages.items():
-            if not message or (name in self.warned and not message.startswith(UNCHANGED)):
+            if not message or (name in self.warned and not message.startswith(MODEL_UNCHANGED)):
                 continue
             if self.run.config.target_kl:
                 message = health.for_a_target(message)

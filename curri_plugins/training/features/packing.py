@@ -112,7 +112,7 @@ class Packing:
         model = compat.unwrap(wrapped_model)
         base = model.get_base_model() if adapters.is_peft(model) else model
         packer = Packer(model, base, self._trainer.args.torch_compile)
-        reason = route.obstacle(packer.model)
+        reason = route.why_not_routable(packer.model)
         if reason is None and _has_dropout(self._trainer, model):
             reason = "with dropout or other noise, a shared prompt would get one draw where the stock path makes two"
         if reason is None:
@@ -128,7 +128,7 @@ class Packing:
         """Run `inputs` both ways, as the installed TRL would call the model, and describe any difference."""
         is_fused = compat.has_fused_head()
         arguments = compat.model_arguments(inputs, is_fused)
-        is_completion = inputs.get("completion_mask", inputs["attention_mask"]).bool()
+        is_completion = inputs["completion_mask" if "completion_mask" in inputs else "attention_mask"].bool()
 
         def forward() -> Tensor:
             outputs = wrapped_model(**arguments)
@@ -147,7 +147,7 @@ class Packing:
                     found = forward()
             except torch.OutOfMemoryError:
                 raise
-            except route.FAILURES as error:
+            except route.ROUTING_ERRORS as error:
                 return f"it cannot be run packed ({type(error).__name__}: {error})"
         if packer.latest is not None and not packer.was_routed:
             return "its attention has been replaced, and does not go through the attention interface of transformers"
@@ -160,7 +160,7 @@ class Packing:
                 return "packed, it gave other values on the first batch: its tokens lose their positions"
         args = self._trainer.args
         is_low_precision = args.bf16 or args.fp16 or packer.model.dtype.itemsize < 4
-        if not route.agree(found, expected, is_low_precision):
+        if not route.outputs_agree(found, expected, is_low_precision):
             return "packed, it gave other values on the first batch"
         return None
 

@@ -12,7 +12,7 @@ from curri_plugins.base.errors import CurriError
 from curri_plugins.base.seeds import derive_seed, stream
 from curri_plugins.base.text import Row
 from curri_plugins.health import SampleStatistics
-from curri_plugins.models.generation.draw import Decoding, Generation, Request, fit
+from curri_plugins.models.generation.draw import Decoding, Generation, Request, fit_to_context
 from curri_plugins.models.generation.models import Backend, Models, backend_of
 from curri_plugins.models.network import Network
 from curri_plugins.models.weights import adapters, sharding
@@ -216,7 +216,7 @@ class Probe(Component):
     def _request(self, prompt: Sequence[int], number: int) -> Request:
         run = self.run
         limit = min(filter(None, (run.data.max_length, self.initial_model.models.context_length)), default=None)
-        kept, new_tokens = fit(prompt, self.max_new_tokens, limit)
+        kept, new_tokens = fit_to_context(prompt, self.max_new_tokens, limit)
         return Request(tuple(kept), derive_seed(run.args.seed, "health", number), new_tokens, is_chat=run.data.is_chat)
 
     def _add_prompts_if_short(self) -> None:

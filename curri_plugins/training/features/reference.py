@@ -281,7 +281,7 @@ class ReferenceUpdater(Component):
         with ExitStack() as stack:
             for network in networks:
                 stack.enter_context(network.evaluating())
-            stack.callback(sharding.forget_passes, run.trainer.optimizer)
+            stack.callback(sharding.reset_prefetch_trace, run.trainer.optimizer)
             for row in rows[ranks.index() :: ranks.count()].tolist():
                 batch = send_to_device(dict(run.data.collate([run.data.given[row]])), run.args.device)
                 # The chosen sequence comes first. Both go through the model, since the images cannot be told apart.

@@ -209,7 +209,7 @@ class SamplingBudget(Component):
         return self.run.models.engine.budget
 
     def restore(self, state: Any, folder: Path) -> None:
-        self.run.models.engine.budget = budget.resumed(state)
+        self.run.models.engine.budget = budget.resumed_budget(state)
 
 
 class RewardScaleState(Component):

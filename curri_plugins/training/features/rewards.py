@@ -11,7 +11,7 @@ from safetensors.numpy import load_file, save
 
 from curri_plugins.base import files, ranks
 from curri_plugins.base.arrays import Rows
-from curri_plugins.base.errors import UNCHANGED, HealthWarning
+from curri_plugins.base.errors import MODEL_UNCHANGED, HealthWarning
 from curri_plugins.curriculum.bins import ROWS_PER_READ, Bins
 from curri_plugins.curriculum.signal import TIED, RewardHistory, has_signal, is_tied
 from curri_plugins.plugins.protocols import RowResult
@@ -114,7 +114,7 @@ class RewardRecord(Component):
     def close(self) -> None:
         step = self.run.state.global_step
         if why := self.why_no_signal:
-            self._warn(step, "not_learning", f"{UNCHANGED}. {why}")
+            self._warn(step, "not_learning", f"{MODEL_UNCHANGED}. {why}")
         if self._dataset is None:
             return
         by_prompt = self._by_prompt()

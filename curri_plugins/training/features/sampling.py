@@ -21,9 +21,10 @@ from curri_plugins.models.generation.draw import Decoding
 from curri_plugins.plugins.protocols import RowResult
 from curri_plugins.plugins.resolve import Plugin, resolve
 from curri_plugins.sampling import generators, stored
-from curri_plugins.sampling.groups import Group, JudgedGroups, ReplayBuffer, summarise
+from curri_plugins.sampling.groups import Group, JudgedGroups, summarise
 from curri_plugins.sampling.online import OnlineConfig
-from curri_plugins.sampling.prompts import Prompt, to_pick_from
+from curri_plugins.sampling.prompts import Prompt, prompts_with_responses
+from curri_plugins.sampling.replay import ReplayBuffer
 from curri_plugins.sampling.rounds import OfflineConfig, Round, SamplingConfig
 from curri_plugins.sampling.scale import AUTO
 from curri_plugins.settings import OfflineSamplingSettings, OnlineSamplingSettings
@@ -169,8 +170,8 @@ class SampledSource(Source):
             self._check_generator_keeps_up(config.online.generator)
             self._prompts = config.online.find_prompts(data.rows, run.models, data.max_length)
         else:
-            self._offline_groups = stored.for_each_row(data.rows, data.chat_tokenizer)
-            self._prompts = to_pick_from(data.rows, self._offline_groups, data.max_length)
+            self._offline_groups = stored.groups_by_row(data.rows, data.chat_tokenizer)
+            self._prompts = prompts_with_responses(data.rows, self._offline_groups, data.max_length)
         self._judge_log = JudgeLog(run.state)
         self._folder = run.log.folder / "rounds"
         self._unit = "groups" if config.groups else "pairs"
@@ -207,7 +208,7 @@ class SampledSource(Source):
         epochs = config.resample_every
         policy_moves = not isinstance(epochs, int) or timeline.max_steps > epochs * timeline.epoch_steps
         reference_moves = policy_moves and config.moves_reference and config.anchor == "current"
-        generators.check_stays_fresh(generator, policy_moves, reference_moves)
+        generators.check_frozen_generator(generator, policy_moves, reference_moves)
 
     def _round(self, number: int) -> Round:
         run = self.run

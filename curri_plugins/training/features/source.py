@@ -13,7 +13,7 @@ from curri_plugins.base.arrays import Rows
 from curri_plugins.base.errors import CurriError
 from curri_plugins.base.seeds import stream
 from curri_plugins.curriculum.schedule import Stage
-from curri_plugins.sampling.groups import Choose, Groups, draw
+from curri_plugins.sampling.groups import Choose, Groups, draw_responses
 from curri_plugins.sampling.scale import AUTO
 from curri_plugins.training.component import Component, RunContext, Step
 from curri_plugins.training.config import GroupConfig
@@ -226,7 +226,7 @@ def draw_at_most(size: int | None, *stream_name: Any) -> Choose:
     def choose(rewards: Sequence[float], replayed: int) -> Sequence[int]:
         if size is None or len(rewards) <= size:
             return range(len(rewards))
-        return draw(rewards, replayed, size, stream("group", *stream_name))
+        return draw_responses(rewards, replayed, size, stream("group", *stream_name))
 
     return choose
 

@@ -16,8 +16,8 @@ from torch.utils.data import IterableDataset, get_worker_info
 from transformers import TrainerControl
 
 from curri_plugins.base import files, ranks
-from curri_plugins.base.checks import MAX_RESPONSES
 from curri_plugins.base.errors import CurriError
+from curri_plugins.base.limits import MAX_RESPONSES
 from curri_plugins.base.seeds import digest
 from curri_plugins.base.text import Row
 from curri_plugins.data.sources import every_row
@@ -66,15 +66,15 @@ class GroupStream(IterableDataset[Example]):
                 raise CurriError("The stream gave no rows when it was read again. Give one that can be.")
 
     def _groups(self, chunk: Dataset, warned: set[str]) -> stored.StoredGroups:
-        if stored.is_listed(chunk):
-            return stored.Lists(chunk, self.chat_tokenizer)
+        if stored.has_response_lists(chunk):
+            return stored.ListGroups(chunk, self.chat_tokenizer)
         loss = self.settings.loss
         not_pooled = Counter[str]()
         pools = stored.checked_pairs(chunk, loss).pool(loss.traits.needs_scores, not_pooled)
         for reason in not_pooled.keys() - warned:
             ranks.warn(f"Some prompts of the stream {reason}.")
         warned.update(not_pooled)
-        return stored.Pooled(chunk, pools)
+        return stored.PooledGroups(chunk, pools)
 
 
 def chunks(rows: Iterable[Row]) -> Iterator[Dataset]:
