@@ -16,7 +16,6 @@ from typing import Any
 from unittest import mock
 
 import torch
-from curri_plugins.training.steering import Steering
 from datasets import disable_progress_bars
 from peft import LoraConfig
 from transformers import AutoModelForCausalLM, AutoTokenizer, PrinterCallback, set_seed
@@ -26,7 +25,7 @@ import curri_plugins as curri
 from benchmarks.workload import timed
 from curri_plugins.base import files
 from curri_plugins.health import DEGENERATE
-from curri_plugins.training.features.probe import Probe
+from curri_plugins.training.features.target_kl import TargetKL
 
 READER = "openai-community/gpt2"
 PYTHIA, GPT2, SMOL = "EleutherAI/pythia-14m", "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -143,11 +142,10 @@ def cost(options: argparse.Namespace) -> None:
         own.clear()
         callbacks = [health := curri.HealthCallback(), curri.PackingCallback()]
         callbacks += [curri.TargetKLCallback()] if options.target_kl else []
-        steering = {name: counted(getattr(Steering, name)) for name in ("start", "before_step", "after_step")}
+        timed_methods = {name: counted(getattr(TargetKL, name)) for name in ("start", "before_step", "after_step")}
         with (
             tempfile.TemporaryDirectory() as folder,
-            mock.patch.multiple(Steering, **steering),
-            mock.patch.object(Probe, "start", counted(Probe.start)),
+            mock.patch.multiple(TargetKL, **timed_methods),
         ):
             settings = {"learning_rate": 1e-6, "seed": options.seed, "max_steps": steps}
             trainer, _ = build(PYTHIA, options.data / TRUTHFUL, folder, *callbacks, **settings)

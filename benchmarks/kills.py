@@ -25,7 +25,7 @@ PHASES = {
     "scoring": "curri_plugins.curriculum.scoring:Scoring._score_distinct",
     "sampling": "curri_plugins.training.features.rounds:RoundSource._collect",
     "saving": "transformers:Trainer._save_checkpoint",
-    "updates": "curri_plugins.training.features.reference:Updates.after_step",
+    "updates": "curri_plugins.training.features.reference:ReferenceUpdater.after_step",
 }
 SETUPS = [{"lora": lora, "processes": processes} for processes in (1, 2) for lora in (False, True)]
 

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-from curri_plugins.training.pipeline import Pipeline
 from datasets import Dataset
 from transformers import TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
@@ -18,6 +17,7 @@ from benchmarks.study import puzzles
 from benchmarks.workload import Workload
 from curri_plugins import CurriculumCallback
 from curri_plugins.training.features.curriculum import Selection
+from curri_plugins.training.run import Run
 
 _WARM_UP, _STEPS = 5, 100
 
@@ -43,7 +43,7 @@ def grpo(workload: Workload, rows: int) -> dict[str, Any]:
         puzzles.prepare_sorter(Path(folder, "model"))
         with (
             mock.patch.object(Selection, "select", timed(Selection.select)),
-            mock.patch.object(Pipeline, "_report", timed(Pipeline._report)),
+            mock.patch.object(Run, "after_optimizer_step", timed(Run.after_optimizer_step)),
         ):
             _trainer(folder, dataset, _WARM_UP + _STEPS, mark_time, CurriculumCallback()).train()
         added = _bytes_held(folder, dataset, CurriculumCallback()) - _bytes_held(folder, dataset)

@@ -72,8 +72,8 @@ DEFAULT_COMMANDS = {
         "ranked.jsonl",
         "--per_device_train_batch_size",
         "18",
-        "--recipe",
-        "stored",
+        "--labels",
+        "soft",
         "--groups",
     ],
 }

@@ -17,27 +17,35 @@ from tests import tiny
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *(ROOT / "docs").glob("*.md")]
+MANUAL = [page for page in PAGES if page.name != "CHANGELOG.md"]
 TEXT = "\n".join(page.read_text() for page in PAGES)
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-def test_every_public_name_plugin_and_option_is_documented():
-    entries = [entry for entry in catalogue().entries if entry.package == BUILTIN_PACKAGE]
-    public = [getattr(curri_plugins, name) for name in curri_plugins.__all__]
-    callables = [*map(load_factory, entries), *(p for p in public if p.__class__ is type and "Callback" in p.__name__)]
-    callables += [curri_plugins.load_preferences, curri_plugins.online_dataset, curri_plugins.score_prompts]
-    callables += [
-        curri_plugins.evaluate,
-        curri_plugins.audit,
-        curri_plugins.compare,
-        curri_plugins.score_pairs,
-        theory.run_bandit,
-        Server,
-    ]
-    names = {*curri_plugins.__all__, *testing.__all__, *theory.__all__, *(entry.name for entry in entries)}
-    names |= {option for function in callables for option in inspect.signature(function).parameters}
+def names_in_code(text):
+    """The words in a page's code blocks and code spans. A word in a sentence documents no option."""
+    return set(re.findall(r"\w+", " ".join(re.findall(r"```.*?```|`[^`\n]+`", text, re.DOTALL))))
+
+
+def test_every_public_name_is_documented():
+    names = {*curri_plugins.__all__, *testing.__all__, *theory.__all__}
     names |= {name for owner in (Registry, hookspecs) for name in vars(owner) if name.startswith(("add_", "curri_"))}
-    assert names - set(re.findall(r"\w+", TEXT)) == set()
+    assert names - set().union(*(names_in_code(page.read_text()) for page in MANUAL)) == set()
+
+
+def test_every_option_is_documented_on_a_page_that_names_its_owner():
+    owners = [(entry.name, load_factory(entry)) for entry in catalogue().entries if entry.package == BUILTIN_PACKAGE]
+    public = [name for name in curri_plugins.__all__ if name.endswith("Callback") or name.islower()]
+    owners += [(name, getattr(curri_plugins, name)) for name in public if name not in ("hookimpl", "attach")]
+    owners += [("run_bandit", theory.run_bandit), ("base_url", Server)]
+    pages = [names_in_code(page.read_text()) for page in MANUAL]
+    missing = {}
+    for name, owner in owners:
+        parameters = inspect.signature(owner).parameters.values()
+        options = {each.name for each in parameters if each.default is not each.empty}
+        if undocumented := {name, *options}.difference(*(page for page in pages if name in page)):
+            missing[name] = undocumented
+    assert missing == {}
 
 
 def test_every_command_and_flag_is_documented():

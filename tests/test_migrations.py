@@ -19,6 +19,20 @@ from tests import scenarios, stored_runs, stored_steered_runs, tiny
 FIXTURES = sorted((Path(__file__).parent / "fixtures").glob("v*"))
 RUNS = [run for fixture in FIXTURES for run in sorted(fixture.glob("runs/*"))]
 V1 = FIXTURES[0]
+# These runs had a fault of their release, and go on without it. The changelog lists the corrections.
+CORRECTED = {"v1-history", "v1-folder", "v2-bare", "v2-contrary", "v2-folder", "v2-judged", "v2-recommended"}
+CORRECTED |= {"v2-stored_groups"}
+
+
+def name_of(run):
+    return f"{run.parents[1].name}-{run.name}"
+
+
+def resume(run, checkpoint):
+    if run.name in stored_runs.SCRIPTS:
+        stored_runs.script(run.name, "out").train(checkpoint)
+    else:
+        assert main([*stored_runs.command(run.name), "--resume_from_checkpoint", checkpoint]) == 0
 
 
 def starting_model():
@@ -55,22 +69,39 @@ def test_a_stored_checkpoint_resumes(tmp_path):
     assert len(read_groups(V1 / "_curri" / "rounds" / "round-0001.jsonl")) == 8
 
 
-@pytest.mark.parametrize("run", RUNS, ids=lambda path: f"{path.parents[1].name}-{path.name}")
+@pytest.mark.parametrize("run", RUNS, ids=name_of)
 def test_every_kind_of_run_resumes_to_its_own_losses(run, tmp_path, monkeypatch):
     """And again from a checkpoint of the resumed run."""
     monkeypatch.chdir(tmp_path)
-    shutil.copytree(run / "checkpoint-2", "out/checkpoint-2")
-    for checkpoint in ("out/checkpoint-2", "out/checkpoint-4"):
-        if run.name in stored_runs.SCRIPTS:
-            stored_runs.script(run.name, "out").train(checkpoint)
-        else:
-            assert main([*stored_runs.command(run.name), "--resume_from_checkpoint", checkpoint]) == 0
-        assert stored_runs.losses("out") == pytest.approx(stored_runs.losses(run), abs=2e-5)
-    assert len(tiny.plan("out")["traversals"]) == len(tiny.plan(run)["traversals"])
+    shutil.copytree(run, "out")
+    stored = stored_runs.losses(run)
+    resume(run, "out/checkpoint-2")
+    losses = stored_runs.losses("out")
+    if name_of(run) in CORRECTED:
+        assert losses[:2] == stored[:2]
+        assert losses[2:] != pytest.approx(stored[2:], abs=2e-5)
+    else:
+        assert losses == pytest.approx(stored, abs=2e-5)
+        assert len(tiny.plan("out")["traversals"]) == len(tiny.plan(run)["traversals"])
+    resume(run, "out/checkpoint-4")
+    assert stored_runs.losses("out") == pytest.approx(losses, abs=1e-6)
     if run.name == "split":
         assert tiny.lines(Path("out/_curri/held_out.jsonl")) == tiny.lines(run / "_curri" / "held_out.jsonl")
-    steps = len(stored_runs.losses(run))
-    assert f"step {steps} of {steps}<" in write_report([run], tmp_path / "report.html").read_text()
+    assert f"step {len(stored)} of {len(stored)}<" in write_report([run], tmp_path / "report.html").read_text()
+
+
+@pytest.mark.parametrize(("fixture", "evaluates"), [("v1", False), ("v3", True)])
+def test_a_checkpoint_without_its_runs_folder_is_not_evaluated_on_what_it_trained_on(
+    tmp_path, monkeypatch, capsys, fixture, evaluates
+):
+    """Format 1 split the data by another seed."""
+    monkeypatch.chdir(tmp_path)
+    run = V1.with_name(fixture) / "runs" / "split"
+    shutil.copytree(run / "checkpoint-2", "out/checkpoint-2")
+    for checkpoint in ("out/checkpoint-2", "out/checkpoint-4"):
+        resume(run, checkpoint)
+        assert bool(tiny.metrics("out", "eval_loss")) == Path("out/_curri/held_out.jsonl").exists() == evaluates
+        assert ("may have been trained on" in capsys.readouterr().err) != evaluates
 
 
 @pytest.mark.parametrize("kind", stored_steered_runs.KINDS)
@@ -86,14 +117,11 @@ def test_a_kl_target_goes_on_from_its_stored_rate_and_estimates(tmp_path, fixtur
     assert tiny.lines(tmp_path / "_curri" / "health.jsonl")[0]["step"] == 0
 
 
-def test_a_script_that_now_reads_other_rows_is_told_which_correction_did_it(tmp_path):
-    def resume(**options):
-        data = load_preferences(list(tiny.pairs(6, history=[[["c", "d"]]] * 6)), **options)
-        return stored_runs.script("pairs", tmp_path, data).train(str(V1 / "runs" / "pairs" / "checkpoint-2"))
-
-    with pytest.raises(CurriError, match=r"the column 'history' is part of the prompt.*only a hash.*None"):
-        resume()
-    assert resume(columns={"history": None}).global_step == 6
+def test_a_script_whose_history_column_is_now_read_goes_on_with_it(tmp_path):
+    data = load_preferences(list(tiny.pairs(6, history=[[["c", "d"]]] * 6)))
+    with pytest.warns(CurriWarning, match="planned afresh"):
+        output = stored_runs.script("pairs", tmp_path, data).train(str(V1 / "runs" / "pairs" / "checkpoint-2"))
+    assert output.global_step == 6
 
 
 def test_rows_that_are_now_read_differently_are_planned_afresh(tmp_path):

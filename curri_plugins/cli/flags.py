@@ -117,7 +117,7 @@ def train(parser: argparse.ArgumentParser) -> None:
     flags.add("config", "a YAML file with any of TRL's flags and ours", str, metavar="FILE")
     flags.add(
         "recipe",
-        "recommended (default), stored, online, curriculum or samplers; other settings override it",
+        "recommended (default), curriculum or samplers; other settings override it",
         str,
         metavar="NAME",
     )

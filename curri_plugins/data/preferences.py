@@ -234,7 +234,7 @@ class _Pairs:
         """Yield the pairs that pass the filters. Filters with the trait `of_pairs` run after pairing."""
         reading = self._reading
         before_pairing, after_pairing = (
-            [plugin for plugin in filters if plugin.traits.of_pairs == of_pairs] for of_pairs in (False, True)
+            [plugin for plugin in filters if bool(plugin.traits.of_pairs) == of_pairs] for of_pairs in (False, True)
         )
         kept = examples.apply(before_pairing, reading.examples(self._reader), reading.drop)
         pairs = ((pair, example) for example in kept for pair in self._usable_pairs(examples.as_item(example), example))

@@ -87,8 +87,8 @@ def recipe_flags(recipe, layout):
     if recipe is None:
         return []
     if layout == "prompts":
-        return ["--recipe", "online", "--resample_every", 1]
-    return ["--recipe", "stored", *(["--labels", "hard"] if layout in ("pairs", "chats") else [])]
+        return ["--no_groups", "--sampler", "{name: best_worst, candidates: 4}"]
+    return ["--no_groups", "--labels", "hard" if layout in ("pairs", "chats") else "soft"]
 
 
 def load(folder):
@@ -175,7 +175,7 @@ def test_how_many_prompts_are_held_out(curri, prompts, flags, kept):
         (["--judge", "tests.tiny:likes_a", "--sampler", "{name: mix_r, weigh_loss: true}"], set()),
         (["--loss_type", "ipo"], set()),
         (["--precompute_ref_log_probs"], set()),
-        (["--recipe", "stored", "--grid", 1, 2], {"labels", "curriculum"}),
+        (["--no_groups", "--labels", "soft", "--grid", 1, 2], {"labels", "curriculum"}),
     ],
 )
 def test_a_flag_turns_its_method_on_and_groups_give_way(curri, flags, methods):

@@ -5,10 +5,10 @@ import shutil
 from pathlib import Path
 
 import pytest
-from curri_plugins.training.pipeline import Pipeline
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 from curri_plugins import CurriError, HealthCallback
+from curri_plugins.training.run import Run
 from tests import tiny
 
 TRAIN = ("train", "--model_name_or_path", "model", "--dataset_name", "ranked.csv", "--output_dir", "out")
@@ -31,12 +31,13 @@ def killed(curri, monkeypatch):
 
     def run(*argv):
         with monkeypatch.context() as patch:
-            update = Pipeline._update
-            patch.setattr(Pipeline, "_update", lambda self: update(self) if self.run.finished_step < 2 else interrupt())
+            patch.setattr(Run, "after_step", interrupting)
             curri(*argv, status=130)
 
-    def interrupt():
-        raise KeyboardInterrupt
+    def interrupting(self, control, stock=Run.after_step):
+        if self.context.state.global_step > 2:
+            raise KeyboardInterrupt
+        stock(self, control)
 
     return run
 

@@ -1,5 +1,7 @@
 """The recipes that ship with the package."""
 
+import re
+import shlex
 from pathlib import Path
 
 import pytest
@@ -7,7 +9,7 @@ import pytest
 from curri_plugins.recipes import config
 from tests import tiny
 
-RECIPES = Path(__file__).resolve().parents[2] / "integration_examples" / "recipes"
+CHANGELOG = Path(__file__).resolve().parents[2] / "CHANGELOG.md"
 TINY = "--model_name_or_path model --dataset_name ranked.csv --output_dir out --gradient_checkpointing false"
 
 
@@ -16,6 +18,10 @@ def train(curri, recipe, *flags):
     settings = tiny.plan("out")["settings"]
     assert (settings["curriculum"], settings["reference_policy"]) == (None, {"name": "fixed"})
     return found["steps"], settings
+
+
+def flags_that_replace(recipe):
+    return shlex.split(re.search(rf"\| `--recipe {recipe}` \| `([^`]+)`", CHANGELOG.read_text())[1])
 
 
 def test_the_recommended_recipe_trains_on_whole_groups(curri):
@@ -30,16 +36,14 @@ def test_with_a_judge_the_default_has_three_rounds_and_replays_earlier_ones(curr
     assert tiny.metrics("out", "curri/group_size") == [2, 4, 6]
 
 
-def test_the_stored_recipe_pairs_the_best_with_every_other_under_soft_labels(curri):
-    steps, settings = train(curri, ["--recipe", "stored"], "--per_device_train_batch_size", 4)
+def test_the_flags_that_replace_the_recipe_stored_pair_the_best_with_every_other_under_soft_labels(curri):
+    steps, settings = train(curri, flags_that_replace("stored"), "--per_device_train_batch_size", 4)
     assert steps == 12 * 3 / 4
     assert settings["labels"].items() >= {"name": "soft", "reward_scale": "auto"}.items()
 
 
-def test_the_online_recipe_has_three_rounds_of_best_against_worst(curri):
-    _, settings = train(
-        curri, ["--config", RECIPES / "online.yaml"], "--judge", "tests.tiny:likes_a", "--max_new_tokens", 3
-    )
+def test_the_flags_that_replace_the_recipe_online_give_three_rounds_of_best_against_worst(curri):
+    _, settings = train(curri, flags_that_replace("online"), "--judge", "tests.tiny:likes_a", "--max_new_tokens", 3)
     sampler = {"name": "best_worst", "candidates": 4}
     assert settings["online"].items() >= {"sampler": sampler, "labels": "soft"}.items()
     assert [event["step"] for event in tiny.events(Path("out"), "round")] == [0, 8, 16]
@@ -47,9 +51,9 @@ def test_the_online_recipe_has_three_rounds_of_best_against_worst(curri):
 
 def test_a_config_and_flags_override_a_recipe(curri):
     Path("mine.yaml").write_text("reward_scale: 2\nbeta: 0.3\n")
-    _, settings = train(curri, ["--recipe", "stored", "--config", "mine.yaml"], "--beta", 0.5, "--max_steps", 1)
-    assert (settings["labels"]["reward_scale"], settings["beta"]) == (2, 0.5)
-    assert "Did you mean 'stored'" in curri("train", "--recipe", "store", status=2)
+    _, settings = train(curri, ["--recipe", "recommended", "--config", "mine.yaml"], "--beta", 0.5, "--max_steps", 1)
+    assert (settings["groups"]["loss"]["reward_scale"], settings["beta"]) == (2, 0.5)
+    assert "Did you mean 'samplers'" in curri("train", "--recipe", "sampler", status=2)
     assert curri("plan", "ranked.csv", "--recipe", "curriculum", "--model", "model", "--prompt_scorer", "length")
 
 

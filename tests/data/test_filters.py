@@ -4,6 +4,7 @@ import pytest
 
 from curri_plugins import CurriError, CurriWarning, load_preferences, testing
 from curri_plugins.plugins.registry import catalogue
+from curri_plugins.plugins.resolve import resolve
 from tests import tiny
 
 SCORED = [("p", "good", 9), ("p", "good", 9), ("p", " ", 8), ("p", "fair", 8.5), ("p", "a very long and poor one", 1)]
@@ -33,7 +34,11 @@ def pairs(source, *filters, **options):
 
 @pytest.mark.parametrize("name", catalogue().names("filter"))
 def test_built_ins_keep_the_contract(name):
-    assert testing.check_filter({"name": name, **OPTIONS.get(name, {})}) is None
+    spec = {"name": name, **OPTIONS.get(name, {})}
+    testing.check_filter(spec)
+    sound = resolve("filter", spec).instance
+    with pytest.raises(AssertionError):
+        testing.check_filter(lambda examples: [*sound(examples), "no example"])
 
 
 @pytest.mark.parametrize("source", layouts(), ids=["rows", "lists"])

@@ -50,7 +50,7 @@ def test_rivals_meet_in_both_orders(stand_in):
     stand_in.reply = by_length
     judge = open_judge(stand_in, "llm_compare")
     assert judge(["p"] * 5, ["a", "ccc", "bb", "x", "y"], completion_groups=[0, 0, 0, 1, 1]) == [0, 1, 0.5, 0.5, 0.5]
-    assert testing.check_judge({"name": "llm_compare", "base_url": stand_in.url}) is None
+    testing.check_judge({"name": "llm_compare", "base_url": stand_in.url})
     stand_in.reply = lambda body: "[[A]]"
     assert judge(["q", "q"], ["a", "bb"]) == [0.5, 0.5]
     stand_in.reply = lambda body: "[[A]]" if shown(body, "Response A") == "a" else "Hm."

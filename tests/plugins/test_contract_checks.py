@@ -24,12 +24,19 @@ OPTIONS = {
     ],
 )
 def test_built_ins_keep_their_contracts(kind, name):
-    assert getattr(testing, f"check_{kind}")({"name": name, **OPTIONS.get(name, {})}) is None
+    check = getattr(testing, f"check_{kind}")
+    check({"name": name, **OPTIONS.get(name, {})})
+    with pytest.raises(AssertionError):
+        check(lambda *arguments, **columns: "nonsense")
 
 
-def test_sound_judges_and_readers_pass():
-    assert testing.check_judge(tiny.likes_a) is None
-    assert testing.check_reader("pairs", [{"prompt": "p", "chosen": "c", "rejected": "r"}]) is None
+def test_sound_judges_and_readers_pass_where_unsound_ones_fail():
+    testing.check_judge(tiny.likes_a)
+    with pytest.raises(AssertionError):
+        testing.check_judge(lambda prompts, completions, **columns: tiny.likes_a(prompts, completions)[1:])
+    testing.check_reader("pairs", [{"prompt": "p", "chosen": "c", "rejected": "r"}])
+    with pytest.raises(AssertionError):
+        testing.check_reader("pairs", [{"prompt": "p", "answer": "c"}])
 
 
 class Undeclared:

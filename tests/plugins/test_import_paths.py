@@ -32,7 +32,8 @@ def test_every_kind(module, monkeypatch, kind):
     monkeypatch.setattr(catalogue(), "entries", [*catalogue().entries, Entry(kind, "named", path, "mine", "1")])
     records = [[{"task": "Greet me.", "draft": "Helo.", "edited": "Hello."}]] if kind == "reader" else []
     for spec in (path, "named"):
-        assert getattr(testing, f"check_{kind}")(spec, *records) is None
+        getattr(testing, f"check_{kind}")(spec, *records)
+        assert resolve(kind, spec).name == spec
 
 
 def test_a_functions_keywords_are_its_options(module):

@@ -7,8 +7,6 @@ import pickle
 import weakref
 
 import pytest
-from curri_plugins.training.assembly import collect_config
-from curri_plugins.training.pipeline import Pipeline
 from transformers import DataCollatorForLanguageModeling, Trainer, TrainerCallback, TrainingArguments
 from trl import DPOTrainer
 
@@ -28,6 +26,7 @@ from curri_plugins import (
     online_dataset,
 )
 from curri_plugins.plugins.registry import catalogue
+from curri_plugins.training.callback import collect_config
 from tests import rewarded, scenarios, tiny
 
 
@@ -224,15 +223,6 @@ def test_each_new_model_of_model_init_starts_from_the_initial_reference(tmp_path
     trainer.model_init = lambda: copy.deepcopy(initial)
     first, second = (tiny.logged(trainer) for _ in range(2) if trainer.train())
     assert first == second == [log["loss"] for log in attached(tmp_path, max_steps=3)]
-
-
-def test_the_pipeline_hears_of_each_evaluation_during_training_and_of_none_after(tmp_path, monkeypatch):
-    heard = []
-    monkeypatch.setattr(Pipeline, "after_evaluation", lambda self: heard.append(trainer.state.global_step))
-    settings = {"max_steps": 2, "eval_strategy": "steps", "eval_steps": 2, "given": {"eval_dataset": tiny.pairs(2)}}
-    (trainer := tiny.trainer(tmp_path, *callbacks(), **settings)).train()
-    trainer.evaluate()
-    assert heard == [2]
 
 
 def test_a_grpo_trainer_is_freed_too(tmp_path):

@@ -4,7 +4,6 @@ import json
 
 import pytest
 import torch
-from curri_plugins.training.batches import rounds
 from transformers import AutoModelForSequenceClassification
 
 from curri_plugins import OnlineSamplingCallback, PackingCallback, ReferenceUpdateCallback, attach, online_dataset
@@ -14,6 +13,7 @@ from curri_plugins.models import loading
 from curri_plugins.models.generation import budget
 from curri_plugins.models.generation.engine import Engine
 from curri_plugins.models.weights import fingerprint, sharding
+from curri_plugins.training.features import rounds
 from curri_plugins.training.features.packing import ReferenceCache
 from tests import scenarios, tiny
 from tests.counting import Transfers
@@ -93,12 +93,12 @@ def test_the_first_batch_check_reads_a_few_tokens(tmp_path):
 
 
 def test_a_resumed_run_keeps_its_sampling_budget(tmp_path, monkeypatch):
-    monkeypatch.setattr(budget, "free", lambda device: 60_000)
+    monkeypatch.setattr(budget, "free_memory", lambda device: 60_000)
     unbroken = online(tmp_path, num_train_epochs=2, save_strategy="steps", save_steps=1)
     unbroken.train()
     assert json.loads((tmp_path / "checkpoint-1" / "curri" / "state.json").read_text())["sampling_budget"] == [64, 2]
     (tmp_path / "_curri" / "rounds" / "round-0002.jsonl").unlink()
-    monkeypatch.setattr(budget, "free", lambda device: 10**9)
+    monkeypatch.setattr(budget, "free_memory", lambda device: 10**9)
     engines, resumed = counted(monkeypatch, Engine, "sample"), online(tmp_path, num_train_epochs=2)
     resumed.train(str(tmp_path / "checkpoint-1"))
     assert {engine.budget for engine, *_ in engines} == {(64, 2)}

@@ -6,7 +6,6 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from curri_plugins.training.health import pacing
 from peft import PromptTuningConfig
 
 from curri_plugins import (
@@ -19,6 +18,7 @@ from curri_plugins import (
     attach,
 )
 from curri_plugins.health import Progress, SampleStatistics, not_learning, repetition
+from curri_plugins.training.features import health as monitoring
 from tests import scenarios, tiny
 
 SMALL = {"num_prompts": 4, "max_new_tokens": 6}
@@ -235,8 +235,8 @@ def test_what_cannot_be_sampled_is_watched_by_its_logs(tmp_path):
 def test_by_default_the_checks_keep_to_their_share_of_the_time(monkeypatch, steps, cost, guess):
     """On a clock of our own, where a step takes 1."""
     clock = SimpleNamespace(now=0.0, perf_counter=lambda: clock.now)
-    monkeypatch.setattr(pacing, "time", clock)
-    pace, checked = pacing.Pacing(None, 0, steps, guess), []
+    monkeypatch.setattr(monitoring, "time", clock)
+    pace, checked = monitoring._Pacing(None, 0, steps, guess), []
     for step in range(1, steps + 1):
         clock.now += 1
         if pace.is_due(step):

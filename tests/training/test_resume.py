@@ -473,7 +473,7 @@ def test_a_checkpoint_given_as_the_model_never_becomes_the_reference(tmp_path, k
     tiny.model().save_pretrained(start)
     unbroken = run(start)
     check()
-    forget(checkpoint, "reference_checksum")
+    forget(checkpoint, "initial_reference", "checksum")
     check()
     assert run(start, str(checkpoint)) == unbroken
     assert not (out / "_earlier").exists()
@@ -534,7 +534,7 @@ def test_a_changed_column_that_rewards_can_depend_on_is_refused(tmp_path, kind):
 def test_a_stream_that_has_changed_anywhere_before_the_checkpoint_is_refused(tmp_path, monkeypatch, kind):
     """The first two rows stand for the stream, and the checkpoint comes after six."""
     monkeypatch.setattr("curri_plugins.training.features.streams._CHUNK_ROWS", 2)
-    monkeypatch.setattr("curri_plugins.training.assembly._STREAM_ROWS_SEEN", 2)
+    monkeypatch.setattr("curri_plugins.training.adapter._STREAM_ROWS_SEEN", 2)
 
     def run(resume=None, changed=None, **args):
         name, rows = ("number", rewarded.prompts(10)) if kind == "GRPO" else ("prompt", tiny.pairs(10))

@@ -3,6 +3,7 @@
 import json
 import math
 import re
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -24,7 +25,7 @@ FORMAT_ONLY = group(1, 1, rewards_by_function={"formatted": [1, 1], "accuracy": 
 @pytest.fixture
 def record(tmp_path):
     log = RunLog(SimpleNamespace(should_save=True), tmp_path)
-    yield RewardRecord(log, max_steps=10)
+    yield RewardRecord(SimpleNamespace(log=log, timeline=SimpleNamespace(max_steps=10)))
     log.close()
 
 
@@ -78,11 +79,10 @@ def test_a_long_tie_gets_the_diagnosis_that_the_rewards_support(record, before, 
     ],
 )
 def test_the_record_of_format_3_carries_over(record, tmp_path, stored, message):
-    for name, content in record.large_files().items():
+    for name, content in record.checkpoint_files().items():
         (tmp_path / name).write_bytes(content)
-    state = migrations.checkpoint_state(
-        {"version": 3, "probe": None, "steering": None, "rewards": stored | {"warned": True}}
-    )
+    path = Path(__file__).parents[1] / "fixtures/v3/runs/rounds/checkpoint-2/curri/state.json"
+    state = migrations.checkpoint_state(json.loads(path.read_text()) | {"rewards": stored | {"warned": True}})
     record.restore(json.loads(json.dumps(state["rewards"], allow_nan=False)), tmp_path)
     assert record.has_warned
     assert message in record.why_no_signal if message else record.why_no_signal is None

@@ -149,7 +149,7 @@ def test_a_judge_gets_what_trl_gives_a_reward_function(tmp_path):
     assert all(
         pair["chosen"]["extra"] == {"size": len(pair["chosen"]["text"])} for pair in tiny.round_pairs(tmp_path, 2)
     )
-    assert testing.check_judge(judge) is None
+    testing.check_judge(judge)
     found = evaluate(
         trainer.model, tiny.model(), ["t0 a"], judge, tokenizer=tiny.tokenizer(), max_new_tokens=2, grid=(1, 1)
     )

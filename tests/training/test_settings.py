@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 import torch
 import trl
-from curri_plugins.training.assembly import check_launch
 from datasets import Dataset
 from peft import PeftModel
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -30,6 +29,7 @@ from curri_plugins import (
     online_dataset,
 )
 from curri_plugins.models.weights.workarounds import keep_trainable
+from curri_plugins.training.checks import check_launch
 from tests import scenarios, tiny
 from tests.tiny import Watch
 

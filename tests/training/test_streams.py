@@ -3,7 +3,6 @@
 import itertools
 
 import pytest
-from curri_plugins.training.batches import streams
 from datasets import Dataset, IterableDataset
 from safetensors.numpy import load_file
 
@@ -19,6 +18,7 @@ from curri_plugins import (
 )
 from curri_plugins.data import preferences
 from curri_plugins.training import compat
+from curri_plugins.training.features import streams
 from tests import tiny
 
 RANKINGS = Dataset.from_list(tiny.rankings(12))

@@ -8,7 +8,6 @@ import pytest
 import torch
 import trl
 from accelerate.utils import extract_model_from_parallel
-from curri_plugins.training.batches import trained
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig, TrainerCallback
 
 from curri_plugins import (
@@ -22,6 +21,7 @@ from curri_plugins import (
     online_dataset,
 )
 from curri_plugins.base.errors import HealthWarning
+from curri_plugins.training.features.step_signal import draw_completions
 from tests import rewarded, tiny
 from tests.training.test_settings import other_trainer
 
@@ -278,7 +278,7 @@ def test_padding_free_batches_are_measured_as_padded_ones_are(tmp_path):
         args = {"padding_free": padding_free, "max_length": None, "per_device_train_batch_size": 3, "max_steps": 1}
         (trainer := build(tmp_path, "SFT", **args)).train()
         batch = trainer.data_collator([trainer.train_dataset[row] for row in range(3)])
-        return trained.completions([batch], 1, np.random.default_rng(0)), trainer.train_dataset[0]
+        return draw_completions([batch], 1, np.random.default_rng(0)), trainer.train_dataset[0]
 
     (padded, row), (packed, _) = rates(False), rates(True)
     assert packed == padded

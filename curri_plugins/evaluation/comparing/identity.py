@@ -91,6 +91,7 @@ def _by_value(function: Any) -> Any:
         return function
     copy = types.FunctionType(function.__code__, function.__globals__, "", function.__defaults__, function.__closure__)
     copy.__qualname__ = "<copy>"
+    copy.__kwdefaults__ = function.__kwdefaults__
     return copy
 
 

@@ -166,11 +166,11 @@ class HealthMonitor(Component):
     def _begin(self) -> None:
         run, probe = self.run, self._probe
         assert probe is not None
+        began = time.perf_counter()
         probe.prepare()
         has_new_budget = self._stored_max_kl not in (run.config.max_kl, self._settings.max_kl)
         if has_new_budget and "runaway_kl" in self.warned:
             self.warned.remove("runaway_kl")
-        began = time.perf_counter()
         step = run.state.global_step
         # Otherwise the initial model is sampled along with the policy, at the first check.
         samples_start_now = probe.initial_model.kind is None or (probe.has_sampled and not step)
