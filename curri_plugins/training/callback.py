@@ -90,7 +90,7 @@ class CurriCallback(TrainerCallback):
 
 def collect_config(callbacks: Sequence[CurriCallback]) -> RunConfig:
     """Combine the callbacks' settings, and raise if they contradict each other."""
-    config = RunConfig()
+    config = RunConfig(callbacks)
     kinds = [type(callback) for callback in callbacks]
     for callback in sorted(callbacks, key=lambda callback: callback.configures_last):
         if kinds.count(type(callback)) > 1:

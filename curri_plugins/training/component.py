@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from curri_plugins.training.adapter import Adapter
 
 CheckpointFiles = Mapping[str, Path | bytes | bytearray]
+AnyCallback = TypeVar("AnyCallback")
 AnyComponent = TypeVar("AnyComponent", bound="Component")
 
 
@@ -211,6 +212,10 @@ class RunContext:
         if component is None:
             raise LookupError(f"The run has no {kind.__name__} yet. List it earlier in COMPONENTS.")
         return component
+
+    def callback(self, kind: type[AnyCallback]) -> AnyCallback | None:
+        """Return the run's callback of this class, or None. `AutoCallback`'s choices count too."""
+        return next((callback for callback in self.config.callbacks if isinstance(callback, kind)), None)
 
     def remove(self, component: Component) -> None:
         """Take a component out of the run, so that it gets no more events and saves nothing."""

@@ -1,5 +1,6 @@
 """The combined settings of the callbacks in a trainer's list."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -48,6 +49,7 @@ class CommandConfig:
 class RunConfig:
     """Each callback fills in its own fields. A field at its default means that the callback is absent."""
 
+    callbacks: Sequence[Any] = ()
     curriculum: CurriculumConfig | None = None
     sampling: SamplingConfig | None = None
     resample_every: int | str = 1
