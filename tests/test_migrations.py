@@ -20,19 +20,18 @@ FIXTURES = sorted((Path(__file__).parent / "fixtures").glob("v*"))
 RUNS = [run for fixture in FIXTURES for run in sorted(fixture.glob("runs/*"))]
 V1 = FIXTURES[0]
 # These runs had a fault of their release, and go on without it. The changelog lists the corrections.
-CORRECTED = {"v1-history", "v1-folder", "v2-bare", "v2-contrary", "v2-folder", "v2-judged", "v2-recommended"}
-CORRECTED |= {"v2-stored_groups"}
+CORRECTED = {"v1-history", "v1-folder", "v2-bare", "v2-contrary", "v2-recommended", "v2-stored_groups"}
 
 
 def name_of(run):
     return f"{run.parents[1].name}-{run.name}"
 
 
-def resume(run, checkpoint):
+def resume(run, checkpoint, *flags):
     if run.name in stored_runs.SCRIPTS:
         stored_runs.script(run.name, "out").train(checkpoint)
     else:
-        assert main([*stored_runs.command(run.name), "--resume_from_checkpoint", checkpoint]) == 0
+        assert main([*stored_runs.command(run.name), "--resume_from_checkpoint", checkpoint, *flags]) == 0
 
 
 def starting_model():
@@ -63,7 +62,8 @@ def test_a_stored_checkpoint_resumes(tmp_path):
     assert watch.steps == expected["steps"][1:]
     assert tiny.logged(trainer, "curri/reference_updates") == [1, 2, 3, 4]
     assert tiny.logged(trainer)[:2] == pytest.approx(expected["losses"][:2], abs=1e-4)
-    assert tiny.lines(tmp_path / "_curri" / "events.jsonl") == tiny.lines(V1 / "_curri" / "events.jsonl")
+    events = [event for event in tiny.lines(tmp_path / "_curri" / "events.jsonl") if event["event"] != "kl_to_start"]
+    assert events == tiny.lines(V1 / "_curri" / "events.jsonl")  # Format 1 did not bound the reference's distance.
     plans = [tiny.plan(folder)["traversals"] for folder in (tmp_path, V1)]
     assert plans[0] == plans[1]
     assert len(read_groups(V1 / "_curri" / "rounds" / "round-0001.jsonl")) == 8
@@ -90,16 +90,16 @@ def test_every_kind_of_run_resumes_to_its_own_losses(run, tmp_path, monkeypatch)
     assert f"step {len(stored)} of {len(stored)}<" in write_report([run], tmp_path / "report.html").read_text()
 
 
-@pytest.mark.parametrize(("fixture", "evaluates"), [("v1", False), ("v3", True)])
+@pytest.mark.parametrize(("test_size", "evaluates"), [("0.5", False), ("0.25", True)])
 def test_a_checkpoint_without_its_runs_folder_is_not_evaluated_on_what_it_trained_on(
-    tmp_path, monkeypatch, capsys, fixture, evaluates
+    tmp_path, monkeypatch, capsys, test_size, evaluates
 ):
-    """Format 1 split the data by another seed."""
+    """It does not say what it held out, so only the same split is safe."""
     monkeypatch.chdir(tmp_path)
-    run = V1.with_name(fixture) / "runs" / "split"
+    run = FIXTURES[2] / "runs" / "split"
     shutil.copytree(run / "checkpoint-2", "out/checkpoint-2")
     for checkpoint in ("out/checkpoint-2", "out/checkpoint-4"):
-        resume(run, checkpoint)
+        resume(run, checkpoint, "--test_size", test_size)
         assert bool(tiny.metrics("out", "eval_loss")) == Path("out/_curri/held_out.jsonl").exists() == evaluates
         assert ("may have been trained on" in capsys.readouterr().err) != evaluates
 

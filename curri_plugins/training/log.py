@@ -177,14 +177,15 @@ class RunLog:
             "digest": digest,
         }
 
-    def restore(self, state: files.Record, folder: Path) -> None:
+    def restore(self, state: files.Record, folder: Path, keeps_plan: bool) -> None:
         self.metrics = state["metrics"]
         self.pending_metrics = state["pending_metrics"]
         self.judged = state["judged"]
         self._sums = state["sums"]
         for name in self.journals:
             self._replace(name, migrations.journal(folder / name, state))
-        self._latest_traversal = next(reversed(self._records(files.TRAVERSALS)), None)
+        if keeps_plan:
+            self._latest_traversal = next(reversed(self._records(files.TRAVERSALS)), None)
 
     def _add(self, name: str, record: files.Record) -> None:
         self.journals[name] += files.as_line(record).encode()

@@ -186,7 +186,7 @@ class Run:
 
     def _restore(self, stored: files.Record, folder: Path) -> None:
         context = self.context
-        context.log.restore(stored["log"], folder)
+        context.log.restore(stored["log"], folder, keeps_plan=context.has_same_rows)
         if stored["settings"] is not None and context.has_same_rows:
             context.first_step = stored["first_step"]
             self._finished_step = stored["finished_step"]

@@ -78,7 +78,7 @@ def test_an_anchored_reference_goes_to_the_device_once_training_has_shown_the_ro
 
 
 def test_the_reference_is_looked_over_once_a_step(tmp_path, monkeypatch):
-    looks = counted(monkeypatch, ReferenceCache, "_spot_check")
+    looks = counted(monkeypatch, ReferenceCache, "_hash_some_weights")
     attach(tiny.trainer(tmp_path, PackingCallback(), gradient_accumulation_steps=3)).train()
     assert len(looks) == 2
 
