@@ -131,6 +131,13 @@ class ReferenceUpdateSettings:
 
 @checked
 @dataclass(frozen=True)
+class PackingSettings:
+    skip_ties: bool = setting(True, "in GRPO and RLOO, skip tied groups where that changes no gradient", flag=False)
+    generate: bool = setting(True, "in GRPO and RLOO, sample with our engine instead of `generate`", flag=False)
+
+
+@checked
+@dataclass(frozen=True)
 class TargetKLSettings:
     target_kl: Positive | Literal["auto"] = setting(
         "auto", "sets the learning rate, so that the run ends at this KL to the initial model, in nats per token"

@@ -47,6 +47,7 @@ class Capability(enum.Enum):
     ORDER_ROWS = enum.auto()
     SAMPLE_FROM_POLICY = enum.auto()
     MOVE_REFERENCE = enum.auto()
+    PACK_PASSES = enum.auto()
     REPLACE_LOSS = enum.auto()
 
 
@@ -251,7 +252,7 @@ class KTOAdapter(Adapter):
 class GRPOAdapter(Adapter):
     """Describes `GRPOTrainer` and `RLOOTrainer`, which make their batches alike."""
 
-    capabilities = KTOAdapter.capabilities
+    capabilities = KTOAdapter.capabilities | {Capability.PACK_PASSES}
     samples = True
     _timeline_class = GenerationTimeline
 

@@ -143,9 +143,14 @@ def overrides(trainer: Any, method: str) -> bool:
 
 
 def is_trls(trainer: Any, method: str) -> bool:
-    """Return whether `DPOTrainer` has TRL's own code for `method`. A copy can take on any name, but not the file."""
-    code = getattr(getattr(dpo_class(trainer), method), "__code__", None)
-    return code is not None and Path(code.co_filename).resolve().is_relative_to(Path(trl.__file__).resolve().parent)
+    """Return whether `DPOTrainer`, beneath any subclass, has TRL's own code for `method`."""
+    return _is_in_trl(getattr(dpo_class(trainer), method))
+
+
+def runs_trls_code(trainer: Any, method: str) -> bool:
+    """Return whether the trainer runs TRL's own code for `method`, and not a subclass's, a copy's or a patch's."""
+    function: Any = getattr(trainer, method, None)
+    return _is_in_trl(function) and _is_in_trl(inspect.unwrap(function))
 
 
 def has_sigmoid_loss(loss_types: str | Sequence[str] | None) -> bool:
@@ -229,6 +234,12 @@ def is_preempted() -> bool:
         return False
     manager.is_checkpoint_requested = True  # On every rank, or only some would save.
     return True
+
+
+def _is_in_trl(function: Any) -> bool:
+    """Go by the function's file, since a copy or a patch can take on any name."""
+    code = getattr(function, "__code__", None)
+    return code is not None and Path(code.co_filename).resolve().is_relative_to(Path(trl.__file__).resolve().parent)
 
 
 def _calling_frames() -> Iterator[FrameType]:

@@ -12,7 +12,7 @@ from curri_plugins.curriculum.config import CurriculumConfig
 from curri_plugins.plugins.resolve import Plugin
 from curri_plugins.sampling.online import OnlineConfig
 from curri_plugins.sampling.rounds import SamplingConfig
-from curri_plugins.settings import HealthSettings, SoftLabelSettings
+from curri_plugins.settings import HealthSettings, PackingSettings, SoftLabelSettings
 
 # The default budget of KL to the initial model, in nats per token.
 _MAX_KL = 1.0
@@ -70,7 +70,7 @@ class RunConfig:
     """The value of `target_kl="auto"` for the length of this run's responses. It is set as the run measures that."""
     target_is_optional: bool = False
     """Whether `AutoCallback` chose the KL target, so that a run in which it cannot work goes on without it."""
-    packs: bool = False
+    packing: PackingSettings | None = None
     left_out: dict[str, str] | None = None
     """The reason for each method that `AutoCallback` left out. None without that callback."""
     command: CommandConfig = field(default_factory=CommandConfig)

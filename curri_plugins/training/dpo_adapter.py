@@ -55,7 +55,7 @@ class DPOAdapter(Adapter):
 
     def configure(self, config: RunConfig) -> None:
         self.objective.groups = config.groups
-        self.objective.packs = config.packs
+        self.objective.packs = config.packing is not None
 
     def begin(self, config: RunConfig, scale: RewardScale) -> None:
         self.objective.scale = scale

@@ -13,6 +13,8 @@ from curri_plugins.training.features.auto import MethodsNotice
 from curri_plugins.training.features.curriculum import Curriculum, RowFeedback, Selection
 from curri_plugins.training.features.groups import OfflineSource
 from curri_plugins.training.features.grpo import EnvironmentPrompts, GenerationSource, RewardSource
+from curri_plugins.training.features.grpo_generation import EngineGeneration
+from curri_plugins.training.features.grpo_packing import PackedPasses
 from curri_plugins.training.features.health import HealthMonitor
 from curri_plugins.training.features.held_out import BestWeights, HeldOutPrompts, TrainerBestModel
 from curri_plugins.training.features.learning_rate import ResumedLearningRate
@@ -49,9 +51,12 @@ COMPONENTS: list[type[Component]] = [
     StepSource,
     RewardSource,
     GenerationSource,
+    # Faster passes and sampling.
+    ReferenceCacheKeeper,
+    PackedPasses,
+    EngineGeneration,
     # What the step's passes tell.
     RowFeedback,
-    ReferenceCacheKeeper,
     # The learning rate.
     Probe,
     TargetKL,

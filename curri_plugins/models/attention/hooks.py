@@ -21,13 +21,27 @@ _IGNORE_INDEX = -100
 _MAX_COMPILATIONS = 64
 # The keyword argument that carries the packed layout to the layers of a hybrid model.
 _LAYOUT_ARGUMENT = "curri_layout"
-_SUPPORTED_ARGUMENTS = {"input_ids", "attention_mask", "use_cache", "labels", "fused_lm_head", "output_router_logits"}
+_SUPPORTED_ARGUMENTS = {
+    *("input_ids", "attention_mask", "use_cache", "output_router_logits", "logits_to_keep"),
+    *("labels", "fused_lm_head", "support_ids"),  # Those of TRL's fused head.
+}
 
 
 class Packer:
-    """Packs the batches of a causal language model. `outer` is what gets called: `model`, or its PEFT wrapper."""
+    """Packs the batches of a causal language model.
 
-    def __init__(self, outer: nn.Module, model: Any, is_compiled: bool = False) -> None:
+    Args:
+        outer: The module that gets called: `model`, or its PEFT wrapper.
+        model: The model.
+        is_compiled: Whether it runs under `torch.compile`.
+        pads_left: Whether to pack batches with left padding. Packed positions start at 0, so the caller must check
+            that the model depends only on relative positions.
+    """
+
+    def __init__(self, outer: nn.Module, model: Any, is_compiled: bool = False, pads_left: bool = False) -> None:
+        self.pads_left = pads_left
+        # The tokens of padding and of repeated prefixes that have been left out so far.
+        self.saved_tokens = 0
         self.outer = outer
         self.model = model
         self._is_compiled = is_compiled
@@ -112,14 +126,18 @@ class _PackedCall:
         reason = _obstacle_in_arguments(args, kwargs)
         if reason is None:
             ids, mask = torch.stack([kwargs["input_ids"], kwargs["attention_mask"]]).cpu().numpy()
-            reason = _obstacle_in_mask(mask != 0, self.packer.model)
+            reason = _obstacle_in_mask(mask != 0, self.packer.model, self.packer.pads_left)
         if reason is not None:
             self.packer.passed_over = reason
             return None
         tokens = kwargs["input_ids"]
         self.packed = Packed([row[real != 0] for row, real in zip(ids, mask, strict=True)], tokens.device)
         self.indices = pad(self.packed.indices, (0, tokens.shape[1] - self.packed.indices.shape[1]))
+        if (padding := mask.argmax(1)).any():  # Shift each row's indices past its left padding.
+            columns = (np.arange(mask.shape[1]) - padding[:, None]).clip(0)
+            self.indices = self.indices.gather(1, torch.as_tensor(columns, device=tokens.device))
         self.packer.latest = self.indices
+        self.packer.saved_tokens += mask.size - self.packed.input_ids.numel()
         if not kwargs.get("fused_lm_head"):
             return None
         labelled = kwargs["labels"][:, 1:] != _IGNORE_INDEX
@@ -127,7 +145,10 @@ class _PackedCall:
             return None
         # The head gets one sequence of only the labelled positions. It shifts the labels by one, so we pad by one.
         self.labelled = labelled
-        return args, {**kwargs, "labels": pad(kwargs["labels"][:, 1:][labelled], (1, 0), value=_IGNORE_INDEX)[None]}
+        kwargs = kwargs | {"labels": pad(kwargs["labels"][:, 1:][labelled], (1, 0), value=_IGNORE_INDEX)[None]}
+        if kwargs.get("support_ids") is not None:
+            kwargs["support_ids"] = pad(kwargs["support_ids"][:, 1:][labelled], (0, 0, 1, 0), value=-1)[None]
+        return args, kwargs
 
     def enter_backbone(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]] | None:
         if self.packed is None:
@@ -220,10 +241,11 @@ def _obstacle_in_arguments(args: Any, kwargs: dict[str, Any]) -> str | None:
     return None if kwargs["attention_mask"].shape == kwargs["input_ids"].shape else "the mask has another shape"
 
 
-def _obstacle_in_mask(mask: np.ndarray, model: Any) -> str | None:
+def _obstacle_in_mask(mask: np.ndarray, model: Any, pads_left: bool) -> str | None:
     """Return why a batch with this attention mask cannot be packed, or None if it can."""
-    if (mask[:, 1:] > mask[:, :-1]).any() or not mask[:, 0].all():
-        return "the batch is not padded on the right"
+    stretches = mask[:, 0] + (mask[:, 1:] > mask[:, :-1]).sum(1)
+    if (stretches != 1).any() or not (pads_left or mask[:, 0].all()):
+        return "a row's mask has gaps" if pads_left else "the batch is not padded on the right"
     switch = rope_switch(model)
     if switch and mask.shape[1] > switch >= mask.sum(1).max():
         return "padding alone takes the batch past LongRoPE's original context"

@@ -140,6 +140,11 @@ class Models:
 
         return ranks.in_chunks(work_in_step, items, per_rank)
 
+    def respond_to_own(self, requests: Sequence[Request], decoding: Decoding) -> list[Generation]:
+        """Sample for this process's own requests, in a phase of their own. All processes must call this."""
+        with self.phase(), self._lockstep() if self.in_lockstep else nullcontext():
+            return self.engine.sample(requests, decoding)
+
     def respond(
         self, requests: Sequence[Request], decoding: Decoding, *, measure_kl: bool = False, scored: bool = False
     ) -> list[Generation]:

@@ -29,8 +29,8 @@ from curri_plugins.training.loss.forward import PAIRS_ONLY
 # The methods that did best in our study, for each trainer. See docs/evidence.md.
 RECOMMENDED = {
     "DPOTrainer": ("groups", "packing", "target_kl", "health"),
-    "GRPOTrainer": ("curriculum", "target_kl", "health"),
-    "RLOOTrainer": ("curriculum", "target_kl", "health"),
+    "GRPOTrainer": ("curriculum", "packing", "target_kl", "health"),
+    "RLOOTrainer": ("curriculum", "packing", "target_kl", "health"),
     "KTOTrainer": ("target_kl", "health"),
     "SFTTrainer": ("health",),
 }
@@ -41,12 +41,12 @@ _GROUPS_NEED = PAIRS_ONLY | {"precompute_ref_log_probs": False, "train_sampling_
 class AutoCallback(CurriCallback):
     """Use the recommended methods for the trainer that this callback is in, and print them in one line.
 
-    | trainer       | methods                                        |
-    |---------------|------------------------------------------------|
-    | DPO           | groups, packing, a KL target and health checks |
-    | GRPO and RLOO | the curriculum, a KL target and health checks  |
-    | KTO           | a KL target and health checks                  |
-    | SFT           | health checks                                  |
+    | trainer       | methods                                                |
+    |---------------|--------------------------------------------------------|
+    | DPO           | groups, packing, a KL target and health checks         |
+    | GRPO and RLOO | the curriculum, packing, a KL target and health checks |
+    | KTO           | a KL target and health checks                          |
+    | SFT           | health checks                                          |
 
     Any of our callbacks beside it replaces its choice of that method. It adds a KL target only if `learning_rate` is
     the config's default. A method that the set-up cannot take is left out, and the line gives the reason.
@@ -132,7 +132,7 @@ class MethodsNotice(Component):
             "groups": config.groups,
             "curriculum": config.curriculum,
             "reference updates": config.moves_reference,
-            "packing": config.packs,
+            "packing": config.packing,
             "KL target": config.target_kl,
             "health checks": config.health,
         }

@@ -258,7 +258,7 @@ def balance(rows: Sequence[int], costs: Sequence[float], batches: int) -> list[i
 
 def _can_balance(run: RunContext) -> bool:
     """Return whether it pays to deal a step's rows anew, and leaves the loss unchanged."""
-    if not (run.config.packs and ranks.count() > 1 and run.data.is_dpo) or run.data.is_stream:
+    if not (run.config.packing and ranks.count() > 1 and run.data.is_dpo) or run.data.is_stream:
         return False
     has_router_loss = hasattr(text_config(run.model), "output_router_logits")
     return not has_router_loss and run.args.loss_type == ["sigmoid"]  # Other terms depend on who shares a batch.

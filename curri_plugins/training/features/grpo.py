@@ -82,9 +82,7 @@ class RewardSource(Source):
         by_function = returned.detach().float().cpu()
         self._warn_of_infinity(by_function)
         is_trained = self._find_trained(completion_ids_list) or [True] * len(by_function)
-        totals = _weighted_sum(by_function, trainer.reward_weights.cpu())
-        if limits := getattr(trainer, "reward_clip_range", None):
-            totals = totals.clamp(*limits)
+        totals = _total_rewards(trainer, by_function)
         size = trainer.num_generations
         for row, start in zip(rows, range(0, len(by_function), size), strict=False):
             group = slice(start, start + size)
@@ -94,7 +92,7 @@ class RewardSource(Source):
     def _result(self, row: int, rewards: list[float], by_function: Tensor, is_trained: list[bool]) -> RowResult:
         """Follow TRL from one group's total `rewards`, and those of each function, to whether it has advantages."""
         trainer = self._trainer
-        if getattr(trainer, "multi_objective_aggregation", None) == "normalize_then_sum":
+        if _normalizes_each_function(trainer):
             normalized = torch.stack([_normalize(column) for column in by_function.T], dim=1)
             combined = _weighted_sum(normalized, trainer.reward_weights.cpu()).tolist()
         else:
@@ -305,6 +303,31 @@ class EnvironmentPrompts(Component):
         if curriculum.follows_rewards and traits.cheap:
             return False  # The scores only put the rows into bins, and the rewards choose among those.
         return traits.columns is None or "prompt" in traits.columns
+
+
+def find_tied(trainer: Any, by_function: Tensor) -> Tensor:
+    """Return whether each completion is in a group whose rewards are exactly equal, so that none has an advantage.
+
+    Args:
+        trainer: A `GRPOTrainer` or an `RLOOTrainer`.
+        by_function: The unweighted rewards, of shape (completions, reward functions), with NaN for None.
+    """
+    by_function = by_function.detach().float().cpu()
+    compared = by_function if _normalizes_each_function(trainer) else _total_rewards(trainer, by_function)[:, None]
+    groups = compared.unflatten(0, (-1, trainer.num_generations))
+    highest = groups.masked_fill(groups.isnan(), -torch.inf).amax(1, keepdim=True)
+    is_equal = groups.isnan() | ((groups == highest) & groups.isfinite())
+    return is_equal.flatten(1).all(1).repeat_interleave(trainer.num_generations)
+
+
+def _normalizes_each_function(trainer: Any) -> bool:
+    return getattr(trainer, "multi_objective_aggregation", None) == "normalize_then_sum"
+
+
+def _total_rewards(trainer: Any, by_function: Tensor) -> Tensor:
+    totals = _weighted_sum(by_function, trainer.reward_weights.cpu())
+    limits = getattr(trainer, "reward_clip_range", None)
+    return totals.clamp(*limits) if limits else totals
 
 
 def _reset_without_observation(stock: Method, /, **row: Any) -> Any:

@@ -1,4 +1,7 @@
-"""`PackingCallback`: pack the forward passes of DPO's loss, and cache the reference's log-probabilities."""
+"""`PackingCallback`: pack the forward passes and, in DPO, cache the reference's log-probabilities.
+
+`grpo_packing.py` and `grpo_generation.py` have what it does in GRPO and RLOO.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -16,12 +19,15 @@ from torch.nn.functional import pad
 
 from curri_plugins import migrations
 from curri_plugins.base import files, ranks
+from curri_plugins.base.checks import takes
 from curri_plugins.base.errors import CurriError, warn
 from curri_plugins.models.attention import route
 from curri_plugins.models.attention.hooks import Packer
 from curri_plugins.models.randomness import global_generators_seeded
 from curri_plugins.models.weights import adapters, sharding
+from curri_plugins.settings import PackingSettings
 from curri_plugins.training import compat
+from curri_plugins.training.adapter import Capability
 from curri_plugins.training.callback import CurriCallback
 from curri_plugins.training.component import CheckpointFiles, Component, RunContext, Step
 from curri_plugins.training.config import RunConfig
@@ -34,23 +40,30 @@ _CACHE_FILE = "reference_log_probs.safetensors"
 _TEXT_INPUTS = {"input_ids", "attention_mask", "completion_mask"}
 # The packed pass is compared with the stock pass on this many tokens of each of three sequences.
 _TOKENS_CHECKED = 16
+# Where prompts are padded on the left, it is compared again with this much padding.
+_PADDING_CHECKED = 5
 
 
 class PackingCallback(CurriCallback):
     """Compute the same loss and gradients with less work.
 
-    No padding goes through the model, a prompt is computed once, the output head sees only labelled positions, and
-    the reference is not asked twice about a response while it has not moved. A little of the first batch is also run
-    the stock way: a model on which the two differ takes the stock path, with a warning.
+    No padding goes through the model, a prompt is computed once, and the output head sees only labelled positions. In
+    DPO, the reference is not asked twice about a response while it has not moved. In GRPO and RLOO, tied groups are
+    skipped where that is exact, and completions are sampled by our engine. A little of the first batch is also run the
+    stock way: a model on which the two differ takes the stock path, with a warning.
 
     Example:
         ```python
-        trainer = DPOTrainer(model, args=args, train_dataset=dataset, callbacks=[PackingCallback()])
+        trainer = GRPOTrainer(model, reward, args, prompts, callbacks=[PackingCallback()])
         ```
     """
 
-    def __init__(self) -> None:
+    needs = Capability.PACK_PASSES
+
+    @takes(PackingSettings)
+    def __init__(self, settings: PackingSettings) -> None:
         super().__init__()
+        self._settings = settings
 
     def check_trainer(self, trainer: Any) -> None:
         if compat.uses_liger_loss(trainer.args):
@@ -58,19 +71,38 @@ class PackingCallback(CurriCallback):
                 "In this release of TRL, use_liger_kernel=True also replaces the loss, which PackingCallback cannot "
                 "reach. Keep one, or upgrade TRL."
             )
+        turned_off = [name for name, value in vars(self._settings).items() if not value]
+        if turned_off and compat.dpo_class(trainer):
+            raise CurriError(f"{turned_off[0]}=False has an effect only in GRPO and RLOO. Remove it.")
 
     def configure(self, config: RunConfig) -> None:
-        config.packs = True
+        config.packing = self._settings
 
 
 class Packing:
-    """Packs the passes of the policy and the reference, each once that has been shown to change nothing."""
+    """Packs the passes of the policy and the reference, each once that has been shown to change nothing.
 
-    def __init__(self, trainer: Any, trainer_loss: TrainerLoss) -> None:
+    Args:
+        trainer: The trainer.
+        trainer_loss: What is known about DPO's loss, if the trainer has that.
+        pads_left: Whether the trainer pads prompts on the left.
+    """
+
+    def __init__(self, trainer: Any, trainer_loss: TrainerLoss | None = None, pads_left: bool = False) -> None:
         self._trainer = trainer
         self._trainer_loss = trainer_loss
+        self._pads_left = pads_left
         self._packers: list[Packer] | None = None
         self._reported: set[str] = set()
+
+    @property
+    def is_verified(self) -> bool:
+        return self._packers is not None
+
+    @property
+    def saved_tokens(self) -> int:
+        """The padding and the repeated prefixes that have not gone through the models so far."""
+        return sum(packer.saved_tokens for packer in self._packers or ())
 
     @property
     def is_possible(self) -> bool:
@@ -78,18 +110,23 @@ class Packing:
         model = compat.unwrap(self._trainer.model)
         return self._packers is None or any(packer.outer is model for packer in self._packers)
 
-    @contextmanager
-    def applied(self, model: Any, inputs: Inputs) -> Iterator[None]:
-        """Pack the passes over `inputs`. `model` is the policy as the loss gets it, with its wrappers."""
+    def verify(self, model: Any, inputs: Inputs) -> list[Packer]:
+        """Return the packers of the models that give the same values packed. Only the first call compares them."""
         if self._packers is None:
             wrapped_models = [each for each in (model, self._trainer.ref_model) if each is not None]
             verified = (self._verified_packer(each, inputs) for each in wrapped_models)
             self._packers = [packer for packer in verified if packer]
+        return self._packers
+
+    @contextmanager
+    def applied(self, model: Any, inputs: Inputs) -> Iterator[None]:
+        """Pack the passes over `inputs`. `model` is the policy as the loss gets it, with its wrappers."""
+        packers = self.verify(model, inputs)
         with ExitStack() as stack:
-            for packer in self._packers:
+            for packer in packers:
                 stack.enter_context(packer.packing(self._wanted_logits(inputs)))
             yield
-        for reason in {packer.passed_over for packer in self._packers if packer.passed_over} - self._reported:
+        for reason in {packer.passed_over for packer in packers if packer.passed_over} - self._reported:
             self._reported.add(reason)
             warn(f"PackingCallback leaves batches to the stock path where {reason}.")
 
@@ -104,20 +141,25 @@ class Packing:
 
     def _wanted_logits(self, inputs: Inputs) -> Tensor | None:
         """Return a mask of the positions whose logits the loss reads, or None if it may read any."""
-        if not self._trainer_loss.allows_shortcuts or "completion_mask" not in inputs:
+        if not (self._trainer_loss and self._trainer_loss.allows_shortcuts and "completion_mask" in inputs):
             return None
         return pad(inputs["completion_mask"][:, 1:], (0, 1)).bool()
 
     def _verified_packer(self, wrapped_model: Any, inputs: Inputs) -> Packer | None:
         model = compat.unwrap(wrapped_model)
         base = model.get_base_model() if adapters.is_peft(model) else model
-        packer = Packer(model, base, self._trainer.args.torch_compile)
+        packer = Packer(model, base, self._trainer.args.torch_compile, self._pads_left)
         reason = route.why_not_routable(packer.model)
-        if reason is None and _has_dropout(self._trainer, model):
+        if reason is None and has_dropout(self._trainer, model):
             reason = "with dropout or other noise, a shared prompt would get one draw where the stock path makes two"
         if reason is None:
-            reasons = ranks.gather(self._find_disagreement(packer, wrapped_model, _excerpt(inputs)))
-            reason = next(filter(None, reasons), None)
+            excerpt = _excerpt(inputs)
+            reason = self._find_disagreement(packer, wrapped_model, excerpt)
+            if self._pads_left:  # Every process makes this pass too, since sharded weights need them all.
+                padded = {name: pad(values, (_PADDING_CHECKED, 0)) for name, values in excerpt.items()}
+                with_padding = self._find_disagreement(packer, wrapped_model, padded)
+                reason = reason or with_padding
+            reason = next(filter(None, ranks.gather(reason)), None)
         if reason is None:
             return packer
         packer.close()
@@ -156,7 +198,9 @@ class Packing:
             indices = packer.latest[is_token]
             plain = [values[is_token.to(values.device)] for values in passes[0]]
             packed = [values[0, indices.to(values.device)] for values in passes[-1]]
-            if not route.are_close(packed, plain):
+            # Left padding shifts rotary positions, which changes nothing, and absolute ones, which are in the states.
+            compared = slice(None) if is_token[:, 0].all() else slice(1)
+            if not route.are_close(packed[compared], plain[compared]):
                 return "packed, it gave other values on the first batch: its tokens lose their positions"
         args = self._trainer.args
         is_low_precision = args.bf16 or args.fp16 or packer.model.dtype.itemsize < 4
@@ -200,7 +244,7 @@ class ReferenceCache:
         trainer = self._trainer
         model = compat.unwrap(trainer.model)
         if self._is_possible is None:
-            is_steady = not trainer.args.sync_ref_model and not _has_dropout(trainer, model)
+            is_steady = not trainer.args.sync_ref_model and not has_dropout(trainer, model)
             self._is_possible = is_steady and self._trainer_loss.allows_shortcuts and not trainer.precompute_ref_logps
         if not self._is_possible or inputs.keys() != _TEXT_INPUTS:
             return False
@@ -322,7 +366,7 @@ class ReferenceCacheKeeper(Component):
         return {_CACHE_FILE: path}
 
 
-def _has_dropout(trainer: Any, model: Any) -> bool:
+def has_dropout(trainer: Any, model: Any) -> bool:
     config = route.text_config(model)
     has_layers = any(isinstance(module, torch.nn.Dropout) and module.p for module in model.modules())
     has_settings = any(getattr(config, name, 0) for name in ("attention_dropout", "router_jitter_noise"))
@@ -336,7 +380,10 @@ def _excerpt(inputs: Inputs) -> Inputs:
     count, width = inputs["input_ids"].shape
     # Row 0 shares its prompt with row 1 in a batch of groups, and with the middle row in a batch of pairs.
     rows = sorted({0, min(1, count - 1), count // 2})
-    starts = (inputs["completion_mask"][rows].argmax(1, keepdim=True) - _TOKENS_CHECKED // 2).clamp(min=0)
+    first_tokens, first_completion_tokens = (
+        inputs[name][rows].argmax(1, keepdim=True) for name in ("attention_mask", "completion_mask")
+    )
+    starts = torch.maximum(first_completion_tokens - _TOKENS_CHECKED // 2, first_tokens)
     columns = starts + torch.arange(min(_TOKENS_CHECKED, width), device=starts.device)
     return {name: pad(inputs[name][rows], (0, width)).gather(1, columns) for name in _TEXT_INPUTS}
 
