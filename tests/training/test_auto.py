@@ -69,15 +69,16 @@ def test_it_trains_as_the_command_does(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("kind", ["GRPO", "RLOO"])
-def test_in_grpo_it_is_the_curriculum_a_kl_target_and_health_checks(tmp_path, capsys, kind):
+def test_in_grpo_it_is_the_curriculum_packing_a_kl_target_and_health_checks(tmp_path, capsys, kind):
     def run(name, *callbacks):
         return trained(
             rewarded.build(tmp_path / name, rewarded.Judge(), *callbacks, kind=kind, max_steps=4, **DEFAULT_RATE)
         )
 
     auto = run("auto", AutoCallback())
-    assert line(capsys) == "Methods: curriculum, KL target, health checks."
-    assert tiny.same(auto, run("explicit", CurriculumCallback(), TargetKLCallback(), HealthCallback()))
+    assert line(capsys) == "Methods: curriculum, packing, KL target, health checks."
+    explicit = CurriculumCallback(), PackingCallback(), TargetKLCallback(), HealthCallback()
+    assert tiny.same(auto, run("explicit", *explicit))
 
 
 @pytest.mark.parametrize("order", [1, -1])

@@ -10,7 +10,7 @@ import trl
 from datasets import Dataset
 from transformers import TrainerCallback
 
-from curri_plugins import CurriculumCallback, CurriError, HealthCallback, PackingCallback
+from curri_plugins import CurriculumCallback, CurriError, GroupCallback, HealthCallback
 from curri_plugins.base import ranks
 from curri_plugins.base.errors import HealthWarning
 from curri_plugins.evaluation.report.page import write_report
@@ -273,7 +273,7 @@ class InOrder(trl.GRPOTrainer):
         (lambda: CurriculumCallback("length", "score_gap"), {}, "no pair to score ahead. Remove pair_scorer"),
         (lambda: CurriculumCallback(selector="learnability", pacing="equal"), {}, "pacing has no effect"),
         (CurriculumCallback, {"rows": 1, "max_steps": 2}, "samples for 2 prompts at a time, and the dataset has 1"),
-        (PackingCallback, {}, "PackingCallback needs a DPOTrainer, not a GRPOTrainer"),
+        (GroupCallback, {}, "GroupCallback needs a DPOTrainer, not a GRPOTrainer"),
     ],
 )
 def test_what_cannot_work_is_refused(tmp_path, callback, options, message):

@@ -43,7 +43,11 @@ _SCORER_SEES_OTHER_PROMPTS = (
 
 
 class RewardSource(Source):
-    """Leaves the prompts and the batches to the trainer, and only reads the rewards into `step.sampled`."""
+    """Reads the rewards into `step.sampled`, and leaves the prompts to the trainer.
+
+    The trainer samples for one batch, and trains on the completions for several. This saves those that later steps are
+    still to train on, which TRL's own checkpoints lack.
+    """
 
     def __init__(self, run: RunContext) -> None:
         super().__init__(run)
@@ -51,14 +55,62 @@ class RewardSource(Source):
         self._names = distinct_names(run.trainer.reward_func_names)
         self._has_warned_of_infinity = False
         self._selection.check_followed_reward(self._names)
+        assert isinstance(run.timeline, GenerationTimeline)
+        self._timeline = run.timeline
+        self._buffer: list[dict[str, Any]] | None = None
+        """This process's completions at the end of the latest step, if later steps are still to train on them."""
+        self._packed_buffers: list[bytes] = []
+        """The buffers of all processes, once they have been gathered for a checkpoint."""
 
     @classmethod
     def is_used(cls, run: RunContext) -> bool:
         return run.adapter.samples and not GenerationSource.is_used(run)
 
+    def start(self) -> None:
+        run = self.run
+        run.cleanup.enter_context(compat.wrapped(self._trainer, "_save_checkpoint", self._save_checkpoint))
+        if self._packed_buffers:
+            self._buffer = _unpack(self._packed_buffers[ranks.index()], run.args.device)
+            self._trainer._step = self._timeline.batches(run.state.global_step).start
+        self._trainer._buffered_inputs = self._buffer
+
     def before_step(self, step: Step) -> None:
         calculate = functools.partial(self._calculate_rewards, step, itertools.repeat(UNKNOWN_ROW))
         step.passes.enter_context(compat.wrapped(self._trainer, "_calculate_rewards", calculate))
+
+    def after_optimizer_step(self, step: Step) -> None:
+        is_used_up = self._timeline.batches(step.index).stop % self._timeline.generate_every == 0
+        buffer = None if is_used_up else self._trainer._buffered_inputs
+        if buffer is not self._buffer:
+            self._buffer = buffer
+            self._packed_buffers = []
+        # SIGTERM reaches each process at its own moment, so they could not all meet during that save.
+        if getattr(self.run.args, "enable_jit_checkpoint", False):
+            self._gather_buffers()
+
+    def state_dict(self) -> files.Record:
+        return {"unfinished_generations": len(self._packed_buffers)}
+
+    def checkpoint_files(self) -> CheckpointFiles:
+        return {_BUFFER_FILE.format(rank): packed for rank, packed in enumerate(self._packed_buffers)}
+
+    def restore(self, state: files.Record, folder: Path) -> None:
+        count = state["unfinished_generations"]
+        if count not in (0, ranks.count()):
+            raise CurriError(
+                f"The checkpoint holds responses that each of {count} processes is still to train on. Resume with as "
+                "many, or from a step at which the trainer samples anew."
+            )
+        self._packed_buffers = [(folder / _BUFFER_FILE.format(rank)).read_bytes() for rank in range(count)]
+
+    def _save_checkpoint(self, stock: Method, *args: Any, **kwargs: Any) -> Any:
+        """Gather the buffers first. Every process calls this, but only those that write files ask for our state."""
+        self._gather_buffers()
+        return stock(*args, **kwargs)
+
+    def _gather_buffers(self) -> None:
+        if self._buffer and not self._packed_buffers:
+            self._packed_buffers = ranks.gather(_pack(self._buffer))
 
     def _calculate_rewards(
         self,
@@ -146,20 +198,10 @@ class _Generation:
 
 
 class GenerationSource(RewardSource):
-    """Chooses the trainer's prompts, and saves the completions that later steps are still to train on.
+    """Also chooses the prompts of each batch for which the trainer samples.
 
-    The trainer samples for one batch, trains on the completions for several batches, and ignores those batches' rows.
     TRL's own shuffle does not resume exactly after the first epoch, so even a run without a curriculum takes ours.
     """
-
-    def __init__(self, run: RunContext) -> None:
-        super().__init__(run)
-        assert isinstance(run.timeline, GenerationTimeline)
-        self._timeline = run.timeline
-        self._buffer: list[dict[str, Any]] | None = None
-        """This process's completions at the end of the latest step, if later steps are still to train on them."""
-        self._packed_buffers: list[bytes] = []
-        """The buffers of all processes, once they have been gathered for a checkpoint."""
 
     @classmethod
     def is_used(cls, run: RunContext) -> bool:
@@ -174,11 +216,7 @@ class GenerationSource(RewardSource):
             self._curriculum.traverse_run(self._planned_steps)
         else:
             self._selection.shuffle(np.arange(len(run.data.rows)), self._planned_steps, run.order_seed)
-        run.cleanup.enter_context(compat.wrapped(self._trainer, "_save_checkpoint", self._save_checkpoint))
-        if self._packed_buffers:
-            self._buffer = _unpack(self._packed_buffers[ranks.index()], run.args.device)
-        self._trainer._step = self._timeline.batches(run.state.global_step).start
-        self._trainer._buffered_inputs = self._buffer
+        super().start()
 
     def before_epoch(self, control: TrainerControl) -> None:
         self._check_epoch_is_whole()
@@ -196,31 +234,6 @@ class GenerationSource(RewardSource):
             step.batches[number - numbers.start] = _Generation(number, examples, of_generation.tolist())
         prepare = functools.partial(self._prepare_inputs, step)
         step.passes.enter_context(compat.wrapped(self._trainer, "_prepare_inputs", prepare))
-
-    def after_optimizer_step(self, step: Step) -> None:
-        is_used_up = self._timeline.batches(step.index).stop % self._timeline.generate_every == 0
-        buffer = None if is_used_up else self._trainer._buffered_inputs
-        if buffer is not self._buffer:
-            self._buffer = buffer
-            self._packed_buffers = []
-        # SIGTERM reaches each process at its own moment, so they could not all meet during that save.
-        if getattr(self.run.args, "enable_jit_checkpoint", False):
-            self._gather_buffers()
-
-    def state_dict(self) -> files.Record:
-        return {"unfinished_generations": len(self._packed_buffers)}
-
-    def checkpoint_files(self) -> CheckpointFiles:
-        return {_BUFFER_FILE.format(rank): packed for rank, packed in enumerate(self._packed_buffers)}
-
-    def restore(self, state: files.Record, folder: Path) -> None:
-        count = state["unfinished_generations"]
-        if count not in (0, ranks.count()):
-            raise CurriError(
-                f"The checkpoint holds responses that each of {count} processes is still to train on. Resume with as "
-                "many, or from a step at which the trainer samples anew."
-            )
-        self._packed_buffers = [(folder / _BUFFER_FILE.format(rank)).read_bytes() for rank in range(count)]
 
     def _prepare_inputs(self, step: Step, stock: Method, batch: Any) -> Any:
         """Wrap the trainer's method, so that it samples for our prompts."""
@@ -242,15 +255,6 @@ class GenerationSource(RewardSource):
         args = self.run.args
         is_colocated = args.use_vllm and args.vllm_mode == "colocate"
         return ranks.index() // (args.vllm_tensor_parallel_size if is_colocated else 1)
-
-    def _save_checkpoint(self, stock: Method, *args: Any, **kwargs: Any) -> Any:
-        """Gather the buffers first. Every process calls this, but only those that write files ask for our state."""
-        self._gather_buffers()
-        return stock(*args, **kwargs)
-
-    def _gather_buffers(self) -> None:
-        if self._buffer and not self._packed_buffers:
-            self._packed_buffers = ranks.gather(_pack(self._buffer))
 
 
 class EnvironmentPrompts(Component):
