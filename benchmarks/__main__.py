@@ -31,6 +31,14 @@ BENCHMARKS: dict[str, dict[str, tuple[Any, ...]]] = {
     "watched_start": {"ours": ("starting:first_step", "watched", 10_000)},
     "stream": {"ours": ("starting:stream",)},
     "online": {side: ("sampling:online", side) for side in ("mix_p", "on_policy", "trl")},
+    "grpo_step": {"ours": ("grpo:step", "ours"), "tied": ("grpo:step", "ours", 0.5), "trl": ("grpo:step", "trl")},
+    "grpo_update": {
+        "ours": ("grpo:update", "ours"),
+        "tied": ("grpo:update", "ours", 0.5),
+        "trl": ("grpo:update", "trl"),
+    },
+    "grpo_128": {side: ("grpo:generation", side, 128, 128) for side in ("ours", "trl", "batching")},
+    "grpo_1024": {side: ("grpo:generation", side, 1024, 16) for side in ("ours", "trl", "batching")},
     "kl": {"check": ("sampling:kl_check",)},
 }
 BY_DEFAULT = ["pairs", "online"]
@@ -59,6 +67,14 @@ FIGURES = [
     *_against("groups: against TRL at its best", "≥ 3", "groups/ours", "groups/tuned"),
     *_against("on_policy: against OnlineDPOTrainer", "≥ 2.5", "online/on_policy", "online/trl"),
     *_against("mix_p: against OnlineDPOTrainer", "≥ 2", "online/mix_p", "online/trl"),
+    *_against("GRPO: a step, no ties", "≥ 1.8", "grpo_step/ours", "grpo_step/trl"),
+    *_against("GRPO: a step, half tied", "≥ 2.5", "grpo_step/tied", "grpo_step/trl"),
+    *_against("GRPO: the update, no ties", "≥ 1.8", "grpo_update/ours", "grpo_update/trl"),
+    *_against("GRPO: the update, half tied", "≥ 3.5", "grpo_update/tied", "grpo_update/trl"),
+    *_against("GRPO: 128 tokens, against generate", "≥ 1.6", "grpo_128/ours", "grpo_128/trl"),
+    *_against("  against continuous batching", "≥ 1.6", "grpo_128/ours", "grpo_128/batching"),
+    *_against("GRPO: 1,024 tokens, against generate", "≥ 1.6", "grpo_1024/ours", "grpo_1024/trl"),
+    *_against("  against continuous batching", "≥ 1.6", "grpo_1024/ours", "grpo_1024/batching"),
     ("time to the first step, over TRL's", "≤ 1", lambda r: r["start/ours"]["seconds"] / r["start/trl"]["seconds"]),
     ("  with a KL target and health checks", "", lambda r: _speed(r, "start/trl") / _speed(r, "watched_start/ours")),
     ("a stream: GB added by 900,000 more rows", "0", lambda r: r["stream/ours"]["added_gb"]),
@@ -163,7 +179,7 @@ def main() -> int:
     options.results.touch()
     records = [r for r in map(json.loads, options.results.read_text().splitlines()) if r["settings"] == label]
     context, failures = multiprocessing.get_context("forkserver"), 0
-    context.set_forkserver_preload(["trl.trainer.dpo_trainer"])
+    context.set_forkserver_preload(["trl.trainer.dpo_trainer", "trl.trainer.grpo_trainer"])
     for repeat in range(options.repeats):
         for benchmark in options.only:
             for side, call in list(BENCHMARKS[benchmark].items())[:: -1 if repeat % 2 else 1]:

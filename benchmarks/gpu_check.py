@@ -23,6 +23,7 @@ ROOT = Path(__file__).resolve().parents[1]
 SECONDS = 570
 _ENGINE = ["tests/models", "tests/training/test_packing.py", "tests/training/test_costs.py"]
 _STEERED = ["tests/training/test_target_kl.py", "tests/training/test_grpo.py"]
+_STEERED += ["tests/training/test_grpo_packing.py", "tests/training/test_grpo_generation.py"]
 TESTS = {
     "engine-tests": _ENGINE,
     "target-kl-and-grpo": _STEERED,
@@ -32,6 +33,8 @@ BENCHMARKS = {
     "training": ["pairs"],
     "sampling": ["scoring", "lora", "--bf16"],
     "online": ["online"],
+    "grpo": ["grpo_step", "grpo_update"],
+    "grpo-generation": ["grpo_128", "grpo_1024", "--bf16"],
     "vllm": ["vllm", "--bf16"],
 }
 TWO_PROCESSES = "two-processes"

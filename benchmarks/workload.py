@@ -124,13 +124,17 @@ def write_like(workload: Workload, path: Path, count: int) -> None:
             print(json.dumps(row | {"score_chosen": rng.randint(5, 9), "score_rejected": rng.randint(1, 5)}), file=file)
 
 
+def now() -> float:
+    """The clock, once the GPU has finished its work."""
+    if ON_GPU:
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
 def timed(work: Callable[[], Any]) -> tuple[float, Any]:
-    if ON_GPU:
-        torch.cuda.synchronize()
-    start, result = time.perf_counter(), work()
-    if ON_GPU:
-        torch.cuda.synchronize()
-    return time.perf_counter() - start, result
+    start = now()
+    result = work()
+    return now() - start, result
 
 
 def warm_up(model: Any) -> None:

@@ -20,17 +20,17 @@ JOBS = {
     "ddp": [
         *("offline", "online", "moved", "resumed", "from_one_process", "slow", "failing", "on_broken_vllm"),
         *("stepwise", "stepwise_resumed", "picked", "listwise", *COMMON),
-        *("replay_attached", "selected", "selected_groups", "grpo", "grpo_on_vllm", "balanced"),
+        *("replay_attached", "selected", "selected_groups", "grpo", "grpo_on_vllm", "balanced", "packed_grpo"),
     ],
     "fsdp": [
         *("online", "online_lora", "lockstep", "moved", "resumed", "resumed_lora", "resumed_from_shards", "stepwise"),
         *("loaded_on_one_rank", "lora_loaded_on_one_rank", "blank_reference", "resumed_lora_from_shards", *COMMON),
-        *("selected", "steered_grpo"),
+        *("selected", "steered_grpo", "packed_grpo"),
     ],
-    "zero2": ["online", "moved", "resumed", "groups", "steered", "steered_grpo"],
+    "zero2": ["online", "moved", "resumed", "groups", "steered", "steered_grpo", "packed_grpo"],
     "zero3": [
         *("online", "online_lora", "lockstep", "moved", "resumed", "resumed_lora", "reward_model", "stepwise"),
-        *("listwise", "steered_grpo", *COMMON),
+        *("listwise", "steered_grpo", "packed_grpo", *COMMON),
     ],
     "nodes": ["offline", "resumed_lora", "on_one_disk", "resumed_replay"],
 }
@@ -303,6 +303,14 @@ def test_sharded_grpo_with_every_method_resumes_exactly(ranks, backend):
     assert first["unbroken"]["curri/kl_to_start"][-1] > 0
     for found in (first, second):
         assert found["resumed"] == found["unbroken"] | {"calls": found["unbroken"]["calls"][2:]}
+
+
+@pytest.mark.parametrize("backend", with_job("packed_grpo"))
+def test_packed_grpo_makes_the_stock_update_though_processes_have_only_ties(ranks, backend):
+    for found in ranks(backend, "packed_grpo"):
+        assert found["packed"] == pytest.approx(found["stock"], abs=1e-5)
+        assert found["saved"] > 0.45
+        assert found["resumed"] == found["sampled"] != found["packed"]
 
 
 @pytest.mark.parametrize("backend", with_job("grpo_on_vllm"))

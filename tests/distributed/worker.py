@@ -360,6 +360,31 @@ def steered_grpo(folder, **options):
     return {"unbroken": unbroken, "resumed": train(str(folder / "out" / "checkpoint-3"))}
 
 
+def packed_grpo(folder, **options):
+    """In step 2 the first process has only ties, and in step 3 both have. Then the engine samples, and is resumed."""
+
+    def reward(completion_ids, trainer_state, **_):
+        is_tied = trainer_state.global_step == 2 or (trainer_state.global_step, RANK) == (1, 0)
+        return [0.5 if is_tied else sum(ids) % 3 + place % 2 / 2 for place, ids in enumerate(completion_ids)]
+
+    def train(*callbacks, resume=None):
+        unset_hf_deepspeed_config()
+        settings = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 2, "max_steps": 4, "save_steps": 2}
+        settings |= {"adam_epsilon": 0.1, "learning_rate": 0.03, "policy": tiny.model(), "rows": 16}
+        trainer = rewarded.build(folder, reward, *callbacks, **options | settings)
+        trainer.train(resume)
+        dist.barrier()
+        weights = map(sharding.whole, sharding.parameters(trainer.model).values())
+        return [value for weight in weights for value in weight.flatten()[:40].tolist()] + tiny.logged(
+            trainer, "grad_norm"
+        )
+
+    found = {"stock": train(), "packed": train(PackingCallback(generate=False))}
+    found["saved"] = tiny.plan(folder)["settings"]["saved_token_share"]
+    found["sampled"] = train(PackingCallback())
+    return found | {"resumed": train(PackingCallback(), resume=str(folder / "checkpoint-2"))}
+
+
 def grpo_on_vllm(folder, **options):
     """Notes what this rank's colocated engine draws, as a model of its own and as one of a model's two shards."""
     drawn = {}

@@ -1,6 +1,7 @@
 import itertools
 import random
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWa
 from curri_plugins import CurriError, Source
 from curri_plugins.base.seeds import derive_seed
 from curri_plugins.models.chat_tokenizer import ChatTokenizer
-from curri_plugins.models.generation import likelihood
+from curri_plugins.models.generation import cache, likelihood
 from curri_plugins.models.generation.budget import Budget
 from curri_plugins.models.generation.draw import Decoding, Request, distribution, draw, exact_kl
 from curri_plugins.models.generation.engine import Engine
@@ -60,6 +61,27 @@ def test_the_engine_draws_what_a_plain_loop_does(family):
             assert response.log_probs == pytest.approx(log_probs, abs=1e-4)
     assert {response.ended for response in responses} == {True, False}
     assert engine.networks[0].can_be_routed == (family not in tiny.CANNOT_BE_ROUTED)
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral"])
+def test_a_cache_that_grows_gives_the_same_tokens(family, monkeypatch):
+    monkeypatch.setattr(cache, "_MIN_GROWTH", 2)
+    engine, policy, reference = engine_for(family)
+    requests = [replace(request, max_new_tokens=30) for request in some_requests(3, [Source(1, 0)] * 8)]
+    expected = [plain_sample(policy, reference, request)[0] for request in requests]
+    assert [response.token_ids for response in engine.sample(requests, Decoding())] == expected
+
+
+def test_the_cache_holds_the_tokens_that_were_drawn_and_not_the_limit(monkeypatch):
+    def attend(block, *args, **kwargs):
+        sizes.append(block._stores[0].shape[0] * block._stores[0].shape[2])
+        return stock(block, *args, **kwargs)
+
+    sizes, stock = [], cache.Block.attend
+    monkeypatch.setattr(cache.Block, "attend", attend)
+    requests = [Request((3, 4, 5), seed, 10_000) for seed in range(8)]
+    engine_for()[0].sample(requests, Decoding())
+    assert max(sizes) < 1000
 
 
 def test_mixed_samples_follow_the_mixed_distribution():

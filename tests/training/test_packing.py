@@ -3,6 +3,7 @@ import copy
 import inspect
 import re
 import warnings
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -215,5 +216,5 @@ WINDOWED = tiny.model("gemma3_text").eval()
 def test_ligers_loss_is_refused_and_its_layer_kernels_are_not(tmp_path):
     args = tiny.config(tmp_path, use_liger_kernel=True)
     with contextlib.nullcontext() if compat.has_fused_head() else pytest.raises(CurriError, match="upgrade TRL"):
-        PackingCallback().prepare(args, None)
+        PackingCallback().check_trainer(SimpleNamespace(args=args))
     assert compat.uses_liger_loss(args) == hasattr(DPOTrainer, "_compute_loss_liger")

@@ -6,6 +6,7 @@ import torch
 from peft import IA3Config, PeftModel, get_peft_model
 
 from curri_plugins import CurriculumCallback, CurriError, CurriWarning, ReferenceUpdateCallback, attach
+from curri_plugins.models.generation.engine import Engine
 from tests import tiny
 from tests.tiny import After
 
@@ -122,18 +123,17 @@ def test_stages_are_shared_whatever_the_order_of_the_list(tmp_path, order):
     assert fresh_steps(trainer) == [1, 3, 5]
 
 
-def test_kl_is_measured_on_the_stages_own_prompts(tmp_path):
+def test_kl_is_measured_on_the_stages_own_prompts(tmp_path, monkeypatch):
     callbacks = CurriculumCallback(grid=(1, 3)), ReferenceUpdateCallback(max_new_tokens=1)
     trainer, seen = attach(tiny.trainer(tmp_path, *callbacks)), {}
 
-    def see(module, args, kwargs):
-        if not trainer.model.training:
-            tags = {
-                token - tiny.FIRST_TAG for token in kwargs["input_ids"].flatten().tolist() if token >= tiny.FIRST_TAG
-            }
-            seen.setdefault(trainer.state.global_step, set()).update(tags)
+    def sample(engine, requests, *args, **kwargs):
+        rows = {request.prompt[0] - tiny.FIRST_TAG for request in requests}
+        seen.setdefault(trainer.state.global_step, set()).update(rows)
+        return stock(engine, requests, *args, **kwargs)
 
-    trainer.ref_model.register_forward_pre_hook(see, with_kwargs=True)
+    stock = Engine.sample
+    monkeypatch.setattr(Engine, "sample", sample)
     trainer.train()
     assert seen == {2: {2, 5, 8, 11}, 4: {1, 4, 7, 10}, 6: {0, 3, 6, 9}}
 

@@ -6,19 +6,23 @@ trees that were admitted together.
 """
 
 import itertools
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import pad, scaled_dot_product_attention
 
 from curri_plugins.models.attention import packed
 from curri_plugins.models.attention.route import MaskRule
-from curri_plugins.models.generation.draw import Generation
+from curri_plugins.models.generation.draw import Generation, Request
 
-# Rows per tree. The work that is wasted on masked tokens grows with the square of this.
+# The range of rows per tree.
+_MIN_BRANCHES = 2
 _MAX_BRANCHES = 16
+# The keys and values get room for at least this many more tokens at a time. Most completions end before their limit.
+_MIN_GROWTH = 128
 # The owners of cache slots that belong to no single row.
 _PROMPT = -1
 _UNUSED = -2
@@ -26,8 +30,22 @@ _UNUSED = -2
 
 def trees_of(rows: Sequence[Generation]) -> list[list[Generation]]:
     """Group adjacent rows that have the same prompt into trees."""
-    groups = (list(group) for _, group in itertools.groupby(rows, lambda row: row.request.prompt))
-    return [group[start : start + _MAX_BRANCHES] for group in groups for start in range(0, len(group), _MAX_BRANCHES)]
+    trees = []
+    for _, adjacent in itertools.groupby(rows, lambda row: row.request.prompt):
+        group = list(adjacent)
+        size = _best_branches(group[0].request)
+        trees += [group[start : start + size] for start in range(0, len(group), size)]
+    return trees
+
+
+def _best_branches(request: Request) -> int:
+    """Return how many rows should share a tree.
+
+    With more, the prompt's keys are read less often, but each row attends over more of its siblings' masked keys. The
+    two costs balance at a multiple of √(prompt / completion). A power of two divides the usual groups evenly.
+    """
+    best = 4 * math.sqrt(len(request.prompt) / request.max_new_tokens)
+    return min(max(2 ** round(math.log2(max(best, 1))), _MIN_BRANCHES), _MAX_BRANCHES)
 
 
 def width_of(tree: Sequence[Generation]) -> int:
@@ -68,13 +86,12 @@ class Block:
 
     @property
     def tokens_held(self) -> int:
+        """The tokens that the cache may grow to."""
         return self._owners.numel()
 
     def add_layer(self, *prompts: Tensor) -> None:
-        """Allocate the cache of the next layer from the prompts' keys and values, each (trees, heads, tokens, dim)."""
-        for states in prompts:
-            self._stores.append(states.new_zeros(*states.shape[:2], self._owners.shape[1], states.shape[3]))
-            self._stores[-1][:, :, : states.shape[2]] = states
+        """Start the cache of the next layer from the prompts' keys and values, each (trees, heads, tokens, dim)."""
+        self._stores += map(self._grown, prompts)
 
     def advance(self) -> Tensor:
         """Assign a slot to the next token of each row, and return the positions of those tokens: (rows,)."""
@@ -84,6 +101,9 @@ class Block:
         self._token_positions[self._tree_of_row, self._slots] = self._positions
         self._lengths = [length + len(tree) for length, tree in zip(self._lengths, self.trees, strict=True)]
         self._steps += 1
+        if max(self._lengths) > self._stores[0].shape[2]:
+            for index, store in enumerate(self._stores):  # One at a time, so that only one is held twice.
+                self._stores[index] = self._grown(store[: len(self.trees)])
         return self._positions
 
     def attend(
@@ -139,6 +159,12 @@ class Block:
             for index, store in enumerate(self._stores):
                 self._stores[index] = store[: len(live)].clone()
         self._index_rows()
+
+    def _grown(self, store: Tensor) -> Tensor:
+        """Return a copy of keys or values with room for more tokens."""
+        width = store.shape[2]
+        growth = min(max(_MIN_GROWTH, width // 2), self._owners.shape[1] - width)
+        return pad(store, (0, 0, 0, growth)).contiguous()
 
     def _allowed(self, rule: MaskRule) -> Tensor:
         """Return which cached tokens each row may attend to: (trees, branches, tokens)."""
