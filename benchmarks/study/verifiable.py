@@ -23,6 +23,7 @@ from benchmarks.study import distance, puzzles
 from benchmarks.study.dynamic_sampling import DynamicSamplingTrainer
 from benchmarks.study.jobs import once, workers
 from curri_plugins import (
+    AutoCallback,
     CurriculumCallback,
     GroupCallback,
     OnlineSamplingCallback,
@@ -171,6 +172,9 @@ def train(task: Task, folder: Path, job: Job, output: str) -> files.Record:
     given = {"train_dataset": online_dataset(rows["train"]), "processing_class": tokenizer, "peft_config": lora or None}
     callbacks: list[Any] = [CurriculumCallback()] if job.arm.endswith("curriculum") else []
     callbacks += [TargetKLCallback(job.target_kl)] if job.target_kl else []
+    if job.arm.endswith("auto"):
+        callbacks.append(AutoCallback())
+        del args["learning_rate"]
     set_seed(job.seed)
     if job.arm.startswith("dpo"):
         sampler = {"name": "on_policy", "candidates": RESPONSES}

@@ -375,9 +375,8 @@ def packed_grpo(folder, **options):
         trainer.train(resume)
         dist.barrier()
         weights = map(sharding.whole, sharding.parameters(trainer.model).values())
-        return [value for weight in weights for value in weight.flatten()[:40].tolist()] + tiny.logged(
-            trainer, "grad_norm"
-        )
+        values = [value for weight in weights for value in weight.flatten()[:40].tolist()]
+        return values + tiny.logged(trainer, "grad_norm")
 
     found = {"stock": train(), "packed": train(PackingCallback(generate=False))}
     found["saved"] = tiny.plan(folder)["settings"]["saved_token_share"]
