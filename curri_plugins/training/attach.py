@@ -272,7 +272,7 @@ class Attachment:
         return result
 
     def _check_is_supported(self, callback: CurriCallback) -> None:
-        if callback.needs not in self.adapter.capabilities:
+        if callback.needs and callback.needs not in self.adapter.capabilities:
             known = " or ".join(name for name, adapter in _ADAPTERS.items() if callback.needs in adapter.capabilities)
             raise CurriError(f"{type(callback).__name__} needs a {known}, not a {type(self.trainer).__name__}.")
 

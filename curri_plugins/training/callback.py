@@ -23,8 +23,8 @@ class CurriCallback(TrainerCallback):
     trainer or model alive. What this class adds to `TrainerCallback` is not public.
     """
 
-    needs = Capability.REPLACE_LOSS
-    """What the trainer must allow."""
+    needs: Capability | None = None
+    """What the trainer must allow. With None, the callback works in every trainer that we know."""
     configures_last = False
     """Whether `configure` reads the settings of other callbacks."""
     moves_reference = False

@@ -65,11 +65,10 @@ class Component:
             name = "batches"
             count = 0
 
-            def before_step(self, step: Step) -> None:
-                self._size = len(step.batches)
+            def after_optimizer_step(self, step: Step) -> None:
+                self.count += len(step.batches)
 
-            def after_step(self, step: int, control: TrainerControl) -> None:
-                self.count += self._size
+            def after_step(self, global_step: int, control: TrainerControl) -> None:
                 self.run.log.metrics["batches"] = self.count
 
             def state_dict(self) -> int:
@@ -108,8 +107,8 @@ class Component:
     def after_optimizer_step(self, step: Step) -> None:
         """Collect the step's results. The weights have changed, but the trainer has not yet counted the step."""
 
-    def after_step(self, step: int, control: TrainerControl) -> None:
-        """Act on the new weights. `step` is the trainer's `global_step`, so it is 1 after the first step."""
+    def after_step(self, global_step: int, control: TrainerControl) -> None:
+        """Act on the new weights. If a save after SIGTERM came just before this, the resumed run makes up for it."""
 
     def after_epoch(self, control: TrainerControl) -> None:
         """Act at the end of an epoch, which includes the end of training."""

@@ -76,6 +76,20 @@ COMPONENTS: list[type[Component]] = [
 ]
 """Every component that a run can have, in the order in which they get each event."""
 
+# The keys of a checkpoint's state that belong to no component.
+_OWN_KEYS = (
+    "version",
+    "id",
+    "sizes",
+    "first_format",
+    "run",
+    "log",
+    "dates",
+    "fingerprint",
+    "first_step",
+    "finished_step",
+)
+
 
 class Run:
     """Passes the trainer's events to the components, and saves and restores their state.
@@ -103,6 +117,8 @@ class Run:
         for kind in COMPONENTS:
             if kind.is_used(context):
                 context.components.append(kind(context))
+        names = [*_OWN_KEYS, *(component.name for component in self.components if component.name)]
+        assert len(set(names)) == len(names), f"Two parts of the state have the same name: {names}"
         context.log.claim_folder(context.resumed_from, context.stored)
         if context.resumed_from:
             workarounds.load_renamed_weights(context.model, context.resumed_from)
@@ -192,7 +208,8 @@ class Run:
     def _restore(self, stored: files.Record, folder: Path) -> None:
         context = self.context
         context.log.restore(stored["log"], folder, keeps_plan=context.has_same_rows)
-        if stored["settings"] is not None and context.has_same_rows:
+        had_plan = stored["settings"] is not None
+        if had_plan == context.config.has_plan and context.has_same_rows:  # Otherwise the plan starts at this step.
             context.first_step = stored["first_step"]
             self._finished_step = stored["finished_step"]
         for component in self.components:

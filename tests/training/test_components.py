@@ -6,11 +6,11 @@ import textwrap
 from pathlib import Path
 
 import pytest
+from transformers import TrainerCallback
 
 from curri_plugins import PackingCallback
 from curri_plugins.training import component, run
 from curri_plugins.training.component import Component
-from curri_plugins.training.features.source import Source
 from tests import tiny
 
 EVENTS = ["start", "before_epoch", "before_step", "after_optimizer_step", "after_step", "after_epoch", "close"]
@@ -67,12 +67,31 @@ def test_a_component_reads_the_logs_of_evaluations_during_training_and_none_afte
     assert len(tiny.metrics(tmp_path, "eval_loss")) == 2
 
 
-def test_every_component_that_has_state_has_a_key_of_its_own():
-    named = [kind for kind in run.COMPONENTS if not issubclass(kind, Source)]
-    keys = [kind.name for kind in named if kind.name] + [Source.name]
-    keys += re.findall(r'^            "(\w+)":', inspect.getsource(run.Run.save), re.MULTILINE)
-    assert len(set(keys)) == len(keys)
-    assert [kind for kind in named if kind.state_dict is not Component.state_dict and not kind.name] == []
+def test_every_component_that_has_state_has_a_key_of_its_own(tmp_path, monkeypatch):
+    has_state = [kind for kind in run.COMPONENTS if kind.state_dict is not Component.state_dict]
+    assert [kind for kind in has_state if not kind.name] == []
+    monkeypatch.setattr(run, "COMPONENTS", [*run.COMPONENTS, type("Logger", (Component,), {"name": "log"})])
+    with pytest.raises(AssertionError, match="the same name"):
+        tiny.trainer(tmp_path, PackingCallback()).train()
+
+
+def test_a_step_that_a_save_after_sigterm_has_cut_short_is_finished_on_resuming(tmp_path, monkeypatch):
+    class Listener(Component):
+        def after_step(self, global_step, control):
+            heard.append(global_step)
+
+    class Preempt(TrainerCallback):
+        def on_optimizer_step(self, args, state, control, **kwargs):
+            saver = next(each for each in stopped.callback_handler.callbacks if hasattr(each, "jit_manager"))
+            saver.jit_manager.is_checkpoint_requested = state.global_step == 1
+
+    heard = []
+    monkeypatch.setattr(run, "COMPONENTS", [*run.COMPONENTS, Listener])
+    stopped = tiny.trainer(tmp_path, PackingCallback(), Preempt(), max_steps=3, enable_jit_checkpoint=True)
+    stopped.train()
+    heard.clear()
+    tiny.trainer(tmp_path, PackingCallback(), max_steps=3).train(str(tmp_path / "checkpoint-2"))
+    assert heard == [2, 3]
 
 
 def test_the_architecture_page_names_every_feature():

@@ -207,11 +207,11 @@ class Curriculum(Component):
     def is_used(cls, run: RunContext) -> bool:
         return run.config.curriculum is not None
 
-    def after_step(self, step: int, control: TrainerControl) -> None:
-        stage = self._selection.stage_at(step - 1)
+    def after_step(self, global_step: int, control: TrainerControl) -> None:
+        stage = self._selection.stage_at(global_step - 1)
         self.run.log.metrics["stage"] = stage.number
-        if step - 1 == stage.steps.start:
-            self.run.log.event("stage", step, stage=stage.number, cells=stage.cells, steps=len(stage.steps))
+        if global_step - 1 == stage.steps.start:
+            self.run.log.event("stage", global_step, stage=stage.number, cells=stage.cells, steps=len(stage.steps))
 
     def state_dict(self) -> files.Record:
         return {"checks_scores": self._checks_scores}

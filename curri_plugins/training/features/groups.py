@@ -24,6 +24,7 @@ from curri_plugins.sampling.online import OnlineConfig
 from curri_plugins.sampling.scale import AUTO
 from curri_plugins.settings import GroupSettings, SoftLabelSettings
 from curri_plugins.training import checks, compat
+from curri_plugins.training.adapter import Capability
 from curri_plugins.training.callback import CurriCallback
 from curri_plugins.training.component import RunContext
 from curri_plugins.training.config import GroupConfig, RunConfig
@@ -51,6 +52,7 @@ class GroupCallback(CurriCallback):
         ```
     """
 
+    needs = Capability.REPLACE_LOSS
     configures_last = True  # Its settings depend on whether there is an `OnlineSamplingCallback`.
 
     @takes(GroupSettings, options='of the loss, as in `GroupCallback(labels="hard")`')
@@ -129,6 +131,8 @@ class SoftLabelCallback(CurriCallback):
         trainer = DPOTrainer(model, args=args, train_dataset=pairs, callbacks=[SoftLabelCallback("agreement")])
         ```
     """
+
+    needs = Capability.REPLACE_LOSS
 
     @takes(SoftLabelSettings)
     def __init__(self, settings: SoftLabelSettings) -> None:

@@ -113,7 +113,7 @@ class HealthMonitor(Component):
         if self._probe:
             self._probe.when_prompts_are_known(self._begin)
 
-    def after_step(self, step: int, control: TrainerControl) -> None:
+    def after_step(self, global_step: int, control: TrainerControl) -> None:
         updater = self.run.find(ReferenceUpdater)
         if updater and updater.latest_alpha:
             self._progress.move_reference(updater.latest_alpha)
@@ -121,8 +121,8 @@ class HealthMonitor(Component):
         if rewards and rewards.has_warned and "all_tied" not in self.warned:
             self.warned.append("all_tied")
             self._wants_stop |= self._settings.stop
-        if self._is_due(step):
-            self._check_samples(step)
+        if self._is_due(global_step):
+            self._check_samples(global_step)
         self._stop_if_unhealthy(control)
 
     def after_log(self, logs: Mapping[str, Any], control: TrainerControl) -> None:

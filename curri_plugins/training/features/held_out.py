@@ -159,8 +159,8 @@ class BestWeights(Component):
             self._record.wins += sum(margin > 0 for margin in margins)
             self._record.losses += sum(margin < 0 for margin in margins)
 
-    def after_step(self, step: int, control: TrainerControl) -> None:
-        if self._wants_evaluation(step):
+    def after_step(self, global_step: int, control: TrainerControl) -> None:
+        if self._wants_evaluation(global_step):
             control.should_evaluate = True
 
     def after_epoch(self, control: TrainerControl) -> None:

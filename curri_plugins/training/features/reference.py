@@ -119,20 +119,20 @@ class ReferenceUpdater(Component):
         if why_idle and (warning := why_idle(run.timeline.max_steps, has_stages)):
             ranks.warn(warning)
 
-    def after_step(self, step: int, control: TrainerControl) -> None:
+    def after_step(self, global_step: int, control: TrainerControl) -> None:
         run = self.run
         source = run.get(Source)
-        stage = source.stage_at(step - 1)
-        ends_round = source.ends_round(step - 1)
-        self.latest_alpha = alpha = self._decide(step, stage, ends_round)
+        stage = source.stage_at(global_step - 1)
+        ends_round = source.ends_round(global_step - 1)
+        self.latest_alpha = alpha = self._decide(global_step, stage, ends_round)
         if not alpha:
             return
         self._count += 1
         run.log.metrics["reference_updates"] = self._count
-        run.log.event("reference_update", step, stage=stage.number, alpha=alpha)
+        run.log.event("reference_update", global_step, stage=stage.number, alpha=alpha)
         self._deferred_alpha = alpha
         # Moving at the end of a round would make the two models equal, and so switch Mix-P off, in every round.
-        if not ends_round or step == run.timeline.max_steps:
+        if not ends_round or global_step == run.timeline.max_steps:
             self._make_deferred_move()
 
     @contextmanager

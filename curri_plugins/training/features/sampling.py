@@ -29,6 +29,7 @@ from curri_plugins.sampling.rounds import OfflineConfig, Round, SamplingConfig
 from curri_plugins.sampling.scale import AUTO
 from curri_plugins.settings import OfflineSamplingSettings, OnlineSamplingSettings
 from curri_plugins.training import checks
+from curri_plugins.training.adapter import Capability
 from curri_plugins.training.callback import CurriCallback
 from curri_plugins.training.component import CheckpointFiles, RunContext, Step
 from curri_plugins.training.config import RunConfig
@@ -49,6 +50,8 @@ _PROMPTS_FOR_SCALE = 256
 
 class _SamplingCallback(CurriCallback):
     """What the callback that samples responses shares with the one that picks offline ones."""
+
+    needs = Capability.REPLACE_LOSS
 
     _config: SamplingConfig
 

@@ -158,18 +158,18 @@ class TargetKL(Component):
     def before_step(self, step: Step) -> None:
         self.run.adapter.when_tokenized(step, lambda batches: self._inspect(batches, step.sampled))
 
-    def after_step(self, step: int, control: TrainerControl) -> None:
+    def after_step(self, global_step: int, control: TrainerControl) -> None:
         controller = self._controller
         metrics = self.run.log.pending_metrics
         begun, self._step = self._step, None
         if begun and self._schedule.position > begun.position:
             kl = drift.kl_between(self._before, self._snapshot()) if begun.is_measured else None
-            controller.record_step(step, begun.share, begun.signal, kl, self._has_16_bit_weights)
+            controller.record_step(global_step, begun.share, begun.signal, kl, self._has_16_bit_weights)
             if kl is not None:
                 metrics["step_kl"] = max(kl - controller.floor, 0)
-        if controller.should_measure_distance(step):
-            self._kl_on_samples = metrics["kl_to_start"] = self._measure_on_samples(step)
-            controller.record_distance(step, max(self._kl_on_samples, self._measure_beyond_samples()))
+        if controller.should_measure_distance(global_step):
+            self._kl_on_samples = metrics["kl_to_start"] = self._measure_on_samples(global_step)
+            controller.record_distance(global_step, max(self._kl_on_samples, self._measure_beyond_samples()))
         self._set_next_rate()
 
     def state_dict(self) -> files.Record:
