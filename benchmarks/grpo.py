@@ -35,10 +35,7 @@ def step(workload: Workload, side: str, tied_share: float = 0.0) -> dict[str, An
 
 
 def update(workload: Workload, side: str, tied_share: float = 0.0) -> dict[str, Any]:
-    """Steps for which a stand-in for vLLM answers at once. Both sides get the same completions.
-
-    As with the real vLLM, the trainer makes a pass without gradients for its importance-sampling correction.
-    """
+    """Steps for which a stand-in for vLLM answers at once. Both sides get the same completions."""
     _, lengths = _read(workload)
     model = workload.model()
     rng = random.Random(0)

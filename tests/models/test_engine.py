@@ -104,6 +104,12 @@ def test_truncation_is_that_of_transformers(top_k, top_p):
     torch.testing.assert_close(found / found.sum(-1, keepdim=True), expected.softmax(-1))
 
 
+def test_top_k_keeps_the_tokens_that_tie_with_the_last_one():
+    logits = torch.tensor([[2.0, 1.0, 1.0, 0.0]])
+    expected = TopKLogitsWarper(2)(None, logits).isfinite()
+    assert torch.equal(distribution(logits, Decoding(top_k=2)) > 0, expected)
+
+
 def test_a_token_without_probability_is_never_drawn():
     logits = torch.tensor([[-torch.inf, 0.0, 0.0, -torch.inf]] * 2)
     assert draw(logits, torch.tensor([0.0, 1.0]), Decoding())[0].tolist() == [1, 2]

@@ -9,6 +9,7 @@ from scipy.stats import chisquare
 from trl.trainer import grpo_trainer
 
 from curri_plugins import PackingCallback
+from curri_plugins.models.generation import budget
 from curri_plugins.models.generation.engine import Engine
 from tests import tiny
 from tests.rewarded import Judge, build
@@ -90,14 +91,16 @@ def test_that_test_can_tell_another_temperature(tmp_path):
         assert_drawn_from([ids[0] for ids in completions], next_token_probabilities(trainer, []))
 
 
-@pytest.mark.parametrize("other_end", [None, 9])
-def test_completions_end_where_trls_do(tmp_path, other_end):
+@pytest.mark.parametrize(
+    ("other_end", "options"), [(None, {}), (9, {}), (None, {"generation_kwargs": {"eos_token_id": 9}})]
+)
+def test_completions_end_where_trls_do(tmp_path, other_end, options):
     """With one possible token, both must give the very same completions."""
 
     def completions(*callbacks):
         policy = tiny.dictate(tiny.model(), [7, 9, 10, tiny.EOS, 11], after=8)
         policy.generation_config.eos_token_id = [tiny.EOS, other_end] if other_end else tiny.EOS
-        return sampled(tmp_path, *callbacks, policy=policy, draws=4, max_completion_length=6)[1]
+        return sampled(tmp_path, *callbacks, policy=policy, draws=4, max_completion_length=6, **options)[1]
 
     assert completions(PackingCallback()) == completions()
 
@@ -108,6 +111,7 @@ def test_completions_end_where_trls_do(tmp_path, other_end):
         ({"min_p": 0.1}, "min_p=0.1"),
         ({"repetition_penalty": 1.2}, "repetition_penalty=1.2"),
         ({"generation_kwargs": {"suppress_tokens": [7]}}, "suppress_tokens=[7]"),
+        ({"policy": lambda: tiny.model("mistral"), "max_completion_length": 5}, "a sliding window"),
         ({"policy": lambda: tiny.model("bloom")}, "the model's architecture"),
         ({"policy": lambda: tiny.model(attention_dropout=0.1)}, "dropout"),
     ],
@@ -122,6 +126,22 @@ def test_what_the_engine_lacks_is_left_to_trl_with_one_notice(tmp_path, capsys, 
     assert completions(PackingCallback())[:8] == completions()[:8]
     assert engine_calls == []
     assert capsys.readouterr().out.count(f"leaves generation to TRL, because of {reason}") == 1
+
+
+def test_rows_that_end_early_are_padded_as_generate_pads_them(tmp_path):
+    """TRL does not cut a row at an end token from `generation_kwargs`, so it keeps the padding."""
+    settings = {"generation_kwargs": {"eos_token_id": list(range(7, 40)), "pad_token_id": 2}}
+    _, completions = sampled(tmp_path, PackingCallback(), draws=16, max_completion_length=6, **settings)
+    tails = [ids[1:] for ids in completions if 7 <= ids[0] < 40]
+    assert {token for tail in tails for token in tail} == {2}
+
+
+def test_all_rows_are_sampled_at_once_however_high_the_limit(tmp_path, monkeypatch):
+    monkeypatch.setattr(budget, "free_memory", lambda device: 2**16)
+    policy, rows = tiny.model(), []
+    policy.lm_head.register_forward_hook(lambda module, args, logits: rows.append(len(logits)))
+    sampled(tmp_path, PackingCallback(), policy=policy, draws=16, max_completion_length=100)
+    assert max(rows) > 12
 
 
 def test_the_seed_decides_the_completions_and_no_two_steps_share_them(tmp_path):

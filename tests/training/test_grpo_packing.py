@@ -1,6 +1,7 @@
 """With `PackingCallback`, GRPO and RLOO make the stock trainer's update from fewer tokens."""
 
 import functools
+import re
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ import trl
 from datasets import Dataset
 
 from curri_plugins import CurriculumCallback, CurriError, CurriWarning, PackingCallback
+from curri_plugins.models.attention import route
 from tests import tiny, vllm_stand_in
 from tests.rewarded import Judge, build
 
@@ -15,7 +17,7 @@ from tests.rewarded import Judge, build
 PLAIN = {"optim": "sgd", "learning_rate": 0.3, "max_steps": 3, "max_completion_length": 6, "max_grad_norm": 0.0}
 ACCUMULATING = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 3}
 # These are means over the rows that were run, and over batches whose rows are dealt anew.
-BATCH_METRICS = ("entropy", "clip_ratio", "cispo_clip_ratio", "vespo", "sampling/", "kl", "policy_loss")
+BATCH_METRICS = ("entropy", "clip_ratio", "cispo_clip_ratio", "vespo", "kl", "sampling/")
 TIMES = ("step_time", "eval_runtime", "eval_samples_per_second", "eval_steps_per_second")
 
 
@@ -84,6 +86,7 @@ def test_every_loss_makes_the_stock_update_and_skips_the_ties(tmp_path, loss_typ
         {"temperature": 0.7, "pad_to_multiple_of": 8},
         {"gradient_checkpointing": False},
         {"kind": "RLOO"},
+        {"kind": "RLOO", "mask_truncated_completions": True, "max_completion_length": 40},
         {"kind": "RLOO", "num_iterations": 2, "normalize_advantages": False, **ACCUMULATING},
     ],
     ids=str,
@@ -123,6 +126,41 @@ def test_a_model_with_absolute_positions_is_not_packed_and_still_skips_the_ties(
     policy = functools.partial(tiny.model, "gpt2", resid_pdrop=0, embd_pdrop=0, attn_pdrop=0)
     with pytest.warns(CurriWarning, match="gave other values on the first batch"):
         assert compare(tmp_path, policy=policy) < 0.7
+
+
+def test_under_longrope_each_row_keeps_the_frequencies_of_its_stock_batch(tmp_path):
+    rope = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [4.0] * 4, "factor": 4.0}
+    rope |= {"original_max_position_embeddings": 32, "rope_theta": 10_000.0}
+
+    def policy():
+        model = tiny.model(rope_parameters=rope)
+        model.lm_head.bias = torch.nn.Parameter(2.0 * (torch.arange(len(tiny.WORDS)) == tiny.EOS), False)
+        return model
+
+    compare(tmp_path, policy=policy, max_completion_length=40, max_steps=2, **ACCUMULATING)
+
+
+def test_packing_is_verified_though_every_completion_is_masked(tmp_path, monkeypatch):
+    def outputs_agree(found, expected, *args):
+        sizes.append(expected.numel())
+        return stock(found, expected, *args)
+
+    sizes, stock = [], route.outputs_agree
+    monkeypatch.setattr(route, "outputs_agree", outputs_agree)
+    settings = {"mask_truncated_completions": True, "generation_kwargs": {"suppress_tokens": [tiny.PAD, tiny.EOS]}}
+    Run(tmp_path, PackingCallback(generate=False), max_steps=1, **settings)
+    assert min(sizes) > 0
+
+
+def test_the_entropy_is_that_of_the_rows_that_were_run(tmp_path):
+    def reward(completion_ids, **_):
+        return [float(place % 2 and place < 4) for place in range(len(completion_ids))]
+
+    settings = {"max_steps": 1, "max_completion_length": 1, "shuffle_dataset": False}
+    packed = Run(tmp_path, PackingCallback(), judge=reward, **settings)
+    logits = tiny.plain_logits(tiny.model(), tiny.tokenizer()(tiny.prompts(1)[0])["input_ids"])[-1]
+    expected = torch.distributions.Categorical(logits=logits).entropy().item()
+    assert tiny.logged(packed.trainer, "entropy") == [pytest.approx(expected, rel=1e-4)]
 
 
 def test_a_step_with_only_ties_still_steps_the_optimizer(tmp_path):
@@ -188,6 +226,24 @@ def test_with_vllm_the_update_is_the_stock_one(tmp_path, vllm):
     assert vllm[0].drawn == vllm[1].drawn
 
 
+@pytest.mark.parametrize("mode", ["sequence_mask", "token_truncate"])
+def test_skipped_rows_do_not_hide_a_mismatch_with_vllm(tmp_path, vllm, monkeypatch, mode):
+    def respond(engine, *args, **kwargs):
+        tokens, log_probs = stock(engine, *args, **kwargs)
+        return tokens, [value - 1.5 for value in log_probs]
+
+    stock = vllm_stand_in.Engine.respond
+    monkeypatch.setattr(vllm_stand_in.Engine, "respond", respond)
+    settings = {"use_vllm": True, "vllm_mode": "colocate", "vllm_importance_sampling_mode": mode}
+    settings |= {"policy": lambda: vllm_stand_in.named(tiny.model()), "max_completion_length": 1, "max_steps": 1}
+    settings |= {"per_device_train_batch_size": 8, "gradient_accumulation_steps": 3, "shuffle_dataset": False}
+    theirs, ours = (Run(tmp_path, *callbacks, **settings).trainer for callbacks in ([], [PackingCallback()]))
+    names = [name for name in theirs.state.log_history[0] if re.match("sampling/(.*mean|frac)", name)]
+    assert len(names) == 4
+    for name in names:
+        assert tiny.logged(ours, name) == pytest.approx(tiny.logged(theirs, name), abs=1e-4), name
+
+
 @pytest.mark.filterwarnings("ignore:You are using 'rollout_func'")
 def test_tokens_from_an_environment_are_read_and_not_trained_on(tmp_path):
     def rollout(prompts, trainer):
@@ -229,10 +285,12 @@ def test_the_run_says_what_share_of_the_tokens_it_saved(tmp_path, capsys):
         {},
         {"steps_per_generation": 3, "gradient_accumulation_steps": 2, "num_iterations": 2},
         {"kind": "RLOO", "steps_per_generation": 2, "peft": tiny.lora()},
+        {"peft": tiny.lora(lora_dropout=0.05, init_lora_weights=False), **ACCUMULATING},
     ],
     ids=str,
 )
 @pytest.mark.parametrize("has_curriculum", [False, True])
+@pytest.mark.filterwarnings("ignore::curri_plugins.CurriWarning")
 def test_it_resumes_exactly(tmp_path, options, has_curriculum):
     def run(resume):
         callbacks = [PackingCallback(), *[CurriculumCallback()] * has_curriculum]

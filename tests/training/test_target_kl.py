@@ -198,7 +198,7 @@ def test_a_run_that_ends_short_says_whether_its_kl_levelled_off(tmp_path, capsys
     converged.train()
     assert plain_kl(converged.model, 4) < 0.5 / 2
     assert "KL levelled off" in capsys.readouterr().out
-    build(tmp_path, "GRPO", TargetKLCallback(0.9), max_steps=12).train()
+    build(tmp_path, "GRPO", TargetKLCallback(0.9), max_steps=24).train()
     assert "KL was still growing" in capsys.readouterr().out
 
 

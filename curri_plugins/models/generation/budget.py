@@ -36,7 +36,7 @@ class Budget(NamedTuple):
         return Budget(*(min(limits) for limits in zip(self, *others, strict=True)))
 
 
-def available_budget(networks: Sequence[Network]) -> Budget:
+def available_budget(networks: Sequence[Network], is_limited_by_memory: bool = True) -> Budget:
     """Return the budget that the environment variables set, or else the one that fits in the free memory.
 
     Limits from the free memory are rounded down to powers of two. Different batches give different rounding errors, so
@@ -47,10 +47,13 @@ def available_budget(networks: Sequence[Network]) -> Budget:
     per_token = max(map(_bytes_per_token, networks))
     gigabytes = _read_variable(MEMORY_VARIABLE)
     rows = _read_variable(ROWS_VARIABLE)
-    tokens = gigabytes * 2**30 / per_token if gigabytes else _floor_power_of_two(_CACHE_SHARE * free / per_token)
-    fitting = _floor_power_of_two(_LOGITS_SHARE * free / (_BYTES_PER_LOGIT * networks[0].vocabulary_size))
-    max_rows = 256 if device.type == "cpu" else 1024
-    return Budget(math.ceil(tokens), math.ceil(rows or min(fitting, max_rows)))
+    default = Budget(sys.maxsize, sys.maxsize)
+    if is_limited_by_memory:
+        fitting_rows = _floor_power_of_two(_LOGITS_SHARE * free / (_BYTES_PER_LOGIT * networks[0].vocabulary_size))
+        max_rows = 256 if device.type == "cpu" else 1024
+        default = Budget(_floor_power_of_two(_CACHE_SHARE * free / per_token), min(fitting_rows, max_rows))
+    tokens = gigabytes * 2**30 / per_token if gigabytes else default.tokens
+    return Budget(math.ceil(tokens), math.ceil(rows or default.rows))
 
 
 def resumed_budget(stored: Sequence[int]) -> Budget:

@@ -104,12 +104,15 @@ def distribution(logits: Tensor, decoding: Decoding) -> Tensor:
     The probabilities are not renormalized after truncation.
     """
     probabilities = (logits if decoding.temperature == 1 else logits / decoding.temperature).softmax(-1)
-    if decoding.top_k is None and decoding.top_p is None:
+    if decoding.top_k is not None and decoding.top_k < logits.shape[-1]:
+        # As in transformers, tokens that tie with the k-th are kept. In 16 bits that is common.
+        kth = probabilities.topk(decoding.top_k).values[:, -1:]
+        probabilities = probabilities.masked_fill(probabilities < kth, 0)
+    if decoding.top_p is None:
         return probabilities
-    ranked, tokens = probabilities.topk(min(decoding.top_k or logits.shape[-1], logits.shape[-1]))
-    if decoding.top_p is not None:
-        before, mass = _running_sums(ranked)
-        ranked = ranked.masked_fill(before >= decoding.top_p * mass[:, -1:], 0)
+    ranked, tokens = probabilities.sort(descending=True)
+    before, mass = _running_sums(ranked)
+    ranked = ranked.masked_fill(before >= decoding.top_p * mass[:, -1:], 0)
     return torch.zeros_like(probabilities).scatter_(-1, tokens, ranked)
 
 

@@ -44,12 +44,14 @@ class Engine:
         self.end_tokens = end_tokens
         # Set on first use, and never raised afterwards.
         self.budget: Budget | None = None
+        # Whether the budget goes by the free memory. If not, only the user's limits and running out of memory set it.
+        self.is_limited_by_memory = True
         self.tokens_per_sync: int | None = None
         self._copies_weights = True
 
     def fitting_budget(self) -> Budget:
         """Return the budget that fits in memory now, but no more than the current one."""
-        available = budget.available_budget(self.networks)
+        available = budget.available_budget(self.networks, self.is_limited_by_memory)
         return available.within(self.budget) if self.budget else available
 
     def sample(self, requests: Sequence[Request], decoding: Decoding, *, measure_kl: bool = False) -> list[Generation]:

@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import GenerationConfig
 
 from curri_plugins.base import files, ranks
-from curri_plugins.models.attention.route import why_not_routable
+from curri_plugins.models.attention.route import text_config, why_not_routable
 from curri_plugins.models.generation import budget
 from curri_plugins.models.generation.draw import Decoding, Request
 from curri_plugins.models.generation.models import Models
@@ -48,6 +48,7 @@ class EngineGeneration(Component):
         self._has_notified = False
         if self._obstacle is None:
             self._models = run.adapter.models(run.data.chat_tokenizer)
+            self._models.engine.is_limited_by_memory = False  # `generate` would hold all rows at once too.
 
     @classmethod
     def is_used(cls, run: RunContext) -> bool:
@@ -64,7 +65,7 @@ class EngineGeneration(Component):
             self.run.cleanup.enter_context(compat.wrapped(self.run.trainer, _GENERATION_METHOD, self._generate))
 
     def state_dict(self) -> files.Record:
-        """Save how many tokens the engine holds at once, since other batches would round differently."""
+        """Save the engine's limits, which running out of memory lowers, since batches affect rounding."""
         return {"budget": self._models.engine.budget if self._models else None}
 
     def restore(self, state: files.Record, folder: Path) -> None:
@@ -81,8 +82,15 @@ class EngineGeneration(Component):
             return "the model's architecture"
         if has_dropout(run.trainer, run.model):
             return "dropout, which TRL leaves on while it samples"
+        window = getattr(text_config(run.model), "sliding_window", None)
+        if window and window < (run.args.max_completion_length or 0):  # `generate` would keep a smaller cache.
+            return "a sliding window that is shorter than max_completion_length"
+        if not sharding.is_sharded(run.model):
+            return None
+        if run.model.device.type != run.args.device.type:
+            return "offloaded weights"
         # With tools, each process samples as often as its own tool calls need.
-        return "tools with sharded weights" if self._has_tools and sharding.is_sharded(run.model) else None
+        return "tools with sharded weights" if self._has_tools else None
 
     @property
     def _has_tools(self) -> bool:
@@ -97,7 +105,7 @@ class EngineGeneration(Component):
         if obstacle:
             self._leave_to_trl(obstacle)
             return stock(prompt_ids, images, fields, *args, **kwargs)
-        generate = functools.partial(_append_completions, self._sample(prompt_ids, settings))
+        generate = functools.partial(_append_completions, self._sample(prompt_ids, settings), settings["pad_token_id"])
         with compat.wrapped(self.run.model, "generate", generate):
             return stock(prompt_ids, images, fields, *args, **kwargs)
 
@@ -148,7 +156,9 @@ def _find_unsupported(settings: Mapping[str, Any]) -> str | None:
     return None
 
 
-def _append_completions(completions: Sequence[Sequence[int]], stock: Method, input_ids: Tensor, **_: Any) -> Tensor:
-    """Stand in for `generate`. The trainer cuts each row after its end token, so the padding may be any token."""
-    padded = pad_sequence([torch.tensor(ids) for ids in completions], batch_first=True)
+def _append_completions(
+    completions: Sequence[Sequence[int]], pad_token: int, stock: Method, input_ids: Tensor, **_: Any
+) -> Tensor:
+    """Stand in for `generate`, which returns the prompts and their completions, padded on the right."""
+    padded = pad_sequence([torch.tensor(ids) for ids in completions], batch_first=True, padding_value=pad_token)
     return torch.cat([input_ids, padded.to(input_ids.device)], 1)

@@ -4,14 +4,15 @@ import functools
 import itertools
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from curri_plugins.base import files, ranks
+from curri_plugins.models.attention.route import rope_switch
 from curri_plugins.training import compat
 from curri_plugins.training.compat import Method
 from curri_plugins.training.component import Component, RunContext, Step
@@ -26,30 +27,19 @@ _SCORING_METHOD = "_generate_and_score_completions"
 _LOSS_METHODS = (_SCORING_METHOD, "_prepare_inputs", "compute_loss", compat.LOSS_METHOD, _LOG_PROBS_METHOD)
 # The losses that are a sum over rows, divided by a number that does not depend on which rows share a batch.
 _ROW_WISE_LOSSES = ("grpo", "dr_grpo", "dapo", "cispo", "sapo", "luspo", "vespo")
-# The entries of a batch that are set to 0 in a skipped row. The rest is then multiplied by one of them.
-_ZEROED = (
-    "prompt_mask",
-    "completion_mask",
-    "advantages",
-    "old_logps",
-    "old_per_token_logps",
-    "sampling_per_token_logps",
-)
-# The other entries that a batch of text can have.
-_OTHER_ENTRIES = (
-    "prompt_ids",
-    "completion_ids",
-    "tool_mask",
-    "sampling_mask",
-    "ref_per_token_logps",
-    "importance_sampling_ratio",
-    "num_items_in_batch",
-)
+# The entries that a batch of text can have.
+_TEXT_ENTRIES = {
+    *("prompt_ids", "prompt_mask", "completion_ids", "completion_mask", "tool_mask", "sampling_mask"),
+    *("old_logps", "old_per_token_logps", "ref_per_token_logps", "sampling_per_token_logps"),
+    *("advantages", "importance_sampling_ratio", "num_items_in_batch"),
+}
+# A prompt's last tokens are compared too when packing is verified, since all completions may be masked.
+_PROMPT_TOKENS_CHECKED = 4
 
-# Our entries in a batch, which TRL shuffles and buffers with its own: each row's place in its generation, whether it
-# can be skipped, and the tokens of the batch as TRL would have run it.
+# Our entries in a batch, which TRL shuffles and buffers with its own: each row's place in its generation, whether its
+# group ties, and the tokens of the batch as TRL would have run it.
 _ROW = "curri_row"
-_IS_SKIPPED = "curri_is_skipped"
+_IS_TIED = "curri_is_tied"
 _STOCK_TOKENS = "curri_stock_tokens"
 
 
@@ -58,7 +48,7 @@ class PackedPasses(Component):
 
     TRL computes the loss, from log-probabilities of the usual shape. Two things happen around that. The rows of an
     optimizer step are put back into their groups, since a prompt is only shared within a batch. And a row without an
-    advantage gets an empty mask, which keeps it out of the model and leaves the loss's denominators as they are.
+    advantage is kept out of the model. It stays in the batch, so the loss's denominators are unchanged.
     """
 
     name = "packed_passes"
@@ -74,7 +64,8 @@ class PackedPasses(Component):
         if not batch_term and run.trainer.beta:
             self._skipping_obstacle = f"beta={run.trainer.beta:g}"  # The KL term trains on tied groups too.
         self._skips = run.config.packing.skip_ties and not (self._packing_obstacle or self._skipping_obstacle)
-        self._regroups = not batch_term and self._loss_type in _ROW_WISE_LOSSES
+        # Under LongRoPE, a batch's width decides the frequencies of all its rows.
+        self._regroups = not batch_term and self._loss_type in _ROW_WISE_LOSSES and not rope_switch(run.model)
         self._counts = Counter[str]()
         """Totals over all processes, up to the latest step."""
         self._new_counts = Counter[str]()
@@ -161,6 +152,10 @@ class PackedPasses(Component):
         generations: list[Batch] = []
         with compat.wrapped(trainer, _SCORING_METHOD, functools.partial(self._score, generations)):
             inputs = stock(batch)
+        if not self._packing.is_verified:
+            ids = torch.cat([inputs["prompt_ids"], inputs["completion_ids"]], 1)
+            mask = torch.cat([inputs["prompt_mask"], inputs["completion_mask"]], 1)
+            self._packing.verify(trainer.model, _text_inputs(ids, mask, inputs["completion_ids"].shape[1]))
         if not generations:
             return inputs
         buffer = trainer._buffered_inputs
@@ -186,15 +181,14 @@ class PackedPasses(Component):
 
         with compat.wrapped(trainer, "_calculate_rewards", keep_rewards):
             generation = stock(examples)
-        if not generation.keys() <= {*_ZEROED, *_OTHER_ENTRIES}:
+        if not generation.keys() <= _TEXT_ENTRIES:
             return generation
         advantages = generation["advantages"]
         generation[_ROW] = torch.arange(len(advantages), device=advantages.device)
         if self._skips:
             # In float32, tied rewards can give advantages of about 0.01, so it is the rewards that are compared.
             is_tied = find_tied(trainer, rewards[-1]).view(ranks.count(), -1)[ranks.index()]
-            has_no_tokens = ~generation["completion_mask"].bool().any(1)
-            generation[_IS_SKIPPED] = is_tied.to(advantages.device) | (advantages == 0) | has_no_tokens
+            generation[_IS_TIED] = is_tied.to(advantages.device)
         generations.append(generation)
         return generation
 
@@ -208,66 +202,38 @@ class PackedPasses(Component):
         for numbers in alike.values():
             rows = torch.cat([buffer[number][_ROW] for number in numbers]).sort().values
             if self._skips:
-                rows = rows[generation[_IS_SKIPPED][rows].int().argsort(stable=True)]
+                rows = rows[_find_skipped(generation)[rows].int().argsort(stable=True)]
             for number, own in zip(numbers, rows.chunk(len(numbers)), strict=True):
                 buffer[number] |= {name: value[own] if value.dim() else value for name, value in generation.items()}
 
     def _compute_loss(self, stock: Method, model: Any, inputs: Batch) -> Tensor:
         self._new_counts["stock_tokens"] += int(inputs.get(_STOCK_TOKENS, _count_tokens(inputs)))
         self._new_counts["rows"] += len(inputs["advantages"])
-        if not self._packing.is_verified:  # It needs real rows, and this batch's may all be skipped.
-            ids = torch.cat([inputs["prompt_ids"], inputs["completion_ids"]], 1)
-            mask = torch.cat([inputs["prompt_mask"], inputs["completion_mask"]], 1)
-            self._packing.verify(self._trainer.model, _text_inputs(ids, mask, inputs["completion_ids"].shape[1]))
         if not self._skips:
             return stock(model, inputs)
-        is_skipped = inputs.get(_IS_SKIPPED, torch.zeros_like(inputs["advantages"], dtype=torch.bool))
-        skipped_rows = int(is_skipped.sum())
-        self._new_counts["skipped_rows"] += skipped_rows
-        masked = inputs | {name: _zero_rows(inputs[name], is_skipped) for name in _ZEROED if name in inputs}
-        is_empty_everywhere = all(ranks.gather(skipped_rows == len(is_skipped)))
-        # TRL would log an entropy of 0 for a batch without tokens.
-        with compat.metrics_set_aside(self._trainer) if is_empty_everywhere else nullcontext():
-            loss = stock(model, masked)
-        if self._loss_type == "bnpo":  # It divides by the batch's tokens, of which the skipped ones still count.
-            loss = loss * (_count_trained(masked) / _count_trained(inputs))
+        is_tied = inputs.get(_IS_TIED, torch.zeros_like(inputs["advantages"], dtype=torch.bool))
+        is_skipped = _find_skipped(inputs) if _IS_TIED in inputs else is_tied
+        self._new_counts["skipped_rows"] += int(is_skipped.sum())
+        inputs = inputs | {"advantages": inputs["advantages"].masked_fill(is_tied, 0)}
+        if "old_logps" in inputs:  # RLOO has only their sums, so a skipped row gets 0 for both policies.
+            inputs["old_logps"] = inputs["old_logps"].masked_fill(is_skipped, 0)
+        # vLLM's log-probabilities are compared with this pass's. TRL takes NaN for a token that vLLM did not score.
+        compares_with_vllm = "sampling_per_token_logps" in inputs and "old_per_token_logps" not in inputs
+        if compares_with_vllm:
+            sampled = inputs["sampling_per_token_logps"]
+            inputs["sampling_per_token_logps"] = sampled.masked_fill(is_skipped[:, None], torch.nan)
+        skip_rows = functools.partial(_skip_rows, is_skipped, inputs.get("old_per_token_logps"))
+        with compat.wrapped(self._trainer, _LOG_PROBS_METHOD, skip_rows):
+            loss = stock(model, inputs)
+        _leave_out_of_metrics(self._trainer, inputs, is_skipped, compares_with_vllm)
         return loss
 
     def _log_probs(
-        self,
-        stock: Method,
-        model: Any,
-        input_ids: Tensor,
-        attention_mask: Tensor,
-        logits_to_keep: int,
-        *args: Any,
-        **kwargs: Any,
-    ) -> tuple[Tensor | None, ...]:
-        """Return what the trainer's method does, from packed passes over the rows whose mask is not empty."""
-        if not torch.is_grad_enabled():  # The policy's own pass is counted with its batch.
-            self._new_counts["stock_tokens"] += input_ids.numel()
-        shape = (len(input_ids), logits_to_keep)
-        is_run = attention_mask.any(1)
-        count = int(is_run.sum())
-        if count == len(is_run):
-            return self._run_packed(stock, model, input_ids, attention_mask, logits_to_keep, *args, **kwargs)
-        sampling_mask = kwargs.pop("sampling_mask", None)
-        if count == 0:
-            # Every process must still take part in the collective calls, and the optimizer needs gradients of 0.
-            ids = input_ids[:1, -logits_to_keep - 1 :][:, :2]
-            outputs = self._run_packed(stock, model, ids, torch.ones_like(ids), 1, *args, **kwargs)
-            return tuple(None if values is None else 0 * values.expand(shape) for values in outputs)
-        if sampling_mask is not None:
-            kwargs["sampling_mask"] = sampling_mask[is_run]
-        ids, mask = input_ids[is_run], attention_mask[is_run]
-        outputs = self._run_packed(stock, model, ids, mask, logits_to_keep, *args, **kwargs)
-        return tuple(
-            None if values is None else values.new_zeros(shape).index_put((is_run,), values) for values in outputs
-        )
-
-    def _run_packed(
         self, stock: Method, model: Any, ids: Tensor, mask: Tensor, logits_to_keep: int, *args: Any, **kwargs: Any
     ) -> tuple[Tensor | None, ...]:
+        """Return what the trainer's method does, from packed passes."""
+        if not torch.is_grad_enabled():  # The policy's own pass is counted with its batch.
+            self._new_counts["stock_tokens"] += ids.numel()
         with self._packing.applied(self._trainer.model, _text_inputs(ids, mask, logits_to_keep)):
             saved_before = self._packing.saved_tokens
             outputs = stock(model, ids, mask, logits_to_keep, *args, **kwargs)
@@ -275,22 +241,77 @@ class PackedPasses(Component):
         return outputs
 
 
+def _find_skipped(batch: Batch) -> Tensor:
+    """Return which rows have no gradient: (rows,)."""
+    return batch[_IS_TIED] | (batch["advantages"] == 0) | ~batch["completion_mask"].bool().any(1)
+
+
+def _skip_rows(
+    is_skipped: Tensor,
+    old_log_probs: Tensor | None,
+    stock: Method,
+    model: Any,
+    ids: Tensor,
+    mask: Tensor,
+    logits_to_keep: int,
+    **kwargs: Any,
+) -> tuple[Tensor | None, ...]:
+    """Wrap the trainer's pass, and leave the skipped rows out of it.
+
+    They get the old policy's log-probabilities, so that their ratio is 1, and an entropy of 0.
+    """
+    shape = (len(ids), logits_to_keep)
+    is_run = ~is_skipped
+    sampling_mask = kwargs.pop("sampling_mask", None)
+    if is_run.any():
+        if sampling_mask is not None:
+            kwargs["sampling_mask"] = sampling_mask[is_run]
+        outputs = stock(model, ids[is_run], mask[is_run], logits_to_keep, **kwargs)
+        outputs = [None if each is None else each.new_zeros(shape).index_put((is_run,), each) for each in outputs]
+    else:
+        # Every process must still take part in the collective calls, and the optimizer needs gradients of 0.
+        two_tokens = ids[:1, -logits_to_keep - 1 :][:, :2]
+        outputs = stock(model, two_tokens, torch.ones_like(two_tokens), 1, **kwargs)
+        outputs = [None if each is None else 0 * each.expand(shape) for each in outputs]
+    log_probs, *others = outputs
+    if old_log_probs is not None:
+        log_probs = log_probs + old_log_probs.masked_fill(is_run[:, None], 0)
+    return log_probs, *others
+
+
+def _leave_out_of_metrics(trainer: Any, batch: Batch, is_skipped: Tensor, compares_with_vllm: bool) -> None:
+    """Make the means that TRL has just recorded cover only the rows that were run. All processes must call this."""
+    lengths = (batch["completion_mask"] * batch.get("tool_mask", 1)).sum(1)
+    own = len(is_skipped), int(is_skipped.sum()), int(lengths.sum()), int(lengths[is_skipped].sum())
+    rows, skipped_rows, tokens, skipped_tokens = np.array(ranks.gather(own)).T
+    # For each metric, the value that it has for a skipped row, and the weight of those rows in it.
+    placeholders = {"entropy": (0, skipped_tokens.sum() / tokens.sum() if tokens.any() else 1)}
+    if compares_with_vllm and trainer.vllm_importance_sampling_correction:
+        is_per_row = trainer.vllm_importance_sampling_mode.startswith("sequence")
+        weight = np.mean(skipped_rows / rows if is_per_row else skipped_tokens / tokens.clip(min=1))
+        placeholders |= {
+            "sampling/sampling_logp_difference/mean": (0, np.mean(skipped_rows == rows)),
+            "sampling/importance_sampling_ratio/mean": (1, weight),
+            "sampling/raw_importance_sampling_ratio/mean": (1, weight),
+            "sampling/frac_modified_importance_sampling_ratio": (0, weight),
+        }
+    metrics = trainer._metrics["train"]
+    for name in placeholders.keys() & metrics.keys():
+        placeholder, weight = placeholders[name]
+        mean = metrics[name].pop()
+        if weight < 1:
+            metrics[name].append(float((mean - weight * placeholder) / (1 - weight)))
+        elif not metrics[name]:
+            del metrics[name]
+
+
 def _text_inputs(ids: Tensor, mask: Tensor, completion_width: int) -> Batch:
     """Return a batch as `Packing` reads it."""
-    completion_mask = mask.clone()
-    completion_mask[:, :-completion_width] = 0
+    completion_mask = mask * (mask.cumsum(1) > 1)
+    completion_mask[:, : -completion_width - _PROMPT_TOKENS_CHECKED] = 0
     return {"input_ids": ids, "attention_mask": mask, "completion_mask": completion_mask}
-
-
-def _zero_rows(values: Tensor, is_zeroed: Tensor) -> Tensor:
-    return values.index_put((is_zeroed,), values.new_zeros(()))
 
 
 def _count_tokens(batch: Batch) -> int:
     """Return the tokens of a batch, with its padding."""
     return batch["prompt_ids"].numel() + batch["completion_ids"].numel()
-
-
-def _count_trained(batch: Batch) -> Tensor:
-    """Return the tokens that the loss counts, and at least 1, as TRL does."""
-    return (batch["completion_mask"] * batch.get("tool_mask", 1)).sum().clamp(min=1)
