@@ -1,6 +1,7 @@
-"""The losses of one group. h is the implicit rewards, β · log(policy / reference), and s the scaled rewards.
+"""The losses over one group of K responses to a prompt.
 
-Both have the shape (K,), and each function returns a scalar.
+Each function takes the implicit rewards h = β · log(policy / reference) and the scaled rewards s, both of shape (K,),
+and returns a scalar. The classes wrap these functions as loss plugins.
 """
 
 from dataclasses import dataclass
@@ -16,34 +17,37 @@ from curri_plugins.sampling.scale import AUTO
 
 
 def soft_pairs(h: Tensor, s: Tensor) -> Tensor:
-    """The mean, over pairs i < j, of the cross-entropy between σ(sᵢ − sⱼ) and σ(hᵢ − hⱼ)."""
+    """DPO with soft labels: the mean cross-entropy between σ(sᵢ − sⱼ) and σ(hᵢ − hⱼ), over the pairs i < j."""
     i, j = torch.triu_indices(len(h), len(h), 1, device=h.device)
     return binary_cross_entropy_with_logits(h[i] - h[j], (s[i] - s[j]).sigmoid())
 
 
 def hard_pairs(h: Tensor, s: Tensor) -> Tensor:
-    """The mean, over pairs with sᵢ > sⱼ, of −log σ(hᵢ − hⱼ). It is 0 if all are tied."""
+    """DPO with hard labels: the mean of −log σ(hᵢ − hⱼ) over the pairs with sᵢ > sⱼ, or 0 if all rewards are tied."""
     beats = s[:, None] > s
     return (-logsigmoid(h[:, None] - h) * beats).sum() / beats.sum().clamp(min=1)
 
 
 def regression(h: Tensor, s: Tensor) -> Tensor:
-    """The variance of s − h, over K: REBEL (arXiv 2404.16767) on all pairs."""
+    """REBEL (arXiv 2404.16767) on all pairs: the population variance of s − h."""
     return (s - s.mean() - h).var(correction=0)
 
 
 def infonca(h: Tensor, s: Tensor) -> Tensor:
-    """The cross-entropy from softmax(s) to softmax(h): InfoNCA (arXiv 2402.05369)."""
+    """InfoNCA (arXiv 2402.05369): the cross-entropy of softmax(h), with softmax(s) as the target."""
     return -(s.softmax(0) * h.log_softmax(0)).sum()
 
 
 def lipo(h: Tensor, s: Tensor) -> Tensor:
-    """LiPO-λ (arXiv 2402.01878). A response's label ψ is the mean of σ(its lead in s over each), and τ its rank by h.
+    """LiPO-λ (arXiv 2402.01878): a pairwise loss in which each pair is weighted by its effect on the ranking.
 
+    Response i has the label ψᵢ, which is the mean of σ(sᵢ − sⱼ) over all j, and the rank τᵢ by implicit reward.
     Each pair with ψᵢ > ψⱼ adds −Δ · log σ(hᵢ − hⱼ), where Δ = (2^ψᵢ − 2^ψⱼ) · |1 / log(1 + τᵢ) − 1 / log(1 + τⱼ)|.
     """
-    best_first = s.argsort(descending=True, stable=True)  # That order breaks ties in rank, as at the first step.
-    h, s = h[best_first], s[best_first]
+    # Sorting by reward breaks ties between implicit rewards, which are all 0 at the first step.
+    best_first = s.argsort(descending=True, stable=True)
+    h = h[best_first]
+    s = s[best_first]
     gains = 2 ** (s[:, None] - s).sigmoid().mean(1)
     discounts = 1 / (1 + h.argsort(descending=True, stable=True).argsort()).log1p()
     weights = (gains[:, None] - gains).clamp(min=0) * (discounts[:, None] - discounts).abs()
@@ -53,15 +57,17 @@ def lipo(h: Tensor, s: Tensor) -> Tensor:
 @checked
 @dataclass
 class _Scaled:
+    """Base class of the losses that take a `reward_scale`."""
+
     reward_scale: Scale = AUTO
 
     def _scaled(self, rewards: Tensor) -> Tensor:
-        """Under `"auto"`, the run has scaled them already."""
+        """Multiply the rewards by a fixed `reward_scale`. With `"auto"`, the run has already scaled them."""
         return self.reward_scale * rewards if isinstance(self.reward_scale, int | float) else rewards
 
 
 class AllPairs(_Scaled):
-    """DPO's loss over every pair of the group. By default the labels are soft where there are scores, else hard."""
+    """The loss `all_pairs`: DPO on every pair in a group. By default, labels are soft for scores and hard for ranks."""
 
     @checked
     def __init__(self, labels: Literal["soft", "hard"] | None = None, reward_scale: Scale = AUTO) -> None:
@@ -76,7 +82,7 @@ class AllPairs(_Scaled):
 
 
 class Regression(_Scaled):
-    """Fits the gaps in implicit reward to those in reward, by least squares."""
+    """The loss `regression`, which fits the gaps in implicit reward to the gaps in reward by least squares."""
 
     needs_scores = True
 
@@ -85,7 +91,7 @@ class Regression(_Scaled):
 
 
 class InfoNCA(_Scaled):
-    """Fits the softmax of the implicit rewards to that of the rewards."""
+    """The loss `infonca`, which fits the softmax of the implicit rewards to the softmax of the rewards."""
 
     needs_scores = True
 
@@ -94,7 +100,7 @@ class InfoNCA(_Scaled):
 
 
 class LiPO(_Scaled):
-    """Weighs each pair by how much its order matters to the ranking."""
+    """The loss `lipo`, which weights each pair by how much its order matters to the ranking."""
 
     def __call__(self, implicit_rewards: Tensor, rewards: Tensor) -> Tensor:
         return lipo(implicit_rewards, self._scaled(rewards))

@@ -1,6 +1,7 @@
-"""Each callback's settings. Its arguments, its flags and their help, and the keys in YAML derive from these.
+"""The settings of each callback.
 
-This needs no torch.
+A callback's arguments, its command-line flags with their help, and its YAML keys are all generated from these
+dataclasses. This module does not import torch.
 """
 
 import os
@@ -19,11 +20,11 @@ Bins = Annotated[Sequence[Annotated[int, Field(ge=1, le=100)]], Field(min_length
 
 
 class Default(str):
-    """The value of a setting that the user has not given. The kind of run, or its checkpoint, may settle on another."""
+    """Marks a value as a default, which the kind of run or its checkpoint may replace. A user's own value is kept."""
 
 
 class DefaultGrid(tuple[int, int]):
-    """Likewise."""
+    """Marks a `grid` as the default, as `Default` does for a string."""
 
 
 def _labels() -> Any:
@@ -45,6 +46,8 @@ def _ref_model() -> Any:
 @checked
 @dataclass(frozen=True)
 class CurriculumSettings:
+    """The arguments of `CurriculumCallback`."""
+
     prompt_scorer: Spec = setting(
         Default("perplexity_spread"),
         "how hard a prompt is; length under learnability; a prompt_complexity column stands in",
@@ -72,6 +75,8 @@ class CurriculumSettings:
 @checked
 @dataclass(frozen=True)
 class GroupSettings:
+    """The arguments of `GroupCallback`."""
+
     loss: Spec = setting("all_pairs", "all_pairs, regression, infonca, lipo or a plugin", flag="group_loss")
     size: GroupSize = setting(
         8, "the most responses of a group in a step; commands take stored groups whole", flag="group_size"
@@ -89,6 +94,8 @@ class GroupSettings:
 @checked
 @dataclass(frozen=True)
 class OnlineSamplingSettings:
+    """The arguments of `OnlineSamplingCallback`."""
+
     sampler: Spec = setting("mix_p", "where a prompt's responses come from: mix_p, on_policy, best_worst and others")
     judge: Any = setting(None, "a reward model, a judge plugin, a reward function, or a list of them")
     labels: Labels = _labels()
@@ -109,6 +116,8 @@ class OnlineSamplingSettings:
 @checked
 @dataclass(frozen=True)
 class OfflineSamplingSettings:
+    """The arguments of `OfflineSamplingCallback`."""
+
     picker: Spec = setting("mix_p", "draws each pass's pair from stored responses: mix_p, mix_r, uniform or best_worst")
     labels: Labels = _labels()
     reward_scale: Scale = _reward_scale()
@@ -119,12 +128,16 @@ class OfflineSamplingSettings:
 @checked
 @dataclass(frozen=True)
 class SoftLabelSettings:
+    """The arguments of `SoftLabelCallback`."""
+
     column: str | None = setting(None, "holds the probability that chosen is better", flag="label_column")
     reward_scale: Scale = _reward_scale()
 
 
 @dataclass(frozen=True)
 class ReferenceUpdateSettings:
+    """The arguments of `ReferenceUpdateCallback`."""
+
     policy: Spec = setting("kl_adaptive", "kl_adaptive, per_stage, interval, fixed or a plugin", flag=False)
     ref_model: Any = _ref_model()
 
@@ -132,6 +145,8 @@ class ReferenceUpdateSettings:
 @checked
 @dataclass(frozen=True)
 class PackingSettings:
+    """The arguments of `PackingCallback`."""
+
     skip_ties: bool = setting(True, "in GRPO and RLOO, skip tied groups where that changes no gradient", flag=False)
     generate: bool = setting(True, "in GRPO and RLOO, sample with our engine instead of `generate`", flag=False)
 
@@ -139,6 +154,8 @@ class PackingSettings:
 @checked
 @dataclass(frozen=True)
 class TargetKLSettings:
+    """The arguments of `TargetKLCallback`."""
+
     target_kl: Positive | Literal["auto"] = setting(
         "auto", "sets the learning rate, so that the run ends at this KL to the initial model, in nats per token"
     )
@@ -147,6 +164,8 @@ class TargetKLSettings:
 @checked
 @dataclass(frozen=True)
 class HealthSettings:
+    """The arguments of `HealthCallback`."""
+
     every: Count | Annotated[float, Field(gt=0, lt=1)] | None = setting(
         None, "the steps between checks, or a share of the run; else what costs a twentieth of it", flag="health_every"
     )
@@ -163,7 +182,7 @@ class HealthSettings:
 
 @dataclass(frozen=True)
 class MethodSettings:
-    """What chooses the callbacks in the commands and in Axolotl."""
+    """The settings that choose which callbacks a run uses, in the commands and in Axolotl."""
 
     groups: bool = setting(False, "insist on training on all of a prompt's judged responses at once")
     no_groups: bool = setting(False, "train on pairs, as TRL does; --pairs does that too")

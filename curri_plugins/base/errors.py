@@ -11,6 +11,9 @@ MODEL_UNCHANGED = "The model did not change"
 class CurriError(ValueError):
     """Raised when a setting, a dataset, a plugin or a stored file cannot work. The message names the fix.
 
+    Args:
+        *args: The error message, as for `ValueError`.
+
     Example:
         >>> try:
         ...     dataset = load_preferences("pairs.jsonl")
@@ -21,6 +24,9 @@ class CurriError(ValueError):
 
 class CurriWarning(UserWarning):
     """Warns that the run continues, but perhaps not as you expect.
+
+    Args:
+        *args: The warning message, as for `UserWarning`.
 
     Example:
         >>> warnings.simplefilter("error", CurriWarning)  # Stop at the first warning.

@@ -22,6 +22,7 @@ from curri_plugins.training.log import RunLock
 
 
 def train_command(options: argparse.Namespace) -> tuple[Any, str] | None:
+    """Run `curri train`. Return its result and its summary, or None if it launched other processes to train."""
     settings = config.read_config(options)
     config.take_ours(options, settings)
     parser, launcher = config.parser_for(defaults.trl_defaults(options) | settings, options.others)
@@ -41,7 +42,7 @@ def train_command(options: argparse.Namespace) -> tuple[Any, str] | None:
     args = recipe.args
     output = trainer.train(resume_from_checkpoint=str(resumed) if resumed else False)
     trainer.save_model(args.output_dir)
-    ranks.gather(None)  # One process writes the model, and whatever any of them does next may read it.
+    ranks.gather(None)  # Wait until the model is saved, since any process may read it next.
     if trainer.eval_dataset is not None and (args.load_best_model_at_end or not _was_just_evaluated(trainer.state)):
         trainer.evaluate()
     if args.push_to_hub:
@@ -57,7 +58,7 @@ def _was_just_evaluated(state: Any) -> bool:
 
 
 def _why_not_fsdp(options: argparse.Namespace, settings: dict[str, Any]) -> str | None:
-    """Return why FSDP cannot be used, or None. A recipe for eight GPUs should also run in other ways."""
+    """Return why FSDP cannot be used, or None. This lets an FSDP recipe also run on one GPU or with DeepSpeed."""
     if int(os.environ.get("WORLD_SIZE", 1)) == 1:
         return "one process has nothing to shard"
     has_flag = any(flag.partition("=")[0] == "--deepspeed" for flag in options.others)
@@ -66,7 +67,7 @@ def _why_not_fsdp(options: argparse.Namespace, settings: dict[str, Any]) -> str 
 
 
 def _choose_checkpoint(recipe: config.Recipe) -> Path | None:
-    """Return the checkpoint to resume from. A folder that cannot be used raises now, before the model is loaded."""
+    """Return the checkpoint to resume from, if any. An unusable `output_dir` raises an error before the model loads."""
     args = recipe.args
     wanted = checkpoint.named_in(args)
     identity.check_is_not_overwritten(Path(args.output_dir), recipe.model.model_name_or_path, is_fresh=not wanted)
@@ -86,6 +87,7 @@ def _build_trainer(recipe: config.Recipe, settings: dict[str, Any], resumed: Pat
         raise CurriError(f"Every held-out prompt fills max_length={args.max_length}. Raise it.")
 
     def keeping_all_rows(stock: compat.Method, *arguments: Any) -> Any:
+        """Build the evaluation loader without `dataloader_drop_last`, so that every row is evaluated."""
         with compat.replaced(args, dataloader_drop_last=False):
             return stock(*arguments)
 
@@ -94,7 +96,7 @@ def _build_trainer(recipe: config.Recipe, settings: dict[str, Any], resumed: Pat
 
 
 def _summarise(trainer: Any, options: argparse.Namespace) -> list[str]:
-    """Return the lines that end the command's output. Every process calls this."""
+    """Return the lines of the summary that is printed after training. All processes must call this."""
     folder = Path(trainer.args.output_dir)
 
     def lines() -> list[str]:
@@ -126,6 +128,7 @@ def _describe_data(dataset: Any, run: RunFiles) -> str:
 
 
 def _describe_held_out(dataset: Any, run: RunFiles) -> str:
+    """Describe the result on the held-out prompts, and which step's weights were kept."""
     if dataset is None or not run.series("eval_loss")[0]:
         return "Nothing was held out, so there is no result on new prompts. --test_size 0.1 would give one."
     prompts = prompt_index.count(dataset) if isinstance(dataset, Dataset) else None
@@ -146,7 +149,7 @@ def _describe_held_out(dataset: Any, run: RunFiles) -> str:
 
 
 def _describe_result(run: RunFiles, step: int, prompts: int | None) -> str:
-    """Return the end of a sentence about the evaluation at `step`, and what can be concluded from it."""
+    """Describe the evaluation at `step` and what can be concluded from it. The text continues the caller's sentence."""
 
     def at(metric: str, when: int = step) -> float | None:
         return dict(zip(*run.series(f"eval_{metric}"), strict=True)).get(when)
@@ -169,6 +172,7 @@ def _describe_result(run: RunFiles, step: int, prompts: int | None) -> str:
 
 
 def _next_command(folder: Path, options: argparse.Namespace) -> list[str]:
+    """Return the command to suggest next: `curri evaluate` if a model and held-out rows were saved, or the report."""
     if not (folder / files.RUN_FOLDER / files.HELD_OUT).exists() or not any(folder.glob("*config.json")):
         return ["curri", "report", str(folder)]
     judge = getattr(options, "judge", None)

@@ -102,7 +102,8 @@ def is_repetitive(repetition: float, in_data: float = 0.0) -> bool:
 def _log_odds_at_equal_length(questions: np.ndarray, values: np.ndarray, gaps: np.ndarray) -> np.ndarray:
     """Return a jackknife pseudo-value for each question.
 
-    Their mean is the fitted log-odds of a win at equal lengths. Their spread is its uncertainty, the slope's included.
+    The mean of the pseudo-values is the fitted log-odds of a win at equal lengths. Their spread gives the uncertainty
+    of that estimate, including the uncertainty of the fitted slope.
     """
     _, question_of_value, sizes = np.unique(questions, return_inverse=True, return_counts=True)
     weights = 1 / sizes[question_of_value]

@@ -1,1 +1,1 @@
-"""Other trainers: a plugin for Axolotl, and files for those that we cannot reach."""
+"""Support for other trainers: a plugin for Axolotl, and data files for trainers that cannot use our callbacks."""

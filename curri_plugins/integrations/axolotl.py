@@ -1,4 +1,4 @@
-"""The plugin for Axolotl. Its settings go under the key `curri:`, and are spelt as the flags of `curri train`."""
+"""The plugin for Axolotl. Its settings go under the key `curri:`, with the same names as the flags of `curri train`."""
 
 import argparse
 import re
@@ -35,7 +35,7 @@ _SCORERS = ("prompt_scorer", "pair_scorer")
 
 
 class CurriArgs(BaseModel):
-    """Axolotl mixes this into the model of its own config."""
+    """The `curri:` block of the config. Axolotl merges this class into its own pydantic config model."""
 
     curri: dict[str, Any] | None = None
 
@@ -54,13 +54,23 @@ class CurriArgs(BaseModel):
 
 
 class CurriPlugin(BasePlugin):
-    """Attaches what `curri train` would to Axolotl's DPO trainer."""
+    """Attaches the callbacks that `curri train` would use to Axolotl's DPO trainer.
+
+    Example:
+        ```yaml
+        rl: dpo
+        plugins:
+          - curri_plugins.integrations.axolotl.CurriPlugin
+        curri:
+          curriculum: true
+        ```
+    """
 
     def get_input_args(self) -> str:
         return f"{__name__}.{CurriArgs.__name__}"
 
     def pre_lora_load(self, cfg: Any, model: Any) -> None:
-        """Axolotl seeds only after the adapter has been drawn, so no two of its runs would be the same."""
+        """Set the seed before the LoRA adapter is initialized. Axolotl sets it too late for runs to be repeatable."""
         set_seed(42 if cfg.seed is None else cfg.seed)
 
     def post_trainer_create(self, cfg: Any, trainer: Any) -> None:
@@ -79,20 +89,25 @@ class CurriPlugin(BasePlugin):
 
 
 def _count_steps_by_groups(cfg: Any, args: Any) -> None:
-    """Axolotl has turned its epochs, and its share of warm-up, into steps over the pairs."""
+    """Let the trainer count the steps again, since there are fewer groups than pairs.
+
+    Axolotl has already converted its epochs and its warmup ratio to numbers of steps over the pairs. This undoes that.
+    """
     if cfg.warmup_steps is None and 1 <= args.warmup_steps < args.max_steps:
         args.warmup_steps /= args.max_steps
     args.max_steps = -1
 
 
 def _choose_checkpoint(cfg: Any, args: Any) -> None:
-    """Axolotl would take the newest, even one that a kill has cut short."""
+    """Resume from the newest complete checkpoint. Axolotl would take the newest even if its save was interrupted."""
     if any(ranks.gather(any(Path(cfg.output_dir).glob("checkpoint-*")))):
         whole = checkpoint.choose(True, args)
-        cfg.resume_from_checkpoint, cfg.auto_resume_from_checkpoints = whole and str(whole), False
+        cfg.resume_from_checkpoint = whole and str(whole)
+        cfg.auto_resume_from_checkpoints = False
 
 
 def _options(block: Any) -> argparse.Namespace:
+    """Validate the `curri:` block, and convert it to the options of `curri train`."""
     block = block.to_dict() if hasattr(block, "to_dict") else block or {}
     if not isinstance(block, dict):
         raise CurriError("it must map settings to their values.")
@@ -118,7 +133,7 @@ def _scorer_options(options: argparse.Namespace, name: str) -> dict[str, Any]:
 
 
 def _without_models(options: argparse.Namespace) -> argparse.Namespace:
-    """To check the settings, no judge or scoring model is loaded."""
+    """Replace judges and scoring models in `options` with placeholders, so that validation loads no model."""
     for name in _SCORERS:
         if _scorer_options(options, name).keys() & {"judge", "scoring_model", "scoring_models"}:
             setattr(options, name, "length" if name == "prompt_scorer" else "score_gap")
@@ -127,11 +142,18 @@ def _without_models(options: argparse.Namespace) -> argparse.Namespace:
     return options
 
 
+# Placeholder message content, for finding the text that a chat template writes around each message.
 _MARK = "curri0probe"
 
 
 def prepare_rows(trainer: Any, columns: Mapping[str, str], is_judged: bool) -> None:
-    """`columns` names the two scores. No token of a row changes."""
+    """Adapt the trainer's tokenized datasets to our callbacks. The tokens of the rows stay unchanged.
+
+    Args:
+        trainer: Axolotl's DPO trainer.
+        columns: The dataset's own names for `score_chosen` and `score_rejected`, or an empty mapping to detect them.
+        is_judged: Whether a judge will read the rows, which are then converted back to chat messages.
+    """
     for split in ("train_dataset", "eval_dataset"):
         if isinstance(rows := getattr(trainer, split), Dataset) and set(rows.column_names) >= compat.TOKEN_COLUMNS:
             chat_tokenizer = ChatTokenizer(trainer.processing_class).follow(rows)
@@ -146,7 +168,7 @@ def prepare_rows(trainer: Any, columns: Mapping[str, str], is_judged: bool) -> N
 
 
 def _with_scores(rows: Dataset, columns: Mapping[str, str]) -> Dataset:
-    """Under our names, from any that `load_preferences` knows."""
+    """Add `score_chosen` and `score_rejected`, from `columns` or from any column that `load_preferences` recognises."""
     others = rows.remove_columns([name for name in ("prompt", *SIDES, *compat.TOKEN_COLUMNS) if name in rows.features])
     for side in SIDES if others.column_names or columns else ():
         if path := columns.get(name := f"score_{side}"):
@@ -161,9 +183,11 @@ def _with_scores(rows: Dataset, columns: Mapping[str, str]) -> Dataset:
 
 
 def _without_raw_lists(rows: Dataset, chat_tokenizer: ChatTokenizer) -> Dataset:
+    """Drop the lists of responses, with a warning, if Axolotl has formatted the pairs but not these lists."""
     if not stored.has_response_lists(rows):
         return rows
-    end, first = chat_tokenizer.tokenizer.eos_token or "", rows[0]
+    end = chat_tokenizer.tokenizer.eos_token or ""
+    first = rows[0]
     if first["chosen"] in (*first["responses"], *(f"{response}{end}" for response in first["responses"])):
         return rows
     ranks.warn(
@@ -174,8 +198,9 @@ def _without_raw_lists(rows: Dataset, chat_tokenizer: ChatTokenizer) -> Dataset:
 
 
 def _as_chats(rows: Dataset, chat_tokenizer: ChatTokenizer) -> Dataset:
-    """A judge must get messages, not text in the policy's chat template."""
-    tokenizer, texts = chat_tokenizer.tokenizer, list(rows["prompt"])
+    """Convert formatted text back to chat messages, since a judge must not see the policy's chat template."""
+    tokenizer = chat_tokenizer.tokenizer
+    texts = list(rows["prompt"])
     if not isinstance(texts[0], str):
         return rows
     patterns = list(_prompt_patterns(tokenizer)) if chat_tokenizer.can_chat else []
@@ -194,7 +219,7 @@ def _as_chats(rows: Dataset, chat_tokenizer: ChatTokenizer) -> Dataset:
     ends = re.escape(tokenizer.eos_token), re.escape(tokenizer.decode(chat_tokenizer.end_token(is_chat=True)))
     ending = re.compile(rf"(?:(?:{'|'.join(ends)})\s*){{0,2}}\Z")
     chats = {side: [as_messages(ending.sub("", text), "assistant") for text in rows[side]] for side in SIDES}
-    # What Axolotl has not rendered must not come into a prompt now.
+    # Remove the other prompt columns too, so that nothing that Axolotl left out of the prompt is added to it later.
     rows = rows.remove_columns([name for name in (*PROMPT_COLUMNS, *SIDES) if name in rows.features])
     for column, values in {"prompt": prompts, **chats}.items():
         rows = rows.add_column(column, values)
@@ -202,21 +227,24 @@ def _as_chats(rows: Dataset, chat_tokenizer: ChatTokenizer) -> Dataset:
 
 
 class _PromptPattern:
-    """What a chat template writes around the messages of a prompt."""
+    """The text that a chat template writes around a prompt's messages, used to parse a formatted prompt."""
 
     def __init__(self, tokenizer: Any, has_system: bool) -> None:
         roles = [*(["system"] if has_system else []), "user", "assistant", "user"]
         probe = [{"role": role, "content": _MARK} for role in roles]
         self._tokenizer = tokenizer
         self._head, *between, self._tail = self._render(probe).split(_MARK)
-        self._first_role, self._after = roles[0], dict(zip(roles, between, strict=False))
+        self._first_role = roles[0]
+        self._after = dict(zip(roles, between, strict=False))
 
     def parse(self, text: str) -> list[dict[str, str]] | None:
-        """The messages from which the template gives `text` again, if there are such."""
+        """Return the messages that the chat template formats as `text`, or None if `text` does not match it."""
         text = text.removeprefix(self._tokenizer.bos_token or "")
         if not (text.startswith(self._head) and text.endswith(self._tail)):
             return None
-        rest, role, messages = text[len(self._head) :].removesuffix(self._tail), self._first_role, []
+        rest = text[len(self._head) :].removesuffix(self._tail)
+        role = self._first_role
+        messages = []
         while True:
             content, separator, rest = rest.partition(self._after[role])
             messages.append({"role": role, "content": content})
@@ -231,5 +259,5 @@ class _PromptPattern:
 
 def _prompt_patterns(tokenizer: Any) -> Iterator[_PromptPattern]:
     for has_system in (False, True):
-        with suppress(jinja2.TemplateError):  # Some templates refuse a system message.
+        with suppress(jinja2.TemplateError):  # Some templates raise an error for a system message.
             yield _PromptPattern(tokenizer, has_system)

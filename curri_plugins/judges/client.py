@@ -42,7 +42,7 @@ _MIN_REQUESTS_TO_GIVE_UP = 16
 
 
 class NoAnswer(CurriError):
-    """One request got no usable answer. Other requests may still succeed."""
+    """Raised when one request gets no usable answer. Other requests may still succeed."""
 
 
 Verdict = float | NoAnswer

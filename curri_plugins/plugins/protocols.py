@@ -66,6 +66,12 @@ class Sample:
         truncated: Whether the completion reached the length limit before an EOS token.
         answer: The text after the model's reasoning. Empty if the reasoning never ended, and `None` if the completion
             has no reasoning.
+
+    Example:
+        ```python
+        def finished_texts(samples):
+            return [sample.text for sample in samples if not sample.truncated]
+        ```
     """
 
     token_ids: list[int]
@@ -86,6 +92,11 @@ class GenerationRequest:
         source: The mix of models to sample from. By default, the policy alone.
         prompt_ids: The tokenized prompt. Always set if the completion will be trained on, because it must then continue
             exactly these tokens.
+
+    Example:
+        ```python
+        GenerationRequest({"prompt": "Greet me."}, seed=0, max_new_tokens=64)
+        ```
     """
 
     row: Row
@@ -104,6 +115,13 @@ class GenerationContext:
         top_k: The number of most likely tokens to sample from, or `None` for no limit.
         top_p: The cumulative probability for nucleus sampling, or `None` for no limit.
         sample_locally: A function that answers requests with the built-in engine, using the models of this process.
+
+    Example:
+        ```python
+        def logging_generator(requests, context):
+            print(f"Sampling {len(requests)} completions at temperature {context.temperature}")
+            return context.sample_locally(requests)
+        ```
     """
 
     temperature: float
@@ -202,6 +220,12 @@ class ScoringContext:
             the EOS token.
         held_out_margins: `held_out_margins(rows, trained, scored)` trains an adapter on some rows and scores others.
             Only a scorer with `needs_all_rows = True` receives it.
+
+    Example:
+        ```python
+        def completion_length(rows, context):
+            return [len(samples[0].token_ids) for samples in context.generate(rows, max_new_tokens=256)]
+        ```
     """
 
     tokenizer: Any
@@ -275,6 +299,13 @@ class Traversal:
         seed: The seed for random choices that span the whole traversal.
         first_copies: For each row id, the id of the first row with the same prompt. `None` if no prompt is repeated, or
             if the run does not sample completions.
+
+    Example:
+        ```python
+        def from_the_first_cell(context):
+            first_cell = next(iter(context.traversal.cells.values()))
+            return context.rng.choice(first_cell, context.size)
+        ```
     """
 
     cells: Mapping[Cell, NDArray[np.int64]]
@@ -305,6 +336,14 @@ class SelectionContext:
         size: The number of rows to choose, over all processes.
         traversal: The rows to choose from, with their cells and scores.
         rng: A random generator, seeded by the run and the step. Use no other source of randomness.
+
+    Example:
+        ```python
+        def in_dataset_order(context):
+            rows = context.traversal.rows
+            start = (context.step - 1) * context.size
+            return [rows[(start + offset) % len(rows)] for offset in range(context.size)]
+        ```
     """
 
     step: int
@@ -331,6 +370,12 @@ class RowResult:
         has_signal: Whether the rewards of the sampled completions gave the loss a gradient. `None` if the result has a
             `loss`.
         is_masked: Whether `mask_truncated_completions` left all of the row's completions out of the loss.
+
+    Example:
+        ```python
+        def misranked_rows(results):
+            return [result.row for result in results if result.margin is not None and result.margin < 0]
+        ```
     """
 
     row: int
@@ -402,6 +447,12 @@ class ReferenceContext:
         stage_steps: The number of steps in the stage.
         ends_round: Whether this was the last step of a round of online sampling.
         estimate_kl: A function that samples from the policy and returns KL(policy ‖ reference) in nats.
+
+    Example:
+        ```python
+        def every_100_steps(context):
+            return context.step % 100 == 0
+        ```
     """
 
     step: int
@@ -450,6 +501,13 @@ class SamplingContext:
         rng: A random generator, seeded by the run, the round and the row. Use no other source of randomness.
         reward_scale: The factor that turns the gap between two rewards into the log-odds of the label.
         reward_margin: The assumed upper bound on the gap between two rewards, after scaling.
+
+    Example:
+        ```python
+        def on_policy_after_round_one(context):
+            other = Source(0, 1) if context.round == 1 else Source(1, 0)
+            return [Source(1, 0), other]
+        ```
     """
 
     row: Row
@@ -469,6 +527,13 @@ class Candidate:
         implicit_reward: β · log(policy / reference) of the response. NaN unless the plugin sets `needs_implicit_rewards
             = True`.
         source: The mix of models that the response was sampled from, or `None` for offline data.
+
+    Example:
+        ```python
+        def shortest_and_longest(candidates, context):
+            ranked = sorted(range(len(candidates)), key=lambda index: len(candidates[index].text))
+            return Choice(ranked[0], ranked[-1])
+        ```
     """
 
     text: str
@@ -486,6 +551,12 @@ class Choice(NamedTuple):
         first: The index of one candidate.
         second: The index of a different candidate.
         weight: The factor on the pair's loss. Only a plugin with `weigh_loss = True` may use a value other than 1.
+
+    Example:
+        ```python
+        def first_and_last(candidates, context):
+            return Choice(first=0, second=len(candidates) - 1)
+        ```
     """
 
     first: int
@@ -640,6 +711,16 @@ class ReadingContext:
         drop: `drop(reason)` counts one item as left out, as in `drop("deleted messages")`. The user sees the total for
             each reason.
         place: `place()` returns the location of the current record, such as `data.csv, line 3`.
+
+    Example:
+        ```python
+        def read_edits(records, context):
+            for record in records:
+                if record["edited"] == record["draft"]:
+                    context.drop("unedited drafts")
+                else:
+                    yield Pair(record["task"], chosen=record["edited"], rejected=record["draft"])
+        ```
     """
 
     drop: Callable[[str], None]
@@ -687,6 +768,12 @@ class Example(NamedTuple):
         prompt_key: A 64-bit hash of the prompt and its tools.
         response_keys: A hash of each response.
         record: The record that the example was read from.
+
+    Example:
+        ```python
+        def only_scored(example):
+            return "pairs without scores" if example.scores is None else None
+        ```
     """
 
     number: int

@@ -1,4 +1,4 @@
-"""Builds a recipe's data and its trainer, as TRL's DPO script makes them."""
+"""Builds a recipe's datasets and its trainer, in the same way as TRL's DPO script."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -24,7 +24,9 @@ from curri_plugins.training.dataset import list_lengths
 
 
 def read_split(recipe: Recipe, split: str) -> Any:
-    script, options = recipe.script, recipe.options
+    """Read one split of the recipe's dataset, or of its dataset mixture."""
+    script = recipe.script
+    options = recipe.options
     if recipe.mixture.datasets:
         if split not in (splits := recipe.mixed_splits):
             raise CurriError(f"The mixture has the splits {list(splits)}, but not {split!r}.")
@@ -36,7 +38,9 @@ def read_split(recipe: Recipe, split: str) -> Any:
 
 
 def build_trainer(recipe: Recipe, training: Any, evaluated: Any = None, callbacks: Sequence[Any] = ()) -> Any:
-    args, model = recipe.args, recipe.model
+    """Load the recipe's model, and return a `DPOTrainer` that trains on `training` and evaluates on `evaluated`."""
+    args = recipe.args
+    model = recipe.model
     trusting = next((each for each in (args, model) if hasattr(each, "trust_remote_code")), None)
     loading = {
         "revision": model.model_revision,
@@ -62,7 +66,7 @@ def build_trainer(recipe: Recipe, training: Any, evaluated: Any = None, callback
         tokenizer.chat_template = PLAIN_TEMPLATE
         policy["processing_class"] = tokenizer
     cache_setting = _CacheSetting()
-    # TRL adds its reference adapter by this configuration, and PiSSA and its kin would change the base weights again.
+    # TRL creates its reference adapter from this config. PiSSA and similar methods would change the base weights again.
     with compat.replaced(policy["model"].active_peft_config, init_lora_weights=True) if base else nullcontext():
         trainer = trl.DPOTrainer(
             **policy, args=args, train_dataset=training, eval_dataset=evaluated, callbacks=[*callbacks, cache_setting]
@@ -82,7 +86,7 @@ def build_trainer(recipe: Recipe, training: Any, evaluated: Any = None, callback
 
 
 class _CacheSetting(TrainerCallback):
-    """Notes the model's `use_cache` before the trainer turns it off, which would make the saved model slow to generate.
+    """Records the model's `use_cache` before the trainer turns it off, so that the saved model still generates quickly.
 
     Training does not read the setting, since TRL passes `use_cache=False` in each forward pass.
     """
@@ -106,7 +110,7 @@ def _create_model_card(trainer: Any, stock: Callable[..., None], *args: Any, **k
 
 
 def _note_unused_template(row: Any, processor: Any) -> None:
-    """Point out an unused chat template. Plain text may be intended, or may have the template applied already."""
+    """Print a notice if the chat template is unused. Text with special tokens is assumed to have it applied already."""
     text = str(row.get("prompt") or row.get("chosen"))
     special = getattr(processor, "tokenizer", processor).all_special_tokens
     if processor.chat_template and not any(token in text for token in special):
@@ -120,13 +124,13 @@ def _warn_of_truncation(rows: Any, max_length: int | None) -> None:
 
 
 def _load_adapter(model: Any, base: str, args: Any) -> dict[str, Any]:
-    """Load an adapter to train it further. Its initial weights are the reference."""
+    """Load a PEFT adapter for further training. Its current weights serve as the reference model."""
     name = model.model_name_or_path
     if model.use_peft:
         ranks.warn(
             f"{name} is an adapter, so it is trained further, and the lora_ settings for a new one are not used."
         )
-    revision = args.model_init_kwargs["revision"]  # It is the adapter's, not the base model's.
+    revision = args.model_init_kwargs["revision"]  # This is the adapter's revision, not the base model's.
     loading = args.model_init_kwargs | {"revision": None}
     args.model_init_kwargs = None
     if args.world_size > 1 or args.deepspeed:  # As in TRL's trainers: each process has the model on its own device.

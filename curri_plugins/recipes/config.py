@@ -1,4 +1,4 @@
-"""The configuration of `curri train`, which `curri plan` and `curri compare` also read, and its launcher."""
+"""Reads the configuration of `curri train`, `curri plan` and `curri compare`, and launches distributed runs."""
 
 import argparse
 import functools
@@ -25,6 +25,8 @@ from curri_plugins.recipes.settings import GROUPS, MAX_BYTES, SWITCHES, TRAINING
 
 
 class TrlParser(trl.TrlParser):
+    """The argument parser of `trl dpo`, which raises a `CurriError` instead of exiting."""
+
     def __init__(self) -> None:
         arguments = (trl.ScriptArguments, trl.DPOConfig, trl.ModelConfig, trl.DatasetMixtureConfig)
         super().__init__(arguments, allow_abbrev=False)
@@ -35,7 +37,7 @@ class TrlParser(trl.TrlParser):
 
 @dataclass
 class Recipe:
-    """The parsed settings: our `options`, and TRL's four kinds of arguments."""
+    """The parsed settings of a run: our own `options`, and the four argument dataclasses of `trl dpo`."""
 
     options: argparse.Namespace
     script: Any
@@ -55,28 +57,32 @@ class Recipe:
 
     @functools.cached_property
     def mixed_splits(self) -> Any:
+        """The splits of the dataset mixture, which is loaded only once."""
         return trl.get_dataset(self.mixture)
 
 
 def read_config(options: argparse.Namespace) -> dict[str, Any]:
-    """Return the settings of `--recipe`, overruled by those of `--config`."""
+    """Merge the settings of `--recipe` and `--config`. Those in `--config` take precedence."""
     recipe = load_config(shipped_recipe(options.recipe)) if "recipe" in options else {}
     config = load_config(options.config) if "config" in options else {}
-    if any((config | vars(options)).get(name) for name in ("listwise", "judge", *GROUPS)):  # These make no pairs.
+    # These methods do not train on fixed pairs, so the recipe's `pairs` does not apply.
+    if any((config | vars(options)).get(name) for name in ("listwise", "judge", *GROUPS)):
         recipe.pop("pairs", None)
     return recipe | config
 
 
 def shipped_recipe(name: str) -> Path:
+    """Return the path of the built-in recipe `name`."""
     paths = {path.stem: path for path in sorted(Path(__file__).with_name("shipped").glob("*.yaml"))}
     check_choice("recipe", name, tuple(paths))
     return paths[name]
 
 
 def load_config(source: str | os.PathLike[str] | Mapping[str, Any]) -> dict[str, Any]:
-    """Read settings from a YAML file or a dict. Their `env` is put into the environment."""
+    """Read settings from a YAML file or a dict, and set the environment variables listed under `env`."""
     if isinstance(source, Mapping):
-        config, source = dict(source), "the configuration"
+        config = dict(source)
+        source = "the configuration"
     else:
         with Path(source).open("rb") as file:
             config = load_yaml(file.read(MAX_BYTES + 1), str(source))
@@ -84,14 +90,15 @@ def load_config(source: str | os.PathLike[str] | Mapping[str, Any]) -> dict[str,
         raise CurriError(f"{source} must map flags to their values, one a line.")
     for name in (name for name in SWITCHES if not isinstance(config.get(name), bool | None)):
         raise CurriError(f"{name} in {source} must be true or false, without quotes.")
-    if not isinstance(environment := config.pop("env", {}), dict):
+    environment = config.pop("env", {})
+    if not isinstance(environment, dict):
         raise CurriError("env in the configuration must map names to values.")
     os.environ.update({str(name): str(value) for name, value in environment.items()})
     return config
 
 
 def without_unset(config: Mapping[str, Any]) -> dict[str, Any]:
-    """Drop our settings that are null. For one of TRL's, such as `max_length`, null may be a value."""
+    """Drop our own settings whose value is null. TRL's are kept, since null can be meaningful, as in `max_length`."""
     return {name: value for name, value in config.items() if value is not None or name not in TRAINING}
 
 
@@ -101,13 +108,17 @@ def fill_in(options: argparse.Namespace, values: dict[str, Any]) -> None:
 
 
 def take_ours(options: argparse.Namespace, config: Mapping[str, Any]) -> None:
+    """Copy our own settings from `config` to `options`. Flags on the command line take precedence."""
     fill_in(options, {name: config.get(name) for name in TRAINING})
     if getattr(options, "listwise", False):
         fill_in(options, {"pairs": "list"})
 
 
 def parser_for(config: Mapping[str, Any], others: Iterable[str] = ()) -> tuple[TrlParser, list[str] | None]:
-    """Return TRL's parser with `config` as its defaults, and the launcher that the other flags ask for, if any."""
+    """Return TRL's parser with `config` as its defaults, and the launch command from `launcher_for`.
+
+    `others` are the command-line arguments that are not our own flags.
+    """
     parser = TrlParser()
     # TRL's default, bf16, is an error on a machine with no accelerator.
     of_machine: dict[str, Any] = {} if torch.accelerator.is_available() else {"use_cpu": True, "bf16": False}
@@ -119,9 +130,12 @@ def parser_for(config: Mapping[str, Any], others: Iterable[str] = ()) -> tuple[T
 
 
 def launcher_for(flags: list[str], known: Iterable[str]) -> list[str] | None:
-    """Return the command that starts the processes, or None if this process should train.
+    """Return the command that launches the training processes, or None to train in this process.
 
-    As with `trl dpo`, `flags` that the trainer does not know may be a launcher's. `known` are all other flags.
+    Args:
+        flags: The arguments that TRL's parser did not recognise. As in `trl dpo`, they are passed to the launcher,
+            which is `torchrun` or `accelerate launch`.
+        known: The names of TRL's settings and ours, to suggest one if a flag is misspelt.
     """
     flags = list(flags)
     if "--accelerate_config" in flags[:-1]:
@@ -146,12 +160,13 @@ def launcher_for(flags: list[str], known: Iterable[str]) -> list[str] | None:
 
 
 def join() -> None:
-    """Meet the other processes of a launch, if there are any."""
+    """Initialize the process group, if this process is part of a distributed launch."""
     if os.environ.keys() & {"LOCAL_RANK", "PMI_RANK", "OMPI_COMM_WORLD_RANK"}:
         PartialState(cpu=not torch.accelerator.is_available())
 
 
 def launch(launcher: list[str], argv: list[str]) -> None:
+    """Run `curri` with the arguments `argv` under `launcher`, and wait for it to finish."""
     command = [*launcher, "-m", "curri_plugins", *argv]
     if code := subprocess.run(command, env=os.environ | {"CURRI_LAUNCHED": "1"}, check=False).returncode:
         raise CurriError(f"The launched processes ended with status {code}. Their error is above.")

@@ -1,4 +1,4 @@
-"""The command's defaults that depend on TRL's settings, on the data, or on a checkpoint.
+"""The defaults of `curri train` that depend on TRL's settings, on the data, or on a checkpoint.
 
 No function here changes the options that it is given.
 """
@@ -14,20 +14,24 @@ from curri_plugins.models.chat_template import split_off_prompt
 from curri_plugins.recipes.settings import asks_for_groups, given, wants_groups, with_options
 from curri_plugins.training.features.auto import column_against_groups, setting_against_groups
 
-# A small file gets enough epochs to show the model about this many prompts, but no more than so many epochs.
+# A small dataset is repeated until the model has seen about this many prompts.
 _PROMPTS_TO_SEE = 1600
+# Upper bound on the default number of epochs.
 _MAX_EPOCHS = 8
 
 
 def trl_defaults(options: argparse.Namespace) -> dict[str, Any]:
-    """Return our defaults for TRL's settings: one epoch. A run that samples keeps TRL's three, as its rounds."""
+    """Return the defaults that we change in TRL's config: one epoch instead of three.
+
+    A run with a judge or a picker keeps TRL's three epochs, since by default each epoch is a round of sampling.
+    """
     return {} if given(options, "judge", "picker") else {"num_train_epochs": 1.0}
 
 
 def epochs_with_target(options: argparse.Namespace, dataset: Any) -> float | None:
-    """Return the epochs for offline groups under a KL target, or None for any other run.
+    """Return the default number of epochs for a run with a KL target, or None unless it trains on offline groups.
 
-    A small file gets several, since a few large steps reach the target in a poor direction.
+    A small dataset gets several epochs, because a few large steps would reach the target in a noisy direction.
     """
     if "judge" in options or not (wants_groups(options) and isinstance(dataset, Dataset)):
         return None
@@ -40,21 +44,24 @@ def epochs_with_target(options: argparse.Namespace, dataset: Any) -> float | Non
 
 
 def fit_to_settings(options: argparse.Namespace, args: Any) -> argparse.Namespace:
-    """Turn default groups off if a setting of TRL needs pairs, so that any config of `trl dpo` runs."""
+    """Fall back from the default groups to pairs if a TRL setting requires it, so that any `trl dpo` config runs."""
     return _without_default_groups(options, setting_against_groups(args))
 
 
 def fit_to_data(options: argparse.Namespace, dataset: Any) -> argparse.Namespace:
-    """Turn default groups off if a column of the data needs pairs."""
+    """Fall back from the default groups to pairs if a column of the dataset requires it."""
     return _without_default_groups(options, column_against_groups(dataset))
 
 
 def inherit(options: argparse.Namespace, stored: files.Record) -> argparse.Namespace:
-    """Take the methods that the user has not named from a checkpoint, whose release may have had other defaults."""
+    """Return `options` with the checkpoint's value for each method that the user did not set.
+
+    The checkpoint may come from a release that had different defaults.
+    """
     settings = stored.get("settings") or {}
     groups = settings.get("groups")
     policy = settings.get("reference_policy")
-    is_listwise = getattr(options, "listwise", False)  # It implies its own groups.
+    is_listwise = getattr(options, "listwise", False)  # `--listwise` sets up its own groups.
     inherited = {
         "groups": bool(groups) and not is_listwise,
         "group_size": groups["size"] if groups and getattr(options, "groups", True) and not is_listwise else None,
@@ -68,6 +75,7 @@ def inherit(options: argparse.Namespace, stored: files.Record) -> argparse.Names
 
 
 def _without_default_groups(options: argparse.Namespace, obstacle: str | None) -> argparse.Namespace:
+    """Turn groups off with a warning if there is an `obstacle`, unless the user explicitly asked for groups."""
     if obstacle and wants_groups(options) and not asks_for_groups(options):
         ranks.warn(f"Groups: turned off, because of {obstacle}. The run trains on pairs.")
         return with_options(options, groups=False)

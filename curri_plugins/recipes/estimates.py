@@ -27,34 +27,45 @@ from curri_plugins.settings import MethodSettings
 from curri_plugins.training import compat
 from curri_plugins.training.timeline import Timeline
 
-# The share of the speed of large matrix products that each kind of work reaches.
+# The throughput of training and of sampling, as a fraction of the throughput of a large matrix product.
 _TRAINING_EFFICIENCY = 0.5
 _SAMPLING_EFFICIENCY = 0.25
+# A fixed allowance for the runtime's own memory, in bytes.
 _RUNTIME_BYTES = 0.8 * 2**30
 
 
 @dataclass(frozen=True)
 class Lengths:
-    """In tokens, after truncation. Each has a value for each row."""
+    """The sizes of a dataset's rows. Responses are counted after truncation.
+
+    Attributes:
+        prompts: The number of tokens in each row's prompt.
+        responses: For each row, the total number of tokens in the responses that one step trains on.
+        longest: The number of tokens in each row's prompt plus its longest response.
+        sequences: For each row, the number of responses that one step trains on.
+        first_of_prompt: The index of the first row of each distinct prompt.
+    """
 
     prompts: Scores
     responses: Scores
-    """Of those that a step takes, together."""
     longest: Scores
-    """Of a prompt with one response."""
     sequences: Scores
     first_of_prompt: Rows
-    """The rows at which a prompt first comes."""
 
 
 class Estimates:
+    """Estimates the number of tokens that a run processes and, if a model is named, its time and memory."""
+
     def __init__(self, options: argparse.Namespace, lengths: Lengths) -> None:
-        self._options, self._lengths = options, lengths
+        self._options = options
+        self._lengths = lengths
         self._shape = _Shape(options) if "model_name_or_path" in options else None
 
     def scoring(self, prompt_scorer: Plugin | None, pair_scorer: Plugin | None) -> dict[str, Any]:
-        """An upper bound, since samples may end early and scores may be in the cache."""
-        lengths, read, sampled = self._lengths, 0.0, 0.0
+        """Return an upper bound on the cost of scoring. Samples may end early, and scores may already be cached."""
+        lengths = self._lengths
+        read = 0.0
+        sampled = 0.0
         scorers = [
             scorer for scorer in (prompt_scorer, pair_scorer) if scorer and scorer.traits.uses_model is not False
         ]
@@ -72,10 +83,12 @@ class Estimates:
         return found
 
     def training(self, slots: Rows, moves_reference: bool) -> dict[str, Any]:
-        """`slots` are the rows in the order of training."""
-        options, lengths = self._options, self._lengths
+        """Estimate the cost of training. `slots` holds the row indices in training order."""
+        options = self._options
+        lengths = self._lengths
         starts = np.arange(0, len(slots), options.per_device_train_batch_size)
-        answered, packs = np.add.reduceat(lengths.responses[slots], starts), not options.no_packing
+        answered = np.add.reduceat(lengths.responses[slots], starts)
+        packs = not options.no_packing
         if packs:
             tokens = answered + np.add.reduceat(lengths.prompts[slots], starts)
         else:
@@ -85,7 +98,8 @@ class Estimates:
         if shape := self._shape:
             reference = len(np.unique(slots)) / len(slots) if packs and not moves_reference else 1
             passes = (2 if options.use_peft else 3) + reference
-            body, head = (passes + options.gradient_checkpointing) * tokens.sum(), (passes + 1) * answered.sum()
+            body = (passes + options.gradient_checkpointing) * tokens.sum()
+            head = (passes + 1) * answered.sum()
             found["seconds"] = shape.seconds(body, head) / _TRAINING_EFFICIENCY / options.num_processes
             # Full fine-tuning holds weights, gradients, Adam's two moments and the reference.
             held = shape.parameters * (1 if options.use_peft else 5) + tokens.max() * shape.kept_per_token
@@ -94,7 +108,7 @@ class Estimates:
         return found
 
     def inference_seconds(self, read: float, sampled: float) -> float:
-        """For so many tokens that are read, and so many that are sampled."""
+        """Estimate the time for forward passes over `read` tokens, plus the generation of `sampled` tokens."""
         work = read / _TRAINING_EFFICIENCY + sampled / _SAMPLING_EFFICIENCY
         return self._shape.seconds(work, work) if self._shape else 0.0
 
@@ -103,27 +117,35 @@ class Estimates:
 
 
 class _Shape:
+    """The dimensions of a model, and the measured speed of this machine. No weights are loaded."""
+
     def __init__(self, options: argparse.Namespace) -> None:
         model = load_without_weights(options.model_name_or_path)
-        config, dtype = model.config.get_text_config(), getattr(torch, options.dtype, torch.float32)
-        self.parameters, self.itemsize = sum(each.numel() for each in model.parameters()), dtype.itemsize
-        self.vocabulary, width, layers = config.vocab_size, config.hidden_size, config.num_hidden_layers
+        config = model.config.get_text_config()
+        dtype = getattr(torch, options.dtype, torch.float32)
+        self.parameters = sum(each.numel() for each in model.parameters())
+        self.itemsize = dtype.itemsize
+        self.vocabulary = config.vocab_size
+        width = config.hidden_size
+        layers = config.num_hidden_layers
         embeddings = {*model.get_input_embeddings().parameters(), *model.get_output_embeddings().parameters()}
-        self._body, self._head = self.parameters - sum(each.numel() for each in embeddings), self.vocabulary * width
+        self._body = self.parameters - sum(each.numel() for each in embeddings)
+        self._head = self.vocabulary * width
         heads = config.num_attention_heads
         self.cache_per_token = 2 * layers * width * (getattr(config, "num_key_value_heads", None) or heads) / heads
         self.kept_per_token = width * (layers + 24 if options.gradient_checkpointing else 24 * layers)
-        """The activations that a backward pass needs."""
+        """The number of activations per token that are kept for the backward pass."""
         self.device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
         is_mixed = self.device.type != "cpu" and options.bf16
         self._flops = _flops_per_second(width, self.device, torch.bfloat16 if is_mixed else dtype)
 
     def seconds(self, body_tokens: float, head_tokens: float) -> float:
-        """For so many tokens of forward passes, at full speed."""
+        """Return the time, at peak throughput, to run these numbers of tokens through the layers and the LM head."""
         return 2 * (self._body * body_tokens + self._head * head_tokens) / self._flops
 
 
 def _flops_per_second(width: int, device: torch.device, dtype: torch.dtype) -> float:
+    """Measure the peak throughput of `device`, by timing a matrix product of the model's hidden size."""
     rows = 256 if device.type == "cpu" else 4096
     left, right = (torch.ones(shape, dtype=dtype, device=device) for shape in ((rows, width), (width, 4 * width)))
     times = []
@@ -141,7 +163,7 @@ def duration(seconds: float) -> str:
 
 
 def describe(what: str, found: dict[str, Any], is_exact: bool) -> str:
-    """`is_exact` is False where tokens are guessed from characters."""
+    """Format an estimate as one line. `is_exact` is False if token counts were estimated from characters."""
     parts = [f"{'' if is_exact else 'about '}{found['tokens']:,} tokens"]
     if "seconds" in found:
         parts += [f"roughly {duration(found['seconds'])} on this machine", f"{found['memory_gb']:.1f} GB a device"]
@@ -149,41 +171,49 @@ def describe(what: str, found: dict[str, Any], is_exact: bool) -> str:
     return f"{what}: {', '.join(parts)}{others}."
 
 
+# A rough average, for estimating lengths without a tokenizer.
 _CHARACTERS_PER_TOKEN = 4
 _OF_TRL = (
     *("per_device_train_batch_size", "gradient_accumulation_steps", "num_train_epochs", "max_steps", "max_length"),
     *("seed", "learning_rate", "beta", "use_peft", "dtype"),
 )
+# The default of every setting that the estimates depend on.
 DEFAULTS = {
     **{each.name: each.default for kind in (DPOConfig, ModelConfig) for each in fields(kind) if each.name in _OF_TRL},
     **{name: getattr(MethodSettings, name) for name in ("no_packing", "listwise", "reference_policy")},
-    **dict.fromkeys(("bf16", "gradient_checkpointing"), True),  # TRL's are None, which means that.
+    **dict.fromkeys(("bf16", "gradient_checkpointing"), True),  # TRL's default of None means True.
     "num_processes": 1,
 }
-"""Of all that a run's size depends on."""
 
 
 def of_prompts(dataset: Any, chat_tokenizer: ChatTokenizer, new_tokens: int) -> tuple[Any, Lengths]:
-    """For online sampling, at two responses of full length."""
-    prompts, ones = np.array([len(chat_tokenizer.encode(row)) for row in dataset], float), np.ones(len(dataset))
+    """Return the dataset and its lengths for online sampling, assuming two completions of `new_tokens` per prompt."""
+    prompts = np.array([len(chat_tokenizer.encode(row)) for row in dataset], float)
+    ones = np.ones(len(dataset))
     return dataset, Lengths(prompts, 2 * new_tokens * ones, prompts + new_tokens, 2 * ones, np.arange(len(ones)))
 
 
 def of_rows(
     dataset: Any, chat_tokenizer: ChatTokenizer | None, options: argparse.Namespace, is_scored: bool = False
 ) -> tuple[Any, Lengths]:
-    """Without the rows that TRL will drop, and pooled if groups are asked for."""
-    limit, groups = options.max_length, group_callback(options) if wants_groups(options) else None
+    """Return offline data as the run will train on it, and its lengths.
+
+    The rows that TRL will drop are removed. If the run uses groups, pairs that share a prompt are pooled.
+    """
+    limit = options.max_length
+    groups = group_callback(options) if wants_groups(options) else None
     pairs = np.array([_lengths(row, [row["chosen"], row["rejected"]], chat_tokenizer) for row in dataset])
     if chat_tokenizer and compat.drops_full_prompts():
         if not len(kept := np.flatnonzero(pairs[:, 0] < limit)):
             raise CurriError(f"Every prompt fills --max_length {limit}. Raise it.")
         if len(kept) < len(dataset):
             warn(f"TRL will drop {len(dataset) - len(kept):,} rows whose prompt fills max_length={limit}.")
-        dataset, pairs = dataset.select(kept), pairs[kept]
+        dataset = dataset.select(kept)
+        pairs = pairs[kept]
     if chat_tokenizer:
         inputs.warn_of_truncation(pairs[:, 0] + pairs[:, 1:].max(1), limit)
-    rows, size = list(pairs), groups.settings.size if groups else math.inf
+    rows = list(pairs)
+    size = groups.settings.size if groups else math.inf
     if groups and not stored.has_response_lists(dataset):
         dataset, pools = stored.pool(dataset, groups.loss, is_scored)
         members = (np.array(pools[index].members) for index in range(len(pools)))
@@ -191,7 +221,8 @@ def of_rows(
     elif groups or (options.listwise and stored.has_response_lists(dataset)):
         stored.check_lists(dataset)
         rows = [np.array(_lengths(row, row["responses"], chat_tokenizer)) for row in dataset]
-    prompts, sequences = np.array([row[0] for row in rows]), np.array([min(size, len(row) - 1) for row in rows])
+    prompts = np.array([row[0] for row in rows])
+    sequences = np.array([min(size, len(row) - 1) for row in rows])
     responses = [row[1:].clip(0, max(0, limit - row[0])) for row in rows]
     together, longest = (np.array([measure(each) for each in responses]) for measure in (np.mean, np.max))
     firsts = np.unique([digest(prompt) for prompt in dataset["prompt"]], return_index=True)[1]
@@ -199,7 +230,7 @@ def of_rows(
 
 
 def _lengths(row: Row, responses: list[Text], chat_tokenizer: ChatTokenizer | None) -> list[float]:
-    """Of the prompt, and then of each response."""
+    """Return the number of tokens in the prompt, followed by the number in each response."""
     if chat_tokenizer is None:
         return [len(plain_text(text)) / _CHARACTERS_PER_TOKEN for text in (row["prompt"], *responses)]
     prompt, ids = chat_tokenizer.encode_responses(row, responses)
@@ -207,6 +238,7 @@ def _lengths(row: Row, responses: list[Text], chat_tokenizer: ChatTokenizer | No
 
 
 def timeline(options: argparse.Namespace, rows: int) -> Timeline:
+    """Validate the batch settings, and return the timeline of a run over `rows` rows."""
     for setting in ("per_device_train_batch_size", "gradient_accumulation_steps", "num_processes"):
         check(setting, getattr(options, setting), Count)
     check("num_train_epochs", options.num_train_epochs, Positive)

@@ -1,4 +1,4 @@
-"""Reads and splits the data of the commands. All read it as `load_preferences` and `online_dataset` do."""
+"""Reads and splits the data for the commands, in the same way as `load_preferences` and `online_dataset`."""
 
 import argparse
 import dataclasses
@@ -31,12 +31,15 @@ from curri_plugins.models.chat_template import split_off_prompt
 from curri_plugins.recipes.settings import DATA, SAMPLING, given, wants_curriculum, wants_groups
 
 _IMAGES = {*IMAGE_COLUMNS, "file_name", "file_names"}
-# By default this share of the prompts is held out, if there are at least so many, and at most so many are.
+# The fraction of the prompts that is held out if `--test_size` is not given.
 _DEFAULT_SHARE = 0.05
+# The minimum number of prompts for that default split.
 _MIN_TO_SPLIT = 100
+# The maximum number of prompts that the default split holds out.
 _MAX_HELD_OUT = 500
+# The number of rows at the start of a streaming dataset that are audited.
 _STREAM_ROWS_AUDITED = 1000
-# The columns that our reader turns into others.
+# The columns that our reader converts to other columns, and that are therefore not copied to its output.
 _READ = {*map(names.squashed, (*names.ANY_PROMPT, *names.SYSTEM, *names.TOOLS, *names.RESPONSE, *names.RESPONSES))}
 
 
@@ -47,14 +50,14 @@ def reading_options(options: argparse.Namespace, split: str | None = None) -> Re
 
 
 def stem(name: str) -> str:
-    """Return the data's name without its folder and extension, for the files that are made from it."""
+    """Return the dataset's name without its folder and extension, for naming output files."""
     return Path(Path(name).resolve().name.removesuffix(".gz")).stem
 
 
 def read_data(
     name: str, split: str | None, options: argparse.Namespace, config: str | None = None, streaming: bool = False
 ) -> Any:
-    """Read pairs, or prompts if there is a judge to sample for. Streaming changes when rows are read, not how."""
+    """Read preference pairs, or only prompts if the run has a judge. Streaming changes only when the rows are read."""
     path = Path(name).expanduser()
     reading = reading_options(options, None if split == "train" else split)
     if config and path.is_file():
@@ -79,14 +82,18 @@ def _needs_trls_loader(name: str, reading: ReadingOptions, streaming: bool) -> b
 
 
 def convert(dataset: Any, options: argparse.Namespace) -> Any:
-    """Read a dataset that TRL's loader has loaded. Images, and a stream of pairs, stay if TRL can train on them."""
+    """Convert a dataset that TRL's loader has loaded to the format that the run trains on.
+
+    A dataset with images, or a streaming dataset in a run without groups, is returned unchanged if it is already in
+    TRL's format and neither a judge nor a data flag is set.
+    """
     first: dict[str, Any] = next(iter(dataset), {})
     reading = dataclasses.replace(reading_options(options), split=None)
     streaming = not isinstance(dataset, datasets.Dataset)
     may_stay = (streaming and not wants_groups(options)) or bool(_IMAGES & first.keys())
     if not may_stay or given(options, "judge", *DATA) or not is_in_trls_format(first):
         return _read(dataset, reading, options, keeps_all=True, streaming=streaming)
-    if streaming:  # For a whole dataset, the run itself warns.
+    if streaming:  # For a dataset that is not streamed, the run gives this warning later.
         left_out = UnusedPromptColumns(known=_IMAGES)
         left_out.see(
             first, *(first.get(name, "") for name in ("prompt", "chosen", "rejected")), tools=first.get("tools")
@@ -103,7 +110,16 @@ def read_pairs(
     reports_faults: bool = False,
     streaming: bool = False,
 ) -> Any:
-    """Read preferences. A column that a flag names is kept and, with `keeps_all`, any that `trl dpo` would keep."""
+    """Read preference data as the flags specify.
+
+    Args:
+        source: A file, a folder, a Hub name or a dataset.
+        reading: The options for reading the source's rows.
+        options: Our flags. Any column that a flag names is kept.
+        keeps_all: Whether data in TRL's format also keeps its other columns, as it would in `trl dpo`.
+        reports_faults: Whether to audit the data, and warn about serious findings.
+        streaming: Whether to read the rows lazily, if the layout and the run's methods allow it.
+    """
     scorers = [spec for spec in given(options, "prompt_scorer", "pair_scorer").values() if isinstance(spec, dict)]
     named = [*(spec["column"] for spec in scorers if "column" in spec), *given(options, "label_column").values()]
     keep = getattr(options, "keep", [])
@@ -137,19 +153,19 @@ def read_pairs(
 
 
 def _can_stream(options: argparse.Namespace, is_trls: bool) -> bool:
-    """Return whether the run can take its rows as they are needed. Otherwise a stream is read whole, to disk."""
+    """Return whether the run can read its rows lazily. If not, a streaming dataset is first written to disk in full."""
     if not getattr(options, "has_max_steps", False):
         return False
     if wants_curriculum(options) or vars(options).get("test_size"):
         return False
     if wants_groups(options) or getattr(options, "listwise", False):
         return True
-    # Pairs that are made from one ranking are adjacent, so they need the shuffling that only a whole dataset gets.
+    # Pairs made from one ranking are adjacent and must be shuffled, but the trainer does not shuffle a stream.
     return is_trls and not given(options, *DATA, *SAMPLING, "picker", "label_column")
 
 
 def with_prompts(dataset: Any) -> Any:
-    """Return `dataset` with the prompt column that TRL would make."""
+    """Return `dataset` with a `prompt` column. An implicit prompt is extracted from the responses, as in TRL."""
     if not isinstance(dataset, datasets.Dataset):
         raise CurriError("--test_size cannot split a streaming dataset. Remove one of the two.")
     return dataset if "prompt" in dataset.column_names else dataset.map(split_off_prompt)
@@ -171,7 +187,7 @@ def _read(source: Any, reading: ReadingOptions, options: argparse.Namespace, kee
 
 
 def warn_of_truncation(longest: Any, max_length: float | None) -> None:
-    """Warn of rows that are cut. `longest` has each row's tokens: its prompt with its longer response."""
+    """Warn about truncated rows. `longest` is the number of tokens in each row's prompt plus its longer response."""
     if max_length and (cut := int((longest > max_length).sum())):
         fits = int(np.quantile(longest, 0.95, method="inverted_cdf"))
         ranks.warn(
@@ -181,6 +197,7 @@ def warn_of_truncation(longest: Any, max_length: float | None) -> None:
 
 
 def warn_of_leaks(training: Any, test: Any) -> None:
+    """Warn if any prompt of the evaluation data is also in the training data."""
     if all(isinstance(each, datasets.Dataset) and "prompt" in each.column_names for each in (training, test)):
         trained = set(map(question_key, training["prompt"]))
         if leaked := sum(question_key(prompt) in trained for prompt in test["prompt"]):
@@ -190,7 +207,7 @@ def warn_of_leaks(training: Any, test: Any) -> None:
 def _load_as_trl_does(name: str, split: str, config: str | None = None, streaming: bool = False) -> Any:
     try:
         splits = datasets.load_dataset(name, name=config, streaming=streaming)
-    except Exception as error:  # The hub's client has many kinds, and no common base.
+    except Exception as error:  # The Hub client raises many exception types with no common base class.
         raise CurriError(f"{name!r} is no file, and could not be loaded as a dataset: {error}") from error
     if split not in splits:
         raise CurriError(f"{name} has the splits {list(splits)}, but not {split!r}. Choose one of them.")
@@ -209,14 +226,14 @@ def hold_out(
     """Split the data by prompt. By default 5% of the prompts are held out, if there are 100 or more, up to 500.
 
     Args:
-        dataset: The rows.
+        dataset: The dataset to split.
         options: Our flags, for `--test_size`.
-        seed: Chooses the prompts.
-        earlier: The digests of the prompts that a resumed run has held out so far. They overrule the seed.
+        seed: The random seed for choosing the held-out prompts.
+        earlier: The hashes of the prompts that a resumed run held out before. The same prompts are held out again.
 
     Returns:
-        The rows to train on, those to evaluate on, and the digests of the prompts that were held out. The last two are
-        None if nothing is held out.
+        The training rows, the evaluation rows, and the hashes of the held-out prompts. The last two are None if nothing
+        is held out.
     """
     share = getattr(options, "test_size", None)
     check("test_size", share, Share | None)
@@ -253,12 +270,15 @@ def _choose_held_out(families: list[str], share: float | None, seed: int) -> set
 
 
 def opening_digests(prompts: Iterable[Any]) -> list[str]:
-    """Return a digest of how each prompt begins, exactly as it is spelt."""
+    """Return a hash of the exact text of each prompt's first user turn."""
     return [digest(opening(prompt)) for prompt in prompts]
 
 
 def openings(dataset: Any) -> list[str]:
-    """Return a digest of how each row's prompt begins, ignoring case and spacing. A split keeps such rows together."""
+    """Return a hash of each row's first user turn, ignoring case and spacing.
+
+    Rows with the same hash stay on the same side of a split.
+    """
     firsts = [opening(prompt) for prompt in dataset["prompt"]]
     spellings: dict[int, str] = {}
     return [spellings.setdefault(opening_key(first), digest(first)) for first in firsts]
@@ -274,11 +294,12 @@ def select(dataset: Any, are_kept: Iterable[bool]) -> Any:
 
 
 def opening(prompt: Any) -> Any:
-    """Return the user's first message, or the text up to the first answer."""
+    """Return a prompt's opening: its first user message or, for plain text, the part before the first answer."""
     if isinstance(prompt, str):
         return prompt.partition("\n\nAssistant:")[0]
     return next((message for message in prompt if message["role"] == "user"), prompt)
 
 
 def opening_key(first: Any) -> int:
+    """Return a hash of a prompt's opening that ignores case and spacing."""
     return question_key([first] if isinstance(first, dict) else first)

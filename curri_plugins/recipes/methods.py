@@ -1,4 +1,4 @@
-"""Turns the flags of `curri train` into callbacks. What no flag decides is left to `AutoCallback`."""
+"""Turns the flags of `curri train` into callbacks. `AutoCallback` chooses the methods that no flag sets."""
 
 import argparse
 from collections.abc import Iterable
@@ -58,7 +58,7 @@ def build_callbacks(options: argparse.Namespace, args: Any = None, default_targe
 
 
 def health_callbacks(options: argparse.Namespace) -> list[Any]:
-    """Return a `HealthCallback` if any flag configures it. `curri compare` has its own instead."""
+    """Return a list with a `HealthCallback` if any flag configures one. `curri compare` builds its own instead."""
     settings = given(options, *HEALTH)
     if getattr(options, "no_health", False):
         _refuse_unused([name for name, value in settings.items() if value and name != "max_kl"], "with --no_health")
@@ -67,13 +67,16 @@ def health_callbacks(options: argparse.Namespace) -> list[Any]:
 
 
 def group_callback(options: argparse.Namespace, sampling: OnlineSamplingCallback | None = None) -> GroupCallback:
-    """Return the recommended groups. They are built here, because the data has already been read for them."""
+    """Return a `GroupCallback` with the recommended settings, overridden by the flags.
+
+    This is not left to `AutoCallback`, because the data has already been read as groups.
+    """
     arguments = arguments_for(GroupSettings, options) | given(options, "labels", "reward_scale")
     return recommended_groups(sampling, **arguments)
 
 
 def _reference_policy(options: argparse.Namespace) -> Any:
-    """Return the reference policy, with `--max_kl` unless it gets that from the health checks."""
+    """Return the reference policy's spec, with `--max_kl` added unless the policy gets it from the health checks."""
     spec = getattr(options, "reference_policy", MethodSettings.reference_policy)
     policy = resolve("reference_policy", spec)
     no_health = getattr(options, "no_health", False)
@@ -117,10 +120,11 @@ def _pair_callbacks(options: argparse.Namespace) -> list[Any]:
 
 
 def _typed(options: argparse.Namespace, flags: Iterable[str]) -> list[str]:
-    """Return those of `flags` that are on the command line. A recipe's or a config's may be overruled."""
+    """Return the `flags` that are on the command line. Unlike these, settings from a file may be overridden."""
     return [flag for flag in flags if f"--{flag}" in options.argv]
 
 
 def _refuse_unused(flags: Iterable[str], when: str) -> None:
+    """Raise an error if there are any `flags`, saying that the first has no effect `when`."""
     if unused := sorted(flags):
         raise CurriError(f"--{unused[0]} has no effect {when}. Remove it.")

@@ -1,4 +1,4 @@
-"""The settings of `curri train`, by what they are for, and their YAML syntax. This module needs no torch."""
+"""Groups the flags of `curri train` by purpose, and parses YAML configs. This module does not import torch."""
 
 import argparse
 import re
@@ -34,12 +34,13 @@ SECTIONS = {
     "online sampling, which --judge turns on": (OnlineSamplingSettings,),
     "stored scores, where --picker or --label_column is given": (OfflineSamplingSettings, SoftLabelSettings),
 }
+# All the flags that `curri train` adds to TRL's, each with the dataclass field that declares it.
 TRAINING = {flag: field for some in SECTIONS.values() for each in some for flag, field in flags_of(each).items()}
-"""The flags that `curri train` adds to TRL's."""
 SWITCHES = tuple(flag for flag, field in TRAINING.items() if field.type is bool)
 
 
 def given(options: argparse.Namespace, *names: str) -> dict[str, Any]:
+    """Return the values of the options in `names` that are set."""
     return {name: getattr(options, name) for name in names if hasattr(options, name)}
 
 
@@ -49,6 +50,7 @@ def with_options(options: argparse.Namespace, **values: Any) -> argparse.Namespa
 
 
 def asks_for_groups(options: argparse.Namespace) -> bool:
+    """Return whether a setting explicitly turns groups on or configures them."""
     return any(given(options, *GROUPS).values())
 
 
@@ -67,16 +69,19 @@ def wants_groups(options: argparse.Namespace) -> bool:
 
 
 def wants_curriculum(options: argparse.Namespace) -> bool:
+    """Return whether the run uses a curriculum. Any of the curriculum's flags turns it on."""
     is_named = getattr(options, "curriculum", bool(given(options, *CURRICULUM)))
     return is_named and not getattr(options, "no_curriculum", False)
 
 
+# The maximum size of a YAML config, in bytes.
 MAX_BYTES = 1_000_000
+# The maximum number of values in a YAML config, after all its aliases are expanded.
 _MAX_VALUES = 100_000
-"""With every alias written out."""
 
 
 def load_yaml(text: str | bytes, what: str) -> Any:
+    """Parse YAML safely, with limits on its size. `what` names the source in errors and warnings."""
     import yaml
 
     class Loader(yaml.SafeLoader):
@@ -96,13 +101,13 @@ def load_yaml(text: str | bytes, what: str) -> Any:
     except RecursionError:
         raise CurriError(f"{what} {limits.TOO_DEEP}") from None
     except (yaml.YAMLError, ValueError) as error:
-        # Not the error's own text, which quotes the line: it may hold a key.
+        # The error's own message is not shown, because it quotes the line, which may contain an API key.
         where = f" in line {mark.line + 1}" if (mark := getattr(error, "problem_mark", None)) else ""
         raise CurriError(f"{what} is not valid YAML{where}: {getattr(error, 'problem', 'unreadable')}.") from None
 
 
 def _prepare(root: Any, what: str) -> None:
-    """Before anything is built, since aliases of aliases multiply."""
+    """Check the size and the keys of a document before it is constructed, since nested aliases grow exponentially."""
     nodes = [root]
     for node in nodes:
         if node.id == "sequence":
@@ -115,11 +120,12 @@ def _prepare(root: Any, what: str) -> None:
 
 
 def _check_keys(mapping: Any, what: str) -> None:
+    """Warn about duplicate keys, and mark an API key that looks like a number as a string."""
     seen = set()
     for key, value in ((key, value) for key, value in mapping.value if key.id == "scalar"):
         if key.value in seen:
             warn(f"{what} sets {key.value!r} twice. The value in line {key.start_mark.line + 1} is used.")
         seen.add(key.value)
-        # As a number, 0123 would become 83.
+        # YAML would read the API key 0123 as the octal number 83.
         if key.value.lower().endswith("api_key") and value.tag.endswith((":int", ":float")):
             value.tag = "tag:yaml.org,2002:str"

@@ -1,4 +1,4 @@
-"""Decides everything about a run of `curri train` that the user has left open, in one function."""
+"""Prepares a run of `curri train`: reads the data, and chooses every setting that the user did not give."""
 
 import argparse
 import os
@@ -21,19 +21,20 @@ from curri_plugins.training import checkpoint
 from curri_plugins.training.config import CommandConfig
 from curri_plugins.training.features.held_out import CommandCallback
 
-# From so many rows on, TRL tokenizes faster on several processes, of which it gets at most so many.
+# The number of rows from which TRL tokenizes faster with several processes.
 _MANY_ROWS = 5000
+# Upper bound on the default `dataset_num_proc`.
 _MAX_PROCESSES = 8
 
 
 @dataclass(frozen=True)
 class SettledRun:
-    """What `curri train` builds its trainer from.
+    """The datasets, callbacks and settings from which `curri train` builds its trainer.
 
     Attributes:
         training: The rows to train on.
         evaluation: The rows to evaluate on, if any.
-        is_held_out: Whether those were taken out of the training data.
+        is_held_out: Whether the evaluation rows were split off from the training data.
         callbacks: Our callbacks.
         trl_settings: The values to change in TRL's config.
     """
@@ -46,7 +47,7 @@ class SettledRun:
 
 
 def settle(recipe: Recipe, named: Collection[str], resumed: Path | None) -> SettledRun:
-    """Read the data, and choose the methods, the length and the evaluation of a run.
+    """Read the data, and choose the callbacks, the number of epochs and the evaluation data of a run.
 
     Args:
         recipe: The user's settings. They are not changed.
@@ -56,11 +57,12 @@ def settle(recipe: Recipe, named: Collection[str], resumed: Path | None) -> Sett
     args = recipe.args
     stored = checkpoint.load(resumed) or {}
     has_rate = "learning_rate" in named
-    options = with_options(recipe.options, has_max_steps=args.max_steps > 0)  # Without it, a trainer takes no stream.
+    # The trainer accepts a streaming dataset only if `max_steps` is set.
+    options = with_options(recipe.options, has_max_steps=args.max_steps > 0)
     trl_settings: dict[str, Any] = {}
     if resumed:
         options = defaults.inherit(options, stored)
-        if has_rate and "target_kl" not in recipe.options:  # The rate replaces the checkpoint's KL target.
+        if has_rate and "target_kl" not in recipe.options:  # A learning rate replaces the checkpoint's KL target.
             vars(options).pop("target_kl", None)
         trl_settings = _inherited_trl_settings(resumed, stored, named)
 
@@ -74,7 +76,7 @@ def settle(recipe: Recipe, named: Collection[str], resumed: Path | None) -> Sett
     if needs_epochs and (epochs := defaults.epochs_with_target(options, training)):
         trl_settings["num_train_epochs"] = epochs
     if "judge" in options and evaluation is not None:
-        trl_settings["eval_on_start"] = not resumed  # A reward means little without that of the initial model.
+        trl_settings["eval_on_start"] = not resumed  # The initial model's reward is the baseline for later ones.
     if args.dataset_num_proc is None and isinstance(training, Sized) and len(training) >= _MANY_ROWS:
         trl_settings["dataset_num_proc"] = min(os.cpu_count() or 1, _MAX_PROCESSES)
 
@@ -82,7 +84,7 @@ def settle(recipe: Recipe, named: Collection[str], resumed: Path | None) -> Sett
     chooses_otherwise = getattr(options, "keep_last", False) or args.load_best_model_at_end
     keeps_best = can_choose_weights and isinstance(evaluation, Dataset) and not chooses_otherwise
     held_out = None
-    # `curri evaluate` reads these rows by default, and tells by them which prompts chose the weights.
+    # `curri evaluate` uses these rows by default, and needs to know which prompts were used to select the best weights.
     if split is not None or (keeps_best and not IMAGE_COLUMNS & set(evaluation.column_names)):
         held_out = evaluation.remove_columns(["chosen", "rejected"]) if "judge" in options else evaluation
     command = CommandConfig(held_out, split, getattr(options, "test_size", None), keeps_best, not has_rate)
@@ -91,7 +93,8 @@ def settle(recipe: Recipe, named: Collection[str], resumed: Path | None) -> Sett
 
 
 def _inherited_trl_settings(resumed: Path, stored: files.Record, named: Collection[str]) -> dict[str, Any]:
-    # The trainer's own record of the epochs is rounded up, so ours comes first.
+    """Return the checkpoint's learning rate and number of epochs, except where the user has set them."""
+    # The trainer's state has the number of epochs rounded up, so prefer the value that we stored.
     epochs = stored["command"]["num_train_epochs"] if stored else None
     inherited = {
         "learning_rate": stored.get("learning_rate"),
@@ -101,8 +104,15 @@ def _inherited_trl_settings(resumed: Path, stored: files.Record, named: Collecti
 
 
 def _read_splits(recipe: Recipe, resumed: Path | None, stored: files.Record) -> tuple[Any, Any, list[str] | None]:
-    """Return the rows to train on, those to evaluate on and, if these were taken out of those, their digests."""
-    options, script, args = recipe.options, recipe.script, recipe.args
+    """Read the training and the evaluation data.
+
+    Returns:
+        The training rows, the evaluation rows or None, and the hashes of the held-out prompts. The hashes are None
+        unless the evaluation rows were split off from the training data.
+    """
+    options = recipe.options
+    script = recipe.script
+    args = recipe.args
     training = builder.read_split(recipe, script.dataset_train_split)
     has_no_test_split = inputs.has_no_test_split(script.dataset_name, args.eval_strategy)
     if getattr(options, "test_size", 0) or has_no_test_split:
@@ -121,10 +131,10 @@ def _read_splits(recipe: Recipe, resumed: Path | None, stored: files.Record) -> 
 
 
 def _earlier_split(options: argparse.Namespace, resumed: Path, stored: files.Record) -> Collection[str]:
-    """Return the digests of the prompts that the checkpoint's run held out, as far as they are known."""
+    """Return the hashes of the prompts that the checkpoint's run held out. The result is empty if they are unknown."""
     if migrations.predates_current_reader(stored):
         return inputs.opening_digests(migrations.held_out_prompts(resumed))
     command = stored["command"]
-    # With another --test_size the data is split anew, and the run then raises because its rows differ.
+    # A different --test_size splits the data again. Resuming then raises an error, because the training rows differ.
     is_same_size = getattr(options, "test_size", None) == command["test_size"]
     return command["split"] if is_same_size and command["split"] else ()

@@ -34,7 +34,7 @@ class Pool(NamedTuple):
     """The responses of one group, as references to the rows of a dataset of pairs."""
 
     members: Sequence[int]
-    """Each response as 2 · its row's index, plus 1 if it is that row's rejected response."""
+    """The responses, each encoded as 2 · its row's index, plus 1 if it is that row's rejected response."""
     rewards: Sequence[float]
     has_scores: bool
 

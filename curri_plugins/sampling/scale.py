@@ -54,7 +54,7 @@ class RewardScale:
     """The sum of those prompts' variances."""
     is_fixed: bool = False
     deviations: list[float] = field(default_factory=list)
-    """Each untied prompt's standard deviation, while there are so few that later prompts may reveal an outlier."""
+    """The standard deviation of each untied prompt. Kept only while there are too few prompts to know the outliers."""
 
     @property
     def value(self) -> float:

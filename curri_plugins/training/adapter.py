@@ -1,4 +1,4 @@
-"""What differs between the kinds of trainer. `DPOTrainer` has a module of its own."""
+"""Adapters that hide the differences between trainer classes. The adapter for `DPOTrainer` is in `dpo_adapter.py`."""
 
 import enum
 import itertools
@@ -42,7 +42,7 @@ _STREAM_ROWS_SEEN = 256
 
 
 class Capability(enum.Enum):
-    """What a trainer lets a callback do. Each callback names the one that it needs."""
+    """An operation that a trainer may support. Each callback declares the one that it requires."""
 
     ORDER_ROWS = enum.auto()
     SAMPLE_FROM_POLICY = enum.auto()
@@ -52,7 +52,7 @@ class Capability(enum.Enum):
 
 
 class Adapter:
-    """Says how a trainer's rows make steps, what their prompts are, and where its reference model is.
+    """Describes a trainer: how it divides its rows into steps, what their prompts are, and where its reference is.
 
     This class describes `transformers.Trainer`. A method with the argument `stock` wraps the trainer's own method.
 
@@ -250,7 +250,7 @@ class KTOAdapter(Adapter):
 
 
 class GRPOAdapter(Adapter):
-    """Describes `GRPOTrainer` and `RLOOTrainer`, which make their batches alike."""
+    """The adapter for `GRPOTrainer` and `RLOOTrainer`, which build their batches in the same way."""
 
     capabilities = KTOAdapter.capabilities | {Capability.PACK_PASSES}
     samples = True

@@ -94,7 +94,7 @@ def _add_callbacks(trainer: Any, callbacks: Sequence[Any]) -> None:
 
 @dataclass(frozen=True)
 class _Origin:
-    """Where a call of `train()` starts from."""
+    """The starting point of a call of `train()`: the checkpoint that it resumes from, if any."""
 
     checkpoint: Path | None = None
     stored: files.Record = field(default_factory=dict)
@@ -286,7 +286,7 @@ class Attachment:
         handler.callbacks = callbacks  # A new list, since the handler may be looping over the old one.
 
     def _prepare_initial_model(self) -> None:
-        """Do what needs the model as it is before a checkpoint is loaded into it."""
+        """Run the setup that needs the initial weights, before a checkpoint is loaded into the model."""
         self.prepare()
         adapters.remember_initial_adapter(compat.unwrap(self.trainer.model))
 
@@ -336,7 +336,7 @@ class Attachment:
             yield
 
     def _release(self, failed: bool = False) -> None:
-        """Leave the model and the folder as we found them. This needs no other process, and is harmless twice."""
+        """Undo our changes to the model and release the run's folder. Safe to call twice, or on one process only."""
         if moving := self.adapter.moving_reference:
             moving.uninstall()
             if failed:
@@ -377,7 +377,7 @@ class CurriDriver(TrainerCallback, ExportableState):
         self._attachment.end()
 
     def state(self) -> Any:
-        """Write our part of a checkpoint. This is the only place that does.
+        """Write our part of a checkpoint. No other code writes it.
 
         No event comes between the trainer's saving of the weights and its upload or rotation of checkpoints, but the
         trainer asks each callback for its state there.

@@ -24,7 +24,7 @@ class CurriCallback(TrainerCallback):
     """
 
     needs = Capability.REPLACE_LOSS
-    """What the trainer must allow."""
+    """The capability that this callback requires of the trainer."""
     configures_last = False
     """Whether `configure` reads the settings of other callbacks."""
     moves_reference = False

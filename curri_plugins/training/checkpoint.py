@@ -32,7 +32,7 @@ def is_being_written(checkpoint: Path) -> bool:
 
 
 def save(checkpoint: Path, state: files.Record, large: Mapping[str, Path | bytes | bytearray], progress: Any) -> None:
-    """Write our folder, after the trainer has written its weights and before it writes `progress`, its state."""
+    """Write our folder in a checkpoint, after the trainer saves its weights and before it saves `progress`."""
     for name, source in large.items():
         if isinstance(source, Path):
             files.link(source, checkpoint / FOLDER / name)

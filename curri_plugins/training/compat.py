@@ -1,4 +1,4 @@
-"""What differs between releases of TRL, and the helpers that reach into a trainer beyond its documented interface."""
+"""Handles the differences between TRL releases, and provides access to a trainer's undocumented attributes."""
 
 import copy
 import functools
@@ -237,7 +237,7 @@ def is_preempted() -> bool:
 
 
 def _is_in_trl(function: Any) -> bool:
-    """Go by the function's file, since a copy or a patch can take on any name."""
+    """Return whether TRL defines `function`, judged by its source file, since a copy or a patch can have any name."""
     code = getattr(function, "__code__", None)
     return code is not None and Path(code.co_filename).resolve().is_relative_to(Path(trl.__file__).resolve().parent)
 

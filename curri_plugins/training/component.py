@@ -1,4 +1,4 @@
-"""The interface that every feature implements, and what a run gives to it."""
+"""The interface that every feature implements, and the context that a run passes to it."""
 
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -52,7 +52,7 @@ class Step:
 
 
 class Component:
-    """One feature's part in a call of `trainer.train()`.
+    """Base class of the objects that implement a feature during a call of `trainer.train()`.
 
     A run builds each class in `run.COMPONENTS` that `is_used`, and calls the methods below in the order of that list.
     Override only those that you need. Every process calls them, except `state_dict` and `checkpoint_files`, which only
@@ -134,11 +134,11 @@ class Component:
 
 
 class RunContext:
-    """What the components of one run share.
+    """The state that the components of one run share.
 
     Attributes:
         config: The settings of all callbacks.
-        adapter: What differs between trainers.
+        adapter: The adapter for the trainer's class.
         data: The rows that the trainer trains on.
         timeline: How the trainer divides the run into epochs and steps.
         log: The run's metrics, and its files in `output_dir/_curri`.
@@ -179,7 +179,7 @@ class RunContext:
         self.saved_step: int | None = None
         """The step of the latest checkpoint that this process wrote."""
         self.best_step: int | None = None
-        """The step whose weights the run has put back into the model at its end, if it has."""
+        """The step whose weights were restored at the end of the run, or None if none were."""
         self.failed_checks: list[str] = []
         """The names of the health checks that have warned."""
 

@@ -47,7 +47,7 @@ class CommandConfig:
 
 @dataclass
 class RunConfig:
-    """Each callback fills in its own fields. A field at its default means that the callback is absent."""
+    """The settings of a run. Each callback fills in its own fields, which keep their defaults if it is absent."""
 
     callbacks: Sequence[Any] = ()
     curriculum: CurriculumConfig | None = None
@@ -130,7 +130,7 @@ class RunConfig:
 
     @property
     def max_kl(self) -> float:
-        """The budget of KL to the initial model, in nats per token, whichever callback was given it."""
+        """The maximum KL to the initial model, in nats per token, from whichever callback sets it."""
         if self.health and self.health.max_kl:
             return self.health.max_kl
         policy = self.reference_policy.traits if self.reference_policy else None

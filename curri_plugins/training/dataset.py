@@ -35,7 +35,7 @@ _RESUME_ADVICE = "Resume with the same ones, or load the checkpoint as the model
 
 @dataclass(frozen=True)
 class GroupedRows:
-    """A dataset as groups.
+    """A dataset that has been converted to groups.
 
     Attributes:
         dataset: One row for each group. The trainer counts its steps by these.
@@ -49,11 +49,11 @@ class GroupedRows:
 
 
 class TrainingData:
-    """The trainer's rows, with all their columns. For a stream, its first rows stand for it.
+    """The training dataset with all its columns. A streaming dataset is represented by its first rows.
 
     Args:
         trainer: The trainer.
-        loader: Its training data loader.
+        loader: The trainer's training data loader.
         rows: The rows that it really trains on: after any `with_transform`, and after pairs were pooled into groups.
         given: The trainer's own dataset.
         trainer_samples: Whether the trainer samples completions, and so passes every column to reward functions.
@@ -71,7 +71,7 @@ class TrainingData:
         self.is_stream = not isinstance(loader.dataset, Dataset)
         self.max_length: int | None = getattr(trainer.args, "max_length", None)
         self.seen_prompts: list[list[int]] | None = [] if compat.environments(trainer) else None
-        """If an environment makes the prompts, those of the first step. KL and health are measured on them."""
+        """The first step's prompts, if an environment generates them. The KL and health checks use these prompts."""
         self._trainer = trainer
         self._trainer_samples = trainer_samples
         self._has_rewards = has_rewards

@@ -109,7 +109,7 @@ class DPOAdapter(Adapter):
         return self.objective.collect_row_results()
 
     def measure_rows(self, step: Step) -> Callable[[], list[LossAndMargin]]:
-        """Read the results off the step's own passes. Only TRL's other loss types need a pass for each row."""
+        """Collect each row's loss and margin from the step's passes. TRL's non-sigmoid losses need a pass per row."""
         losses = None if compat.has_sigmoid_loss(self.trainer.loss_types) else self._row_losses(step)
         results = step.passes.enter_context(self.collect_row_results())
         if not losses:
@@ -117,7 +117,7 @@ class DPOAdapter(Adapter):
         return lambda: [(loss, margin) for loss, (_, margin) in zip(losses, results, strict=True)]
 
     def _check_can_evaluate(self, config: RunConfig) -> None:
-        """Raise now what the first evaluation would raise."""
+        """Raise, before training starts, any error that the first evaluation would raise."""
         given = self.trainer.eval_dataset
         if given is None or config.groups is None:
             return

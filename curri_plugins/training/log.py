@@ -79,7 +79,7 @@ class RunLog:
         self.write(claim)
 
     def add_settings(self, **found: Any) -> None:
-        """Add values that the run has found out to the settings in `plan.json`."""
+        """Add values that were determined during the run to the settings in `plan.json`."""
         if self._settings is not None and not found.items() <= self._settings.items():
             self._settings |= found
             self._write_plan()

@@ -19,7 +19,7 @@ _PLACE = re.compile(r"(?:(.*), )?(?:line|row|record) (\d+)")
 
 
 class Advice(NamedTuple):
-    """What a finding means, and how to fix it."""
+    """The explanation of a finding, and advice on how to fix it."""
 
     severity: str
     # What is wrong with each of the finding's rows.

@@ -120,7 +120,7 @@ def attend(
 def varlen_kernel(query: Tensor, value: Tensor) -> Callable[..., Tensor] | None:
     """Return PyTorch's variable-length Flash Attention, or None if it cannot run on these tensors.
 
-    Its causal mask aligns the last query with the last key.
+    The kernel's causal mask aligns the last query with the last key.
     """
     size = query.shape[-1]
     if not (query.is_cuda and query.element_size() == 2 and size == value.shape[-1] <= 256 and size % 8 == 0):

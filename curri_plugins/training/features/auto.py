@@ -1,4 +1,4 @@
-"""`AutoCallback`: the one place that says which methods we recommend for each trainer."""
+"""`AutoCallback`, which defines the recommended methods for each trainer."""
 
 import inspect
 from collections.abc import Callable, Collection, Sequence
@@ -48,8 +48,9 @@ class AutoCallback(CurriCallback):
     | KTO           | a KL target and health checks                          |
     | SFT           | health checks                                          |
 
-    Any of our callbacks beside it replaces its choice of that method. It adds a KL target only if `learning_rate` is
-    the config's default. A method that the set-up cannot take is left out, and the line gives the reason.
+    If you also pass the callback of one of these methods, yours is used instead. A KL target is added only if
+    `learning_rate` has its default value. A method that the setup does not support is skipped, and the printed line
+    gives the reason.
 
     Args:
         exclude: Methods to leave out, of `"groups"`, `"packing"`, `"curriculum"`, `"target_kl"` and `"health"`.
@@ -161,10 +162,10 @@ class _Method:
     """One method that `AutoCallback` can choose. The two functions get the user's other callbacks.
 
     Attributes:
-        title: Its name in the printed line.
-        replaced_by: The callbacks that take its place.
-        build: Returns its callback.
-        find_obstacle: Names what keeps it from working with the trainer, or returns None.
+        title: The method's name in the printed line.
+        replaced_by: The callbacks that replace the method if the user passes one of them.
+        build: Returns the method's callback.
+        find_obstacle: Returns the reason why the method cannot work with the trainer, or None.
     """
 
     title: str

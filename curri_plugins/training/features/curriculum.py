@@ -179,7 +179,7 @@ class RowFeedback(Component):
 
 
 class Curriculum(Component):
-    """Scores the rows, builds the grid, and hands it to the selector. The source says when, since it has the pairs."""
+    """Scores the rows, builds the grid, and passes it to the selector. The source calls this once it has the pairs."""
 
     name = "curriculum"
     depends_on_rows = True
@@ -201,7 +201,7 @@ class Curriculum(Component):
         self._bins: Bins | None = None
         self._first_copies: Rows | None = None
         self._scores: dict[str, Scores] = {}
-        """`prompts` has one score for each row of the dataset, and `pairs` one for each pair of the traversal."""
+        """The scores by axis: `prompts` has one per dataset row, and `pairs` has one per pair of the traversal."""
 
     @classmethod
     def is_used(cls, run: RunContext) -> bool:
@@ -220,7 +220,7 @@ class Curriculum(Component):
         return {_SCORES_FILE: self.run.log.folder / _SCORES_FILE}
 
     def restore(self, state: files.Record, folder: Path) -> None:
-        """Load the scores, since the model that gave them is gone by now."""
+        """Load the saved scores, since the model that computed them is no longer available."""
         self._scores = load_file(folder / _SCORES_FILE)
         # A transform may be random, so its prompts need not get the same scores again.
         is_repeatable = self.run.has_same_tokens and not has_transform(self.run.data.given)
@@ -273,7 +273,7 @@ class Curriculum(Component):
         self.traverse_grid(steps, rows)
 
     def traverse_bins(self, steps: range, rows: Rows) -> None:
-        """Hand the prompts to a selector that follows the rewards, which take the place of the grid's second axis."""
+        """Pass the prompts to a selector with `follows_rewards`, for which rewards replace the grid's second axis."""
         assert self._bins is not None
         grid = Grid((len(self._bins.names), 1), self._bins.cells(rows))
         unscored = np.broadcast_to(0.0, len(self._scores["prompts"]))
@@ -334,7 +334,7 @@ class Curriculum(Component):
             )
 
     def _order_cells(self, grid: Grid, round: int | None) -> list[Cell]:
-        """Ask the ordering. A resumed run takes the order that was planned, since an ordering may have state."""
+        """Return the cells in training order. A resumed run reuses the saved order, as an ordering may be stateful."""
         if planned := self.run.log.planned(round):
             return [(entry["cell"][0], entry["cell"][1]) for entry in planned["cells"]]
         with global_generators_seeded(derive_seed(self.run.order_seed, "ordering", round)):

@@ -41,8 +41,8 @@ _REPLAY_SIZE = 32
 class GroupCallback(CurriCallback):
     """Train on all of a prompt's judged responses at once.
 
-    A row, and so a unit of the batch size, is a prompt's group: a list from `load_preferences(pairs="list")`, the
-    pairs that share the prompt or, beside `OnlineSamplingCallback`, all that has been judged for it.
+    The batch size counts groups, one for each prompt. A group is a list from `load_preferences(pairs="list")`, the
+    pairs that share the prompt or, with `OnlineSamplingCallback`, all the completions that were judged for the prompt.
 
     Example:
         ```python

@@ -38,7 +38,7 @@ _WARM_UP_STEPS = 3
 
 
 class HealthCallback(CurriCallback):
-    """Warn when a run goes bad, and say what to do. It changes no weight.
+    """Warn when training goes wrong, and suggest a fix. The checks do not change the model's weights.
 
     Example:
         ```python
@@ -236,7 +236,7 @@ class HealthMonitor(Component):
 
     @property
     def _has_signal(self) -> bool:
-        """False if no reward gave a gradient. The run then says why, and the learning rate is not to blame."""
+        """Whether any reward gave a gradient. If none did, the run warns about that instead of the learning rate."""
         rewards = self.run.find(RewardRecord)
         return rewards is None or not rewards.why_no_signal
 
@@ -313,7 +313,7 @@ class _Pacing:
             self._plan(step)
 
     def _plan(self, step: int) -> None:
-        """Spread the checks that the rest of the budget pays for evenly, with one at the last step."""
+        """Schedule the next check, spacing those that fit in the time budget evenly up to the last step."""
         if self._every:
             return
         per_step = (time.perf_counter() - self._began - self._spent) / (step - self._first_step - 1)

@@ -1,4 +1,4 @@
-"""What `curri train` does with its held-out prompts: it records them, and ends with the weights that do best there."""
+"""Saves the held-out prompts of `curri train`, and restores the weights that did best on them when training ends."""
 
 import functools
 import math
@@ -97,13 +97,13 @@ class TrainerBestModel(Component):
 
 @dataclass
 class _Record:
-    """What `BestWeights` has seen so far.
+    """The results that `BestWeights` has collected so far.
 
     Attributes:
         wins: The rows of the first epoch that the model ranked right before it had trained on them.
         losses: The rows that it ranked wrong.
         has_learnt: Whether the model has been shown to do better on new prompts than chance explains.
-        initial_reward: With a judge, the initial model's mean held-out reward and its standard error.
+        initial_reward: The initial model's mean held-out reward and its standard error, if the run has a judge.
     """
 
     wins: int = 0

@@ -22,7 +22,7 @@ class LearningRateSchedule:
         factors = np.array([self._factor(step) for step in range(steps)])
         self.peak = float(factors.max())
         self.shape = factors / self.peak
-        """Each step's share of the peak."""
+        """The learning rate of each step, as a fraction of the schedule's peak."""
 
     @property
     def position(self) -> int:
@@ -31,7 +31,7 @@ class LearningRateSchedule:
 
     @property
     def share(self) -> float:
-        """The next step's share of the peak."""
+        """The learning rate of the next step, as a fraction of the schedule's peak."""
         return self._factor(self.position) / self.peak
 
     def set_peak_rate(self, rate: float) -> None:
@@ -43,14 +43,14 @@ class LearningRateSchedule:
 
 
 class ResumedLearningRate(Component):
-    """Makes a resumed run use the `learning_rate` that it is given. The trainer restores the checkpoint's over it."""
+    """Makes a resumed run use the configured `learning_rate`, which the trainer overwrites with the checkpoint's."""
 
     name = "learning_rate"
 
     def __init__(self, run: RunContext) -> None:
         super().__init__(run)
         self._rate: float | None = run.args.learning_rate
-        """The run's rate. None if it goes on with that of a checkpoint which does not record it."""
+        """The run's learning rate. None if the run keeps a checkpoint's rate and the checkpoint does not record it."""
 
     def start(self) -> None:
         run = self.run

@@ -58,7 +58,7 @@ class Samples:
 
 
 class Probe(Component):
-    """Samples for the same prompts with the same random numbers each time, and at most once a step.
+    """Samples completions for fixed prompts with fixed random seeds, at most once per step.
 
     Call `prepare` before anything else, from a function that was given to `when_prompts_are_known`.
     """
@@ -174,7 +174,7 @@ class Probe(Component):
         self.floor = self._measure_floor() if state["floor"] is None else state["floor"]
 
     def _choose_prompts(self, size: Sequence[int] | None = None) -> None:
-        """Choose the prompts. `size` is their number and the most tokens of a response, if not the default."""
+        """Choose the prompts. `size` overrides the default number of prompts and `max_new_tokens`."""
         run = self.run
         chat_tokenizer = run.data.chat_tokenizer
         rows = self._draw_rows()
@@ -279,7 +279,7 @@ class InitialModel:
         self.kind: str | None = None
 
     def find(self, prompt: Sequence[int]) -> None:
-        """Compare the reference with the policy on `prompt`. A resumed run has to take the reference on trust."""
+        """Use the reference as the initial model if it matches the policy on `prompt`. A resumed run assumes so."""
         is_resumed = self._run.state.global_step > 0
         self.kind = "reference" if self.models.reference else None
         if self.kind and not is_resumed:

@@ -76,7 +76,7 @@ class ReferenceUpdateCallback(CurriCallback):
 
 
 class ReferenceUpdater(Component):
-    """Measures KL for the reference policy, and makes its moves as long as the model is within its KL budget.
+    """Measures the KL for the reference policy, and applies its updates while the model is within `max_kl`.
 
     Attributes:
         reference: The reference's weights.
@@ -104,7 +104,7 @@ class ReferenceUpdater(Component):
         self._deferred_alpha = 0.0
         """A move that was decided at the end of a round. It is made once the next round is sampled."""
         self._written_moves: int | None = None
-        """The number of moves that the reference had when it was last written to the run's folder."""
+        """The number of reference updates at the time when the reference was last written to the run's folder."""
 
     @classmethod
     def is_used(cls, run: RunContext) -> bool:
@@ -181,7 +181,7 @@ class ReferenceUpdater(Component):
 
     @property
     def _max_kl(self) -> float | None:
-        """The budget. That of the run can change, since an automatic KL target depends on the samples' length."""
+        """The KL budget. With `"auto"` it can change, since an automatic KL target depends on the samples' length."""
         own = self._policy.traits.max_kl
         return self.run.config.max_kl if own == "auto" else own
 
@@ -230,7 +230,7 @@ class ReferenceUpdater(Component):
         return 0.0 if self._is_past_budget(step) else alpha
 
     def _is_budget_check_due(self, step: int) -> bool:
-        """Check now and then, and always near the budget, since a policy may move the reference at every step."""
+        """Return whether to check the KL budget: at intervals, since updates can be frequent, and always near it."""
         if self._budget_check is None:
             return True
         last_step, kl = self._budget_check

@@ -1,4 +1,4 @@
-"""What makes a resumed run the same run: its settings, its rows, its reference, and the state of its plugins."""
+"""Checks that a resumed run has the same settings, data and reference model, and restores its plugins' state."""
 
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
@@ -139,7 +139,7 @@ class InitialReference(Component):
         with at_initial_reference(run):
             self._is_trained_adapter = adapters.reference_differs_from_base(run.model)
             self._checksum = None if getattr(run.args, "sync_ref_model", False) else self._take_checksum()
-            """None if the weights are not available, or cannot be compared between two runs."""
+            """The reference's checksum. None if its weights are unavailable, or cannot be compared between runs."""
         self._began_from_adapter = self._is_trained_adapter and not run.state.global_step
         if run.resumed_from:
             self._check_is_same(run.resumed_from)
@@ -180,7 +180,7 @@ class InitialReference(Component):
         return _sum_of_bits(policy, [of_reference for name, (_, of_reference) in pairs.items() if ".lora_B." in name])
 
     def _was_loaded_from_run(self, path: Path) -> bool:
-        """Tell without a checksum whether the reference came from the checkpoint, or another model of its run."""
+        """Return whether the reference was loaded from the checkpoint or another model of its run, without hashing."""
         run, stored = self.run, self.run.stored
         if self._reference is None and adapters.is_peft(run.model):
             is_known = stored and stored["run"] and not stored["first_step"]

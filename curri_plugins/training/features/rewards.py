@@ -86,7 +86,7 @@ class RewardRecord(Component):
                 self._arrays[name] = np.full(len(dataset), initial, kind)
 
     def count_bins(self, bins: Bins) -> None:
-        """Start to count by bin, and to list the prompts without a signal. It needs `count_rows` too."""
+        """Start to count by bin, and to list the prompts without a signal. `count_rows` must also be called."""
         self._bins = bins
         self._arrays.setdefault("window", np.zeros((2, len(bins.names))))
         self._log.add_settings(bins=bins.names)

@@ -53,7 +53,7 @@ class RoundSource(SampledSource):
         self._epochs = int(run.config.resample_every)
         self._judge_key = ranks.on_main(online.judge.cache_key) if online else None
         self._is_shuffled = self._curriculum is None or self._selection.follows_rewards
-        """If so, the schedule holds positions in the round. It cannot hold rows, since a row may come twice."""
+        """Whether the round is shuffled. If so, the schedule holds positions in the round, since rows may repeat."""
         self._is_resumed = False
         self._number = 0
         self._steps = range(0)

@@ -48,7 +48,7 @@ _PROMPTS_FOR_SCALE = 256
 
 
 class _SamplingCallback(CurriCallback):
-    """What the callback that samples responses shares with the one that picks offline ones."""
+    """Base class of `OnlineSamplingCallback` and `OfflineSamplingCallback`."""
 
     _config: SamplingConfig
 
@@ -153,7 +153,7 @@ class OfflineSamplingCallback(_SamplingCallback):
 
 
 class SampledSource(Source):
-    """What sampling in rounds and sampling for every step have in common."""
+    """Base class of the sources that sample in rounds or at every step."""
 
     _feed: Feed
 
@@ -256,7 +256,7 @@ class SampledSource(Source):
 
 
 class StepSource(SampledSource):
-    """Samples fresh groups for every optimizer step. They follow from its number, its prompts and the weights."""
+    """Samples new groups at every optimizer step. They depend only on the step number, its prompts and the weights."""
 
     def __init__(self, run: RunContext) -> None:
         super().__init__(run)

@@ -48,7 +48,7 @@ class Source(Component):
         self._selection = run.get(Selection)
         self._curriculum = run.find(Curriculum)
         self._feed: Feed | None = None
-        """None if the trainer's loader is left as it is."""
+        """The feed of the trainer's data loader, or None if that loader is left unchanged."""
         self._examples: Examples | None = None
         """The epoch's groups. None if the dataset's rows are trained on as they are."""
         self._resumed_step = run.state.global_step

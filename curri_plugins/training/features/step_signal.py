@@ -20,7 +20,7 @@ _MIN_TOKENS = 64
 _MAX_TOKENS = 1024
 # Longer completions are cut, so that a measurement sees several of them.
 _MAX_COMPLETION_TOKENS = 256
-# With their prompts, the completions of a measurement stop at about this many tokens.
+# The approximate limit on the number of tokens in one measurement, counting both prompts and completions.
 _MAX_TOKENS_READ = 8192
 # Tied rewards leave advantages of rounding size. Rows below this share of the step's largest count as tied.
 _MIN_SHARE_OF_SIGNAL = 0.02

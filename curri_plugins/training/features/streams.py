@@ -158,7 +158,7 @@ class StreamRecord(Component):
         if stored_record and run.has_same_rows and run.has_same_tokens and not run.args.ignore_data_skip:
             self._compare(stored_record)  # Not in `restore`, so that a wrong stream leaves the run's folder alone.
         self._before_step = (run.state.global_step, self._latest)
-        """The step that read last, and the record before it, for a checkpoint in the middle of that step."""
+        """The latest step that read from the stream and the record from before it, for a save during that step."""
 
     @classmethod
     def is_used(cls, run: RunContext) -> bool:

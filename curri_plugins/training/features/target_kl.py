@@ -40,7 +40,7 @@ from curri_plugins.training.features.step_signal import draw_completions, larges
 _FILE = "position.safetensors"
 # Samples are drawn anew once the policy has gone this share of the way to the target, as a square root of KL.
 _STALE_DISTANCE = 0.6
-# They are also drawn anew after this share of a short run, after so many steps, or after this share of a long run.
+# Samples also expire after this share of a short run, after this many steps, or after this share of a long run.
 _STALE_SHARE = 0.5
 _STALE_STEPS = 100
 _STALE_SHARE_OF_LONG_RUN = 0.05
@@ -243,7 +243,7 @@ class TargetKL(Component):
         A save after SIGTERM can make the trainer repeat the step, so the controller hears of it only in `after_step`.
         """
         run = self.run
-        if not self._config.target_kl:  # It has just given up, at an environment's first prompts.
+        if not self._config.target_kl:  # The KL target was just dropped, at an environment's first prompts.
             return
         step = run.state.global_step + 1
         share = self._schedule.share

@@ -68,7 +68,7 @@ class Targets:
 
 @dataclass(frozen=True)
 class GroupCollator:
-    """Collates groups with the trainer's collator. Unless it `labels_pairs`, pairs keep TRL's loss."""
+    """Collates groups with the trainer's collator. Pairs use TRL's own loss unless `labels_pairs` is set."""
 
     collate: Callable[..., Any]
     labels_pairs: bool

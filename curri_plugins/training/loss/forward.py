@@ -1,4 +1,4 @@
-"""Goes from the policy's forward pass to the terms of our loss, under those of TRL's settings that shape them."""
+"""Computes the terms of our loss from the policy's forward pass, following the TRL settings that affect them."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -22,7 +22,7 @@ _LARGEST_EXPONENT = 80.0
 
 
 class MicroBatchLoss:
-    """The terms of a batch's loss that one part accounts for. Building it also stores the part's values in the batch.
+    """The loss terms of one micro-batch (a part). The constructor also stores the part's values in the batch.
 
     Args:
         trainer: The trainer, for its settings.

@@ -22,7 +22,7 @@ _MEASURES = ("log_probs", "reference_log_probs", "entropy", "mean_logits", "is_t
 
 @dataclass
 class Batch:
-    """A batch, and what the passes over its parts have found so far.
+    """A batch of groups, and the results of the forward passes over its parts so far.
 
     Attributes:
         inputs: The model's inputs.

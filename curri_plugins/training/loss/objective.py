@@ -243,12 +243,12 @@ class Objective:
 
     @property
     def _counts_as_packed(self) -> bool:
-        """False without the fused head, since even a packed batch then gets logits for every padded position."""
+        """Whether padding takes no memory. Without the fused head, even a packed batch gets logits for its padding."""
         return self.packs and self.packing.is_possible and compat.has_fused_head()
 
     @property
     def _max_tokens(self) -> float:
-        """The most tokens of one part. The default is the longest batch of pairs, which a stock run must fit too."""
+        """The token limit of a part. It defaults to the largest batch of pairs, which plain TRL must also fit."""
         args = self._trainer.args
         size = args.per_device_train_batch_size if self._trainer.model.training else args.per_device_eval_batch_size
         default = max(2 * size * (args.max_length or math.inf), _MIN_MAX_TOKENS)

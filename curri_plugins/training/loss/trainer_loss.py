@@ -1,4 +1,4 @@
-"""What we may assume about the trainer's own loss, and how soft labels reach a subclass that has its own.
+"""Inspects the trainer's own loss, and applies soft labels in a subclass that overrides that loss.
 
 TRL's code is known. A subclass's may do anything at any step, so nothing is assumed of it. A rewritten copy of
 `DPOTrainer`, such as Unsloth's, claims to compute the same as TRL, and is tried on a made-up batch.
@@ -108,7 +108,7 @@ class TrainerLoss:
 
 @contextmanager
 def without_sigmoid_term(trainer: Any) -> Iterator[Tensor]:
-    """Set the term's entry in `loss_weights` to a tensor of 0, so that the loss's gradient by it is the term."""
+    """Set the sigmoid term's loss weight to a zero tensor. The loss's gradient with respect to it is that term."""
     weight = torch.zeros((), requires_grad=True)
     weights = list(trainer.loss_weights)
     weights[trainer.loss_types.index("sigmoid")] = weight
