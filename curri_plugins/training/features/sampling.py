@@ -49,7 +49,7 @@ _PROMPTS_FOR_SCALE = 256
 
 
 class _SamplingCallback(CurriCallback):
-    """What the callback that samples responses shares with the one that picks offline ones."""
+    """Base class of `OnlineSamplingCallback` and `OfflineSamplingCallback`."""
 
     needs = Capability.REPLACE_LOSS
 
@@ -156,7 +156,7 @@ class OfflineSamplingCallback(_SamplingCallback):
 
 
 class SampledSource(Source):
-    """What sampling in rounds and sampling for every step have in common."""
+    """Base class of the sources that sample in rounds or at every step."""
 
     _feed: Feed
 
@@ -259,7 +259,7 @@ class SampledSource(Source):
 
 
 class StepSource(SampledSource):
-    """Samples fresh groups for every optimizer step. They follow from its number, its prompts and the weights."""
+    """Samples new groups at every optimizer step. They depend only on the step number, its prompts and the weights."""
 
     def __init__(self, run: RunContext) -> None:
         super().__init__(run)
