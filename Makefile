@@ -1,17 +1,24 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+PYTEST := $(BIN)/pytest -n auto --maxprocesses 8 --disable-warnings --durations 10
 
 # pip compiles nothing ahead, which halves its time, so Python must be free to keep what it compiles.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint gpu-wheels gpu-check
+.PHONY: demo test test-slow test-all lint gpu-wheels gpu-check
 
 demo: $(VENV)/.installed
 	$(BIN)/curri demo --all_methods
 
 test: $(VENV)/.installed
-	$(BIN)/pytest -n auto --maxprocesses 8 --disable-warnings --durations 10
+	$(PYTEST) -m "not slow"
+
+test-slow: $(VENV)/.installed
+	$(PYTEST) -m slow
+
+test-all: $(VENV)/.installed
+	$(PYTEST)
 
 lint: $(VENV)/.installed
 	$(BIN)/ruff check .

@@ -51,6 +51,16 @@ def vllm():
         yield engines
 
 
+@pytest.hookimpl(tryfirst=True)  # Before `-m` deselects.
+def pytest_collection_modifyitems(items):
+    seen = set()
+    for item in items:
+        if item.get_closest_marker("matrix"):
+            if item.function in seen:
+                item.add_marker("slow")
+            seen.add(item.function)
+
+
 def pytest_runtest_setup():
     # Every train() collects garbage, and would go through all that the imports have made.
     gc.freeze()

@@ -68,6 +68,7 @@ def test_every_command_in_the_manual_parses():
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if "```python" in page.read_text()], ids=lambda page: page.name
 )
+@pytest.mark.matrix
 def test_the_code_of_a_page_runs(page, tmp_path, monkeypatch):
     """In order, with no name but those that it defines. The model is tiny, and takes one step."""
 

@@ -70,6 +70,7 @@ def test_a_stored_checkpoint_resumes(tmp_path):
 
 
 @pytest.mark.parametrize("run", RUNS, ids=name_of)
+@pytest.mark.matrix
 def test_every_kind_of_run_resumes_to_its_own_losses(run, tmp_path, monkeypatch):
     """And again from a checkpoint of the resumed run."""
     monkeypatch.chdir(tmp_path)
@@ -91,6 +92,7 @@ def test_every_kind_of_run_resumes_to_its_own_losses(run, tmp_path, monkeypatch)
 
 
 @pytest.mark.parametrize(("test_size", "evaluates"), [("0.5", False), ("0.25", True)])
+@pytest.mark.matrix
 def test_a_checkpoint_without_its_runs_folder_is_not_evaluated_on_what_it_trained_on(
     tmp_path, monkeypatch, capsys, test_size, evaluates
 ):
@@ -106,6 +108,7 @@ def test_a_checkpoint_without_its_runs_folder_is_not_evaluated_on_what_it_traine
 
 @pytest.mark.parametrize("kind", stored_steered_runs.KINDS)
 @pytest.mark.parametrize("fixture", FIXTURES[2:], ids=lambda path: path.name)
+@pytest.mark.matrix
 def test_a_kl_target_goes_on_from_its_stored_rate_and_estimates(tmp_path, fixture, kind):
     stop, target = stored_steered_runs.STOP, stored_steered_runs.TARGET
     checkpoint = shutil.copytree(fixture / f"steered_{kind}" / f"checkpoint-{stop}", tmp_path / f"checkpoint-{stop}")

@@ -38,6 +38,7 @@ def weights(folder):
 
 
 @pytest.mark.parametrize("seed", range(3))
+@pytest.mark.slow
 def test_random_scores_leave_the_initial_weights(curri, seed):
     write_scored(at_random, seed)
     _, health, held_out, _ = curri(*TRAIN, *SHORT, "--num_train_epochs", 3, "--seed", seed)["summary"]
@@ -48,12 +49,14 @@ def test_random_scores_leave_the_initial_weights(curri, seed):
     assert curri("evaluate", "out", "--max_new_tokens", 2)["verdict"]["outcome"] == "initial_weights"
 
 
+@pytest.mark.slow
 def test_keep_last_keeps_the_last_weights(curri):
     write_scored(at_random)
     curri(*TRAIN, *SHORT, "--num_train_epochs", 2, "--keep_last")
     assert tiny.same(weights("out"), weights("out/checkpoint-16"))
 
 
+@pytest.mark.slow
 def test_one_epoch_with_no_gain_is_not_called_healthy(curri):
     write_scored(at_random)
     assert "Health warnings: no_gain at step 8" in curri(*TRAIN, *SHORT, "--num_train_epochs", 1)["summary"][1]
@@ -62,6 +65,7 @@ def test_one_epoch_with_no_gain_is_not_called_healthy(curri):
 
 
 @pytest.mark.parametrize("flags", [[], ["--use_peft", "--eval_strategy", "epoch", "--dataloader_drop_last"]], ids=str)
+@pytest.mark.slow
 def test_a_run_that_overfits_keeps_its_best_epoch_even_if_resumed(curri, monkeypatch, flags):
     def evaluation_loop(trainer, *args, **kwargs):
         """From the third epoch on, the held-out loss is worse than at the start."""

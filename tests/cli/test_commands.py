@@ -144,6 +144,7 @@ def test_a_saved_data_set_with_a_column_of_labels(curri):
     assert trained["metrics"]["train_loss"] == pytest.approx(math.log(2))  # Even labels give no gradient.
 
 
+@pytest.mark.slow
 def test_an_online_run_is_evaluated_as_chats_and_its_evaluations_go_with_it(curri):
     judge = ["--judge", "tests.tiny:likes_a", "--max_new_tokens", 3]
     flags = [*TRAIN, *judge, "--chat", "--test_size", 0.25, "--output_dir", "out", "--max_steps", 1]
@@ -166,6 +167,7 @@ def test_a_launchers_flags_go_to_that_launcher(monkeypatch):
     assert launcher_for(["--nproc_per_node", "2"], []) is None
 
 
+@pytest.mark.slow
 def test_a_kl_target_is_a_flag_and_the_checkpoint_keeps_it(curri):
     train = ("train", "--model_name_or_path", "model", "--dataset_name", "ranked.csv", "--output_dir", "out")
     train += ("--max_steps", 12, "--save_steps", 6)
@@ -174,6 +176,7 @@ def test_a_kl_target_is_a_flag_and_the_checkpoint_keeps_it(curri):
     assert curri(*train, "--resume_from_checkpoint", "out/checkpoint-6")["metrics"]["curri/kl_to_start"] == kl
 
 
+@pytest.mark.slow
 def test_training_is_watched_and_max_kl_is_the_references_budget_too(curri):
     train = ("train", "--model_name_or_path", "model", "--dataset_name", "ranked.csv", "--output_dir", "out")
     train += ("--max_steps", 4, "--learning_rate", 0.01, "--no_curriculum")

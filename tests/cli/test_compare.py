@@ -9,7 +9,7 @@ import yaml
 from transformers import AutoModelForSequenceClassification
 from trl import DPOTrainer
 
-from curri_plugins import CurriError, CurriWarning, PackingCallback, compare, evaluate
+from curri_plugins import AutoCallback, CurriError, CurriWarning, compare, evaluate
 from curri_plugins.evaluation.comparing import runs
 from curri_plugins.evaluation.comparing.arms import Arm, split_by_prompt
 from curri_plugins.evaluation.comparing.runs import Referee, Runner
@@ -45,6 +45,7 @@ def trainers(monkeypatch):
     return seen
 
 
+@pytest.mark.slow
 def test_from_a_config_to_a_page_and_tuned_configs(curri, trainers):
     found = curri("compare", "--config", "run.yaml", "--trials", 3, "--seeds", 2)
     stock, ours = found["arms"]["stock"], found["arms"]["config"]
@@ -54,7 +55,7 @@ def test_from_a_config_to_a_page_and_tuned_configs(curri, trainers):
     assert len({tuple(sorted(trainer.train_dataset["prompt"])) for trainer in trainers}) == 1
     assert len(trainers[0].train_dataset) == 28
     # The arms take turns. The stock one is not attached, and so has TRL's own methods.
-    assert [any(isinstance(each, PackingCallback) for each in t.callback_handler.callbacks) for t in trainers] == [
+    assert [any(isinstance(each, AutoCallback) for each in t.callback_handler.callbacks) for t in trainers] == [
         False,
         True,
     ] * 5
@@ -69,6 +70,7 @@ def test_from_a_config_to_a_page_and_tuned_configs(curri, trainers):
     assert trainers[-1].args.learning_rate == stock["parameters"]["learning_rate"]
 
 
+@pytest.mark.slow
 def test_the_test_figure_is_plain_accuracy_on_prompts_that_no_run_saw(curri, trainers):
     found = compare(BASE | {"test_size": 0.2, "learning_rate": 1e-4}, **ONE_SETTING)
     policy, start, encode = trainers[-1].model, tiny.model(), tiny.tokenizer().encode
@@ -84,6 +86,7 @@ def test_the_test_figure_is_plain_accuracy_on_prompts_that_no_run_saw(curri, tra
     assert not {row["prompt"] for row in rows} & set(trainers[0].train_dataset["prompt"])
 
 
+@pytest.mark.slow
 def test_it_goes_on_where_it_stopped_and_reruns_only_an_arm_that_changed(trainers, monkeypatch):
     def figures(found):
         return [(arm["by_seed"], arm["trials"]) for arm in found["arms"].values()]
@@ -98,6 +101,7 @@ def test_it_goes_on_where_it_stopped_and_reruns_only_an_arm_that_changed(trainer
     assert len(trainers) == 12
 
 
+@pytest.mark.slow
 def test_processes_give_the_figures_of_one():
     arms = ["stock", "stock"]
     lora = BASE | {"use_peft": True, "learning_rate": 1e-2}
@@ -109,12 +113,14 @@ def test_processes_give_the_figures_of_one():
     assert not Path(spread["page"]).with_name("winner.yaml").exists()
 
 
+@pytest.mark.slow
 def test_processes_that_tune_one_arm_at_once_try_different_settings():
     compare(BASE, ["stock", "config"], trials=3, seeds=0)
     found = compare(BASE, ["stock", "groups"], trials=3, seeds=0, devices=["cpu", "cpu"])
     assert len({str(trial["parameters"]) for trial in found["arms"]["groups"]["trials"]}) == 3
 
 
+@pytest.mark.slow
 def test_a_trial_that_starts_over_does_not_repeat_one_that_overtook_it():
     compare(BASE, trials=2, seeds=0)
     for folder in list(Path().glob("out/**/trial-2")):
@@ -123,6 +129,7 @@ def test_a_trial_that_starts_over_does_not_repeat_one_that_overtook_it():
         assert [trial["parameters"]["learning_rate"] for trial in arm["trials"]] == [1e-3, 2.5e-3, 4e-4]
 
 
+@pytest.mark.slow
 def test_each_worker_begins_with_its_own_device_alone(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5,7")
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
@@ -132,6 +139,7 @@ def test_each_worker_begins_with_its_own_device_alone(monkeypatch):
     assert os.environ["CUDA_VISIBLE_DEVICES"] == "5,7"
 
 
+@pytest.mark.slow
 def test_a_better_arm_wins_and_a_degenerate_one_cannot(curri):
     many.pairs(66).to_json("pairs.jsonl")
     Path("run.yaml").write_text(yaml.safe_dump(BASE | {"test_size": 0.3}))
@@ -155,12 +163,14 @@ def test_a_better_arm_wins_and_a_degenerate_one_cannot(curri):
         ({"max_kl": 0.01, "no_health": True, "reference_policy": "kl_adaptive"}, False),
     ],
 )
+@pytest.mark.slow
 def test_a_large_kl_rules_a_run_out_only_past_the_users_budget(settings, is_ruled_out):
     stock = compare(BASE | {"learning_rate": 0.003} | settings, trials=1, seeds=1)["arms"]["stock"]
     assert (stock["degenerate"], stock["past_budget"]) == (False, is_ruled_out)
     assert ("runaway_kl" in stock["health"]) == ("no_health" in settings)
 
 
+@pytest.mark.slow
 def test_a_trial_that_is_behind_is_pruned(trainers):
     search = {"learning_rate": [1e-12, 2e-3], "length": 1}
     found = compare(BASE, ["stock", "config"], trials=6, seeds=1, search=search)
@@ -173,6 +183,7 @@ def test_a_trial_that_is_behind_is_pruned(trainers):
     assert [each.state.global_step < each.state.max_steps for each in trainers[:12]] == [s == "pruned" for s in states]
 
 
+@pytest.mark.slow
 def test_with_a_judge_and_an_online_config(trainers):
     online = {"judge": tiny.likes_a, "max_new_tokens": 4, "num_train_epochs": 2, "learning_rate": 3e-3}
     found = compare(BASE | online, **ONE_SETTING)
@@ -181,6 +192,7 @@ def test_with_a_judge_and_an_online_config(trainers):
     assert yaml.safe_load(Path(found["arms"]["config"]["config"]).read_text())["judge"] == "tests.tiny:likes_a"
 
 
+@pytest.mark.slow
 def test_a_longer_online_run_gets_no_more_rounds(trainers):
     online = {"judge": tiny.likes_a, "max_new_tokens": 2, "num_train_epochs": 2, "resample_every": 1}
     found = compare(BASE | online | {"no_health": True}, trials=1, seeds=0, search={"length": 2})
@@ -193,6 +205,7 @@ def first_logit(model, tokenizer, prompts):
     return [model(**tokenizer(prompt, return_tensors="pt")).logits[0, -1, 0] for prompt in prompts]
 
 
+@pytest.mark.slow
 def test_a_metric_of_ones_own_decides(curri, trainers):
     name = "tests.cli.test_compare:first_logit"
     found = curri("compare", "--config", "run.yaml", "--trials", 1, "--seeds", 2, "--metric", name)
@@ -206,11 +219,13 @@ def test_a_metric_of_ones_own_decides(curri, trainers):
 
 
 @pytest.mark.parametrize("returned", [0.5, [0.5], ["good"] * 10, [float("nan")] * 10])
+@pytest.mark.matrix
 def test_a_metric_must_give_a_number_for_each_prompt(returned):
     with pytest.raises(CurriError, match="a finite number for each of the 10 prompts"):
         compare(BASE, metric=lambda *_: returned)
 
 
+@pytest.mark.slow
 def test_with_no_seeds_the_test_prompts_are_unread_and_the_trials_are_kept(trainers):
     def metric(model, tokenizer, prompts):
         with Path("asked.txt").open("a") as file:
@@ -227,6 +242,7 @@ def test_with_no_seeds_the_test_prompts_are_unread_and_the_trials_are_kept(train
     assert (len(set(asked())), asked()[0] & asked()[-1], len(trainers)) == (2, set(), 4)
 
 
+@pytest.mark.slow
 def test_a_judge_that_compares_gives_a_win_rate_and_its_key_is_not_stored(stand_in):
     stand_in.reply = lambda body: "[[C]]"
     judge = {"name": "llm_compare", "base_url": stand_in.url, "model": "m", "api_key": "sk-hush"}
@@ -237,6 +253,7 @@ def test_a_judge_that_compares_gives_a_win_rate_and_its_key_is_not_stored(stand_
     assert not [path for path in Path("out").rglob("*") if path.is_file() and b"sk-hush" in path.read_bytes()]
 
 
+@pytest.mark.slow
 def test_ranked_data_is_split_once_however_the_arms_pair_it(trainers):
     Path("lists.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in tiny.rankings(10)))
     arms = ["stock", "stock_best_worst", "stock_all_pairs", "config"]
@@ -252,6 +269,7 @@ def test_nulls_are_unset_and_the_search_covers_every_arms_own_settings():
     assert (found["metric"], found["search"]["learning_rate"]) == ("accuracy", [1e-7, 1e-2])
 
 
+@pytest.mark.slow
 def test_runs_are_not_reused_after_the_judges_weights_change(trainers):
     for seed in (0, 0, 1):
         tiny.model(seed=seed, auto=AutoModelForSequenceClassification, num_labels=1).save_pretrained("judge")
@@ -299,6 +317,7 @@ def closeness(model, tokenizer, prompts):
     return [-(tiny.plain_logits(model, ids) - tiny.plain_logits(tiny.model(), ids)).norm().item()] * len(prompts)
 
 
+@pytest.mark.slow
 def test_no_arm_wins_if_all_are_worse_than_the_start():
     arms = {"slow": {"learning_rate": 1e-3}, "fast": {"learning_rate": 4e-3}}
     many.pairs(66).to_json("pairs.jsonl")
@@ -314,6 +333,7 @@ def test_filters_leave_the_test_split_whole_and_few_prompts_are_called_that():
     assert found["prompts"] == {"training": 28, "validation": 10, "test": 10}
 
 
+@pytest.mark.slow
 def test_an_edited_metric_is_measured_again(trainers, tmp_path, monkeypatch):
     def run(value):
         Path("my_metric.py").write_text(
@@ -327,6 +347,7 @@ def test_an_edited_metric_is_measured_again(trainers, tmp_path, monkeypatch):
     assert [(run(value), len(trainers)) for value in (1, 1, 2)] == [(1, 2), (1, 2), (2, 4)]
 
 
+@pytest.mark.slow
 def test_an_interrupted_run_goes_on_from_its_checkpoint(monkeypatch):
     def interrupt_once(referee, args, state, control, **kwargs):
         steps.append(state.global_step)
@@ -345,12 +366,14 @@ def test_an_interrupted_run_goes_on_from_its_checkpoint(monkeypatch):
 
 
 @pytest.mark.parametrize("no_health", [False, True])
+@pytest.mark.slow
 def test_with_no_health_a_degenerate_run_still_counts(no_health):
     found = compare(BASE | {"learning_rate": 0.3, "no_health": no_health}, trials=1, seeds=1)["arms"]["stock"]
     assert found["degenerate"] != no_health
 
 
 @pytest.mark.parametrize("judge", [None, tiny.likes_a])
+@pytest.mark.slow
 def test_it_measures_what_evaluate_does(judge, trainers):
     settings = BASE | {"dataset_name": "ranked.csv", "test_size": 0.34}
     found = compare(settings, trials=1, seeds=1, judge=judge, max_new_tokens=judge and 4)["arms"]["config"]["mean"]
@@ -361,6 +384,7 @@ def test_it_measures_what_evaluate_does(judge, trainers):
     assert found == pytest.approx(result["reward"]["model"] if judge else result["preference_accuracy"]["rate"])
 
 
+@pytest.mark.slow
 def test_an_arm_with_a_kl_target_has_the_epochs_of_curri_train(curri):
     given = {name: value for name, value in BASE.items() if name not in ("num_train_epochs", "groups", "prompt_scorer")}
     Path("run.yaml").write_text(yaml.safe_dump(given | {"per_device_train_batch_size": 64}))
@@ -369,6 +393,7 @@ def test_an_arm_with_a_kl_target_has_the_epochs_of_curri_train(curri):
     assert [each["num_train_epochs"] for each in tuned] == [1, 8]
 
 
+@pytest.mark.slow
 def test_an_arm_with_a_kl_target_is_not_searched_and_names_the_rate_that_it_found(curri, trainers):
     Path("run.yaml").write_text(yaml.safe_dump(BASE | {"logging_steps": 1}))
     found = curri("compare", "--config", "run.yaml", "--arms", "config", "target_kl", "--trials", 2, "--seeds", 1)

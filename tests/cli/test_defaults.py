@@ -113,6 +113,7 @@ def test_the_runs_cover_every_two_settings_together():
 
 
 @pytest.mark.parametrize(tuple(FACTORS), RUNS)
+@pytest.mark.slow
 def test_a_file_becomes_a_model_that_prefers_the_chosen_response(curri, layout, recipe, lora, evaluates, bf16):
     prompts = write(layout)
     judge = ["--judge", f"{__name__}:counts_a"] if layout == "prompts" else []
@@ -160,6 +161,7 @@ def test_with_no_setting_it_holds_prompts_out_and_says_what_it_did(curri):
 @pytest.mark.parametrize(
     ("prompts", "flags", "kept"), [(99, [], 99), (100, [], 95), (100, ["--test_size", 0], 100), (10_400, [], 9_900)]
 )
+@pytest.mark.matrix
 def test_how_many_prompts_are_held_out(curri, prompts, flags, kept):
     write("lists", prompts)
     assert curri("plan", "data.jsonl", "--recipe", "recommended", *flags)["rows"] == kept
@@ -178,6 +180,7 @@ def test_how_many_prompts_are_held_out(curri, prompts, flags, kept):
         (["--no_groups", "--labels", "soft", "--grid", 1, 2], {"labels", "curriculum"}),
     ],
 )
+@pytest.mark.matrix
 def test_a_flag_turns_its_method_on_and_groups_give_way(curri, flags, methods):
     curri(*TRAIN, "--dataset_name", "ranked.csv", "--max_steps", 1, *flags)
     settings = tiny.plan("out")["settings"]
@@ -205,6 +208,7 @@ def test_prompts_that_differ_in_case_or_spacing_are_held_out_together(curri):
 
 
 @pytest.mark.parametrize("flags", [[], ["--use_peft"], ["--bf16", True]], ids=str)
+@pytest.mark.slow
 def test_with_no_learning_rate_a_kl_target_finds_one_and_a_resumed_run_keeps_to_it(curri, flags):
     prompts = write("lists", 96)
     train = [*TRAIN, "--dataset_name", "data.jsonl", "--save_steps", 5, "--num_train_epochs", 1, *flags]
@@ -228,7 +232,7 @@ def test_with_no_learning_rate_a_kl_target_finds_one_and_a_resumed_run_keeps_to_
     ids=str,
 )
 def test_under_a_target_a_small_file_of_groups_gets_more_epochs_as_planned(curri, monkeypatch, layout, given, epochs):
-    monkeypatch.setattr(defaults, "_PROMPTS_SEEN", 24)
+    monkeypatch.setattr(defaults, "_PROMPTS_TO_SEE", 24)
     write(layout, 8)
     settings = {"model_name_or_path": "model", "dataset_name": "data.jsonl", "per_device_train_batch_size": 64}
     Path("run.yaml").write_text(json.dumps(settings | given))
@@ -303,6 +307,7 @@ def test_a_base_model_gets_a_plain_chat_template_and_keeps_it(curri):
 
 
 @pytest.mark.parametrize("layout", ["lists", "scored_pairs"])
+@pytest.mark.matrix
 def test_a_stream_is_trained_on_as_groups_with_a_kl_target_and_resumes(curri, layout):
     Path("data").mkdir()
     prompts = write(layout, name="data/train.jsonl")

@@ -29,6 +29,7 @@ IDS = [9, 12, 20, 8, 7]
     ],
     ids=["full", "lora", "tied", "tied, lora on the embeddings", "tied, head saved"],
 )
+@pytest.mark.matrix
 def test_the_export_computes_what_was_trained(curri, flags, is_tied, recwarn):
     tiny.model(tie_word_embeddings=is_tied).save_pretrained("model")
     curri(*TRAIN, *SMALL, *flags)
@@ -90,6 +91,7 @@ def train_adapter(policy, **options):
 
 
 @pytest.mark.parametrize("init", ["pissa_niter_4", "pissa", "olora"])
+@pytest.mark.matrix
 def test_an_adapter_that_changed_its_base_weights_is_exported_as_it_was_trained(curri, init):
     expected = train_adapter(AutoModelForCausalLM.from_pretrained("model"), init_lora_weights=init)
     for source in ("out", "out/checkpoint-6"):
@@ -100,6 +102,7 @@ def test_an_adapter_that_changed_its_base_weights_is_exported_as_it_was_trained(
 
 
 @pytest.mark.parametrize("init", ["pissa_niter_4", "olora"])
+@pytest.mark.matrix
 def test_such_an_adapter_is_trained_further_from_where_it_was(curri, init):
     expected = train_adapter(AutoModelForCausalLM.from_pretrained("model"), init_lora_weights=init)
     curri(*TRAIN, "--model_name_or_path", "out", "--output_dir", "further", "--learning_rate", 1e-12)
@@ -110,6 +113,7 @@ def test_such_an_adapter_is_trained_further_from_where_it_was(curri, init):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.matrix
 def test_the_export_is_checked_against_what_the_run_recorded(curri, dtype):
     tiny.model(initializer_range=1.0).save_pretrained("model")  # Its large logits round badly.
     curri(*TRAIN, *SMALL, *LORA, "--dtype", dtype)
@@ -131,6 +135,7 @@ def test_a_base_whose_spare_rows_were_removed(curri):
 
 
 @pytest.mark.parametrize(("learning_rate", "dtype"), [(1e-5, "float32"), (0.03, "bfloat16")])
+@pytest.mark.matrix
 def test_by_default_the_precision_keeps_the_update(curri, learning_rate, dtype):
     tiny.model().bfloat16().save_pretrained("model")
     curri(*TRAIN, *SMALL, *LORA, "--dtype", "bfloat16", "--learning_rate", learning_rate)
@@ -158,6 +163,7 @@ def test_a_link_to_an_empty_folder_is_filled(curri):
     ],
     ids=["export", "weights", "optimizer"],
 )
+@pytest.mark.matrix
 def test_a_failed_write_is_one_line(curri, command, most_bytes):
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (most_bytes, limits[1]))

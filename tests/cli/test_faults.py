@@ -64,6 +64,7 @@ def test_the_plan_counts_the_rows_and_scores_that_training_will(curri, rows, mon
 
 
 @pytest.mark.parametrize("more", ["", "groups: true", "no_packing: true"])
+@pytest.mark.matrix
 def test_the_plan_counts_the_tokens_that_reach_the_model(curri, monkeypatch, more):
     Path("run.yaml").write_text(
         f"{CONFIG.replace('pairs.jsonl', 'ranked.csv')}pairs: best_worst\npad_to_multiple_of: 1\n{more}"

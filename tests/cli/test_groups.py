@@ -20,6 +20,7 @@ TRAIN = ["train", "--config", "run.yaml"]
 
 
 @pytest.mark.parametrize("data", ["ranked.csv", "pairs.jsonl"])
+@pytest.mark.matrix
 def test_train_follows_the_plan_of_groups(curri, data):
     load_preferences("ranked.csv", "all").to_json("pairs.jsonl")
     Path("run.yaml").write_text(f"{CONFIG}dataset_name: {data}\ngroup_loss: regression\ngroup_size: 3\ntest_size: 0.25")
@@ -35,6 +36,7 @@ def test_train_follows_the_plan_of_groups(curri, data):
 
 
 @pytest.mark.parametrize(("flag", "last"), [("--groups", 6), ("--no_replay", 3)])
+@pytest.mark.matrix
 def test_online_groups(curri, flag, last):
     Path("run.yaml").write_text(f"{CONFIG}dataset_name: ranked.csv\nsampler: {{name: mix_p, candidates: 3}}")
     curri(*TRAIN, flag, "--judge", "tests.tiny:likes_a", "--max_new_tokens", 3, "--labels", "hard")

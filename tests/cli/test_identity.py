@@ -67,6 +67,7 @@ def test_a_second_run_sets_the_first_aside_whole_and_leaves_the_users_files(curr
     assert "preference accuracy" not in Path("second/README.md").read_text().partition("## Held-out")[2]
 
 
+@pytest.mark.slow
 def test_a_killed_run_resumes_from_its_own_checkpoint(curri, killed):
     second = (*TRAIN, "--beta", 0.5, "--save_steps", 2)
     curri(*second, "--output_dir", "unbroken")
@@ -110,6 +111,7 @@ def test_a_judge_is_not_moved_aside(curri):
     assert Path("out/model.safetensors").exists()
 
 
+@pytest.mark.slow
 def test_the_baseline_is_followed_to_where_it_was_set_aside(curri):
     curri(*TRAIN)
     curri(*TRAIN, "--model_name_or_path", "out", "--output_dir", "second")

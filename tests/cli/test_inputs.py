@@ -68,6 +68,7 @@ def test_streaming_a_file_or_a_folder_keeps_its_cells_as_typed(tmp_path, name):
 
 
 @pytest.mark.parametrize("options", [{}, {"no_groups": True}, {"chat": True}], ids=str)
+@pytest.mark.matrix
 def test_every_sample_file_gives_the_same_rows_or_the_same_error_as_a_stream(options):
     def outcome(path, streaming):
         try:

@@ -32,6 +32,7 @@ def leaves(value):
     return [value]
 
 
+@pytest.mark.slow
 def test_they_share_the_work_and_answer_once(curri, monkeypatch):
     Path("commands.txt").write_text("\n".join(f"{command} --json" for command in COMMANDS))
     with socket.socket() as probe:

@@ -23,6 +23,7 @@ def write(*rows):
 
 
 @pytest.mark.parametrize("epochs", [1, 3])
+@pytest.mark.matrix
 def test_stock_trl_on_the_file_sees_what_curri_train_does(curri, monkeypatch, epochs):
     from curri_plugins.recipes import builder
 

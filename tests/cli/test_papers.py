@@ -60,6 +60,7 @@ def test_each_line_builds_a_run_that_no_other_line_builds(curri, monkeypatch):
     ],
     ids=lambda line: " ".join(line[5:]) or line[2],
 )
+@pytest.mark.matrix
 def test_a_line_trains(curri, monkeypatch, line):
     stock = CompletionSampler.__init__
     monkeypatch.setattr(CompletionSampler, "__init__", lambda self, _, __, *rest: stock(self, 2, 2, *rest))

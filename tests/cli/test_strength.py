@@ -22,6 +22,7 @@ def first_token(completion_ids, **_):
 @pytest.mark.parametrize(
     "flags", [(), LORA, (*LORA, "--use_dora", "--lora_modules_to_save", "lm_head")], ids=["full", "lora", "dora"]
 )
+@pytest.mark.matrix
 def test_the_export_lies_on_the_line_and_is_what_was_evaluated(curri, flags):
     tiny.model(tie_word_embeddings=True).save_pretrained("model")
     curri(*TRAIN, *flags)

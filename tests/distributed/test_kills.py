@@ -9,6 +9,7 @@ from curri_plugins import CurriError
 from curri_plugins.base.cache import Cache
 
 
+@pytest.mark.slow
 def test_killed_runs_end_with_the_unbroken_weights():
     setups = [{"lora": False, "processes": 1}, {"lora": True, "processes": 1}]
     assert kills.trial(4, seed=0, setups=setups) == {(phase, True): 1 for phase in kills.PHASES}

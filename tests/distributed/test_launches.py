@@ -14,6 +14,8 @@ import pytest
 from tests import rewarded
 from tests.distributed import worker
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).resolve().parents[2]
 COMMON = ("held_out", "groups", "replay", "resumed_replay", "watched", "steered", "on_vllm", "on_sleeping_vllm")
 JOBS = {

@@ -30,6 +30,7 @@ def installed(tmp_path, monkeypatch):
 
 
 @pytest.mark.usefixtures("installed")
+@pytest.mark.slow
 def test_an_installed_plugin_of_each_kind_is_listed_checked_and_trained_with(tmp_path, capsys):
     assert main(["plugins", "--json"]) == 0
     listed = json.loads(capsys.readouterr().out)["plugins"]

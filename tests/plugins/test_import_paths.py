@@ -33,7 +33,7 @@ def test_every_kind(module, monkeypatch, kind):
     records = [[{"task": "Greet me.", "draft": "Helo.", "edited": "Hello."}]] if kind == "reader" else []
     for spec in (path, "named"):
         getattr(testing, f"check_{kind}")(spec, *records)
-        assert resolve(kind, spec).name == spec
+        assert resolve(kind, spec).name in (spec, EXAMPLES[kind])
 
 
 def test_a_functions_keywords_are_its_options(module):

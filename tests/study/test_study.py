@@ -23,6 +23,7 @@ def shrunk(task, arms):
     return dataclasses.replace(task, arms=arms, search=search, trials=1, seeds=2, metric=lambda start: first_logit)
 
 
+@pytest.mark.slow
 def test_every_online_arm_has_six_responses_to_a_prompt_judged(tmp_path):
     task, calls = protocol.TASKS["online"], dict.fromkeys(ONLINE, 0)
 
@@ -43,6 +44,7 @@ def test_every_control_is_an_arm_of_its_task():
         assert {arm.control for arm in task.arms.values()} <= {*task.arms, *task.baselines, None}
 
 
+@pytest.mark.slow
 def test_from_the_command_to_a_table(tmp_path, monkeypatch):
     task = protocol.TASKS["exact"]
     task = dataclasses.replace(shrunk(task, {"groups": task.arms["groups"]}), config=task.config | {"max_steps": 12})
@@ -66,6 +68,7 @@ def test_the_published_tables_are_those_of_the_results():
         assert f"<!-- {name} -->\n{table(page.summaries(page.RESULTS))}\n" in text
 
 
+@pytest.mark.slow
 def test_the_script_and_the_command_train_on_the_same_prompts_and_tuning_reads_no_test_prompt(tmp_path, monkeypatch):
     read, task = [], protocol.TASKS["exact"]
 

@@ -88,6 +88,7 @@ def test_a_quarter_of_the_labels_are_flipped_in_every_position_and_no_prompt_is_
     ("read", "name", "least"),
     [(people.truthfulqa, "truthfulqa_answers.csv", 690), (people.cloze, "cloze_norms.jsonl", 800)],
 )
+@pytest.mark.matrix
 def test_each_prompt_of_the_public_data_has_six_responses_and_a_preference(shared_data, read, name, least):
     rows = read(shared_data / name, random.Random(0))
     assert len({row["prompt"] for row in rows}) == len(rows) > least

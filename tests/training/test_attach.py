@@ -61,12 +61,14 @@ def test_in_a_subclass(tmp_path):
     assert (history(trainer), trainer.trained) == (attached(tmp_path), 1)
 
 
+@pytest.mark.slow
 def test_with_two_trainers_alive(tmp_path):
     first, second = (tiny.trainer(tmp_path / str(every), *callbacks(every)) for every in (2, 3))
     assert [history(first), history(second)] == [attached(tmp_path, 2), attached(tmp_path, 3)]
 
 
 @pytest.mark.parametrize("event", ["on_init_end", "on_step_end"])
+@pytest.mark.matrix
 def test_in_a_trainer_that_is_built_inside_anothers_callback(tmp_path, event):
     def build_once(self, *args, **kwargs):
         inner[:] = inner or [tiny.trainer(tmp_path / "inner", *callbacks(3))]
@@ -119,6 +121,7 @@ KINDS = {
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.matrix
 def test_used_callbacks_keep_no_model_alive_and_their_copies_train_alike(tmp_path, kind):
     def build(given):
         return tiny.trainer(tmp_path, *given, data=data, max_steps=3)
@@ -168,6 +171,7 @@ def test_a_ref_model_argument_is_not_kept_alive():
 
 
 @pytest.mark.parametrize("settings", [{}, {"peft": tiny.lora(), "bf16": True}], ids=["full", "lora"])
+@pytest.mark.slow
 def test_a_deep_copy_of_a_trainer_is_a_trainer_of_its_own(tmp_path, settings):
     original = tiny.trainer(tmp_path, *steered(), max_steps=3, **settings)
     initial = tiny.weights(original.model)
@@ -181,6 +185,7 @@ def test_a_deep_copy_of_a_trainer_is_a_trainer_of_its_own(tmp_path, settings):
 
 
 @pytest.mark.parametrize("event", ["on_train_begin", "on_epoch_begin", "on_step_end", "on_log", "on_train_end"])
+@pytest.mark.matrix
 def test_a_subclass_may_override_an_event_without_calling_super(tmp_path, event):
     heard = []
     subclass = type("Mine", (GroupCallback,), {event: lambda *args, **kwargs: heard.append(event)})

@@ -69,6 +69,7 @@ def test_it_trains_as_the_command_does(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("kind", ["GRPO", "RLOO"])
+@pytest.mark.matrix
 def test_in_grpo_it_is_the_curriculum_packing_a_kl_target_and_health_checks(tmp_path, capsys, kind):
     def run(name, *callbacks):
         return trained(
@@ -145,6 +146,7 @@ class OwnLoss(trl.DPOTrainer):
         ({"kind": OwnLoss}, "the loss of OwnLoss"),
     ],
 )
+@pytest.mark.matrix
 def test_groups_are_left_out_where_they_cannot_work(tmp_path, capsys, settings, reason):
     trainer = tiny.trainer(tmp_path / "auto", AutoCallback(), max_steps=2, **settings)
     trainer.train()

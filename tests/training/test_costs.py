@@ -66,6 +66,7 @@ def test_at_every_step_the_judge_stays_on_the_device_if_there_is_room(tmp_path, 
 
 
 @pytest.mark.parametrize("lora", [False, True])
+@pytest.mark.matrix
 def test_an_anchored_reference_goes_to_the_device_once_training_has_shown_the_room(tmp_path, monkeypatch, lora):
     asked = []
     monkeypatch.setattr(budget, "fits_beside_peak", lambda *_: not asked.append(trainer.state.global_step))

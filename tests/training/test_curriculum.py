@@ -100,6 +100,7 @@ def test_equal_pacing_gives_each_stage_the_same_steps(tmp_path):
     ids=str,
 )
 @pytest.mark.parametrize("pacing", ["per_epoch", "proportional"])
+@pytest.mark.matrix
 def test_the_steps_are_the_trainers_own(tmp_path, args, pacing):
     data, levels = levelled(7, 7, 7)
     ours = tiny.trainer(tmp_path, by_level(pacing=pacing), data=data, **args)

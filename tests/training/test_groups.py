@@ -57,6 +57,7 @@ def squares(implicit_rewards, rewards):
         ({"loss": squares}, squares, 1),
     ],
 )
+@pytest.mark.matrix
 def test_a_batchs_loss_is_the_mean_over_its_ragged_groups(tmp_path, options, loss, scale, packs):
     trainer, policy = (
         train_one_step(tmp_path, LISTS, GroupCallback(**options), *[PackingCallback()] * packs),
@@ -67,6 +68,7 @@ def test_a_batchs_loss_is_the_mean_over_its_ragged_groups(tmp_path, options, los
 
 @pytest.mark.parametrize("data", [tiny.pairs(9), tiny.pairs(9).remove_columns("score_chosen")], ids=["scored", "not"])
 @pytest.mark.parametrize("args", [{}, {"loss_type": ["sigmoid", "sft"], "loss_weights": [0.7, 0.2], "max_length": 9}])
+@pytest.mark.matrix
 def test_groups_of_two_with_hard_labels_are_stock_dpo(tmp_path, data, args):
     evaluation = {"eval_strategy": "epoch", "given": {"eval_dataset": data}, "per_device_eval_batch_size": 9}
     ours, stock = (
@@ -125,6 +127,7 @@ def test_pairs_without_scores_are_pooled_by_their_order(tmp_path):
 
 
 @pytest.mark.parametrize("curriculum", [False, True])
+@pytest.mark.matrix
 def test_a_large_group_is_drawn_from_anew_and_never_all_tied(tmp_path, curriculum):
     texts = [f" {first} {second} " for first in "ab" for second in tiny.LETTERS]
     rows = [{"prompt": prompt, "responses": texts, "scores": [1] + [0] * 15} for prompt in tiny.prompts(2)]
@@ -188,6 +191,7 @@ def test_packed_each_prompt_and_response_goes_through_a_model_once(tmp_path):
 
 @pytest.mark.parametrize("packs", [False, True])
 @pytest.mark.parametrize("max_tokens", [1, 25, 60])
+@pytest.mark.matrix
 def test_a_split_batch_gives_the_same_gradients_and_metrics(tmp_path, max_tokens, packs):
     args = {"loss_type": ["sigmoid", "sft"], "loss_weights": [1.0, 0.3], "gradient_accumulation_steps": 2}
     args |= SEVERAL_STEPS | {"max_steps": 2, "pad_to_multiple_of": 2}

@@ -37,6 +37,7 @@ def train(folder, *callbacks, resume=None, **options):
 
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.matrix
 def test_the_steps_and_groups_are_trls_and_the_prompts_are_ours(tmp_path, kind, shape):
     stock, theirs = train(tmp_path / "stock", kind=kind, **shape)
     trainer, ours = train(tmp_path, CurriculumCallback(selector=(selector := Heard())), kind=kind, **shape)
@@ -47,6 +48,7 @@ def test_the_steps_and_groups_are_trls_and_the_prompts_are_ours(tmp_path, kind, 
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.matrix
 def test_the_loss_is_trls_own(tmp_path, kind):
     """With responses that are no matter of chance, a stock run over the same rows in the same order must agree."""
 
@@ -70,6 +72,7 @@ def test_the_loss_is_trls_own(tmp_path, kind):
 
 
 @pytest.mark.parametrize(("kind", "limit"), [("GRPO", math.inf), ("RLOO", 2.5)])
+@pytest.mark.matrix
 def test_several_functions_are_weighed_and_none_is_no_verdict(tmp_path, kind, limit):
     def first(number, **_):
         return [None if n < 2 or (n < 6 and place % 4 == 0) else 1.0 for place, n in enumerate(number)]
@@ -107,6 +110,7 @@ def test_evaluation_keeps_its_prompts_and_changes_nothing(tmp_path):
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_it_resumes_exactly_even_between_two_generations(tmp_path, selector, options):
     def run(resume):
         callback = CurriculumCallback("length", selector=selector)
@@ -152,6 +156,7 @@ def test_buffered_responses_are_sent_to_other_processes_only_for_a_save(tmp_path
 
 
 @pytest.mark.parametrize("scorer", [tiny.column("topic"), tiny.column("number"), "length"], ids=str)
+@pytest.mark.matrix
 def test_the_samples_go_where_the_rewards_differ_and_the_run_shows_it(tmp_path, scorer):
     trainer, judge = train(tmp_path, CurriculumCallback(scorer), rows=24, max_steps=60, max_completion_length=2)
     late = Counter(Judge.topic(row) for row, _ in judge.groups[60:])
@@ -229,6 +234,7 @@ def test_saved_responses_are_not_dropped_for_another_number_of_processes(tmp_pat
 
 
 @pytest.mark.parametrize(("kind", "options"), [("GRPO", {}), ("RLOO", {}), ("GRPO", {"peft": tiny.lora()})], ids=str)
+@pytest.mark.matrix
 def test_health_checks_measure_the_kl_and_change_nothing(tmp_path, kind, options):
     plain, _ = train(tmp_path / "plain", kind=kind, **options)
     trainer, _ = train(tmp_path, HealthCallback(6, max_kl=1e-4), kind=kind, **options)

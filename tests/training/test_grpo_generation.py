@@ -72,6 +72,7 @@ def assert_drawn_from(tokens, probabilities):
     ],
     ids=str,
 )
+@pytest.mark.matrix
 def test_the_tokens_follow_the_distribution_of_generate(tmp_path, engine_calls, options, of_model):
     policy = tiny.model()
     policy.generation_config.update(**of_model)
@@ -118,6 +119,7 @@ def test_completions_end_where_trls_do(tmp_path, other_end, options):
     ids=str,
 )
 @pytest.mark.filterwarnings("ignore::curri_plugins.CurriWarning")
+@pytest.mark.matrix
 def test_what_the_engine_lacks_is_left_to_trl_with_one_notice(tmp_path, capsys, engine_calls, options, reason):
     def completions(*callbacks):
         policy = options.get("policy", tiny.model)()

@@ -62,6 +62,7 @@ def has_loss(name):
 
 
 @pytest.mark.parametrize("loss_type", ["grpo", "bnpo", "dr_grpo", "dapo", "cispo", "sapo", "luspo", "vespo"])
+@pytest.mark.matrix
 def test_every_loss_makes_the_stock_update_and_skips_the_ties(tmp_path, loss_type):
     """Two thirds of the groups tie. With two iterations, the second is off policy."""
     if not has_loss(loss_type):
@@ -91,6 +92,7 @@ def test_every_loss_makes_the_stock_update_and_skips_the_ties(tmp_path, loss_typ
     ],
     ids=str,
 )
+@pytest.mark.matrix
 def test_other_settings_make_the_stock_update_and_skip_the_ties(tmp_path, options):
     if options.get("kind") == "RLOO":
         options |= {"beta": 0.0}
@@ -108,12 +110,14 @@ def test_other_settings_make_the_stock_update_and_skip_the_ties(tmp_path, option
     ],
     ids=str,
 )
+@pytest.mark.matrix
 def test_ties_that_have_a_gradient_are_packed(tmp_path, capsys, options, reason):
     assert 0.4 < compare(tmp_path, **options) < 0.95
     assert f"does not skip tied groups, because of {reason}" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("family", ["mistral", "gemma2", "gpt_oss", "mixtral", "lfm2"])
+@pytest.mark.matrix
 def test_other_architectures_make_the_stock_update(tmp_path, family):
     if family not in tiny.FAMILIES:
         pytest.skip("this release of transformers lacks it")
@@ -291,6 +295,7 @@ def test_the_run_says_what_share_of_the_tokens_it_saved(tmp_path, capsys):
 )
 @pytest.mark.parametrize("has_curriculum", [False, True])
 @pytest.mark.filterwarnings("ignore::curri_plugins.CurriWarning")
+@pytest.mark.matrix
 def test_it_resumes_exactly(tmp_path, options, has_curriculum):
     def run(resume):
         callbacks = [PackingCallback(), *[CurriculumCallback()] * has_curriculum]

@@ -13,6 +13,7 @@ from tests import scenarios, tiny
 GENTLE = {"online": True, "lora": True, "rows": 8, "adam_epsilon": 0.01}
 
 
+@pytest.mark.slow
 def test_fp16_with_steps_that_overflow_resumes_exactly(tmp_path):
     def run(resume=None, **settings):
         trainer = attach(scenarios.build(tmp_path, **GENTLE, fp16=True, groups={}, **settings), HealthCallback(2))
@@ -34,6 +35,7 @@ def test_fp16_with_steps_that_overflow_resumes_exactly(tmp_path):
 
 
 @pytest.mark.parametrize("placement", ["auto", "hooks"])
+@pytest.mark.matrix
 def test_a_device_map_changes_nothing(tmp_path, placement):
     tiny.model().save_pretrained(tmp_path)
     found = []

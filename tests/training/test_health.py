@@ -76,6 +76,7 @@ def build(folder, name, *callbacks, **args):
 
 
 @pytest.mark.parametrize("name", SET_UPS)
+@pytest.mark.matrix
 def test_kl_is_to_the_starting_model_and_watching_changes_no_weight(tmp_path, name):
     unwatched = build(tmp_path / "plain", name)
     unwatched.train()
@@ -89,6 +90,7 @@ def test_kl_is_to_the_starting_model_and_watching_changes_no_weight(tmp_path, na
 
 
 @pytest.mark.parametrize("name", ["full", "lora", "moving", "moving lora", "pissa"])
+@pytest.mark.slow
 def test_a_resumed_run_goes_on_with_the_same_checks(tmp_path, name):
     def train(resume):
         callback = HealthCallback(2, max_kl=1e-4, **SMALL)
@@ -102,6 +104,7 @@ def test_a_resumed_run_goes_on_with_the_same_checks(tmp_path, name):
     assert not (tmp_path / "_curri" / "start.safetensors").exists()
 
 
+@pytest.mark.slow
 def test_it_can_join_and_leave_a_run_that_is_resumed(tmp_path):
     saving = {"save_strategy": "steps", "save_steps": 4}
     (unbroken := scenarios.build(tmp_path, **saving)).train()
@@ -116,6 +119,7 @@ def test_it_can_join_and_leave_a_run_that_is_resumed(tmp_path):
 @pytest.mark.parametrize(
     ("token", "expected"), [(A, {"repetition", "runaway_kl"}), (tiny.EOS, {"repetition", "runaway_kl", "length_drift"})]
 )
+@pytest.mark.matrix
 def test_a_collapse_is_named_once_with_its_samples(tmp_path, token, expected):
     policy = tiny.model()
     trainer = attach(
@@ -131,6 +135,7 @@ def test_a_collapse_is_named_once_with_its_samples(tmp_path, token, expected):
 
 
 @pytest.mark.parametrize("name", ["full", "moving"])
+@pytest.mark.matrix
 def test_stop_saves_a_checkpoint_that_resumes(tmp_path, name):
     (unbroken := build(tmp_path / "unbroken", name)).train()
     trainer = build(tmp_path, name, HealthCallback(2, max_kl=1e-4, stop=True, **SMALL))
@@ -254,6 +259,7 @@ def test_bad_options(options):
 
 
 @pytest.mark.parametrize("peft", [None, tiny.lora()], ids=["full", "lora"])
+@pytest.mark.slow
 def test_past_max_kl_the_reference_stays(tmp_path, peft):
     def train(max_kl):
         callback = ReferenceUpdateCallback(threshold=0, every=1, batches=2, max_new_tokens=4, max_kl=max_kl)

@@ -66,6 +66,7 @@ def test_the_curriculum_orders_rows_that_keep_their_images(tmp_path):
 
 
 @pytest.mark.parametrize("peft", [None, tiny.lora()], ids=["full", "lora"])
+@pytest.mark.slow
 def test_the_reference_moves_and_the_run_resumes_exactly(tmp_path, peft):
     def run(resume=None, **settings):
         policy = {"name": "kl_adaptive", "threshold": 0, "every": 2, "batches": 1, "max_kl": None}

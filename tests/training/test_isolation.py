@@ -34,6 +34,7 @@ def moving():
 
 
 @pytest.mark.parametrize("ours", [False, True])
+@pytest.mark.matrix
 def test_a_stopped_lora_run_leaves_no_stale_reference(tmp_path, ours):
     model = tiny.model()
     stopped = tiny.trainer(tmp_path, moving(), stop_at(3), policy=model, peft=tiny.lora())
@@ -45,6 +46,7 @@ def test_a_stopped_lora_run_leaves_no_stale_reference(tmp_path, ours):
 
 
 @pytest.mark.parametrize("failure", ["step", "forward", "refusal"])
+@pytest.mark.matrix
 def test_after_any_error_the_model_is_as_it_was(tmp_path, failure):
     def state():
         hooks = [(len(m._forward_hooks), len(m._forward_pre_hooks)) for m in trainer.model.modules()]
@@ -79,6 +81,7 @@ def test_a_second_live_run_in_the_folder_is_refused(tmp_path):
     assert trainer.train().global_step == 6
 
 
+@pytest.mark.slow
 def test_a_killed_run_leaves_no_lock(tmp_path):
     script = """
 import pathlib, sys
@@ -96,6 +99,7 @@ input("locked\\n")
 
 
 @pytest.mark.parametrize("online", [True, "step"])
+@pytest.mark.slow
 def test_a_late_step_encodes_and_remembers_no_more_than_an_early_one(tmp_path, monkeypatch, online):
     written, stock = {}, files.write_json
 

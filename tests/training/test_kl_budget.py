@@ -17,6 +17,7 @@ def moves_and_kls(folder):
 
 
 @pytest.mark.parametrize("policy", [*POLICIES, lambda context: True], ids=["kl_adaptive", "interval", "plugin"])
+@pytest.mark.matrix
 def test_by_default_it_stops_at_a_nat_a_token(tmp_path, policy):
     trainer = tiny.trainer(tmp_path, ReferenceUpdateCallback(policy), learning_rate=0.1, max_steps=8)
     with pytest.warns(CurriWarning, match="past max_kl=1, so the reference stays"):
@@ -27,6 +28,7 @@ def test_by_default_it_stops_at_a_nat_a_token(tmp_path, policy):
 
 
 @pytest.mark.parametrize("policy", POLICIES, ids=["kl_adaptive", "interval"])
+@pytest.mark.matrix
 def test_the_health_checks_budget_is_the_references_unless_that_is_lifted(tmp_path, policy):
     for lifted, moves in (({}, []), ({"max_kl": None}, [1, 2, 3])):
         callbacks = ReferenceUpdateCallback(policy | lifted), HealthCallback(1, max_kl=1e-6)
@@ -42,6 +44,7 @@ def test_far_from_the_budget_a_move_at_every_step_is_seldom_measured(tmp_path):
 
 @pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
 @pytest.mark.parametrize("kind", ["GRPO", "RLOO"])
+@pytest.mark.matrix
 def test_the_loss_of_grpo_and_rloo_sees_the_moved_reference_and_it_resumes(tmp_path, kind, lora):
     def run(resume):
         callback = ReferenceUpdateCallback(POLICIES[0] | {"every": 2})

@@ -29,6 +29,7 @@ def noting(seen):
 
 
 @pytest.mark.parametrize(("column", "form"), [("prompt", str), ("question", chat)])
+@pytest.mark.matrix
 def test_a_transform_gives_the_run_of_the_same_prompts_stored(tmp_path, column, form):
     def transform(batch):
         return {"prompt": [form(f"h g {text}") for text in batch[column]], "number": batch["number"]}
@@ -91,6 +92,7 @@ def with_environment(folder, prompt, observation, *callbacks):
 @pytest.mark.filterwarnings("ignore:You are using 'environment_factory'")
 class TestEnvironments:
     @pytest.mark.parametrize("prompt", [None, "", "t0"])
+    @pytest.mark.matrix
     def test_kl_and_health_are_measured_on_the_prompts_that_it_makes(self, tmp_path, monkeypatch, prompt):
         def run(resume):
             moving = ReferenceUpdateCallback(every=2, batches=1, max_new_tokens=2)

@@ -21,6 +21,7 @@ def build(folder, judge, curriculum=None, every="step", sampler="mix_p", groups=
 
 @pytest.mark.parametrize(("sampler", "groups"), [("mix_p", False), ("best_worst", False), ("hybrid", True)])
 @pytest.mark.parametrize("every", ["step", "epoch"])
+@pytest.mark.matrix
 def test_the_judge_is_asked_where_rewards_differ_and_the_model_trains_on_that(tmp_path, every, sampler, groups):
     trainer = build(tmp_path, judge := Judge(), None, every, sampler, groups)
     watch = tiny.Watch(trainer, paired=not groups)
@@ -47,6 +48,7 @@ def test_a_prompt_that_comes_twice_in_a_round_gets_other_responses(tmp_path):
 
 
 @pytest.mark.parametrize("every", ["step", "epoch"])
+@pytest.mark.slow
 def test_it_resumes_to_the_same_prompts(tmp_path, every):
     def run(folder, resume=None):
         trainer = build(tmp_path / folder, judge := Judge(), every=every, groups=True, num_train_epochs=3, save_steps=1)
@@ -73,6 +75,7 @@ def test_it_resumes_to_the_same_prompts(tmp_path, every):
     ],
     ids=str,
 )
+@pytest.mark.matrix
 def test_a_setting_of_the_grid_chooses_the_grid(tmp_path, options, selector, scorer):
     build(tmp_path, Judge(), CurriculumCallback(**options), "epoch", max_steps=1).train()
     settings = tiny.plan(tmp_path)["settings"]["curriculum"]
@@ -112,6 +115,7 @@ def open_share(folder):
 
 
 @pytest.mark.parametrize(("every", "groups"), [("step", True), ("epoch", False)])
+@pytest.mark.slow
 def test_it_follows_one_judge_of_a_list_and_suggests_that(tmp_path, every, groups):
     def train(name, **options):
         callbacks = [OnlineSamplingCallback("on_policy", [accuracy, brevity], resample_every=every, max_new_tokens=2)]
@@ -151,6 +155,7 @@ def test_a_reward_that_names_no_one_judge_is_refused(tmp_path, judge, names):
 
 
 @pytest.mark.parametrize("has_curriculum", [True, False])
+@pytest.mark.matrix
 def test_the_run_records_how_many_different_prompts_it_sampled(tmp_path, has_curriculum):
     def train(checkpoint=None):
         callbacks = [OnlineSamplingCallback("on_policy", judge, resample_every="step", max_new_tokens=2)]

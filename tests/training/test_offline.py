@@ -21,6 +21,7 @@ from tests.plain import assert_trained_on, implicit, soft, train_one_step
 
 
 @pytest.mark.parametrize(("name", "pairs", "packs"), [("mix_p", "list", True), ("mix_r", "top", False)])
+@pytest.mark.matrix
 def test_a_picked_pair_has_the_theorys_weight(tmp_path, name, pairs, packs):
     rankings = {row["prompt"]: row for row in tiny.rankings(3)}
     callbacks = [OfflineSamplingCallback(name, reward_scale=0.5), *[PackingCallback()] * packs]

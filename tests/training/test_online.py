@@ -44,6 +44,7 @@ def margin(policy, reference, pair):
 
 
 @pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.matrix
 def test_each_round_trains_on_the_very_tokens_that_were_sampled(tmp_path, workers):
     args = {"dataloader_num_workers": workers, "dataloader_persistent_workers": bool(workers)}
     trainer = build(tmp_path, online(max_new_tokens=30), num_train_epochs=2, per_device_train_batch_size=1, **args)
@@ -71,6 +72,7 @@ def test_each_round_trains_on_the_very_tokens_that_were_sampled(tmp_path, worker
     ],
 )
 @pytest.mark.parametrize("peft", [False, True])
+@pytest.mark.matrix
 def test_responses_come_from_their_sources(tmp_path, sampler, sources, peft):
     callback = online(sampler, top_k=1, labels="hard")
     trainer = build(tmp_path, callback, peft=tiny.lora() if peft else None, num_train_epochs=2, warmup_steps=1)
@@ -96,6 +98,7 @@ def test_responses_come_from_their_sources(tmp_path, sampler, sources, peft):
 
 
 @pytest.mark.parametrize("gap", [0, 0.4, 50, -50])
+@pytest.mark.matrix
 def test_the_soft_loss_and_its_gradient_match_the_formula(tmp_path, gap):
     def judge(prompts, completions):
         return [gap * (1 + place // 2) if place % 2 == 0 else 0.0 for place in range(len(completions))]
@@ -159,6 +162,7 @@ def test_the_label_scale_follows_the_reward_margin_and_cut_responses_are_penalis
 
 
 @pytest.mark.parametrize("order", list(itertools.permutations(range(3)))[::2])
+@pytest.mark.matrix
 def test_both_papers_together(tmp_path, order):
     moves_always = ReferenceUpdateCallback(threshold=0, max_new_tokens=2)
     callbacks = (

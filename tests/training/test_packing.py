@@ -68,6 +68,7 @@ def compare(folder, family="llama", callbacks=tuple, packs=True, tolerance=2e-5,
 
 @pytest.mark.parametrize("checkpointing", [False, True])
 @pytest.mark.parametrize("family", [family for family in tiny.FAMILIES if family != "bloom"])
+@pytest.mark.matrix
 def test_families(tmp_path, family, checkpointing):
     # Gemma 4 does not scale its attention down, so its gradients are far larger.
     gentle = {"learning_rate": 0.005} if family == "gemma4_text" else {}
@@ -77,6 +78,7 @@ def test_families(tmp_path, family, checkpointing):
 
 
 @pytest.mark.parametrize("loss_type", LOSS_TYPES)
+@pytest.mark.matrix
 def test_loss_types(tmp_path, loss_type):
     smoothing = 0.1 if loss_type in ("exo_pair", "robust", "udpo", "aot") else 0
     assert compare(tmp_path, loss_type=loss_type, label_smoothing=smoothing, learning_rate=2e-3).loss_types == [
@@ -101,11 +103,13 @@ def test_loss_types(tmp_path, loss_type):
     ],
     ids=lambda args: " ".join(args),
 )
+@pytest.mark.matrix
 def test_settings(tmp_path, args):
     assert compare(tmp_path, **args).state.global_step >= 3
 
 
 @pytest.mark.parametrize("checkpointing", [False, True])
+@pytest.mark.slow
 def test_torch_compile(tmp_path, checkpointing):
     compiled = {"torch_compile": True, "torch_compile_backend": "aot_eager", "gradient_checkpointing": checkpointing}
     stock = tiny.trainer(tmp_path, gradient_checkpointing=checkpointing, **SGD)
@@ -131,6 +135,7 @@ def test_compute_metrics_gets_the_stock_logits(tmp_path):
 
 
 @pytest.mark.parametrize("peft", [{}, {"peft": tiny.lora()}])
+@pytest.mark.matrix
 def test_with_the_other_callbacks(tmp_path, peft):
     def callbacks():
         online = OnlineSamplingCallback(judge=tiny.likes_a, max_new_tokens=4, resample_every=2)

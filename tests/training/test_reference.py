@@ -52,6 +52,7 @@ def peft_setups():
 
 
 @pytest.mark.parametrize(("name", "setup"), list(peft_setups()))
+@pytest.mark.matrix
 def test_lora_moves_an_adapter_and_leaves_the_base(tmp_path, name, setup):
     kls = []
 
@@ -140,6 +141,7 @@ def test_kl_is_measured_on_the_stages_own_prompts(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("peft", [False, True])
 @pytest.mark.parametrize("attached", [False, True])
+@pytest.mark.matrix
 def test_evaluation_is_against_the_starting_reference(tmp_path, peft, attached):
     def build(**args):
         reference = None if peft else tiny.model()
@@ -209,6 +211,7 @@ def test_conflicts_fail_before_the_first_step(tmp_path, build, message):
         train()
 
 
+@pytest.mark.slow
 def test_a_second_train_goes_on_from_the_moved_reference(tmp_path):
     for peft in (tiny.lora(), None):
         reference = None if peft else tiny.model()

@@ -68,6 +68,7 @@ def train(folder, groups, online=None, *others, judge=None, **args):
         ("best_worst", 4),
     ],
 )
+@pytest.mark.matrix
 def test_a_group_is_all_that_was_judged_for_its_prompt(tmp_path, sampler, each, every):
     judge, steps = train(tmp_path, {"size": 12}, {"sampler": sampler, "resample_every": every}, PackingCallback())
     assert steps == [[[*range(n * each)], [*range(100, 100 + n * each)]] for n in (1, 2, 3)]
@@ -85,6 +86,7 @@ def test_a_response_without_a_verdict_is_left_out_and_its_rival_is_kept(tmp_path
 
 
 @pytest.mark.parametrize("every", ["epoch", "step"])
+@pytest.mark.matrix
 def test_the_store_is_bounded_and_a_checkpoints_part_of_it_never_changes(tmp_path, every):
     saved, sizes = {}, []
 
@@ -129,6 +131,7 @@ def online(**options):
 
 
 @pytest.mark.parametrize("options", [{}, {"reward_scale": 3}, {"reward_margin": 2}])
+@pytest.mark.matrix
 def test_groups_of_two_without_replay_train_as_online_pairs_do(tmp_path, options):
     groups, pairs = build(tmp_path, GroupCallback(replay=False), online(**options)), build(tmp_path, online(**options))
     torch.testing.assert_close(tiny.weights(groups.model), tiny.weights(pairs.model), atol=2e-6, rtol=0)

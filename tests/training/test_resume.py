@@ -54,6 +54,7 @@ def assert_resumes(folder, steps, **options):
     ("online", "lora", "plain"),
     [(False, False, True), (False, True, False), (True, False, False), (True, True, True), ("step", False, False)],
 )
+@pytest.mark.slow
 def test_resuming_is_exact(tmp_path, online, lora, plain):
     # In the first epoch, at its end with a move deferred, and in the second.
     unbroken = assert_resumes(tmp_path, [2, 3, 5], online=online, lora=lora, plain=plain, rows=11)
@@ -70,6 +71,7 @@ def test_resuming_is_exact(tmp_path, online, lora, plain):
     ],
     ids=["lists", "pooled", "rounds", "steps"],
 )
+@pytest.mark.slow
 def test_groups_resume_exactly(tmp_path, online, options):
     unbroken = assert_resumes(
         tmp_path, [1, 4, 5, 7], online=online, rows=6, num_train_epochs=5, **{"groups": {}} | options
@@ -90,6 +92,7 @@ def answer_anything(body):
 
 
 @pytest.mark.parametrize(("kind", "name"), registered())
+@pytest.mark.matrix
 def test_every_registered_plugin_resumes(tmp_path, request, stand_in, kind, name):
     if name == "vllm":
         request.getfixturevalue("vllm")
@@ -138,6 +141,7 @@ class Counting:
 
 
 @pytest.mark.parametrize("online", [True, "step"])
+@pytest.mark.slow
 def test_plugin_state_and_a_judges_randomness_come_back(tmp_path, online):
     def run(resume, **args):
         trainer = scenarios.build(
@@ -153,6 +157,7 @@ def test_plugin_state_and_a_judges_randomness_come_back(tmp_path, online):
     assert run(None, **SAVES) == run(str(tmp_path / "checkpoint-2"))
 
 
+@pytest.mark.slow
 def test_dropout_draws_the_same(tmp_path):
     def run(resume, **args):
         callbacks = CurriculumCallback(scenarios.SPREAD), ReferenceUpdateCallback(scenarios.KL)
@@ -165,6 +170,7 @@ def test_dropout_draws_the_same(tmp_path):
     assert run(None, **SAVES) == run(str(tmp_path / "checkpoint-4")) == run(str(tmp_path / "checkpoint-6"))
 
 
+@pytest.mark.slow
 def test_the_current_round_is_neither_sampled_nor_judged_again(tmp_path):
     calls = []
 
@@ -215,6 +221,7 @@ def test_our_state_is_there_before_the_upload_and_survives_rotation(tmp_path):
     assert [path.name for path in tmp_path.glob("checkpoint-*")] == ["checkpoint-3"]
 
 
+@pytest.mark.slow
 def test_the_trainers_own_callback_restoring_leaves_ours_alone(tmp_path):
     def run(resume, **args):
         evaluation = {
@@ -264,6 +271,7 @@ def resumable(saved_run, folder, **changes):
         lambda checkpoint: (checkpoint / "checkpoint-is-incomplete.txt").touch(),
     ],
 )
+@pytest.mark.matrix
 def test_a_torn_checkpoint_is_refused_by_name_and_skipped_when_searching(saved_run, tmp_path, damage):
     trainer = resumable(saved_run, tmp_path)
     damage(tmp_path / "checkpoint-3")
@@ -288,6 +296,7 @@ def test_a_torn_checkpoint_is_refused_by_name_and_skipped_when_searching(saved_r
         ({"ignore_data_skip": True}, "ignore_data_skip"),
     ],
 )
+@pytest.mark.matrix
 def test_other_data_or_settings_are_refused(saved_run, tmp_path, changes, message):
     with pytest.raises(CurriError, match=message):
         resumable(saved_run, tmp_path, **changes).train(resume_from_checkpoint=True)
@@ -307,6 +316,7 @@ def test_the_same_global_batch_may_be_divided_otherwise(saved_run, tmp_path):
 
 
 @pytest.mark.parametrize("online", [False, True])
+@pytest.mark.slow
 def test_a_checkpoint_without_our_callbacks_starts_them(tmp_path, capsys, online):
     tiny.trainer(tmp_path, data=tiny.pairs(21), gradient_accumulation_steps=2, max_steps=2, **SAVES).train()
     trainer = scenarios.build(tmp_path, online=online)
@@ -362,6 +372,7 @@ def own_signal_handler():
 
 @pytest.mark.usefixtures("own_signal_handler")
 @pytest.mark.parametrize(("online", "plain"), [("step", False), (True, True)])
+@pytest.mark.slow
 def test_sigterm_saves_our_state(tmp_path, online, plain):
     def build(name, **args):
         return scenarios.build(
@@ -382,6 +393,7 @@ def test_sigterm_saves_our_state(tmp_path, online, plain):
 
 
 @pytest.mark.usefixtures("own_signal_handler")
+@pytest.mark.slow
 def test_sigterm_in_the_middle_of_sampling(tmp_path, monkeypatch):
     monkeypatch.setattr("curri_plugins.sampling.online.PROMPTS_PER_CHUNK", 4)
     calls = []
@@ -407,6 +419,7 @@ def test_sigterm_in_the_middle_of_sampling(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("stop", [2, 3])
+@pytest.mark.slow
 def test_the_same_trainer_resumes_after_an_error(tmp_path, stop):
     def fail_once(module, args):
         if module.training and trainer.state.global_step == stop:
@@ -445,6 +458,7 @@ def forget(checkpoint, *keys):
 
 
 @pytest.mark.parametrize("kind", ["DPO", "precomputed", "LoRA", "GRPO"])
+@pytest.mark.matrix
 def test_a_checkpoint_given_as_the_model_never_becomes_the_reference(tmp_path, kind):
     def run(model, resume=None):
         settings = {"max_steps": 3, **SAVES}
@@ -499,6 +513,7 @@ def test_without_a_reference_the_checkpoint_may_be_the_model(tmp_path):
 
 
 @pytest.mark.parametrize("named", [True, "True", "checkpoint-2"])
+@pytest.mark.matrix
 def test_a_checkpoint_that_only_the_config_names_is_resumed(saved_run, tmp_path, named):
     is_path = named == "checkpoint-2"
     trainer = resumable(saved_run, tmp_path, resume_from_checkpoint=str(tmp_path / named) if is_path else named)
@@ -509,6 +524,7 @@ def test_a_checkpoint_that_only_the_config_names_is_resumed(saved_run, tmp_path,
 
 
 @pytest.mark.parametrize("kind", ["GRPO", "judge"])
+@pytest.mark.matrix
 def test_a_changed_column_that_rewards_can_depend_on_is_refused(tmp_path, kind):
     def run(resume, **columns):
         rows = {"prompt": tiny.prompts(4), "number": range(4), "topic": ["x"] * 4} | columns
@@ -531,6 +547,7 @@ def test_a_changed_column_that_rewards_can_depend_on_is_refused(tmp_path, kind):
 
 
 @pytest.mark.parametrize("kind", ["pairs", "groups", "GRPO"])
+@pytest.mark.matrix
 def test_a_stream_that_has_changed_anywhere_before_the_checkpoint_is_refused(tmp_path, monkeypatch, kind):
     """The first two rows stand for the stream, and the checkpoint comes after six."""
     monkeypatch.setattr("curri_plugins.training.features.streams._CHUNK_ROWS", 2)

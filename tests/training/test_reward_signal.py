@@ -69,6 +69,7 @@ penalised = by_row("penalised", lambda row: [0, 1, 0, -100 * (row < 2)])
         (penalised, {"kind": "RLOO"}),
     ],
 )
+@pytest.mark.matrix
 def test_prompts_whose_rewards_differ_are_chosen_equally_often(tmp_path, rewards, options):
     rows = train(tmp_path, rewards, CurriculumCallback(), max_steps=12, **options)
     assert Counter(rows) == dict.fromkeys(range(24), 3)
@@ -86,6 +87,7 @@ def test_prompts_whose_rewards_differ_are_chosen_equally_often(tmp_path, rewards
     ],
     ids=str,
 )
+@pytest.mark.matrix
 def test_the_signal_agrees_with_the_advantages_that_trl_trains_on(tmp_path, options):
     first = by_row("first", lambda row: ([0, 1, 0, 0], [1] * 4, [0, 0, 100, 0])[row % 3])
     second = by_row("second", lambda row: ([None] * 4, [0, 0, 2, 2])[row // 3 % 2])

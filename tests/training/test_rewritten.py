@@ -74,6 +74,7 @@ def assert_same(found, expected):
     ("callback", "data"),
     [(list, None), (SoftLabelCallback, None), (GroupCallback, lambda: load_preferences(tiny.rankings(6), "list"))],
 )
+@pytest.mark.slow
 def test_a_faithful_copy_gets_all_that_trls_trainer_does(tmp_path, callback, data):
     expected, found = (
         train(tmp_path, kind, PackingCallback(), *filter(None, [callback()]), data=data and data())
@@ -196,6 +197,7 @@ def with_every_method(folder, name, is_copy, lora=False, **args):
 @pytest.mark.parametrize(
     ("name", "lora"), [("DPO", True), ("GRPO", False), ("RLOO", False), ("SFT", False), ("KTO", False)]
 )
+@pytest.mark.slow
 def test_a_copy_trains_as_trls_trainer_does_and_resumes_exactly(tmp_path, name, lora):
     def run(folder, is_copy, resume=None):
         trainer = with_every_method(tmp_path / folder, name, is_copy, lora)

@@ -49,6 +49,7 @@ def test_mix_p_star_sees_the_true_margin_and_the_judge_sees_no_rejected_pair(tmp
             assert abs(seen) == pytest.approx(abs(4 * margin(tiny.model(), tiny.model(seed=1), pair).item()), abs=1e-4)
 
 
+@pytest.mark.slow
 def test_each_step_trains_on_responses_of_the_weights_that_it_begins_with(tmp_path):
     rows = [{"prompt": prompt, "level": -row} for row, prompt in enumerate(tiny.prompts(9))]
     callbacks = (

@@ -56,6 +56,7 @@ RUNS = {
 
 
 @pytest.mark.parametrize("name", RUNS)
+@pytest.mark.matrix
 def test_a_ranking_gives_the_same_model_on_any_scale(tmp_path, name, capsys):
     def train(scale):
         data, callbacks = RUNS[name](scale)
@@ -88,6 +89,7 @@ def test_online_the_scale_is_the_first_rounds_and_a_resumed_run_keeps_it(tmp_pat
 
 
 @pytest.mark.parametrize("callback", [GroupCallback, lambda: GroupCallback("regression"), SoftLabelCallback])
+@pytest.mark.matrix
 def test_the_label_wins_over_scores_that_disagree(tmp_path, callback):
     data = tiny.pairs(12, score_chosen=[1.0] * 12, score_rejected=[5.0] * 12)
     trainer = tiny.trainer(tmp_path, callback(), data=data, num_train_epochs=2)

@@ -30,6 +30,7 @@ def plain_margin(policy, reference, row):
 @pytest.mark.parametrize(
     ("loss_type", "loss_of"), [("sigmoid", lambda h: math.log1p(math.exp(-h))), ("hinge", lambda h: max(0, 1 - h))]
 )
+@pytest.mark.matrix
 def test_each_result_is_that_rows_own_before_the_step(tmp_path, loss_type, loss_of, packs):
     selector, before = ByLoss(), [tiny.model(seed=1)]
     callbacks = [curriculum(selector), *([PackingCallback()] if packs else [])]
@@ -70,6 +71,7 @@ def test_another_trainer_gives_each_rows_loss(tmp_path):
 
 
 @pytest.mark.parametrize("options", [{}, {"online": True}, {"online": "step", "groups": {}}])
+@pytest.mark.slow
 def test_it_resumes_to_the_same_rows(tmp_path, options):
     def train(resume):
         plugins = {"selector": (selector := ByLoss()), "prompt_scorer": "length"}

@@ -50,6 +50,7 @@ def by_level():
     ],
     ids=lambda args: next(iter(args)),
 )
+@pytest.mark.slow
 def test_settings_that_must_change_nothing(tmp_path, args, lora):
     runs = [scenarios.build(tmp_path, online=True, lora=lora, rows=9, **changes) for changes in ({}, args)]
     for trainer in runs:
@@ -62,6 +63,7 @@ def test_settings_that_must_change_nothing(tmp_path, args, lora):
     [({"bf16": True}, 6), ({"dataloader_drop_last": True}, 4), ({"num_train_epochs": 1.5}, 5), ({"max_steps": 7}, 7)],
 )
 @pytest.mark.parametrize("lora", [False, True])
+@pytest.mark.matrix
 def test_settings_that_change_the_run(tmp_path, args, steps, lora):
     trainer = scenarios.build(tmp_path, online=True, lora=lora, rows=9, **args)
     trainer.train()
@@ -72,6 +74,7 @@ def test_settings_that_change_the_run(tmp_path, args, steps, lora):
 
 
 @pytest.mark.parametrize("lora", [False, True])
+@pytest.mark.slow
 def test_early_stopping_and_the_best_model_go_by_the_starting_reference(tmp_path, lora):
     swapped = tiny.pairs(8).rename_columns({"chosen": "rejected", "rejected": "chosen"})
     selection = {"eval_strategy": "steps", "save_strategy": "steps", "save_steps": 1, "load_best_model_at_end": True}
@@ -85,6 +88,7 @@ def test_early_stopping_and_the_best_model_go_by_the_starting_reference(tmp_path
     assert trainer.evaluate()["eval_loss"] == pytest.approx(losses[0], abs=1e-5)
 
 
+@pytest.mark.slow
 def test_auto_find_batch_size_plans_again(tmp_path):
     trainer = scenarios.build(tmp_path, online=True, rows=12, per_device_train_batch_size=4, auto_find_batch_size=True)
 
@@ -99,6 +103,7 @@ def test_auto_find_batch_size_plans_again(tmp_path):
     assert len(tiny.events(tmp_path, "round")) == 2
 
 
+@pytest.mark.slow
 def test_torch_compile(tmp_path):
     compiled = {"torch_compile": True, "torch_compile_backend": "eager", "pad_to_multiple_of": 16}
     runs = [scenarios.build(tmp_path, online=True, plain=True, rows=4, **args) for args in ({}, compiled)]
@@ -108,6 +113,7 @@ def test_torch_compile(tmp_path):
     assert tiny.logged(runs[1], "curri/reference_updates")[-1] > 0
 
 
+@pytest.mark.slow
 def test_a_second_train_traverses_the_grid_again(tmp_path):
     trainer = scenarios.build(tmp_path, lora=True, plugins={"prompt_scorer": "length"})
     watch = Watch(trainer)
@@ -117,6 +123,7 @@ def test_a_second_train_traverses_the_grid_again(tmp_path):
     assert watch.batches == first
 
 
+@pytest.mark.slow
 def test_tool_calls_and_several_turns(tmp_path):
     call = {"role": "assistant", "content": "", "tool_calls": [{"function": {"name": "f", "arguments": {"x": 1}}}]}
     rows = [
@@ -136,6 +143,7 @@ def test_tool_calls_and_several_turns(tmp_path):
     assert set(watch.steps[0]) <= {4, 5, 6, 7}
 
 
+@pytest.mark.slow
 def test_metrics_reach_tensorboard(tmp_path):
     scenarios.build(tmp_path, online=True, lora=True, plain=True, rows=4, report_to=["tensorboard"]).train()
     scalars = EventAccumulator(str(next(tmp_path.rglob("events.out.*")))).Reload()
@@ -143,6 +151,7 @@ def test_metrics_reach_tensorboard(tmp_path):
     assert {f"train/curri/{name}" for name in names} <= set(scalars.Tags()["scalars"])
 
 
+@pytest.mark.slow
 def test_qlora(tmp_path):
     bitsandbytes = pytest.importorskip("bitsandbytes")
     from transformers import AutoModelForCausalLM, BitsAndBytesConfig
@@ -197,6 +206,7 @@ def other_trainer(name, folder, callback, **args):
 
 @pytest.mark.parametrize("attached", [False, True])
 @pytest.mark.parametrize("name", ["plain", "sft", "reward", "kto"])
+@pytest.mark.matrix
 def test_the_curriculum_orders_other_trainers(tmp_path, name, attached):
     trainer = other_trainer(name, tmp_path, by_level(), loss_type="apo_zero_unpaired", train_sampling_strategy="random")
     watch = Watch(attach(trainer) if attached else trainer, paired=name == "reward")
@@ -227,6 +237,7 @@ def test_other_trainers_get_one_axis_or_a_refusal(tmp_path):
             other_trainer(name, tmp_path, callback).train()
 
 
+@pytest.mark.slow
 def test_a_users_collator_sees_only_its_usual_columns(tmp_path):
     columns = set()
 

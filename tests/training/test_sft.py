@@ -28,6 +28,7 @@ def build(folder, columns, *callbacks, kind="SFT", peft=None, **args):
 
 
 @pytest.mark.parametrize("scorer", ["length", scenarios.SPREAD], ids=str)
+@pytest.mark.matrix
 def test_the_prompt_of_a_conversation_is_all_before_its_last_answer(tmp_path, scorer):
     def scores(columns):
         return [
@@ -58,6 +59,7 @@ def test_the_prompt_of_a_conversation_is_all_before_its_last_answer(tmp_path, sc
     ],
     ids=str,
 )
+@pytest.mark.matrix
 def test_health_checks_measure_the_kl_and_change_nothing(tmp_path, layout, options):
     columns = LAYOUTS[layout] | ({"label": [True, False] * 4} if "kind" in options else {})
     plain, watched = (

@@ -37,6 +37,7 @@ def step(trainer):
 
 @pytest.mark.parametrize("packs", [False, True])
 @pytest.mark.parametrize("args", SETTINGS, ids=lambda args: " ".join(map(str, args.values())))
+@pytest.mark.matrix
 def test_a_certain_label_gives_trls_gradients_and_metrics(tmp_path, args, packs):
     if tiny.IS_TRL_1_0 and "use_weighting" in args:
         pytest.skip("its own loss fails to weigh an SFT term")
@@ -53,6 +54,7 @@ def test_the_routers_loss_is_kept(tmp_path):
 
 
 @pytest.mark.parametrize("args", [{}, {"ld_alpha": 0.3, "f_divergence_type": "js_divergence"}])
+@pytest.mark.matrix
 def test_a_soft_label_mixes_trls_steps_in_both_orders(tmp_path, args):
     swapped = PAIRS.rename_columns({"chosen": "rejected", "rejected": "chosen"})
     forwards, backwards = (step(train_one_step(tmp_path, data, **args)) for data in (PAIRS, swapped))
@@ -97,6 +99,7 @@ class OwnLoss(DPOTrainer):
 @pytest.mark.parametrize(
     "kind", [Outer, WithOutputs, Inner, pasted("return_outputs else loss", "return_outputs else 2 * loss")]
 )
+@pytest.mark.matrix
 def test_a_subclass_that_doubles_the_loss_doubles_the_soft_one(tmp_path, kind, packs):
     trainer = soft(tmp_path, 0.3, *[PackingCallback()] * packs, kind=kind)
     torch.testing.assert_close(step(trainer), 2 * step(soft(tmp_path, 0.3)), atol=2e-6, rtol=1e-3)

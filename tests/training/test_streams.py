@@ -41,6 +41,7 @@ def run(folder, data, *callbacks, resume=None, **args):
         ("top", False, lambda: GroupCallback(labels="hard"), 4),
     ],
 )
+@pytest.mark.matrix
 def test_the_losses_are_those_in_memory_and_so_is_evaluation(tmp_path, monkeypatch, pairs, chat, callback, chunk):
     monkeypatch.setattr(streams, "_CHUNK_ROWS", chunk)
     found = []
@@ -54,6 +55,7 @@ def test_the_losses_are_those_in_memory_and_so_is_evaluation(tmp_path, monkeypat
     assert len(set(found[0])) == 9
 
 
+@pytest.mark.slow
 def test_it_resumes_exactly_past_the_streams_end_and_may_be_extended(tmp_path, monkeypatch):
     monkeypatch.setattr(streams, "_CHUNK_ROWS", 5)
 
@@ -97,6 +99,7 @@ def test_workers_change_no_row_however_uneven_the_shards(tmp_path):
 
 @pytest.mark.skipif(not compat.drops_full_prompts(), reason="This TRL keeps such rows.")
 @pytest.mark.parametrize(("pairs", "workers"), [("list", 0), ("list", 1), ("best_worst", 0), ("best_worst", 1)])
+@pytest.mark.matrix
 def test_rows_that_trl_drops_are_counted_once_however_many_epochs_are_read(tmp_path, pairs, workers):
     rows = [row | {"prompt": row["prompt"] + " a" * 70 * (n % 4 == 1)} for n, row in enumerate(RANKINGS)]
     data = load_preferences(Dataset.from_list(rows).to_iterable_dataset(), pairs)

@@ -80,6 +80,7 @@ def build(folder, kind, *callbacks, **args):
     ],
     ids=str,
 )
+@pytest.mark.matrix
 def test_the_run_ends_within_twice_the_target(tmp_path, kind, target, args):
     trainer = build(tmp_path, kind, TargetKLCallback(target), **args)
     trainer.train()
@@ -140,6 +141,7 @@ def test_the_schedules_shape_and_the_groups_ratios_stay(tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["pairs", "lora", "moving", "GRPO", "stream"])
+@pytest.mark.slow
 def test_it_resumes_exactly(tmp_path, kind):
     def run(resume):
         trainer = build(tmp_path, kind, TargetKLCallback(0.02), HealthCallback(), max_steps=12, save_steps=1)
@@ -154,6 +156,7 @@ def test_it_resumes_exactly(tmp_path, kind):
 
 
 @pytest.mark.parametrize("kind", ["pairs", "GRPO"])
+@pytest.mark.matrix
 def test_a_resumed_run_follows_a_lower_target(tmp_path, kind):
     build(tmp_path, kind, TargetKLCallback(0.3), max_steps=24, save_steps=3).train()
     (resumed := build(tmp_path, kind, TargetKLCallback(0.02), max_steps=24)).train(str(tmp_path / "checkpoint-3"))
@@ -165,6 +168,7 @@ def test_a_resumed_run_follows_a_lower_target(tmp_path, kind):
 @pytest.mark.parametrize(
     "first", [[], [HealthCallback()], [TargetKLCallback(0.02)]], ids=["stock", "watched", "steered"]
 )
+@pytest.mark.matrix
 def test_a_resumed_run_follows_a_lower_learning_rate(tmp_path, first):
     build(tmp_path, "pairs", *first, max_steps=4, save_steps=1).train()
     for step in (2, 3):  # And again from a checkpoint of the resumed run.
@@ -242,6 +246,7 @@ def test_a_model_that_ends_at_once_is_measured_where_it_is_trained(tmp_path):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("family", ["llama", "gpt2", "bloom"])
+@pytest.mark.slow
 def test_rounding_to_16_bits_is_not_reported_as_movement(tmp_path, family, dtype):
     """With such large weights, rounding alone gives a KL of over 0.001."""
 

@@ -81,6 +81,7 @@ def draw_settings(pattern, repeat):
 
 
 @pytest.mark.parametrize(("pattern", "repeat"), [*itertools.product(PATTERNS, range(2))])
+@pytest.mark.matrix
 def test_no_measurement_is_past_twice_the_target_and_the_account_is_true(tmp_path, capsys, pattern, repeat):
     settings = draw_settings(pattern, repeat)
     run, target = Run(tmp_path, pattern, **settings), settings["target"]
@@ -103,6 +104,7 @@ def test_no_measurement_is_past_twice_the_target_and_the_account_is_true(tmp_pat
 
 
 @pytest.mark.parametrize("pattern", ["binary", "sparse", "long ties", "late", "shrinking scale", "early outlier"])
+@pytest.mark.slow
 def test_a_target_that_is_out_of_reach_ends_short_and_does_no_harm(tmp_path, capsys, pattern):
     settings = draw_settings(pattern, "far") | {"target": 3, "max_completion_length": 4}
     settings["max_steps"] = 2 * STEPS if pattern == "sparse" else STEPS
@@ -115,12 +117,14 @@ def test_a_target_that_is_out_of_reach_ends_short_and_does_no_harm(tmp_path, cap
 
 
 @pytest.mark.parametrize("seed", [1, 3])
+@pytest.mark.slow
 def test_sgd_does_not_jump_when_the_rewards_grow(tmp_path, seed):
     args = {"kind": "RLOO", "optim": "sgd", "lr_scheduler_type": "constant", "seed": seed, "beta": 0.0}
     measured = tiny.logged(Run(tmp_path, "growing scale", 0.01, **args).trainer, "curri/kl_to_start")
     assert 0.01 / 10 < max(measured) <= 2 * 0.01
 
 
+@pytest.mark.slow
 def test_an_early_outlier_does_not_hold_the_rate_down(tmp_path):
     run = Run(tmp_path, "early outlier", "auto", kind="RLOO", beta=0.0)
     assert pass_rate(run.trainer.model) > 1.5 * pass_rate(tiny.model())
@@ -144,6 +148,7 @@ def test_auto_learns_and_slows_down_before_the_budget(tmp_path, capsys):
     assert pass_rate(run.trainer.model) > 1.2 * pass_rate(tiny.model())
 
 
+@pytest.mark.slow
 def test_a_length_limit_that_no_completion_reaches_has_no_effect(tmp_path):
     def rates(limit):
         policy = tiny.model()
@@ -161,6 +166,7 @@ def test_a_length_limit_that_no_completion_reaches_has_no_effect(tmp_path):
     [{"gradient_accumulation_steps": 2, "per_device_train_batch_size": 4}, {"num_iterations": 2}, {"bf16": True}],
     ids=str,
 )
+@pytest.mark.matrix
 def test_the_logged_kl_of_a_step_is_that_along_its_untied_completions(tmp_path, args):
     """The tiny vocabulary fits into the buckets, and a step has so few tokens that all are measured."""
     completions, weights = [], []

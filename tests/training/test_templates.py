@@ -43,6 +43,7 @@ def with_tokens(*words, special=False, **options):
 
 
 @pytest.mark.parametrize("special", [False, True])
+@pytest.mark.matrix
 def test_sampling_stops_at_the_templates_end_of_turn(tmp_path, special):
     tokenizer, model, (end,) = with_tokens(
         "<end>", special=special, chat_template=tiny.TEMPLATE.replace("</s>", "<end>")
@@ -60,6 +61,7 @@ def test_sampling_stops_at_the_templates_end_of_turn(tmp_path, special):
 
 @pytest.mark.parametrize("special", [False, True])
 @pytest.mark.parametrize("opened", [False, True])
+@pytest.mark.matrix
 def test_a_judge_sees_the_answer_unless_it_asks_for_the_reasoning(tmp_path, special, opened):
     template = tiny.TEMPLATE.replace("%}assistant {%", "%}assistant <think> {%" if opened else "%}assistant {%")
     tokenizer, model, (opening, closing) = with_tokens("<think>", "</think>", special=special, chat_template=template)
@@ -155,6 +157,7 @@ def test_a_system_column_that_is_handed_straight_to_the_trainer_is_reported(tmp_
 
 
 @pytest.mark.parametrize("kind", [{}, {"groups": {}}, {"online": True}], ids=["pairs", "groups", "online"])
+@pytest.mark.slow
 def test_a_template_that_prints_the_date_resumes_exactly_on_another_day(tmp_path, monkeypatch, kind):
     def build(day, template="t{{ strftime_now('%d') | int }} " + tiny.TEMPLATE, rows=8, **args):
         monkeypatch.setattr(

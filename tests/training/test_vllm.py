@@ -39,6 +39,7 @@ def online(folder, *callbacks, generator="vllm", sampler="on_policy", every="epo
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize(("every", "steps"), [("epoch", [0, 2]), ("step", [0, 1, 2, 3])])
 @pytest.mark.parametrize("lora", [False, True])
+@pytest.mark.matrix
 def test_it_gets_the_weights_before_each_sampling(tmp_path, vllm, monkeypatch, mode, every, steps, lora):
     def note(step):
         model = copy.deepcopy(trainer.model).merge_and_unload() if lora else trainer.model
@@ -71,6 +72,7 @@ def test_a_prompts_samples_differ_and_end_where_the_chat_does(tmp_path, vllm):
 
 
 @pytest.mark.parametrize("sampler", ["hybrid", "mix_p_resampled"])
+@pytest.mark.slow
 def test_a_colocated_run_resumes_exactly_and_health_checks_change_nothing(tmp_path, vllm, sampler):
     def run(resume, *callbacks):
         trainer = online(tmp_path, *callbacks, sampler=sampler, num_train_epochs=3, save_strategy="steps", save_steps=3)
