@@ -37,8 +37,12 @@ BENCHMARKS: dict[str, dict[str, tuple[Any, ...]]] = {
         "tied": ("grpo:update", "ours", 0.5),
         "trl": ("grpo:update", "trl"),
     },
-    "grpo_128": {side: ("grpo:generation", side, 128, 128) for side in ("ours", "trl", "batching")},
-    "grpo_1024": {side: ("grpo:generation", side, 1024, 16) for side in ("ours", "trl", "batching")},
+    "grpo_128": {side: ("grpo:generation", side, 128, 128) for side in ("ours", "trl")},
+    "grpo_1024": {side: ("grpo:generation", side, 1024, 16) for side in ("ours", "trl")},
+    "grpo_batching": {
+        "128": ("grpo:generation", "batching", 128, 128),
+        "1024": ("grpo:generation", "batching", 1024, 16),
+    },
     "kl": {"check": ("sampling:kl_check",)},
 }
 BY_DEFAULT = ["pairs", "online"]
@@ -72,9 +76,9 @@ FIGURES = [
     *_against("GRPO: the update, no ties", "≥ 1.8", "grpo_update/ours", "grpo_update/trl"),
     *_against("GRPO: the update, half tied", "≥ 3.5", "grpo_update/tied", "grpo_update/trl"),
     *_against("GRPO: 128 tokens, against generate", "≥ 1.6", "grpo_128/ours", "grpo_128/trl"),
-    *_against("  against continuous batching", "≥ 1.6", "grpo_128/ours", "grpo_128/batching"),
+    *_against("  against continuous batching", "≥ 1.6", "grpo_128/ours", "grpo_batching/128"),
     *_against("GRPO: 1,024 tokens, against generate", "≥ 1.6", "grpo_1024/ours", "grpo_1024/trl"),
-    *_against("  against continuous batching", "≥ 1.6", "grpo_1024/ours", "grpo_1024/batching"),
+    *_against("  against continuous batching", "≥ 1.6", "grpo_1024/ours", "grpo_batching/1024"),
     ("time to the first step, over TRL's", "≤ 1", lambda r: r["start/ours"]["seconds"] / r["start/trl"]["seconds"]),
     ("  with a KL target and health checks", "", lambda r: _speed(r, "start/trl") / _speed(r, "watched_start/ours")),
     ("a stream: GB added by 900,000 more rows", "0", lambda r: r["stream/ours"]["added_gb"]),

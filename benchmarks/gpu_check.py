@@ -34,7 +34,7 @@ BENCHMARKS = {
     "sampling": ["scoring", "lora", "--bf16"],
     "online": ["online"],
     "grpo": ["grpo_step", "grpo_update"],
-    "grpo-generation": ["grpo_128", "grpo_1024", "--bf16"],
+    "grpo-generation": ["grpo_128", "grpo_1024", "grpo_batching", "--bf16"],
     "vllm": ["vllm", "--bf16"],
 }
 TWO_PROCESSES = "two-processes"

@@ -10,6 +10,7 @@ from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
+import numpy as np
 import torch
 from datasets import Dataset
 from transformers import TrainerCallback
@@ -42,7 +43,10 @@ def update(workload: Workload, side: str, tied_share: float = 0.0) -> dict[str, 
     words = range(_FIRST_WORD, model.config.vocab_size)
 
     def generate(prompts: list[list[int]], **_: Any) -> tuple[Any, ...]:
-        completions = [[*rng.choices(words, k=rng.choice(lengths)), model.config.eos_token_id] for _ in prompts]
+        # Evenly spaced quantiles, so that a few steps stand for the data, and no single long response decides.
+        typical = np.quantile(lengths, (np.arange(len(prompts)) + 0.5) / len(prompts)).astype(int).tolist()
+        rng.shuffle(typical)
+        completions = [[*rng.choices(words, k=length), model.config.eos_token_id] for length in typical]
         return prompts, completions, [[[-8.0]] * len(ids) for ids in completions], None, None
 
     vllm = SimpleNamespace(generate=generate, sync_weights=lambda: None)

@@ -18,7 +18,7 @@ from benchmarks.study.verifiable import Job
 from curri_plugins.base import files
 
 # The study's results that hold each task's search.
-SEARCHES = {"verifiable": "target_verifiable", "sums": "target_sums_grpo"}
+SEARCHES = {"verifiable": "target_verifiable", "sums": "sums"}
 
 
 def main() -> None:

@@ -89,7 +89,7 @@ TASKS |= {
     "target_sorting_3200": _against_auto(
         "verifiable", "Sorting, 3,200 steps", steps=3200, learning_rates=(1.5e-4, 3e-4, 6e-4), seeds=1
     ),
-    "target_sums_grpo": _against_auto("sums", "Sums, GRPO", learning_rates=(2e-4, 5e-4, 1.5e-3), seeds=3),
+    "target_sums_grpo": _against_auto("sums", "Sums, GRPO", seeds=2),
     "target_sums": _against_auto("sums", "Sums, online DPO in bf16", targets=(1,), **_IN_BF16),
 }
 _GIVEN_RATES = (1e-7, 1e-6, 1e-4, 1e-3, 1e-2)
