@@ -143,7 +143,7 @@ def _describe_held_out(dataset: Any, run: RunFiles) -> str:
         )
     epoch = next(log["epoch"] for log in run.logs if log["step"] == chosen and "eval_loss" in log)
     return (
-        f"Kept the weights of step {chosen:,} (epoch {epoch:.3g}), which did best on {held_out}. On those, "
+        f"Kept the weights of step {chosen:,} (epoch {epoch:.3g}), the best epoch on {held_out}. On those, "
         f"{_describe_result(run, chosen, prompts)} The figure is optimistic, since these prompts chose the weights."
     )
 

@@ -33,6 +33,10 @@ def by_first_letter(response, rng):
     return tiny.LETTERS.index(response[1]) + rng.gauss(0, 1.5)
 
 
+def against_first_letter(response, rng):
+    return -tiny.LETTERS.index(response[1])
+
+
 def weights(folder):
     return tiny.weights(load(folder).cpu())
 
@@ -104,6 +108,20 @@ def test_a_run_that_is_stopped_keeps_its_last_weights(curri, monkeypatch):
     summary = curri(*TRAIN, *SHORT, "--health_stop", "--logging_steps", 5)["summary"]
     assert tiny.same(weights("out"), weights("out/checkpoint-5"))
     assert summary[2].startswith("On 6 held-out prompts, its preference accuracy")
+
+
+@pytest.mark.parametrize(("held_out", "keeps_initial"), [(at_random, False), (against_first_letter, True)])
+def test_a_gain_on_many_new_prompts_gives_way_only_to_detectable_harm(curri, held_out, keeps_initial):
+    """On the held-out prompts the initial model has the lower loss in both cases."""
+    Path("data").mkdir()
+    write_scored(held_out, seed=1, count=150)
+    Path("data/test.jsonl").write_text("\n".join(Path("data.jsonl").read_text().splitlines()[120:]))
+    write_scored(by_first_letter)
+    Path("data.jsonl").rename("data/train.jsonl")
+    curri(*TRAIN, *SHORT, "--dataset_name", "data", "--eval_strategy", "epoch", "--num_train_epochs", 2)
+    losses = tiny.metrics("out", "eval_loss")
+    assert losses[0] == min(losses)
+    assert tiny.same(weights("out"), weights("model")) == keeps_initial
 
 
 def test_memorising_the_pairs_of_a_prompt_is_no_gain(curri):

@@ -114,13 +114,20 @@ class _Record:
     best_step: int | None = None
     best_score: float | None = None
 
+    @property
+    def ranks_new_rows_well(self) -> bool:
+        """Whether the first epoch has detectably more wins than losses."""
+        outcomes = [1] * self.wins + [-1] * self.losses
+        return bool(outcomes) and paired_test(outcomes).outcome == "better"
+
 
 class BestWeights(Component):
     """Evaluates the model after each epoch, and restores the best weights at the end, the initial ones included.
 
     On a few held-out prompts, one of several epochs often beats the initial model by luck. So trained weights count
     only once the model ranks new prompts' responses better than chance. Each row of the first epoch is such a new
-    prompt until the model trains on it, and there are many more of those than of held-out prompts.
+    prompt until the model trains on it, and there are many more of those than of held-out prompts. If they
+    show a gain, the initial weights win only if the held-out prompts show harm, since they too can win by luck.
 
     A run of one epoch keeps its final weights, and is warned if they show no gain.
     A run that is stopped early keeps them too.
@@ -133,7 +140,9 @@ class BestWeights(Component):
         self._path = run.log.folder / _BEST_FILE
         self._has_several_epochs = run.timeline.max_steps > run.timeline.epoch_steps
         distinct_prompts = len(set(run.data.fingerprint.prompts))
-        self._has_new_rows = distinct_prompts >= (1 - _MAX_REPEATED_SHARE) * len(run.data.rows)
+        has_few_repeats = distinct_prompts >= (1 - _MAX_REPEATED_SHARE) * len(run.data.rows)
+        # Online, each copy of a prompt gets responses and labels of its own.
+        self._has_new_rows = has_few_repeats or run.config.online is not None
         self._record = _Record()
         self._step_results: list[LossAndMargin] | None = None
 
@@ -179,6 +188,8 @@ class BestWeights(Component):
             record.has_learnt = self._shows_learning(logs)
         score = logs.get(_REWARD, -logs["eval_loss"])
         is_best = record.best_score is None or (record.has_learnt and score >= record.best_score)
+        if record.best_step == 0 and record.ranks_new_rows_well:
+            is_best = is_best or not self._shows_harm(logs)
         if self._has_several_epochs and is_best:
             record.best_step = step
             record.best_score = score
@@ -219,10 +230,7 @@ class BestWeights(Component):
         """Return whether the model does better on new prompts than chance explains. With too few to test, assume so."""
         record = self._record
         prompts = prompt_index.count(self.run.trainer.eval_dataset)
-        first_epoch = [1] * record.wins + [-1] * record.losses
-        if max(len(first_epoch), prompts) < MIN_PROMPTS:
-            return True
-        if first_epoch and paired_test(first_epoch).outcome == "better":
+        if max(record.wins + record.losses, prompts) < MIN_PROMPTS or record.ranks_new_rows_well:
             return True
         if record.initial_reward:
             reward, error = record.initial_reward
@@ -230,6 +238,14 @@ class BestWeights(Component):
                 return True
         # There is no accuracy if every held-out prompt is tied.
         return wilson_interval(logs.get("eval_rewards/accuracies", 0), prompts)[0] > 0.5
+
+    def _shows_harm(self, logs: Mapping[str, float]) -> bool:
+        """Return whether the model does worse on the held-out prompts than chance explains."""
+        if self._record.initial_reward:
+            reward, error = self._record.initial_reward
+            return reward - logs[_REWARD] > _STANDARD_ERRORS * math.hypot(logs[_REWARD_ERROR], error)
+        prompts = prompt_index.count(self.run.trainer.eval_dataset)
+        return wilson_interval(logs.get("eval_rewards/accuracies", 1), prompts)[1] < 0.5
 
     def _warn_of_no_gain(self, step: int) -> None:
         source = "that the judge reads the responses" if self.run.config.samples else "the labels with curri audit"
