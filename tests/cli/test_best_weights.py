@@ -102,6 +102,7 @@ def test_a_run_that_overfits_keeps_its_best_epoch_even_if_resumed(curri, monkeyp
     assert not Path("out/_curri/best.safetensors").exists()
 
 
+@pytest.mark.slow
 def test_a_run_that_is_stopped_keeps_its_last_weights(curri, monkeypatch):
     monkeypatch.setattr(checks, "chosen_falling", lambda *_: "It falls.")
     write_scored(by_first_letter)
@@ -111,6 +112,7 @@ def test_a_run_that_is_stopped_keeps_its_last_weights(curri, monkeypatch):
 
 
 @pytest.mark.parametrize(("held_out", "keeps_initial"), [(at_random, False), (against_first_letter, True)])
+@pytest.mark.slow
 def test_a_gain_on_many_new_prompts_gives_way_only_to_detectable_harm(curri, held_out, keeps_initial):
     """On the held-out prompts the initial model has the lower loss in both cases."""
     Path("data").mkdir()
@@ -124,12 +126,14 @@ def test_a_gain_on_many_new_prompts_gives_way_only_to_detectable_harm(curri, hel
     assert tiny.same(weights("out"), weights("model")) == keeps_initial
 
 
+@pytest.mark.slow
 def test_memorising_the_pairs_of_a_prompt_is_no_gain(curri):
     write_scored(at_random)
     flags = ("--pairs", "all", "--test_size", 0.2, "--num_train_epochs", 1)
     assert "no_gain" in curri(*TRAIN, *SHORT, *flags)["summary"][1]
 
 
+@pytest.mark.slow
 def test_with_a_judge_the_held_out_reward_chooses(curri):
     write("prompts", 120)
     summary = curri(*TRAIN, *SHORT, "--judge", "tests.cli.test_defaults:counts_a", "--max_new_tokens", 8)["summary"]
@@ -139,6 +143,7 @@ def test_with_a_judge_the_held_out_reward_chooses(curri):
     assert max(rewards) > rewards[0]
 
 
+@pytest.mark.slow
 def test_a_resumed_command_takes_a_new_learning_rate_and_otherwise_keeps_its_own(curri):
     train = [*TRAIN, "--dataset_name", "ranked.csv", "--max_steps", 4, "--save_steps", 1, "--logging_steps", 1]
     train += ["--lr_scheduler_type", "constant"]

@@ -307,7 +307,7 @@ def test_a_base_model_gets_a_plain_chat_template_and_keeps_it(curri):
 
 
 @pytest.mark.parametrize("layout", ["lists", "scored_pairs"])
-@pytest.mark.matrix
+@pytest.mark.slow
 def test_a_stream_is_trained_on_as_groups_with_a_kl_target_and_resumes(curri, layout):
     Path("data").mkdir()
     prompts = write(layout, name="data/train.jsonl")

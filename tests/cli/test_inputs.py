@@ -113,6 +113,7 @@ def test_a_single_file_has_no_dataset_config():
 
 
 @pytest.mark.parametrize("flags", [[], ["--no_groups"]], ids=str)
+@pytest.mark.matrix
 def test_a_streamed_csv_is_trained_on(curri, flags):
     tiny.pairs(8).to_csv("pairs.csv", sep=";")
     settings = ["--dataset_streaming", "--max_steps", 3, "--per_device_train_batch_size", 4, "--learning_rate", 0.01]

@@ -28,6 +28,7 @@ def tiny_demo(tmp_path, monkeypatch):
 
 
 @pytest.mark.usefixtures("tiny_demo")
+@pytest.mark.slow
 def test_the_demo_reports_what_its_run_did(tmp_path, capsys):
     assert main(["demo", "--quick", "--all_methods", "--output-dir", str(tmp_path / "run")]) == 0
     out = capsys.readouterr().out

@@ -157,6 +157,7 @@ print(next(line for line in open("/proc/self/status") if "VmHWM" in line).split(
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the caps on memory are Linux's")
+@pytest.mark.slow
 def test_the_limits_hold_in_every_format_under_a_cap(tmp_path):
     for name, (make, _) in PAST_THE_LIMITS.items():
         make(tmp_path / name)

@@ -4,7 +4,6 @@ import pytest
 
 from curri_plugins import CurriError, CurriWarning, load_preferences, testing
 from curri_plugins.plugins.registry import catalogue
-from curri_plugins.plugins.resolve import resolve
 from tests import tiny
 
 SCORED = [("p", "good", 9), ("p", "good", 9), ("p", " ", 8), ("p", "fair", 8.5), ("p", "a very long and poor one", 1)]
@@ -34,11 +33,12 @@ def pairs(source, *filters, **options):
 
 @pytest.mark.parametrize("name", catalogue().names("filter"))
 def test_built_ins_keep_the_contract(name):
-    spec = {"name": name, **OPTIONS.get(name, {})}
-    testing.check_filter(spec)
-    sound = resolve("filter", spec).instance
+    testing.check_filter({"name": name, **OPTIONS.get(name, {})})
+
+
+def test_a_filter_with_a_verdict_too_many_breaks_the_contract():
     with pytest.raises(AssertionError):
-        testing.check_filter(lambda examples: [*sound(examples), "no example"])
+        testing.check_filter(lambda example: [None] * (len(example.responses) + 1))
 
 
 @pytest.mark.parametrize("source", layouts(), ids=["rows", "lists"])

@@ -110,6 +110,7 @@ def test_the_verdict_comes_first_then_results_one_prompt_and_the_run(tmp_path):
     assert line.get_ydata().tolist() == tiny.logged(trainer, "rewards/margins")
 
 
+@pytest.mark.slow
 def test_a_collapsed_run_is_called_that_whatever_it_wins_and_runs_share_a_table(tmp_path):
     train_watched(tmp_path / "sound")
     train_watched(tmp_path / "wild", learning_rate=0.5)
@@ -143,6 +144,7 @@ def test_a_run_that_is_still_going(run):
     assert "step 2 of 6, not finished" in (run[0] / "early.html").read_text()
 
 
+@pytest.mark.slow
 def test_in_a_browser_it_loads_nothing_runs_nothing_and_sets_runs_side_by_side(run, tmp_path):
     if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
         pytest.skip("Chromium is not on the PATH")

@@ -50,6 +50,7 @@ def distances(proposals):
     return [abs(own - enumerated(source)).sum() / 2 for own, source in zip(found, sources, strict=True)], np.mean(sizes)
 
 
+@pytest.mark.slow
 def test_it_approaches_exact_mix_p_as_the_proposals_grow():
     unweighted = [abs(enumerated(POLICY) - enumerated(source)).sum() / 2 for source in (BEYOND_POLICY, HALFWAY)]
     (few, few_size), (many, many_size) = distances(3), distances(64)

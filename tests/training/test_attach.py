@@ -68,7 +68,7 @@ def test_with_two_trainers_alive(tmp_path):
 
 
 @pytest.mark.parametrize("event", ["on_init_end", "on_step_end"])
-@pytest.mark.matrix
+@pytest.mark.slow
 def test_in_a_trainer_that_is_built_inside_anothers_callback(tmp_path, event):
     def build_once(self, *args, **kwargs):
         inner[:] = inner or [tiny.trainer(tmp_path / "inner", *callbacks(3))]

@@ -83,6 +83,7 @@ def test_in_grpo_it_is_the_curriculum_packing_a_kl_target_and_health_checks(tmp_
 
 
 @pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.matrix
 def test_a_callback_beside_it_replaces_its_choice(tmp_path, capsys, order):
     callbacks = [AutoCallback(), GroupCallback(size=2), TargetKLCallback(0.03), CurriculumCallback("length")][::order]
     trainer = tiny.trainer(tmp_path, *callbacks, data=lists(), max_steps=2)

@@ -54,6 +54,7 @@ def test_one_cell_and_a_fixed_reference_give_stock_losses(tmp_path):
 
 
 @pytest.mark.parametrize("smoothing", [0, 1])
+@pytest.mark.matrix
 def test_uneven_stages_see_every_row_under_one_learning_rate_schedule(tmp_path, smoothing):
     data, levels = levelled(10, 7, 3)
     ours = tiny.trainer(tmp_path, by_level(grid=(5, 1), smoothing=smoothing), data=data, warmup_steps=2)

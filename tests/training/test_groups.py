@@ -159,6 +159,7 @@ def test_the_curriculum_orders_groups_by_their_spread(tmp_path):
 
 
 @pytest.mark.parametrize("pairs", ["list", "top"])
+@pytest.mark.matrix
 def test_held_out_groups_are_evaluated_against_the_starting_reference(tmp_path, pairs):
     held_out = {"given": {"eval_dataset": {"held": load_preferences(RANKINGS, pairs)}}, "per_device_eval_batch_size": 3}
     callbacks = GroupCallback(max_tokens=20), ReferenceUpdateCallback("interval", every=1), PackingCallback()

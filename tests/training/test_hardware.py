@@ -35,7 +35,7 @@ def test_fp16_with_steps_that_overflow_resumes_exactly(tmp_path):
 
 
 @pytest.mark.parametrize("placement", ["auto", "hooks"])
-@pytest.mark.matrix
+@pytest.mark.slow
 def test_a_device_map_changes_nothing(tmp_path, placement):
     tiny.model().save_pretrained(tmp_path)
     found = []

@@ -70,6 +70,7 @@ def test_after_any_error_the_model_is_as_it_was(tmp_path, failure):
     assert trainer.model.config._attn_implementation == "sdpa"
 
 
+@pytest.mark.slow
 def test_a_second_live_run_in_the_folder_is_refused(tmp_path):
     def start_another(step):
         if step == 3:

@@ -67,6 +67,7 @@ def test_soft_labels_for_stored_pairs(tmp_path, options):
 
 
 @pytest.mark.parametrize("packs", [False, True])
+@pytest.mark.matrix
 def test_the_listwise_loss_is_lipo_lambda(tmp_path, packs):
     rankings = tiny.rankings(3)
     rankings[1]["scores"][0] = rankings[1]["scores"][1]

@@ -44,7 +44,7 @@ def margin(policy, reference, pair):
 
 
 @pytest.mark.parametrize("workers", [0, 1])
-@pytest.mark.matrix
+@pytest.mark.slow
 def test_each_round_trains_on_the_very_tokens_that_were_sampled(tmp_path, workers):
     args = {"dataloader_num_workers": workers, "dataloader_persistent_workers": bool(workers)}
     trainer = build(tmp_path, online(max_new_tokens=30), num_train_epochs=2, per_device_train_batch_size=1, **args)
@@ -121,6 +121,7 @@ def test_the_soft_loss_and_its_gradient_match_the_formula(tmp_path, gap):
     assert (trainer.loss_types, trainer.label_smoothing) == (["sigmoid"], 0)
 
 
+@pytest.mark.slow
 def test_certain_soft_labels_are_stock_dpo_and_even_ones_give_no_gradient(tmp_path):
     def run(rewards, labels):
         scale = {"reward_scale": 1} if labels == "soft" else {}
@@ -274,6 +275,7 @@ def test_a_broken_judge_stops_the_run_with_its_cause(tmp_path, judge, message):
 
 
 @pytest.mark.parametrize("has_key", [False, True])
+@pytest.mark.matrix
 def test_what_was_judged_before_a_failure_is_reused_if_the_judge_is_known_to_be_the_same(tmp_path, has_key):
     prompts, judged, quota = [f"t{n % 48} {'a ' * (n // 48)}" for n in range(140)], [], [1]
 

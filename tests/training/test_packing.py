@@ -135,7 +135,7 @@ def test_compute_metrics_gets_the_stock_logits(tmp_path):
 
 
 @pytest.mark.parametrize("peft", [{}, {"peft": tiny.lora()}])
-@pytest.mark.matrix
+@pytest.mark.slow
 def test_with_the_other_callbacks(tmp_path, peft):
     def callbacks():
         online = OnlineSamplingCallback(judge=tiny.likes_a, max_new_tokens=4, resample_every=2)

@@ -117,6 +117,7 @@ def test_checks_do_not_disturb_training(tmp_path):
 
 
 @pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.matrix
 def test_stages_are_shared_whatever_the_order_of_the_list(tmp_path, order):
     callbacks = [CurriculumCallback(grid=(1, 3)), ReferenceUpdateCallback("per_stage")][::order]
     trainer = tiny.trainer(tmp_path, *callbacks, peft=tiny.lora())
@@ -226,6 +227,7 @@ def test_an_adapter_added_late_has_no_dropout_where_trl_turned_it_off(tmp_path):
     assert fresh_steps(trainer) == [1, 4]
 
 
+@pytest.mark.slow
 def test_attaching_after_stock_training_keeps_the_base_model_as_reference(tmp_path):
     trainer = tiny.trainer(tmp_path, peft=tiny.lora())
     trainer.train()

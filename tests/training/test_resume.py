@@ -458,7 +458,7 @@ def forget(checkpoint, *keys):
 
 
 @pytest.mark.parametrize("kind", ["DPO", "precomputed", "LoRA", "GRPO"])
-@pytest.mark.matrix
+@pytest.mark.slow
 def test_a_checkpoint_given_as_the_model_never_becomes_the_reference(tmp_path, kind):
     def run(model, resume=None):
         settings = {"max_steps": 3, **SAVES}

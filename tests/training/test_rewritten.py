@@ -86,6 +86,7 @@ def test_a_faithful_copy_gets_all_that_trls_trainer_does(tmp_path, callback, dat
 
 @pytest.mark.parametrize("module", ["UnslothDPOTrainer", dpo_trainer.__name__])
 @pytest.mark.parametrize("callback", [SoftLabelCallback, GroupCallback])
+@pytest.mark.matrix
 def test_another_loss_is_never_replaced_whatever_its_module(tmp_path, module, callback):
     with pytest.raises(CurriError, match="computes a loss of its own"):
         train(tmp_path, rewritten(*OTHER_LOSS, module=module), callback())

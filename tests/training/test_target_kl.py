@@ -156,7 +156,7 @@ def test_it_resumes_exactly(tmp_path, kind):
 
 
 @pytest.mark.parametrize("kind", ["pairs", "GRPO"])
-@pytest.mark.matrix
+@pytest.mark.slow
 def test_a_resumed_run_follows_a_lower_target(tmp_path, kind):
     build(tmp_path, kind, TargetKLCallback(0.3), max_steps=24, save_steps=3).train()
     (resumed := build(tmp_path, kind, TargetKLCallback(0.02), max_steps=24)).train(str(tmp_path / "checkpoint-3"))
@@ -197,6 +197,7 @@ def test_the_health_checks_read_its_samples_and_change_nothing(tmp_path):
     assert checks[-1]["kl"] == pytest.approx(tiny.logged(alone, "curri/kl_to_start")[-1], rel=1e-3)
 
 
+@pytest.mark.slow
 def test_a_run_that_ends_short_says_whether_its_kl_levelled_off(tmp_path, capsys):
     converged = build(tmp_path, "GRPO", TargetKLCallback(0.5), beta=20.0, max_steps=48)
     converged.train()
