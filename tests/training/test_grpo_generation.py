@@ -116,7 +116,6 @@ def test_completions_end_where_trls_do(tmp_path, other_end, options):
         ({"policy": lambda: tiny.model("bloom")}, "the model's architecture"),
         ({"policy": lambda: tiny.model(attention_dropout=0.1)}, "dropout"),
     ],
-    ids=str,
 )
 @pytest.mark.filterwarnings("ignore::curri_plugins.CurriWarning")
 @pytest.mark.matrix
