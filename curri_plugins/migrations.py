@@ -29,6 +29,16 @@ def pooled_pairs_otherwise(state: files.Record, rows_per_epoch: int | None) -> b
     return state["first_format"] < 3 and bool(settings.get("groups")) and settings["rows_per_epoch"] != rows_per_epoch
 
 
+def with_input_format(state: files.Record, current: files.Record) -> files.Record:
+    """Return the stored settings, with the judge's current `input_format` if formats 1 and 2 had guessed one."""
+    settings = state["settings"]
+    stored_judge, judge = ((each.get("online") or {}).get("judge") for each in (settings, current))
+    if state.get("first_format", 3) >= 3 or not (isinstance(stored_judge, dict) and isinstance(judge, dict)):
+        return settings
+    given = {name: value for name, value in judge.items() if name == "input_format"}
+    return settings | {"online": settings["online"] | {"judge": given | stored_judge}}
+
+
 def held_out_prompts(checkpoint: Path) -> list[Any]:
     """Return the prompts that a run held out. Before format 4, only the run's folder lists them."""
     path = checkpoint.parent / files.RUN_FOLDER / files.HELD_OUT

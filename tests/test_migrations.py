@@ -31,7 +31,10 @@ def resume(run, checkpoint, *flags):
     if run.name in stored_runs.SCRIPTS:
         stored_runs.script(run.name, "out").train(checkpoint)
     else:
-        assert main([*stored_runs.command(run.name), "--resume_from_checkpoint", checkpoint, *flags]) == 0
+        command = stored_runs.command(run.name)
+        if run.name == "judged":  # Format 2 guessed the format, which now has to be given.
+            command[command.index("./judge")] = "{name: reward_model, model: ./judge, input_format: chat}"
+        assert main([*command, "--resume_from_checkpoint", checkpoint, *flags]) == 0
 
 
 def starting_model():

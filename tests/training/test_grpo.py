@@ -14,6 +14,7 @@ from curri_plugins import CurriculumCallback, CurriError, GroupCallback, HealthC
 from curri_plugins.base import ranks
 from curri_plugins.base.errors import HealthWarning
 from curri_plugins.evaluation.report.page import write_report
+from curri_plugins.training import compat
 from curri_plugins.training.features.grpo import GenerationSource
 from tests import tiny, vllm_stand_in
 from tests.rewarded import Heard, Judge, build, prompts
@@ -73,6 +74,7 @@ def test_the_loss_is_trls_own(tmp_path, kind):
 
 @pytest.mark.parametrize(("kind", "limit"), [("GRPO", math.inf), ("RLOO", 2.5)])
 @pytest.mark.matrix
+@pytest.mark.skipif(not compat.ignores_unscored_completions(), reason="this release of TRL counts None as 0")
 def test_several_functions_are_weighed_and_none_is_no_verdict(tmp_path, kind, limit):
     def first(number, **_):
         return [None if n < 2 or (n < 6 and place % 4 == 0) else 1.0 for place, n in enumerate(number)]

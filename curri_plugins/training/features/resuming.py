@@ -107,8 +107,8 @@ class RunSettings(Component):
     def _check_is_same_run(self) -> None:
         run = self.run
         fingerprint = run.data.fingerprint
-        stored = run.stored["settings"] | {"data": fingerprint.tokens}
         current = self._settings_that_must_hold()
+        stored = migrations.with_input_format(run.stored, current) | {"data": fingerprint.tokens}
         if run.has_same_rows:
             fingerprint.check_is_same(run.stored["settings"]["data"], run.stored["fingerprint"])
         else:
