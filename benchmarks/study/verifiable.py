@@ -87,7 +87,7 @@ TASKS |= {
     "target_verifiable": _against_auto("verifiable", "Sorting, 400 steps", targets=(1,)),
     "target_sorting_800": _against_auto("verifiable", "Sorting, 800 steps", steps=800, seeds=3),
     "target_sorting_3200": _against_auto(
-        "verifiable", "Sorting, 3,200 steps", steps=3200, learning_rates=(1.5e-4, 3e-4, 6e-4), seeds=1
+        "verifiable", "Sorting, 3,200 steps", steps=3200, learning_rates=(1.5e-4, 3e-4), seeds=1
     ),
     "target_sums_grpo": _against_auto("sums", "Sums, GRPO", seeds=2),
     "target_sums": _against_auto("sums", "Sums, online DPO in bf16", targets=(1,), **_IN_BF16),
