@@ -100,6 +100,7 @@ def grpo_targets(found: Summaries) -> str:
         "target_sorting_200",
         "target_verifiable",
         "target_sorting_800",
+        "target_sorting_3200",
     ):
         summary, unit = found[task], unit_of(task)
         tuned, auto = (summary["arms"][name] for name in ("grpo", "target_auto"))
