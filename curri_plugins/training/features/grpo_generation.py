@@ -36,7 +36,7 @@ class EngineGeneration(Component):
     """Samples the completions with our engine, which reads each prompt once and drops a row when it has ended.
 
     The trainer's own method still runs, and gets the engine's completions from the model's `generate`. So everything
-    before and after the sampling stays TRL's, in every release.
+    before and after the sampling is still TRL's code.
     """
 
     name = "engine_generation"
@@ -100,7 +100,7 @@ class EngineGeneration(Component):
         self, stock: Method, prompt_ids: Sequence[Sequence[int]], images: Any, fields: Any, *args: Any, **kwargs: Any
     ) -> Any:
         """Wrap the trainer's method. The settings are read each time, since a callback may change them."""
-        settings = sampling_settings(self.run.trainer.generation_config, self.run.model.generation_config)
+        settings = _sampling_settings(self.run.trainer.generation_config, self.run.model.generation_config)
         obstacle = "images" if images or fields else _find_unsupported(settings)
         if obstacle:
             self._leave_to_trl(obstacle)
@@ -121,7 +121,7 @@ class EngineGeneration(Component):
             for prompt, seed in zip(prompts, seeds, strict=True)
         ]
         sample = models.engine.sample if self._has_tools else models.respond_to_own
-        return [response.token_ids for response in sample(requests, as_decoding(settings))]
+        return [response.token_ids for response in sample(requests, _as_decoding(settings))]
 
     def _leave_to_trl(self, obstacle: str) -> None:
         if not self._has_notified:
@@ -129,7 +129,7 @@ class EngineGeneration(Component):
             ranks.notify(f"PackingCallback leaves generation to TRL, because of {obstacle}.")
 
 
-def sampling_settings(given: GenerationConfig, of_model: GenerationConfig) -> dict[str, Any]:
+def _sampling_settings(given: GenerationConfig, of_model: GenerationConfig) -> dict[str, Any]:
     """Return the settings that `generate` would use: the `given` ones, then the model's, then its own defaults."""
     settings = GenerationConfig._get_default_generation_params()
     for config in (of_model, given):
@@ -137,7 +137,7 @@ def sampling_settings(given: GenerationConfig, of_model: GenerationConfig) -> di
     return {name: value for name, value in settings.items() if value is not None}
 
 
-def as_decoding(settings: Mapping[str, Any]) -> Decoding:
+def _as_decoding(settings: Mapping[str, Any]) -> Decoding:
     return Decoding(
         settings["temperature"], settings["top_k"] or None, settings["top_p"] if settings["top_p"] < 1 else None
     )

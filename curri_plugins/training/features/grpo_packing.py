@@ -193,7 +193,7 @@ class PackedPasses(Component):
         return generation
 
     def _regroup(self, generation: Batch, buffer: list[Batch], left_in_step: int) -> None:
-        """Deal the rows anew, in their groups and with the skipped ones last. Each keeps its optimizer steps."""
+        """Reorder the buffered rows by group, with the skipped ones last. No row moves to another optimizer step."""
         accumulation = self.run.args.gradient_accumulation_steps
         alike: defaultdict[tuple[int, ...], list[int]] = defaultdict(list)
         for number in range(len(buffer)):

@@ -232,20 +232,25 @@ class BestWeights(Component):
         prompts = prompt_index.count(self.run.trainer.eval_dataset)
         if max(record.wins + record.losses, prompts) < MIN_PROMPTS or record.ranks_new_rows_well:
             return True
-        if record.initial_reward:
-            reward, error = record.initial_reward
-            if logs[_REWARD] - reward > _STANDARD_ERRORS * math.hypot(logs[_REWARD_ERROR], error):
-                return True
+        if self._detectable_reward_change(logs) > 0:
+            return True
         # There is no accuracy if every held-out prompt is tied.
         return wilson_interval(logs.get("eval_rewards/accuracies", 0), prompts)[0] > 0.5
 
     def _shows_harm(self, logs: Mapping[str, float]) -> bool:
         """Return whether the model does worse on the held-out prompts than chance explains."""
         if self._record.initial_reward:
-            reward, error = self._record.initial_reward
-            return reward - logs[_REWARD] > _STANDARD_ERRORS * math.hypot(logs[_REWARD_ERROR], error)
+            return self._detectable_reward_change(logs) < 0
         prompts = prompt_index.count(self.run.trainer.eval_dataset)
         return wilson_interval(logs.get("eval_rewards/accuracies", 1), prompts)[1] < 0.5
+
+    def _detectable_reward_change(self, logs: Mapping[str, float]) -> float:
+        """Return the change in held-out reward since the start, or 0 if chance explains it or there is no judge."""
+        if not self._record.initial_reward:
+            return 0.0
+        reward, error = self._record.initial_reward
+        change = logs[_REWARD] - reward
+        return change if abs(change) > _STANDARD_ERRORS * math.hypot(logs[_REWARD_ERROR], error) else 0.0
 
     def _warn_of_no_gain(self, step: int) -> None:
         source = "that the judge reads the responses" if self.run.config.samples else "the labels with curri audit"
