@@ -47,7 +47,9 @@ def update(workload: Workload, side: str, tied_share: float = 0.0) -> dict[str, 
         typical = np.quantile(lengths, (np.arange(len(prompts)) + 0.5) / len(prompts)).astype(int).tolist()
         rng.shuffle(typical)
         completions = [[*rng.choices(words, k=length), model.config.eos_token_id] for length in typical]
-        return prompts, completions, [[[-8.0]] * len(ids) for ids in completions], None, None
+        # TRL gives an unscored token an importance ratio of 1, as real scores would. Made-up scores would shrink the
+        # gradients to subnormal numbers, on which a CPU is several times slower.
+        return prompts, completions, [[[None]] * len(ids) for ids in completions], None, None
 
     vllm = SimpleNamespace(generate=generate, sync_weights=lambda: None)
     with mock.patch("trl.trainer.grpo_trainer.VLLMGeneration", return_value=vllm):
