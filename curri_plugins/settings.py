@@ -35,10 +35,6 @@ def _reward_scale() -> Any:
     return setting("auto", "from a gap in reward to log-odds; auto is 1 / the spread of a prompt's rewards")
 
 
-def _resample_every() -> Any:
-    return setting("epoch", "epoch, step, or a number of epochs")
-
-
 def _ref_model() -> Any:
     return setting(None, "not needed; if given, it must be the trainer's", flag=False)
 
@@ -94,15 +90,23 @@ class GroupSettings:
 @checked
 @dataclass(frozen=True)
 class OnlineSamplingSettings:
-    """The arguments of `OnlineSamplingCallback`."""
+    """The arguments of `OnlineSamplingCallback`. Four of them get their defaults from a `SamplingDefaults`."""
 
-    sampler: Spec = setting("mix_p", "where a prompt's responses come from: mix_p, on_policy, best_worst and others")
+    sampler: Spec | None = setting(
+        None, "which models the responses come from (default: on_policy, or mix_p without AutoCallback)"
+    )
     judge: Any = setting(None, "a reward model, a judge plugin, a reward function, or a list of them")
     labels: Labels = _labels()
     reward_scale: Scale = _reward_scale()
-    resample_every: Interval = _resample_every()
-    max_new_tokens: Count = setting(128, "a response that is cut off here gets no end token")
-    temperature: Positive = setting(0.7, "applied after the logits are mixed")
+    resample_every: Interval | None = setting(
+        None, "step, epoch, or a number of epochs (default: step, or epoch without AutoCallback)"
+    )
+    max_new_tokens: Count | Literal["auto"] | None = setting(
+        None, "a number, or auto to measure the model's own responses (default: auto, or 128 without AutoCallback)"
+    )
+    temperature: Positive | None = setting(
+        None, "applied after the logits are mixed (default: 1, or 0.7 without AutoCallback)"
+    )
     top_k: Count | None = setting(None, "applied after the temperature")
     top_p: PositiveShare | None = setting(None, "applied after top_k")
     ref_model: Any = _ref_model()
@@ -113,6 +117,20 @@ class OnlineSamplingSettings:
     generator: Spec = setting("local", "what samples the responses: local, vllm, server or a plugin")
 
 
+@dataclass(frozen=True)
+class SamplingDefaults:
+    """The values of the `OnlineSamplingSettings` that the user has left unset.
+
+    `candidates` is the number of responses per prompt, for the samplers `on_policy` and `mix_p`.
+    """
+
+    sampler: str
+    candidates: int
+    resample_every: Interval
+    max_new_tokens: int | Literal["auto"]
+    temperature: float
+
+
 @checked
 @dataclass(frozen=True)
 class OfflineSamplingSettings:
@@ -121,7 +139,7 @@ class OfflineSamplingSettings:
     picker: Spec = setting("mix_p", "draws each pass's pair from stored responses: mix_p, mix_r, uniform or best_worst")
     labels: Labels = _labels()
     reward_scale: Scale = _reward_scale()
-    resample_every: Interval = _resample_every()
+    resample_every: Interval = setting("epoch", "epoch, step, or a number of epochs")
     ref_model: Any = _ref_model()
 
 
@@ -193,4 +211,6 @@ class MethodSettings:
     no_packing: bool = setting(False, "take the stock forward pass")
     no_health: bool = setting(False, "do not watch the run")
     keep_last: bool = setting(False, "keep the last epoch's weights, even if others do better on the held-out prompts")
-    test_size: Share | None = setting(None, "the share of prompts to hold out; else 0.05 of 100 or more, up to 500")
+    test_size: Share | None = setting(
+        None, "the share of prompts to hold out (default: 0.05, and more of a small file)"
+    )

@@ -5,7 +5,7 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from benchmarks.study import page, papers, protocol, running, verifiable, whole
+from benchmarks.study import online, page, papers, protocol, running, verifiable, whole
 from curri_plugins.base import files
 
 # For the processes of --devices, with glibc. Page faults would take nearly half of a stock run's time.
@@ -13,7 +13,7 @@ _KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    known = [whole.NAME, *protocol.TASKS, *papers.TASKS, *verifiable.TASKS]
+    known = [whole.NAME, *protocol.TASKS, *papers.TASKS, *verifiable.TASKS, *online.TASKS]
     parser = argparse.ArgumentParser(prog="python -m benchmarks.study", description=__doc__)
     parser.add_argument("tasks", nargs="*", metavar="TASK", help=f"{', '.join(known)}. With none, only the tables")
     parser.add_argument("--data", type=Path, default=Path("data"), help="the folder of the files that people labelled")
@@ -37,6 +37,8 @@ def _run(name: str, options: argparse.Namespace) -> files.Record | None:
     folder, processes = options.runs / name, len(options.devices or ["cpu"])
     if name == whole.NAME:
         return whole.run(options.runs, options.data, options.tune_only, processes)
+    if name in online.TASKS:
+        return online.run(online.TASKS[name], folder, options.data, processes)
     if name in verifiable.TASKS:
         return verifiable.run(verifiable.TASKS[name], folder, options.tune_only, processes)
     task = (protocol.TASKS | papers.TASKS)[name]

@@ -44,8 +44,8 @@ def _curriculum(prompts: int, epochs: int, new_tokens: int, settings: Settings) 
 def _samplers(condition: str, mix_ratio: float, settings: Settings) -> dict[str, Arm]:
     shared = settings | _THREE_ROUNDS
     arms = {
-        "on_policy": Arm(shared | {"sampler": "on_policy"}, None),
-        "mix_p": Arm(shared | {"sampler": {"name": "mix_p", "mix_ratio": mix_ratio}}, "on_policy"),
+        "on_policy": Arm(shared | {"sampler": protocol.of_two("on_policy")}, None),
+        "mix_p": Arm(shared | {"sampler": protocol.of_two("mix_p", mix_ratio=mix_ratio)}, "on_policy"),
         "weak_mix_p": Arm(shared | {"sampler": {"name": f"{__name__}:WeakMixP", "mix_ratio": mix_ratio}}, "on_policy"),
     }
     return _under(condition, arms)
@@ -54,7 +54,7 @@ def _samplers(condition: str, mix_ratio: float, settings: Settings) -> dict[str,
 def _online(task: Task, beta: float, exact: Settings, noisy: Settings) -> Task:
     """`beta` is the metric's, so that each loss has the metric's own optimum."""
     replay = {"groups": True, "temperature": 1.0, "reward_scale": 1, "beta": beta}
-    arms = _samplers("saturated", 1, exact | {"reward_scale": 4, "beta": 4 * beta})
+    arms = _samplers("saturated", 1, exact | {"temperature": 0.7, "reward_scale": 4, "beta": 4 * beta})
     return _steered(task, "Mix-P", arms | _samplers("noisy_replay", 0.7, noisy | replay))
 
 

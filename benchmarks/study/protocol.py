@@ -90,9 +90,14 @@ _SOLVABLE = _PLAIN | {
 }
 
 
+def of_two(sampler: str, **options: Any) -> Settings:
+    """Return the sampler with two responses per prompt, also on groups."""
+    return {"name": sampler, "candidates": 2, **options}
+
+
 def _online(judge: Any, batch: int = 32, rounds: int = 3) -> Settings:
     epochs = _SOLVABLE_STEPS * batch // solvable.TRAINING_PROMPTS
-    sampling = {"sampler": "on_policy", "max_new_tokens": solvable.LENGTH, "temperature": solvable.TEMPERATURE}
+    sampling = {"sampler": of_two("on_policy"), "max_new_tokens": solvable.LENGTH, "temperature": solvable.TEMPERATURE}
     return _SOFT | sampling | {"judge": judge, "per_device_train_batch_size": batch, "resample_every": epochs // rounds}
 
 
@@ -104,7 +109,7 @@ def _solvable_arms() -> dict[str, Arm]:
 
 def _online_arms(judge: Any) -> dict[str, Arm]:
     """As many are judged: two in each of three rounds."""
-    mix_p, hot, replay = {"sampler": "mix_p"}, {"temperature": 1.0}, _online(judge, batch=16) | _GROUPS
+    mix_p, hot, replay = {"sampler": of_two("mix_p")}, {"temperature": 1.0}, _online(judge, batch=16) | _GROUPS
     return {
         "on_policy": Arm(_online(judge), BEST_WORST),
         "mix_p": Arm(_online(judge) | mix_p, "on_policy"),
@@ -197,7 +202,7 @@ def _orders(tasks: dict[str, Task]) -> dict[str, Task]:
         }
 
     rounds = tasks["online"].arms["on_policy"].changes
-    online = {"rounds": rounds, "steps": rounds | {"resample_every": "step"}}
+    online = {"rounds": rounds, "steps": rounds | {"resample_every": "step", "curriculum": False}}
     settings = {
         "dense": ("exact", "online", 3, online),
         "order_exact": ("exact", "stored", 3, tuned("exact", (1e-3, 1.0, 432), (1e-3, 0.1, 432))),

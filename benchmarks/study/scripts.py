@@ -1,10 +1,12 @@
 """What a user would run on a task: a script with TRL alone, or `curri train` with no settings."""
 
+import json
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 from transformers import AutoModelForCausalLM, AutoTokenizer, set_seed
 from trl import DPOConfig, DPOTrainer
@@ -16,9 +18,10 @@ from curri_plugins.cli.main import main as curri
 from curri_plugins.evaluation.comparing import arms
 from curri_plugins.evaluation.comparing.arms import Arm
 from curri_plugins.evaluation.comparing.search import Parameters
+from curri_plugins.plugins import calls
+from curri_plugins.recipes.settings import SWITCHES
 
 _ON_A_CPU = {"use_cpu": True, "bf16": False, "gradient_checkpointing": False, "disable_tqdm": True}
-_judged: list[float] = []
 
 
 @dataclass(frozen=True)
@@ -63,12 +66,12 @@ class Stored:
         seconds = time.perf_counter() - began - sum(each.monitor.seconds for each in health)
         return self._measure(folder, trainer.model, seed) | {"seconds": seconds, "warned": _warned(output)}
 
-    def command(self, folder: Path, seed: int, output: str) -> files.Record:
-        seconds = _curri_train(folder, seed, output, self._limits)
-        return self._measure(folder, _load(output), seed) | {"seconds": seconds, "warned": _warned(output)}
+    def command(self, folder: Path, seed: int, output: str, **flags: Any) -> files.Record:
+        found = _curri_train(folder, seed, output, self._limits | flags)
+        return self._measure(folder, _load(output), seed) | found
 
-    def at_start(self, folder: Path) -> list[float]:
-        return self._measure(folder, _load(folder / "model"), 1)["values"]
+    def at_start(self, folder: Path, seed: int = 1) -> list[float]:
+        return self._measure(folder, _load(folder / "model"), seed)["values"]
 
     @property
     def _limits(self) -> protocol.Settings:
@@ -110,30 +113,31 @@ class Online:
         job = verifiable.Job("grpo", given["learning_rate"], 0.0, seed, given["length"])
         return verifiable.train(self.task, folder, job, output) | {"warned": []}
 
-    def command(self, folder: Path, seed: int, output: str) -> files.Record:
-        _judged.clear()
-        limits = {"judge": f"{__name__}:counted_reward", "max_new_tokens": self.task.new_tokens}
-        seconds = _curri_train(folder, seed, output, limits)
-        found = verifiable.measure(self.task, folder, _load(output), "test" if seed else "validation")
-        return found | {"seconds": seconds, "responses": len(_judged), "warned": _warned(output)}
+    def command(self, folder: Path, seed: int, output: str, **flags: Any) -> files.Record:
+        found = _curri_train(folder, seed, output, {"judge": f"{puzzles.__name__}:is_right"} | flags)
+        return verifiable.measure(self.task, folder, _load(output), "test" if seed else "validation") | found
 
-    def at_start(self, folder: Path) -> list[float]:
-        return verifiable.measure(self.task, folder, _load(folder / "model"), "test")["values"]
+    def at_start(self, folder: Path, seed: int = 1) -> list[float]:
+        split = "test" if seed else "validation"
+        return verifiable.measure(self.task, folder, _load(folder / "model"), split)["values"]
 
 
-def counted_reward(completions: list[str], answer: list[str], completion_ids: list[list[int]], **_: Any) -> list[float]:
-    _judged.extend(rewards := puzzles.is_right(completions, answer, completion_ids))
-    return rewards
-
-
-def _curri_train(folder: Path, seed: int, output: str, limits: protocol.Settings) -> float:
-    """Its seconds, from reading the file to saving the model."""
+def _curri_train(folder: Path, seed: int, output: str, settings: protocol.Settings) -> files.Record:
+    """Run the command. Return its seconds from reading the file to saving the model, its warnings and judge calls."""
     given = {"model_name_or_path": folder / "model", "dataset_name": folder / "training.jsonl", "output_dir": output}
-    flags = [f"--{name}={value}" for name, value in (given | {"seed": seed} | _ON_A_CPU | limits).items()]
+    flags = [_as_flag(name, value) for name, value in (given | {"seed": seed} | _ON_A_CPU | settings).items()]
     began = time.perf_counter()
-    if curri(["train", *flags]):
-        raise RuntimeError(f"curri train failed: {' '.join(flags)}")
-    return time.perf_counter() - began
+    with mock.patch.object(calls, "judge", wraps=calls.judge) as judge:
+        if curri(["train", *flags]):
+            raise RuntimeError(f"curri train failed: {' '.join(flags)}")
+    found = {"seconds": time.perf_counter() - began, "warned": _warned(output)}
+    return found | {"responses": sum(len(call.args[2]) for call in judge.call_args_list)} if judge.called else found
+
+
+def _as_flag(name: str, value: Any) -> str:
+    if name in SWITCHES:
+        return f"--{name}"
+    return f"--{name}={json.dumps(value) if isinstance(value, dict) else value}"
 
 
 def _load(folder: Path | str) -> Any:

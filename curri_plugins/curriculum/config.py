@@ -49,7 +49,7 @@ class CurriculumConfig:
             unset = [name for name in ("pacing", "smoothing", "ties") if not _is_given(settings, name)]
             changed: dict[str, Any] = {name: stored[name] for name in unset if stored[name] != vars(settings)[name]}
             settings = replace(settings, **changed)
-        elif settings.selector == "auto" and samples and not _asks_for_grid(settings):
+        elif settings.selector == "auto" and samples and not self.asks_for_grid:
             settings = replace(settings, selector="learnability")
         config.selector = _resolve_selector(settings)
         if config.follows_rewards:
@@ -64,6 +64,14 @@ class CurriculumConfig:
                 config.prompt_scorer = resolve("prompt_scorer", "length")
         config.settings = settings
         return config
+
+    @property
+    def asks_for_grid(self) -> bool:
+        """Whether the user has set something that only the grid has."""
+        settings = self.settings
+        has_only_pair_axis = settings.grid[0] == 1 < settings.grid[1]
+        has_grid_setting = any(_is_given(settings, name) for name in _GRID_ONLY_SETTINGS)
+        return settings.selector == "grid" or has_only_pair_axis or has_grid_setting
 
     @property
     def follows_rewards(self) -> bool:
@@ -157,11 +165,6 @@ def _is_given(settings: CurriculumSettings, name: str) -> bool:
     if isinstance(default, Default | DefaultGrid):
         return not isinstance(value, type(default))
     return value != default
-
-
-def _asks_for_grid(settings: CurriculumSettings) -> bool:
-    has_only_pair_axis = settings.grid[0] == 1 < settings.grid[1]
-    return has_only_pair_axis or any(_is_given(settings, name) for name in _GRID_ONLY_SETTINGS)
 
 
 def _resolve_selector(settings: CurriculumSettings) -> Plugin:

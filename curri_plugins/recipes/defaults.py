@@ -14,8 +14,9 @@ from curri_plugins.models.chat_template import split_off_prompt
 from curri_plugins.recipes.settings import asks_for_groups, given, wants_groups, with_options
 from curri_plugins.training.features.auto import column_against_groups, setting_against_groups
 
-# A small dataset is repeated until the model has seen about this many prompts.
+# A small dataset is repeated until the model has seen about this many prompts: offline, and with online sampling.
 _PROMPTS_TO_SEE = 1600
+_PROMPTS_TO_SAMPLE = 4200
 # Upper bound on the default number of epochs.
 _MAX_EPOCHS = 8
 
@@ -23,7 +24,7 @@ _MAX_EPOCHS = 8
 def trl_defaults(options: argparse.Namespace) -> dict[str, Any]:
     """Return the defaults that we change in TRL's config: one epoch instead of three.
 
-    A run with a judge or a picker keeps TRL's three epochs, since by default each epoch is a round of sampling.
+    A run with a judge or a picker keeps TRL's three epochs, since each may be a round of sampling.
     """
     return {} if given(options, "judge", "picker") else {"num_train_epochs": 1.0}
 
@@ -41,6 +42,13 @@ def epochs_with_target(options: argparse.Namespace, dataset: Any) -> float | Non
         if len(prompts) == _PROMPTS_TO_SEE:
             break
     return float(min(round(_PROMPTS_TO_SEE / len(prompts)), _MAX_EPOCHS))
+
+
+def epochs_of_sampling(options: argparse.Namespace, dataset: Any) -> float | None:
+    """Return the default number of epochs for a run that samples at every step, or None for any other run."""
+    if "judge" not in options or getattr(options, "resample_every", "step") != "step":
+        return None
+    return float(min(max(round(_PROMPTS_TO_SAMPLE / len(dataset)), 1), _MAX_EPOCHS))
 
 
 def fit_to_settings(options: argparse.Namespace, args: Any) -> argparse.Namespace:
@@ -62,8 +70,10 @@ def inherit(options: argparse.Namespace, stored: files.Record) -> argparse.Names
     groups = settings.get("groups")
     policy = settings.get("reference_policy")
     is_listwise = getattr(options, "listwise", False)  # `--listwise` sets up its own groups.
+    may_replay = groups and getattr(options, "groups", True) and not getattr(options, "no_replay", False)
     inherited = {
         "groups": bool(groups) and not is_listwise,
+        "replay_size": groups.get("replay_size") or None if may_replay else None,
         "group_size": groups["size"] if groups and getattr(options, "groups", True) and not is_listwise else None,
         "curriculum": True if settings.get("curriculum") else None,
         "reference_policy": policy["name"] if policy else None,

@@ -35,6 +35,9 @@ _IMAGES = {*IMAGE_COLUMNS, "file_name", "file_names"}
 _DEFAULT_SHARE = 0.05
 # The minimum number of prompts for that default split.
 _MIN_TO_SPLIT = 100
+# Sampled rewards are noisy, so a run with a judge holds out this many prompts, if that is at most this share of them.
+_HELD_OUT_WITH_JUDGE = 100
+_MAX_SHARE_WITH_JUDGE = 0.2
 # The maximum number of prompts that the default split holds out.
 _MAX_HELD_OUT = 500
 # The number of rows at the start of a streaming dataset that are audited.
@@ -225,6 +228,8 @@ def hold_out(
 ) -> tuple[Any, Any, list[str] | None]:
     """Split the data by prompt. By default 5% of the prompts are held out, if there are 100 or more, up to 500.
 
+    A run with a judge holds out at least 100 prompts, or a fifth of them if that is fewer.
+
     Args:
         dataset: The dataset to split.
         options: Our flags, for `--test_size`.
@@ -245,7 +250,7 @@ def hold_out(
     families = openings(dataset)
     held = set(earlier).intersection(digests)
     if not held:
-        chosen = _choose_held_out(families, share, seed)
+        chosen = _choose_held_out(families, share, seed, has_judge="judge" in options)
         held = {each for each, family in zip(digests, families, strict=True) if family in chosen}
     if not held:
         return dataset, None, None
@@ -258,11 +263,13 @@ def hold_out(
     return select(dataset, is_trained), select(dataset, is_unseen), sorted(held)
 
 
-def _choose_held_out(families: list[str], share: float | None, seed: int) -> set[str]:
+def _choose_held_out(families: list[str], share: float | None, seed: int, has_judge: bool) -> set[str]:
     order = shuffled(families, seed)
     if share is None and len(order) < _MIN_TO_SPLIT:
         return set()
     count = min(round(_DEFAULT_SHARE * len(order)), _MAX_HELD_OUT) if share is None else round(share * len(order))
+    if share is None and has_judge:
+        count = max(count, min(_HELD_OUT_WITH_JUDGE, round(_MAX_SHARE_WITH_JUDGE * len(order))))
     chosen = set(order[: max(1, count)])
     if len(chosen) == len(order):
         raise CurriError(f"--test_size {share} leaves none of the {len(order)} prompts to train on. Lower it.")

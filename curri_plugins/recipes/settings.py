@@ -36,6 +36,7 @@ SECTIONS = {
 }
 # All the flags that `curri train` adds to TRL's, each with the dataclass field that declares it.
 TRAINING = {flag: field for some in SECTIONS.values() for each in some for flag, field in flags_of(each).items()}
+TRAINING["resample_every"] = flags_of(OnlineSamplingSettings)["resample_every"]  # Its help covers both callbacks.
 SWITCHES = tuple(flag for flag, field in TRAINING.items() if field.type is bool)
 
 

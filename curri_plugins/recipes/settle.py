@@ -72,9 +72,10 @@ def settle(recipe: Recipe, named: Collection[str], resumed: Path | None) -> Sett
 
     default_target = not resumed and not has_rate
     has_target = default_target or "target_kl" in options
-    needs_epochs = not resumed and has_target and "num_train_epochs" not in named
-    if needs_epochs and (epochs := defaults.epochs_with_target(options, training)):
-        trl_settings["num_train_epochs"] = epochs
+    if not resumed and "num_train_epochs" not in named:
+        epochs = defaults.epochs_with_target(options, training) if has_target else None
+        if epochs := epochs or defaults.epochs_of_sampling(options, training):
+            trl_settings["num_train_epochs"] = epochs
     if "judge" in options and evaluation is not None:
         trl_settings["eval_on_start"] = not resumed  # The initial model's reward is the baseline for later ones.
     if args.dataset_num_proc is None and isinstance(training, Sized) and len(training) >= _MANY_ROWS:

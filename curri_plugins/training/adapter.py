@@ -24,7 +24,6 @@ from curri_plugins.models.network import Network
 from curri_plugins.models.randomness import global_generators_seeded
 from curri_plugins.models.weights import adapters
 from curri_plugins.references.moving import MovingReference
-from curri_plugins.sampling.scale import RewardScale
 from curri_plugins.training import compat
 from curri_plugins.training.compat import Method
 from curri_plugins.training.config import RunConfig
@@ -32,7 +31,7 @@ from curri_plugins.training.dataset import GroupedRows, TrainingData, apply_tran
 from curri_plugins.training.timeline import GenerationTimeline, Timeline
 
 if TYPE_CHECKING:
-    from curri_plugins.training.component import Step
+    from curri_plugins.training.component import RunContext, Step
     from curri_plugins.training.features.packing import ReferenceCache
 
 LossAndMargin = tuple[float, float | None]
@@ -131,7 +130,7 @@ class Adapter:
     def configure(self, config: RunConfig) -> None:
         """Take the callbacks' settings, before each use of the trainer."""
 
-    def begin(self, config: RunConfig, scale: RewardScale) -> None:
+    def begin(self, run: "RunContext") -> None:
         """Prepare for a run."""
 
     def after_evaluation(self) -> None:

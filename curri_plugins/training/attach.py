@@ -184,7 +184,7 @@ class Attachment:
         checks.check_models(self.adapter, self.callbacks)
         context = RunContext(self.adapter, config, loader, log, origin.checkpoint, origin.stored)
         checks.check_data(context)
-        self.adapter.begin(config, context.scale)
+        self.adapter.begin(context)
         run = Run(context, origin.dates)
         self._cleanup.callback(run.release)
         run.start()
@@ -292,13 +292,12 @@ class Attachment:
 
     def _configure(self) -> RunConfig:
         """Read the callbacks' settings afresh, since the user may have changed the list."""
-        listed = self.callbacks
-        callbacks: list[CurriCallback] = []
-        for callback in listed:
-            others = [each for each in listed if each is not callback]
-            callbacks += callback.expand(self.adapter, others)
+        stored_settings = self._origin.stored.get("settings")
+        callbacks = self.callbacks
+        for callback in self.callbacks:
+            callbacks = callback.expand(self.adapter, callbacks, stored_settings)
         config = collect_config(callbacks)
-        config.settle_defaults(self.adapter.samples, self._origin.stored.get("settings"))
+        config.settle_defaults(self.adapter.samples, stored_settings)
         self.adapter.configure(config)
         return config
 

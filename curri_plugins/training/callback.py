@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from torch import nn
 from transformers import TrainerCallback
 
+from curri_plugins.base import files
 from curri_plugins.base.errors import CurriError
 from curri_plugins.training import compat
 from curri_plugins.training.adapter import Adapter, Capability
@@ -50,9 +51,11 @@ class CurriCallback(TrainerCallback):
     def attachment(self, attachment: "Attachment") -> None:
         self._attachment = weakref.ref(attachment)
 
-    def expand(self, adapter: Adapter, others: Sequence["CurriCallback"]) -> Sequence["CurriCallback"]:
-        """Return the callbacks that this one stands for, given the `others` in the trainer's list."""
-        return [self]
+    def expand(
+        self, adapter: Adapter, callbacks: list["CurriCallback"], stored_settings: files.Record | None
+    ) -> list["CurriCallback"]:
+        """Return the list of `callbacks` to run with. `stored_settings` are those of the checkpoint being resumed."""
+        return callbacks
 
     def configure(self, config: RunConfig) -> None:
         """Add this callback's settings to `config`. It is called before each use of the trainer."""

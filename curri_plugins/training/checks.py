@@ -273,3 +273,11 @@ def _responses(config: RunConfig, row: Row) -> list[Any]:
 
 def _has_arguments_as_text(messages: Any) -> bool:
     return with_parsed_arguments(messages) is not messages
+
+
+def check_leaves_room_for_prompt(max_new_tokens: int, max_length: int | None) -> None:
+    if max_length is not None and max_new_tokens >= max_length:
+        raise CurriError(
+            f"max_new_tokens={max_new_tokens} leaves no room for a prompt within max_length={max_length}. Raise "
+            "max_length, or lower max_new_tokens."
+        )

@@ -54,6 +54,8 @@ class RunConfig:
     sampling: SamplingConfig | None = None
     resample_every: int | str = 1
     """A number of epochs, or `"step"`."""
+    measures_length: bool = False
+    """Whether online sampling's `max_new_tokens` is to be measured on the model's own responses."""
     label_options: dict[str, Any] = field(default_factory=dict)
     """The values of `labels` and `reward_scale` that the sampling callback was given."""
     soft_labels: SoftLabelSettings | None = None

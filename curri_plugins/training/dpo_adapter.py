@@ -14,16 +14,18 @@ from curri_plugins.base import ranks
 from curri_plugins.base.errors import CurriError
 from curri_plugins.judges.resolve import JudgeLog
 from curri_plugins.models.chat_tokenizer import ChatTokenizer
+from curri_plugins.models.generation.models import Models
 from curri_plugins.plugins import calls
 from curri_plugins.plugins.resolve import resolve
 from curri_plugins.sampling.groups import Group, JudgedGroups, summarise
+from curri_plugins.sampling.length_limit import measure_length_limit
 from curri_plugins.sampling.online import OnlineConfig
 from curri_plugins.sampling.rounds import Round
 from curri_plugins.sampling.scale import RewardScale
-from curri_plugins.training import compat
+from curri_plugins.training import checks, compat
 from curri_plugins.training.adapter import Adapter, Capability, LossAndMargin
 from curri_plugins.training.compat import Method
-from curri_plugins.training.component import Step
+from curri_plugins.training.component import RunContext, Step
 from curri_plugins.training.config import GroupConfig, RunConfig
 from curri_plugins.training.dataset import apply_transform, is_prompts_only
 from curri_plugins.training.features.groups import group_rows, served_as_groups
@@ -35,6 +37,7 @@ from curri_plugins.training.loss.objective import Objective
 class DPOAdapter(Adapter):
     capabilities = frozenset(Capability)
     _has_begun = False
+    _length_limit: int | None = None
 
     @functools.cached_property
     def objective(self) -> Objective:
@@ -57,10 +60,13 @@ class DPOAdapter(Adapter):
         self.objective.groups = config.groups
         self.objective.packs = config.packing is not None
 
-    def begin(self, config: RunConfig, scale: RewardScale) -> None:
-        self.objective.scale = scale
+    def begin(self, run: RunContext) -> None:
+        self.objective.scale = run.scale
         self._has_begun = True
-        self._check_can_evaluate(config)
+        self._check_can_evaluate(run.config)
+        stored_sampling = (run.stored.get("settings") or {}).get("online")
+        self._length_limit = stored_sampling["max_new_tokens"] if stored_sampling else None
+        self._settle_length_limit(run.config, run.data.rows)
 
     def after_evaluation(self) -> None:
         if self.reference_cache:
@@ -93,6 +99,7 @@ class DPOAdapter(Adapter):
         self._check_has_no_compute_metrics(config)
         if config.online and is_prompts_only(dataset):
             loader = stock(eval_dataset)
+            self._settle_length_limit(config, dataset)
             self._serve_samples(Feed(loader, config.groups), dataset, config.online, config.groups)
             return loader
         if config.groups is None or dataset is None:
@@ -115,6 +122,23 @@ class DPOAdapter(Adapter):
         if not losses:
             return lambda: results
         return lambda: [(loss, margin) for loss, (_, margin) in zip(losses, results, strict=True)]
+
+    def _settle_length_limit(self, config: RunConfig, prompts: Dataset) -> None:
+        """Put the measured `max_new_tokens` into `config`, if it asks for that. A run measures only once."""
+        if config.online is None:
+            return
+        args = self.trainer.args
+        if not config.measures_length:
+            checks.check_leaves_room_for_prompt(config.online.max_new_tokens, args.max_length)
+            return
+        if self._length_limit is None:
+            models = self._policy_for(prompts)
+            self._length_limit = measure_length_limit(models, prompts, config.online, args.max_length, args.seed)
+        config.sampling = dataclasses.replace(config.online, max_new_tokens=self._length_limit)
+
+    def _policy_for(self, dataset: Dataset) -> Models:
+        trainer = self.trainer
+        return self.models(ChatTokenizer(trainer.processing_class, compat.unwrap(trainer.model)).follow(dataset))
 
     def _check_can_evaluate(self, config: RunConfig) -> None:
         """Raise, before training starts, any error that the first evaluation would raise."""
@@ -154,7 +178,7 @@ class DPOAdapter(Adapter):
     def _sample(self, dataset: Dataset, online: OnlineConfig, judge_log: JudgeLog, keeps_groups: bool) -> list[Group]:
         trainer = self.trainer
         args = trainer.args
-        models = self.models(ChatTokenizer(trainer.processing_class, compat.unwrap(trainer.model)).follow(dataset))
+        models = self._policy_for(dataset)
         prompts = list(online.find_prompts(dataset, models, args.max_length))
         candidates = online.sampler.traits.candidates if keeps_groups else 2
         sampler = resolve("pair_sampler", "on_policy", candidates=candidates)

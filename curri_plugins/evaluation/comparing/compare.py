@@ -154,7 +154,7 @@ def _choose_metric(base: Arm, judge: Any, max_new_tokens: int | None, function: 
         judge = base.settings.get("judge")
     if judge is None and max_new_tokens is not None:
         raise CurriError("max_new_tokens is for the answers that a judge reads, and there is no judge. Remove it.")
-    tokens = base.settings.get("max_new_tokens", _MAX_NEW_TOKENS) if max_new_tokens is None else max_new_tokens
+    tokens = _length_limit(base.settings) if max_new_tokens is None else max_new_tokens
     check("max_new_tokens", tokens, Count)
     return Metric(judge, tokens, None if function is None else resolve_metric(function))
 
@@ -226,6 +226,12 @@ class _Progress:
             warn(text)
 
 
+def _length_limit(settings: Mapping[str, Any]) -> Any:
+    """Return the `max_new_tokens` of the settings. One that each run measures for itself is not known here."""
+    limit = settings.get("max_new_tokens", "auto")
+    return _MAX_NEW_TOKENS if limit == "auto" else limit
+
+
 def _estimate_cost(runner: Runner, trials: int, seeds: int, devices: int) -> dict[str, Any]:
     """Estimate the number of runs and their duration, with no trial pruned and without the judge's time."""
     arms = runner.arms.values()
@@ -245,7 +251,7 @@ def _estimate_arm_seconds(runner: Runner, arm: Arm, dataset: Dataset, trials: in
     options.dtype = options.dtype or "float32"
     seen = dataset.select(range(min(len(dataset), _ESTIMATE_ROWS)))
     chat_tokenizer = open_chat_tokenizer(options.model_name_or_path)
-    new_tokens = getattr(options, "max_new_tokens", 128) if "judge" in options else 0
+    new_tokens = _length_limit(vars(options)) if "judge" in options else 0
     rows, lengths = (
         estimates.of_prompts(seen, chat_tokenizer, new_tokens)
         if new_tokens

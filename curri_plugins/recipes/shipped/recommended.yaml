@@ -4,5 +4,6 @@
 #
 #   curri train --model_name_or_path my/model --dataset_name ranked.csv --output_dir out
 #
-# With prompts and a --judge, it samples in three rounds.
+# With questions and answers, or prompts and a --judge, it samples four responses per prompt at every step, and the
+# curriculum chooses the prompts.
 output_dir: runs/recommended

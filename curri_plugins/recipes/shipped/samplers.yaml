@@ -26,6 +26,9 @@ fsdp: true
 fsdp_config: {version: 2, auto_wrap_policy: TRANSFORMER_BASED_WRAP}
 
 judge: sfairXC/FsfairX-LLaMA3-RM-v0.1
+sampler: mix_p
 reward_scale: 4
 resample_every: 2
+temperature: 0.7
+max_new_tokens: 128
 groups: false

@@ -2,17 +2,18 @@
 
 import inspect
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from datasets import Dataset
 from trl.trainer.utils import RepeatSampler
 
-from curri_plugins.base import ranks
+from curri_plugins.base import files, ranks
 from curri_plugins.base.checks import check_choice
 from curri_plugins.base.errors import CurriError
 from curri_plugins.base.limits import MAX_RESPONSES
 from curri_plugins.base.text import IMAGE_COLUMNS
+from curri_plugins.settings import Interval, SamplingDefaults
 from curri_plugins.training import compat
 from curri_plugins.training.adapter import Adapter, Capability
 from curri_plugins.training.callback import CurriCallback
@@ -34,6 +35,10 @@ RECOMMENDED = {
     "KTOTrainer": ("target_kl", "health"),
     "SFTTrainer": ("health",),
 }
+# The settings of online sampling that did best in our study. DPO then also gets the curriculum, and no replay.
+_RECOMMENDED_SAMPLING = SamplingDefaults(
+    "on_policy", candidates=4, resample_every="step", max_new_tokens="auto", temperature=1.0
+)
 # The values that groups need of settings in `DPOConfig`.
 _GROUPS_NEED = PAIRS_ONLY | {"precompute_ref_log_probs": False, "train_sampling_strategy": "random"}
 
@@ -44,6 +49,7 @@ class AutoCallback(CurriCallback):
     | trainer       | methods                                                |
     |---------------|--------------------------------------------------------|
     | DPO           | groups, packing, a KL target and health checks         |
+    | online DPO    | those of DPO, and the curriculum                       |
     | GRPO and RLOO | the curriculum, packing, a KL target and health checks |
     | KTO           | a KL target and health checks                          |
     | SFT           | health checks                                          |
@@ -51,6 +57,9 @@ class AutoCallback(CurriCallback):
     If you also pass the callback of one of these methods, yours is used instead. A KL target is added only if
     `learning_rate` has its default value. A method that the setup does not support is skipped, and the printed line
     gives the reason.
+
+    DPO is online if you also pass an `OnlineSamplingCallback`. Unless you set them there, it then samples four
+    responses per prompt at every step, from the policy at temperature 1, with a length limit that fits the model.
 
     Args:
         exclude: Methods to leave out, of `"groups"`, `"packing"`, `"curriculum"`, `"target_kl"` and `"health"`.
@@ -70,12 +79,15 @@ class AutoCallback(CurriCallback):
         for name in self._excluded:
             check_choice("exclude", name, tuple(_METHODS))
 
-    def expand(self, adapter: Adapter, others: Sequence[CurriCallback]) -> list[CurriCallback]:
+    def expand(
+        self, adapter: Adapter, callbacks: list[CurriCallback], stored_settings: files.Record | None
+    ) -> list[CurriCallback]:
+        others = [callback for callback in callbacks if callback is not self]
         if any(isinstance(other, AutoCallback) for other in others):
             raise CurriError("AutoCallback is in the trainer's callbacks twice. Keep one.")
         chosen = []
         left_out = {}
-        for name in RECOMMENDED[adapter.family]:
+        for name in _recommended_methods(adapter, others, stored_settings):
             method = _METHODS[name]
             if name in self._excluded or any(isinstance(other, method.replaced_by) for other in others):
                 continue
@@ -83,16 +95,22 @@ class AutoCallback(CurriCallback):
                 left_out[method.title] = obstacle
             else:
                 chosen.append(method.build(others))
-        return [*chosen, _Choices(left_out, chose_target=any(isinstance(each, TargetKLCallback) for each in chosen))]
+        choices = _Choices(left_out, chose_target=any(isinstance(each, TargetKLCallback) for each in chosen))
+        defaults = _sampling_defaults([*others, *chosen], stored_settings)
+        others = [each.with_defaults(defaults) if isinstance(each, OnlineSamplingCallback) else each for each in others]
+        return [*others, *chosen, choices]
 
 
-def recommended_groups(sampling: OnlineSamplingCallback | None, **arguments: Any) -> GroupCallback:
-    """Return a `GroupCallback` with the recommended settings wherever `arguments` give none."""
+def recommended_groups(others: Sequence[CurriCallback], **arguments: Any) -> GroupCallback:
+    """Return a `GroupCallback` for a run with the `others`, with recommended settings where `arguments` give none."""
+    sampling = _online_sampling(others)
     if sampling is None:
         # In a single epoch, a draw from an offline group would leave some judged responses out.
         arguments.setdefault("size", MAX_RESPONSES)
-    elif sampling.judge.traits.compares and "replay_size" not in arguments:
-        arguments["replay"] = False  # The rewards of such a judge cannot be compared between rounds.
+    elif "replay_size" not in arguments:
+        # The rewards of a judge that compares mean nothing in another round.
+        replay_helps = _sampling_interval(others) != "step" and not sampling.judge.traits.compares
+        arguments.setdefault("replay", replay_helps)
     return GroupCallback(**arguments)
 
 
@@ -178,6 +196,41 @@ def _online_sampling(callbacks: Sequence[CurriCallback]) -> OnlineSamplingCallba
     return next((each for each in callbacks if isinstance(each, OnlineSamplingCallback)), None)
 
 
+def _sampling_interval(callbacks: Sequence[CurriCallback]) -> Interval:
+    """Return how often the run samples. The grid orders the pairs of a whole round, so it needs rounds."""
+    sampling = _online_sampling(callbacks)
+    if sampling and sampling.settings.resample_every:
+        return sampling.settings.resample_every
+    has_grid = any(isinstance(each, CurriculumCallback) and each.asks_for_grid for each in callbacks)
+    return "epoch" if has_grid else _RECOMMENDED_SAMPLING.resample_every
+
+
+def _sampling_defaults(callbacks: Sequence[CurriCallback], stored_settings: files.Record | None) -> SamplingDefaults:
+    """Return the recommended defaults of online sampling or, in a resumed run, the checkpoint's settings."""
+    if stored := (stored_settings or {}).get("online"):
+        return SamplingDefaults(
+            "mix_p" if stored["sampler"]["name"] == "mix_p" else _RECOMMENDED_SAMPLING.sampler,
+            stored["sampler"].get("candidates", 2),
+            stored["resample_every"],
+            stored["max_new_tokens"],
+            stored["decoding"]["temperature"],
+        )
+    group_size = next((each.settings.size for each in callbacks if isinstance(each, GroupCallback)), 2)
+    candidates = min(_RECOMMENDED_SAMPLING.candidates, group_size)
+    return replace(_RECOMMENDED_SAMPLING, candidates=candidates, resample_every=_sampling_interval(callbacks))
+
+
+def _recommended_methods(
+    adapter: Adapter, others: Sequence[CurriCallback], stored_settings: files.Record | None
+) -> Sequence[str]:
+    methods = RECOMMENDED[adapter.family]
+    if _online_sampling(others) is None:
+        return methods
+    began_without_curriculum = stored_settings is not None and not stored_settings["curriculum"]
+    has_curriculum = _sampling_interval(others) == "step" and not began_without_curriculum
+    return (*methods, "curriculum") if has_curriculum else methods
+
+
 def _groups_obstacle(adapter: Adapter, others: Sequence[CurriCallback]) -> str | None:
     trainer = adapter.trainer
     sampling = _online_sampling(others)
@@ -200,6 +253,8 @@ def _curriculum_obstacle(adapter: Adapter, others: Sequence[CurriCallback]) -> s
         return "a streaming dataset"
     if getattr(trainer.args, "train_sampling_strategy", "random") != "random":
         return "train_sampling_strategy"
+    if not adapter.samples:  # Online sampling already needs our order of the rows.
+        return None
     sampler = trainer._get_train_sampler()
     if type(sampler) is not RepeatSampler:
         return f"the trainer's own {type(sampler).__name__}"
@@ -222,7 +277,7 @@ _METHODS = {
     "groups": _Method(
         "groups",
         (GroupCallback, SoftLabelCallback, OfflineSamplingCallback),
-        lambda others: recommended_groups(_online_sampling(others)),
+        recommended_groups,
         _groups_obstacle,
     ),
     "packing": _Method("packing", (PackingCallback,), lambda others: PackingCallback(), _packing_obstacle),

@@ -57,6 +57,10 @@ class CurriculumCallback(CurriCallback):
         super().__init__()
         self._config = CurriculumConfig(settings)
 
+    @property
+    def asks_for_grid(self) -> bool:
+        return self._config.asks_for_grid
+
     def configure(self, config: RunConfig) -> None:
         config.curriculum = self._config
 

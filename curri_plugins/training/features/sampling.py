@@ -3,11 +3,12 @@
 `rounds.py` has the source that samples once for one or several epochs.
 """
 
+import copy
 import dataclasses
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from transformers import TrainerControl
 
@@ -22,12 +23,13 @@ from curri_plugins.plugins.protocols import RowResult
 from curri_plugins.plugins.resolve import Plugin, resolve
 from curri_plugins.sampling import generators, stored
 from curri_plugins.sampling.groups import Group, JudgedGroups, summarise
+from curri_plugins.sampling.length_limit import MAX_MEASURED_TOKENS
 from curri_plugins.sampling.online import OnlineConfig
 from curri_plugins.sampling.prompts import Prompt, prompts_with_responses
 from curri_plugins.sampling.replay import ReplayBuffer
 from curri_plugins.sampling.rounds import OfflineConfig, Round, SamplingConfig
 from curri_plugins.sampling.scale import AUTO
-from curri_plugins.settings import OfflineSamplingSettings, OnlineSamplingSettings
+from curri_plugins.settings import OfflineSamplingSettings, OnlineSamplingSettings, SamplingDefaults
 from curri_plugins.training import checks
 from curri_plugins.training.adapter import Capability
 from curri_plugins.training.callback import CurriCallback
@@ -36,6 +38,11 @@ from curri_plugins.training.config import RunConfig
 from curri_plugins.training.features.rewards import RewardRecord
 from curri_plugins.training.features.source import Feed, Source
 from curri_plugins.training.loss.forward import check_loss_settings
+
+# The defaults of `OnlineSamplingCallback` without `AutoCallback`, which are those of the Mix-P paper.
+_PAPER_DEFAULTS = SamplingDefaults("mix_p", candidates=2, resample_every="epoch", max_new_tokens=128, temperature=0.7)
+# The samplers that take their number of responses from the `SamplingDefaults`.
+_SAMPLERS_OF_ANY_SIZE = ("on_policy", "mix_p")
 
 _REPLAY_FOLDER = "replay"
 # The figures of a round that are also logged as metrics.
@@ -55,9 +62,10 @@ class _SamplingCallback(CurriCallback):
 
     _config: SamplingConfig
 
-    def __init__(self, sampler: Plugin, settings: OnlineSamplingSettings | OfflineSamplingSettings) -> None:
-        super().__init__(settings.ref_model)
-        self._resample_every = 1 if settings.resample_every == "epoch" else settings.resample_every
+    def _set_up(
+        self, sampler: Plugin, settings: OnlineSamplingSettings | OfflineSamplingSettings, resample_every: int | str
+    ) -> None:
+        self._resample_every = 1 if resample_every == "epoch" else resample_every
         self._label_options: dict[str, Any] = {} if settings.labels == "soft" else {"labels": settings.labels}
         self._reward_scale: float | str = sampler.traits.reward_margin or AUTO
         if settings.reward_scale and settings.reward_scale != AUTO:
@@ -87,12 +95,13 @@ class _SamplingCallback(CurriCallback):
 class OnlineSamplingCallback(_SamplingCallback):
     """Train on responses that are sampled and judged during the run.
 
-    The method is that of "The Crucial Role of Samplers in Online Direct Preference Optimization" (arXiv 2409.19605).
+    Beside `AutoCallback`, it samples four responses per prompt from the policy at every step. Alone, its defaults are
+    the Mix-P of "The Crucial Role of Samplers in Online Direct Preference Optimization" (arXiv 2409.19605).
 
     Example:
         ```python
-        sampling = OnlineSamplingCallback(judge="my/reward-model", max_new_tokens=256)
-        trainer = DPOTrainer(model, args=args, train_dataset=online_dataset(prompts), callbacks=[sampling])
+        callbacks = [OnlineSamplingCallback(judge="my/reward-model"), AutoCallback()]
+        trainer = DPOTrainer(model, args=args, train_dataset=online_dataset(prompts), callbacks=callbacks)
         ```
     """
 
@@ -100,26 +109,31 @@ class OnlineSamplingCallback(_SamplingCallback):
 
     @takes(OnlineSamplingSettings, options="of the sampler, as in `OnlineSamplingCallback(judge=..., mix_ratio=1.0)`")
     def __init__(self, settings: OnlineSamplingSettings, **options: Any) -> None:
-        sampler = resolve("pair_sampler", settings.sampler, **options)
-        super().__init__(sampler, settings)
-        generator = resolve("generator", settings.generator)
-        generators.check_is_used(generator, sampler)
-        if sampler.traits.proposals and (settings.top_k or settings.top_p):
+        super().__init__(settings.ref_model)
+        self.settings = dataclasses.replace(settings, ref_model=None)
+        self._options = options
+        self._sampler = resolve("pair_sampler", settings.sampler or _PAPER_DEFAULTS.sampler, **options)
+        self._generator = resolve("generator", settings.generator)
+        if settings.sampler:  # Otherwise `AutoCallback` may still choose another.
+            generators.check_is_used(self._generator, self._sampler)
+        if self._sampler.traits.proposals and (settings.top_k or settings.top_p):
             raise CurriError(
                 f"With top_k or top_p, the policy never proposes some responses that a mixed source has, so the "
-                f"{sampler} cannot reach it. Remove them, or use sampler='mix_p'."
+                f"{self._sampler} cannot reach it. Remove them, or use sampler='mix_p'."
             )
-        self.judge = resolve_judge(settings.judge)  # This comes last, since it may load a model.
-        self._config = OnlineConfig(
-            sampler=sampler,
-            labels=settings.labels,
-            reward_scale=self._reward_scale,
-            generator=generator,
-            max_new_tokens=settings.max_new_tokens,
-            decoding=Decoding(settings.temperature, settings.top_k, settings.top_p),
-            missing_eos_penalty=settings.missing_eos_penalty,
-            judge=self.judge,
-        )
+        self.judge = resolve_judge(settings.judge)  # This comes late, since it may load a model.
+        self._use_defaults(_PAPER_DEFAULTS)
+
+    def with_defaults(self, defaults: SamplingDefaults) -> Self:
+        """Return a copy in which `defaults` fill the settings that the user has left unset."""
+        changed = copy.copy(self)
+        changed._use_defaults(defaults)
+        return changed
+
+    def configure(self, config: RunConfig) -> None:
+        generators.check_is_used(self._generator, self._config.sampler)
+        super().configure(config)
+        config.measures_length = self._measures_length
 
     @property
     def pairs_only_setting(self) -> str | None:
@@ -130,12 +144,35 @@ class OnlineSamplingCallback(_SamplingCallback):
 
     def check_trainer(self, trainer: Any) -> None:
         super().check_trainer(trainer)
-        max_length = trainer.args.max_length
-        if max_length is not None and self._config.max_new_tokens >= max_length:
-            raise CurriError(
-                f"max_new_tokens={self._config.max_new_tokens} leaves no room for a prompt within "
-                f"max_length={max_length}. Raise max_length, or lower max_new_tokens."
-            )
+        if isinstance(self.settings.max_new_tokens, int):
+            checks.check_leaves_room_for_prompt(self.settings.max_new_tokens, trainer.args.max_length)
+
+    def _use_defaults(self, defaults: SamplingDefaults) -> None:
+        settings = self.settings
+        sampler = self._choose_sampler(defaults)
+        self._set_up(sampler, settings, settings.resample_every or defaults.resample_every)
+        limit = settings.max_new_tokens or defaults.max_new_tokens
+        self._measures_length = limit == AUTO
+        self._config = OnlineConfig(
+            sampler=sampler,
+            labels=settings.labels,
+            reward_scale=self._reward_scale,
+            generator=self._generator,
+            max_new_tokens=limit if isinstance(limit, int) else MAX_MEASURED_TOKENS,
+            decoding=Decoding(settings.temperature or defaults.temperature, settings.top_k, settings.top_p),
+            missing_eos_penalty=settings.missing_eos_penalty,
+            judge=self.judge,
+        )
+
+    def _choose_sampler(self, defaults: SamplingDefaults) -> Plugin:
+        sampler = self._sampler
+        has_mix_p_options = bool(self._options.keys() - {"candidates"})
+        if self.settings.sampler is None and not has_mix_p_options:
+            sampler = resolve("pair_sampler", defaults.sampler, **self._options)
+        takes_default_size = sampler.entry and sampler.name in _SAMPLERS_OF_ANY_SIZE
+        if takes_default_size and "candidates" not in sampler.options and defaults.candidates > 2:
+            return resolve("pair_sampler", sampler.name, **sampler.options, candidates=defaults.candidates)
+        return sampler
 
 
 class OfflineSamplingCallback(_SamplingCallback):
@@ -151,7 +188,8 @@ class OfflineSamplingCallback(_SamplingCallback):
     @takes(OfflineSamplingSettings, options='of the picker, as in `OfflineSamplingCallback("mix_r", weigh_loss=False)`')
     def __init__(self, settings: OfflineSamplingSettings, **options: Any) -> None:
         picker = resolve("pair_picker", settings.picker, **options)
-        super().__init__(picker, settings)
+        super().__init__(settings.ref_model)
+        self._set_up(picker, settings, settings.resample_every)
         self._config = OfflineConfig(picker, settings.labels, self._reward_scale)
 
 
