@@ -211,6 +211,4 @@ class MethodSettings:
     no_packing: bool = setting(False, "take the stock forward pass")
     no_health: bool = setting(False, "do not watch the run")
     keep_last: bool = setting(False, "keep the last epoch's weights, even if others do better on the held-out prompts")
-    test_size: Share | None = setting(
-        None, "the share of prompts to hold out (default: 0.05, and more of a small file)"
-    )
+    test_size: Share | None = setting(None, "the share of prompts to hold out (default: 0.05; more with a judge)")

@@ -38,7 +38,7 @@ def _run(name: str, options: argparse.Namespace) -> files.Record | None:
     if name == whole.NAME:
         return whole.run(options.runs, options.data, options.tune_only, processes)
     if name in online.TASKS:
-        return online.run(online.TASKS[name], folder, options.data, processes)
+        return online.run(name, folder, options.data, processes)
     if name in verifiable.TASKS:
         return verifiable.run(verifiable.TASKS[name], folder, options.tune_only, processes)
     task = (protocol.TASKS | papers.TASKS)[name]

@@ -66,9 +66,7 @@ TASKS = {
     "defaults_exact": Task(
         "The solvable task: the online defaults", _SOLVABLE, _SOLVABLE_FLAGS, _changes(8) | _AGAINST_ROUNDS, (0,)
     ),
-    "dense_exact": Task(
-        "The solvable task: online, no settings", _SOLVABLE, _SOLVABLE_FLAGS, _AGAINST_ROUNDS, (1, 2, 3)
-    ),
+    "dense_exact": Task("Solvable: online, no settings", _SOLVABLE, _SOLVABLE_FLAGS, _AGAINST_ROUNDS, (1, 2, 3)),
     "dense_sentiment": Task(
         "Sentiment: online, no settings",
         Stored(_few_stems(), "all", sentiment.LENGTH),
@@ -79,14 +77,15 @@ TASKS = {
 }
 
 
-def run(task: Task, folder: Path, public_data: Path, processes: int) -> files.Record:
+def run(name: str, folder: Path, public_data: Path, processes: int) -> files.Record:
     """Run every arm with every seed. Finished runs in `folder` are not repeated."""
+    task = TASKS[name]
     if not (folder / "training.jsonl").exists():
         task.runner.prepare(folder, public_data)
     arms = [DEFAULTS, *task.arms]
     jobs = [(arm, seed) for seed in task.seeds for arm in arms]
     with workers(processes) as pool:
-        found = dict(zip(jobs, pool.map(functools.partial(_run_once, task, folder), jobs), strict=True))
+        found = dict(zip(jobs, pool.map(functools.partial(_run_once, name, folder), jobs), strict=True))
     values = {arm: np.array([found[arm, seed]["values"] for seed in task.seeds]) for arm in arms}
     summaries = {}
     for arm in arms:
@@ -101,7 +100,8 @@ def run(task: Task, folder: Path, public_data: Path, processes: int) -> files.Re
     return {"start": fmean(task.runner.at_start(folder, task.seeds[0])), "seeds": len(task.seeds), "arms": summaries}
 
 
-def _run_once(task: Task, folder: Path, job: tuple[str, int]) -> files.Record:
+def _run_once(name: str, folder: Path, job: tuple[str, int]) -> files.Record:
+    task = TASKS[name]
     arm, seed = job
     train = functools.partial(task.runner.command, folder, seed, **task.flags | task.arms.get(arm, {}))
     found = once(folder / "runs" / f"{arm}-seed-{seed}.json", train)
