@@ -1,6 +1,8 @@
 """Prompts that have one right answer, and models that know it for some of them."""
 
+import itertools
 import random
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -28,19 +30,33 @@ def lists(count: int, rng: random.Random, weights: list[float] | None = None) ->
 
 
 def prepare_sorter(folder: Path) -> None:
-    """Two layers. After a short supervised start they sort nearly all of the shortest lists, and few of the longest."""
-    core = Tokenizer(models.WordLevel({token: number for number, token in enumerate(_TOKENS)}, "."))
-    core.pre_tokenizer, core.decoder = pre_tokenizers.Split("", "isolated"), decoders.Fuse()
-    tokenizer = PreTrainedTokenizerFast(tokenizer_object=core, eos_token=".", pad_token=".")
+    """Write a model that sorts nearly all of the shortest lists, and few of the longest."""
+    rng = random.Random(0)
+    watched = lists(200, rng)
+    prepare_tiny_model(folder, _TOKENS, (lists(32, rng, _TAUGHT) for _ in itertools.count()), watched)
+
+
+def prepare_tiny_model(
+    folder: Path, characters: str, batches: Iterator[list[files.Record]], watched: list[files.Record]
+) -> None:
+    """Train a two-layer model on `batches` until it passes about half of the `watched` prompts, and write it.
+
+    Each of the `characters` is a token, and the first is the end token.
+    """
+    end = characters[0]
+    core = Tokenizer(models.WordLevel({token: number for number, token in enumerate(characters)}, end))
+    core.pre_tokenizer = pre_tokenizers.Split("", "isolated")
+    core.decoder = decoders.Fuse()
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=core, eos_token=end, pad_token=end)
     size = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}
-    tokens = {"vocab_size": len(_TOKENS), "eos_token_id": 0, "bos_token_id": None, "max_position_embeddings": 32}
+    tokens = {"vocab_size": len(characters), "eos_token_id": 0, "bos_token_id": None, "max_position_embeddings": 32}
     torch.manual_seed(0)
-    model, rng = LlamaForCausalLM(LlamaConfig(**size, **tokens)), random.Random(0)
-    optimizer, watched = torch.optim.AdamW(model.parameters(), 1e-3), lists(200, rng)
+    model = LlamaForCausalLM(LlamaConfig(**size, **tokens))
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-3)
     while log_probs(model, tokenizer, watched).exp().mean() < _START_PASS_RATE:
-        for _ in range(10):
+        for batch in itertools.islice(batches, 10):
             optimizer.zero_grad()
-            log_probs(model, tokenizer, lists(32, rng, _TAUGHT)).mean().neg().backward()
+            log_probs(model, tokenizer, batch).mean().neg().backward()
             optimizer.step()
     tokenizer.save_pretrained(folder)
     model.save_pretrained(folder)

@@ -19,7 +19,7 @@ from peft import LoraConfig
 from transformers import AutoModelForCausalLM, AutoTokenizer, set_seed
 from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer
 
-from benchmarks.study import distance, puzzles
+from benchmarks.study import distance, gym, puzzles
 from benchmarks.study.dynamic_sampling import DynamicSamplingTrainer
 from benchmarks.study.jobs import once, workers
 from curri_plugins import (
@@ -36,6 +36,7 @@ from curri_plugins.base.seeds import digest
 from curri_plugins.evaluation.comparing.results import mean_with_interval
 
 RESPONSES = 4
+_AVERAGED = ("responses", "tied_share", "all_right_share", "on_training_prompts", "seconds")
 CONTROLS = {"dpo": None, "dpo+curriculum": "dpo", "grpo": None, "grpo+curriculum": "grpo", "grpo+dynamic": "grpo"}
 
 
@@ -71,6 +72,19 @@ _CHEAP: dict[str, Any] = {"betas": (0.1,), "budgets": (2 / 3,), "lora_layers": t
 TASKS = {
     "verifiable": Task("Sorting", puzzles.prepare_sorter, puzzles.lists, 800, 1000, 400, 16, 11, (3e-4, 5e-4, 8e-4)),
     "sums": Task("Sums", puzzles.prepare_adder, puzzles.sums, 300, 150, 45, 4, 7, (5e-4, 1.5e-3), **_CHEAP),
+}
+
+
+def _from_gym(title: str, puzzle: gym.Puzzle, **changes: Any) -> Task:
+    """GRPO with and without the curriculum, with the sizes of sorting."""
+    settings = {"arms": ("grpo", "grpo+curriculum"), "budgets": (2 / 3,), "seeds": 3}
+    settings["learning_rates"] = (1e-4, 3e-4, 8e-4)
+    return replace(TASKS["verifiable"], title=title, prepare=puzzle.prepare, draw=puzzle.draw, **settings | changes)
+
+
+TASKS |= {
+    "spell_backward": _from_gym("Spelling backward", gym.SPELL_BACKWARD),
+    "chain_sum": _from_gym("Chain sums", gym.CHAIN_SUM),
 }
 
 
@@ -195,6 +209,8 @@ def train(task: Task, folder: Path, job: Job, output: str) -> files.Record:
         "seconds": time.perf_counter() - began,
         "responses": len(sampled),
         "tied_share": float((np.ptp(groups, axis=1) == 0).mean()),
+        "all_right_share": float(groups.all(axis=1).mean()),
+        "on_training_prompts": float(_pass_rates(trainer.model, tokenizer, rows["train"][: task.held_out]).mean()),
         **measure(task, folder, trainer.model, "test" if job.seed else "validation"),
     }
 
@@ -204,9 +220,14 @@ def measure(task: Task, folder: Path, model: Any, split: str) -> files.Record:
     """Each prompt's pass rate, and the KL to the start."""
     (start, tokenizer), rows = _load(folder, task.bf16), task.rows()[split]
     return {
-        "values": puzzles.log_probs(model.eval(), tokenizer, rows).exp().tolist(),
+        "values": _pass_rates(model, tokenizer, rows).tolist(),
         "kl": distance.kl(model, start, tokenizer, [row["prompt"] for row in rows], task.new_tokens),
     }
+
+
+@torch.no_grad()
+def _pass_rates(model: Any, tokenizer: Any, rows: list[files.Record]) -> torch.Tensor:
+    return puzzles.log_probs(model.eval(), tokenizer, rows).exp()
 
 
 def _load(folder: Path, bf16: bool = False) -> tuple[Any, Any]:
@@ -229,7 +250,7 @@ def _summarise(task: Task, results: dict[Job, files.Record], start: float) -> fi
             "parameters": {"learning_rate": first.learning_rate, "beta": first.beta},
             "kl_by_seed": [results[job]["kl"] for job in jobs],
             "by_seed": values[name].mean(1).tolist(),
-            **{key: fmean(results[job][key] for job in jobs) for key in ("responses", "tied_share", "seconds")},
+            **{key: fmean(results[job][key] for job in jobs) for key in _AVERAGED},
             "control": control,
             "against": {control: mean_with_interval(values[name] - values[control])} if control else {},
             "trials": [[job.learning_rate, job.beta, fmean(results[job]["values"])] for job in trials],
