@@ -16,7 +16,7 @@ from curri_plugins.training.features.auto import column_against_groups, setting_
 
 # A small dataset is repeated until the model has seen about this many prompts: offline, and with online sampling.
 _PROMPTS_TO_SEE = 1600
-_PROMPTS_TO_SAMPLE = 4200
+_PROMPTS_TO_SAMPLE = 4800
 # Upper bound on the default number of epochs.
 _MAX_EPOCHS = 8
 
@@ -70,10 +70,8 @@ def inherit(options: argparse.Namespace, stored: files.Record) -> argparse.Names
     groups = settings.get("groups")
     policy = settings.get("reference_policy")
     is_listwise = getattr(options, "listwise", False)  # `--listwise` sets up its own groups.
-    may_replay = groups and getattr(options, "groups", True) and not getattr(options, "no_replay", False)
     inherited = {
         "groups": bool(groups) and not is_listwise,
-        "replay_size": groups.get("replay_size") or None if may_replay else None,
         "group_size": groups["size"] if groups and getattr(options, "groups", True) and not is_listwise else None,
         "curriculum": True if settings.get("curriculum") else None,
         "reference_policy": policy["name"] if policy else None,

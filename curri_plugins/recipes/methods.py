@@ -1,7 +1,7 @@
 """Turns the flags of `curri train` into callbacks. `AutoCallback` chooses the methods that no flag sets."""
 
 import argparse
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 from curri_plugins.base.checks import arguments_for, check_choice
@@ -47,7 +47,7 @@ def build_callbacks(options: argparse.Namespace, args: Any = None, default_targe
         _refuse_unused(given(options, "max_kl"), "with --no_health and no reference updates")
     if "target_kl" in options:
         callbacks.append(TargetKLCallback(options.target_kl))
-    callbacks += _group_callbacks(options, callbacks) if wants_groups(options) else _pair_callbacks(options)
+    callbacks += _group_callbacks(options) if wants_groups(options) else _pair_callbacks(options)
     is_excluded = {
         "groups": not wants_groups(options),
         "curriculum": getattr(options, "no_curriculum", False) or not getattr(options, "curriculum", True),
@@ -67,13 +67,13 @@ def health_callbacks(options: argparse.Namespace) -> list[Any]:
     return [HealthCallback(**arguments_for(HealthSettings, options))] if settings else []
 
 
-def group_callback(options: argparse.Namespace, others: Sequence[Any] = ()) -> GroupCallback:
+def group_callback(options: argparse.Namespace, sampling: OnlineSamplingCallback | None = None) -> GroupCallback:
     """Return a `GroupCallback` with the recommended settings, overridden by the flags.
 
     This is not left to `AutoCallback`, because the data has already been read as groups.
     """
     arguments = arguments_for(GroupSettings, options) | given(options, "labels", "reward_scale")
-    return recommended_groups(others, **arguments)
+    return recommended_groups(sampling, **arguments)
 
 
 def _reference_policy(options: argparse.Namespace) -> Any:
@@ -89,14 +89,14 @@ def _reference_policy(options: argparse.Namespace) -> Any:
     return spec
 
 
-def _group_callbacks(options: argparse.Namespace, others: Sequence[Any]) -> list[Any]:
+def _group_callbacks(options: argparse.Namespace) -> list[Any]:
     for_pairs = given(options, "picker", "label_column", "listwise")
     _refuse_unused([flag for flag, value in for_pairs.items() if value], "with groups")
     if "judge" not in options:
         _refuse_unused(given(options, *ONLINE, "resample_every", "replay_size"), "without --judge")
         return [group_callback(options)]
     sampling = OnlineSamplingCallback(**given(options, *ONLINE, "resample_every"))
-    return [sampling, group_callback(options, [*others, sampling])]
+    return [sampling, group_callback(options, sampling)]
 
 
 def _pair_callbacks(options: argparse.Namespace) -> list[Any]:

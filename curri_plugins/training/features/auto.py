@@ -35,7 +35,7 @@ RECOMMENDED = {
     "KTOTrainer": ("target_kl", "health"),
     "SFTTrainer": ("health",),
 }
-# The settings of online sampling that did best in our study. DPO then also gets the curriculum, and no replay.
+# The settings of online sampling that did best in our study. DPO then also gets the curriculum.
 _RECOMMENDED_SAMPLING = SamplingDefaults(
     "on_policy", candidates=4, resample_every="step", max_new_tokens="auto", temperature=1.0
 )
@@ -101,16 +101,13 @@ class AutoCallback(CurriCallback):
         return [*others, *chosen, choices]
 
 
-def recommended_groups(others: Sequence[CurriCallback], **arguments: Any) -> GroupCallback:
-    """Return a `GroupCallback` for a run with the `others`, with recommended settings where `arguments` give none."""
-    sampling = _online_sampling(others)
+def recommended_groups(sampling: OnlineSamplingCallback | None, **arguments: Any) -> GroupCallback:
+    """Return a `GroupCallback` with the recommended settings wherever `arguments` give none."""
     if sampling is None:
         # In a single epoch, a draw from an offline group would leave some judged responses out.
         arguments.setdefault("size", MAX_RESPONSES)
-    elif "replay_size" not in arguments:
-        # The rewards of a judge that compares mean nothing in another round.
-        replay_helps = _sampling_interval(others) != "step" and not sampling.judge.traits.compares
-        arguments.setdefault("replay", replay_helps)
+    elif sampling.judge.traits.compares and "replay_size" not in arguments:
+        arguments["replay"] = False  # The rewards of such a judge cannot be compared between rounds.
     return GroupCallback(**arguments)
 
 
@@ -277,7 +274,7 @@ _METHODS = {
     "groups": _Method(
         "groups",
         (GroupCallback, SoftLabelCallback, OfflineSamplingCallback),
-        recommended_groups,
+        lambda others: recommended_groups(_online_sampling(others)),
         _groups_obstacle,
     ),
     "packing": _Method("packing", (PackingCallback,), lambda others: PackingCallback(), _packing_obstacle),
