@@ -21,6 +21,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("--results", type=Path, default=page.RESULTS)
     parser.add_argument("--devices", nargs="+", help="as for curri compare")
     parser.add_argument("--tune_only", action="store_true", help="leave the test split unread, and keep no results")
+    parser.add_argument("--only", nargs="+", choices=whole.TASKS, default=[*whole.TASKS], help="of no_settings' tasks")
     options = parser.parse_args(arguments)
     if unknown := set(options.tasks) - set(known):
         parser.error(f"there is no task {min(unknown)!r}. Choose from: {', '.join(known)}")
@@ -36,7 +37,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
 def _run(name: str, options: argparse.Namespace) -> files.Record | None:
     folder, processes = options.runs / name, len(options.devices or ["cpu"])
     if name == whole.NAME:
-        return whole.run(options.runs, options.data, options.tune_only, processes)
+        found = whole.run(options.runs, options.data, options.tune_only, processes, options.only)
+        path = options.results / f"{name}.json"
+        earlier = files.read_json(path)["tasks"] if path.exists() else {}
+        return found and {"trials": whole.TRIALS, "seeds": whole.SEEDS, "tasks": earlier | found}
     if name in online.TASKS:
         return online.run(name, folder, options.data, processes)
     if name in verifiable.TASKS:

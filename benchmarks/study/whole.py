@@ -4,7 +4,7 @@ The search steps as that of `compare` does. Its seconds are those of training al
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
@@ -39,13 +39,11 @@ TASKS: dict[str, Stored | Online] = {
 }
 
 
-def run(runs: Path, public_data: Path, tune_only: bool, processes: int) -> files.Record | None:
-    """It goes on from the last run that finished in `runs`."""
+def run(runs: Path, public_data: Path, tune_only: bool, processes: int, names: Sequence[str]) -> files.Record | None:
+    """Return the results of the tasks with these names. Finished runs in `runs` are not repeated."""
     with workers(processes) as pool:
-        found = dict(
-            zip(TASKS, pool.map(functools.partial(run_task, runs, public_data, tune_only), TASKS), strict=True)
-        )
-    return None if tune_only else {"trials": TRIALS, "seeds": SEEDS, "tasks": found}
+        found = list(pool.map(functools.partial(run_task, runs, public_data, tune_only), names))
+    return None if tune_only else dict(zip(names, found, strict=True))
 
 
 def run_task(runs: Path, public_data: Path, tune_only: bool, name: str) -> files.Record | None:
