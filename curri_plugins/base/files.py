@@ -24,6 +24,7 @@ HEALTH = "health.jsonl"
 DROPPED = "dropped.jsonl"
 NO_SIGNAL = "prompts_without_signal.jsonl"
 HELD_OUT = "held_out.jsonl"
+HELD_OUT_REWARD = "held_out_reward.json"
 
 Record = dict[str, Any]
 
