@@ -55,6 +55,11 @@ class OnlineConfig(SamplingConfig):
             sources[prompt.number, prompt.repeat] = calls.choose_sources(self.sampler, context, round.keeps_groups)
         return _OnlineRollout(self, round, sources)
 
+    def open_greedy(self, round: Round, prompts: Sequence[Prompt]) -> Rollout:
+        """Start a round in which each prompt gets one response from the policy, by greedy decoding."""
+        greedy = dataclasses.replace(self, decoding=Decoding(top_k=1))
+        return _OnlineRollout(greedy, round, {(prompt.number, prompt.repeat): (POLICY,) for prompt in prompts})
+
 
 def resample(
     wanted: Sequence[Sequence[GenerationRequest]], proposals: int, draw: _Draw, models: Models, temperature: float

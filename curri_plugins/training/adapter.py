@@ -3,8 +3,9 @@
 import enum
 import itertools
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -24,6 +25,7 @@ from curri_plugins.models.network import Network
 from curri_plugins.models.randomness import global_generators_seeded
 from curri_plugins.models.weights import adapters
 from curri_plugins.references.moving import MovingReference
+from curri_plugins.sampling.groups import Group
 from curri_plugins.training import compat
 from curri_plugins.training.compat import Method
 from curri_plugins.training.config import RunConfig
@@ -50,6 +52,15 @@ class Capability(enum.Enum):
     REPLACE_LOSS = enum.auto()
 
 
+@dataclass(frozen=True)
+class SampledEvaluation:
+    """The responses that an evaluation of online DPO sampled and judged, for `dataset` with the weights of `step`."""
+
+    dataset: Dataset
+    step: int
+    groups: Sequence[Group]
+
+
 class Adapter:
     """Describes a trainer: how it divides its rows into steps, what their prompts are, and where its reference is.
 
@@ -72,6 +83,8 @@ class Adapter:
         self.grouped: GroupedRows | None = None
         """The groups that the latest training loader serves in place of the trainer's rows."""
         self.moving_reference: MovingReference | None = None
+        self.sampled_evaluation: SampledEvaluation | None = None
+        """The run's latest evaluation on prompts, in online DPO."""
         was_given_optimizer = trainer.optimizer is not None and not trainer.state.global_step
         self.has_own_optimizer = was_given_optimizer or trainer.optimizer_cls_and_kwargs is not None
         """Whether the user passed an optimizer, whose learning rate need not be that of the config."""

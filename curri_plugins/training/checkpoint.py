@@ -31,6 +31,11 @@ def is_being_written(checkpoint: Path) -> bool:
     return any(path.stat().st_mtime_ns > ended for path in trainers_files)
 
 
+def is_save_after_sigterm(checkpoint: Path) -> bool:
+    """Return whether `enable_jit_checkpoint` has begun to write this checkpoint, and has not finished."""
+    return (checkpoint / "checkpoint-is-incomplete.txt").exists()
+
+
 def save(checkpoint: Path, state: files.Record, large: Mapping[str, Path | bytes | bytearray], progress: Any) -> None:
     """Write our folder in a checkpoint, after the trainer saves its weights and before it saves `progress`."""
     for name, source in large.items():
@@ -148,7 +153,7 @@ def _unfinished(checkpoint: Path) -> str | None:
         progress = trainer_state(checkpoint)
     except (OSError, ValueError):
         return f"{checkpoint} is cut short or absent: it has no whole {_TRAINER_STATE}."
-    if (checkpoint / "checkpoint-is-incomplete.txt").exists():
+    if is_save_after_sigterm(checkpoint):
         return f"{checkpoint} is cut short: the save after SIGTERM did not finish."
     # Each process saves its random state without waiting for the others.
     random_states = list(checkpoint.glob("rng_state*.pth"))

@@ -214,9 +214,16 @@ def record_metrics(trainer: Any, metrics: Mapping[str, float], tokens: int) -> N
 
 
 def metrics_set_aside(trainer: Any) -> AbstractContextManager[None]:
-    """Return a context whose forward passes leave no trace in TRL's metrics."""
-    names = (name for name in ("_metrics", "_total_train_tokens") if hasattr(trainer, name))
+    """Return a context whose forward passes leave no trace in TRL's metrics, or in its table of completions."""
+    names = (name for name in ("_metrics", "_total_train_tokens", "_logs") if hasattr(trainer, name))
     return replaced(trainer, **{name: copy.deepcopy(getattr(trainer, name)) for name in names})
+
+
+def redact_secrets(text: str) -> str:
+    """Remove credentials from a text, in the releases of TRL that do so for the completions that they log."""
+    from trl.trainer import utils
+
+    return utils.redact_secrets(text) if hasattr(utils, "redact_secrets") else text
 
 
 def close_progress_bars(trainer: Any) -> None:

@@ -177,6 +177,8 @@ class RunContext:
         """False if the checkpoint comes from an earlier release, which read the data into other rows."""
         self.saved_step: int | None = None
         """The step of the latest checkpoint that this process wrote."""
+        self.saved_after_sigterm = False
+        """Whether this process wrote a checkpoint because of SIGTERM, after which the run stops."""
         self.best_step: int | None = None
         """The step whose weights were restored at the end of the run, or None if none were."""
         self.failed_checks: list[str] = []

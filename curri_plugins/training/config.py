@@ -111,6 +111,11 @@ class RunConfig:
         return self.sampling is not None and self.resample_every != "step"
 
     @property
+    def evaluation_samples(self) -> int:
+        """The number of responses that online DPO samples for each evaluation prompt."""
+        return self.online.sampler.traits.candidates if self.online and self.groups else 2
+
+    @property
     def reward_scale(self) -> float | str | None:
         """The factor from rewards to log-odds, `"auto"`, or None if only the order of the rewards counts."""
         if self.groups:

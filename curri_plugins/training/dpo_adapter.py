@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager
 from statistics import fmean, pstdev
 from typing import Any
@@ -19,14 +19,13 @@ from curri_plugins.plugins import calls
 from curri_plugins.plugins.resolve import resolve
 from curri_plugins.sampling.groups import Group, JudgedGroups, summarise
 from curri_plugins.sampling.length_limit import measure_length_limit
-from curri_plugins.sampling.online import OnlineConfig
 from curri_plugins.sampling.rounds import Round
 from curri_plugins.sampling.scale import RewardScale
 from curri_plugins.training import checks, compat
-from curri_plugins.training.adapter import Adapter, Capability, LossAndMargin
+from curri_plugins.training.adapter import Adapter, Capability, LossAndMargin, SampledEvaluation
 from curri_plugins.training.compat import Method
 from curri_plugins.training.component import RunContext, Step
-from curri_plugins.training.config import GroupConfig, RunConfig
+from curri_plugins.training.config import RunConfig
 from curri_plugins.training.dataset import apply_transform, is_prompts_only
 from curri_plugins.training.features.groups import group_rows, served_as_groups
 from curri_plugins.training.features.packing import ReferenceCache
@@ -63,6 +62,7 @@ class DPOAdapter(Adapter):
     def begin(self, run: RunContext) -> None:
         self.objective.scale = run.scale
         self._has_begun = True
+        self.sampled_evaluation = None
         self._check_can_evaluate(run.config)
         stored_sampling = (run.stored.get("settings") or {}).get("online")
         self._length_limit = stored_sampling["max_new_tokens"] if stored_sampling else None
@@ -100,7 +100,7 @@ class DPOAdapter(Adapter):
         if config.online and is_prompts_only(dataset):
             loader = stock(eval_dataset)
             self._settle_length_limit(config, dataset)
-            self._serve_samples(Feed(loader, config.groups), dataset, config.online, config.groups)
+            self._serve_samples(Feed(loader, config.groups), dataset, config)
             return loader
         if config.groups is None or dataset is None:
             return stock(eval_dataset)
@@ -111,6 +111,40 @@ class DPOAdapter(Adapter):
             feed = Feed(loader, config.groups)
             feed.serve(feed.examples(grouped.groups, trainer.args.seed, "evaluation"))
         return loader
+
+    def sample_policy(
+        self,
+        dataset: Dataset,
+        config: RunConfig,
+        judge_log: JudgeLog,
+        rows: Collection[int] | None = None,
+        is_greedy: bool = False,
+    ) -> list[Group]:
+        """Sample and judge responses to evaluation prompts, without changing the run. All processes must call this.
+
+        Args:
+            dataset: The evaluation prompts.
+            config: The settings of a run with online sampling.
+            judge_log: Receives what the judge logs.
+            rows: The rows of `dataset` to sample for. By default, all of them.
+            is_greedy: Whether to generate only the greedy response to each prompt.
+        """
+        args = self.trainer.args
+        assert config.online is not None
+        sampler = resolve("pair_sampler", "on_policy", candidates=config.evaluation_samples)
+        online = dataclasses.replace(config.online, sampler=sampler, generator=resolve("generator", "local"))
+        models = self._policy_for(dataset)
+        usable = online.find_prompts(dataset, models, args.max_length)
+        prompts = [prompt for prompt in usable if rows is None or prompt.number in rows]
+        keeps_groups = is_greedy or config.groups is not None
+        # Round 0 every time: the same random numbers make one evaluation comparable with the next.
+        round = Round(models, args.seed, 0, args.beta, self.objective.scale, judge_log, keeps_groups=keeps_groups)
+        rollout = online.open_greedy(round, prompts) if is_greedy else online.open(round, prompts)
+        judge_state = calls.export_state(online.judge)
+        judged = online.pair_up(round, prompts, [group for chunk in rollout(prompts) for group in chunk])
+        if judge_state is not None:  # Training must go on as it would have without this evaluation.
+            online.judge.instance.load_state_dict(judge_state)
+        return judged
 
     def collect_row_results(self) -> AbstractContextManager[list[LossAndMargin]]:
         return self.objective.collect_row_results()
@@ -157,13 +191,15 @@ class DPOAdapter(Adapter):
                 "trainer.predict still gives the logits of the stored pairs."
             )
 
-    def _serve_samples(self, feed: Feed, dataset: Dataset, online: OnlineConfig, groups: GroupConfig | None) -> None:
+    def _serve_samples(self, feed: Feed, dataset: Dataset, config: RunConfig) -> None:
         """Make `feed` serve fresh on-policy responses to the prompts in `dataset`, with their mean reward."""
+        assert config.online is not None
         judge_log = JudgeLog(self.trainer.state)
-        judged = self._sample(dataset, online, judge_log, keeps_groups=groups is not None)
+        judged = self.sample_policy(dataset, config, judge_log)
+        self.sampled_evaluation = SampledEvaluation(dataset, self.trainer.state.global_step, judged)
         scored = [group for group in judged if group.is_scored]
         if not scored:
-            raise CurriError(f"The {online.judge} scored no evaluation pair: it returned only None or NaN.")
+            raise CurriError(f"The {config.online.judge} scored no evaluation pair: it returned only None or NaN.")
         if unscored := len(judged) - len(scored):
             ranks.warn(f"{unscored:,} unscored evaluation pairs were left out; others fill their places.")
         by_prompt = [fmean(group.rewards) for group in scored]
@@ -174,23 +210,6 @@ class DPOAdapter(Adapter):
         filled = JudgedGroups([scored[index % len(scored)] for index in range(len(dataset))])
         examples = feed.examples(filled, self.trainer.args.seed, "evaluation")
         feed.serve(dataclasses.replace(examples, metrics=metrics))
-
-    def _sample(self, dataset: Dataset, online: OnlineConfig, judge_log: JudgeLog, keeps_groups: bool) -> list[Group]:
-        trainer = self.trainer
-        args = trainer.args
-        models = self._policy_for(dataset)
-        prompts = list(online.find_prompts(dataset, models, args.max_length))
-        candidates = online.sampler.traits.candidates if keeps_groups else 2
-        sampler = resolve("pair_sampler", "on_policy", candidates=candidates)
-        online = dataclasses.replace(online, sampler=sampler, generator=resolve("generator", "local"))
-        # Round 0 every time: the same random numbers make one evaluation comparable with the next.
-        round = Round(models, args.seed, 0, args.beta, self.objective.scale, judge_log, keeps_groups=keeps_groups)
-        rollout = online.open(round, prompts)
-        judge_state = calls.export_state(online.judge)
-        judged = online.pair_up(round, prompts, [group for chunk in rollout(prompts) for group in chunk])
-        if judge_state is not None:  # Training must go on as it would have without this evaluation.
-            online.judge.instance.load_state_dict(judge_state)
-        return judged
 
 
 def _with_sample_metrics(stock: Method, loader: Any, *args: Any, **kwargs: Any) -> Any:

@@ -17,6 +17,7 @@ from curri_plugins.training.features.grpo_generation import EngineGeneration
 from curri_plugins.training.features.grpo_packing import PackedPasses
 from curri_plugins.training.features.health import HealthMonitor
 from curri_plugins.training.features.held_out import BestWeights, HeldOutPrompts, TrainerBestModel
+from curri_plugins.training.features.held_out_reward import HeldOutReward
 from curri_plugins.training.features.learning_rate import ResumedLearningRate
 from curri_plugins.training.features.packing import ReferenceCacheKeeper
 from curri_plugins.training.features.probe import Probe
@@ -40,6 +41,8 @@ COMPONENTS: list[type[Component]] = [
     HeldOutPrompts,
     StreamRecord,
     DroppedRows,
+    # Whether training helped. It comes early so that it is closed late, after the best weights have been restored.
+    HeldOutReward,
     # A step's rows.
     Selection,
     RewardRecord,
@@ -193,6 +196,7 @@ class Run:
                 state[component.name] = component.state_dict()
         checkpoint.save(folder, state, large_files, context.state)
         context.saved_step = step
+        context.saved_after_sigterm |= checkpoint.is_save_after_sigterm(folder)
 
     def close(self) -> None:
         """Finish a run that ended without an error."""

@@ -11,13 +11,16 @@ from pathlib import Path
 
 import pytest
 
-from tests import rewarded
+from tests import held_out_runs, rewarded
 from tests.distributed import worker
 
 pytestmark = pytest.mark.slow
 
 ROOT = Path(__file__).resolve().parents[2]
-COMMON = ("held_out", "groups", "replay", "resumed_replay", "watched", "steered", "on_vllm", "on_sleeping_vllm")
+COMMON = (
+    *("held_out", "groups", "replay", "resumed_replay", "watched", "steered", "on_vllm", "on_sleeping_vllm"),
+    "held_out_grpo",
+)
 JOBS = {
     "ddp": [
         *("offline", "online", "moved", "resumed", "from_one_process", "slow", "failing", "on_broken_vllm"),
@@ -305,6 +308,17 @@ def test_sharded_grpo_with_every_method_resumes_exactly(ranks, backend):
     assert first["unbroken"]["curri/kl_to_start"][-1] > 0
     for found in (first, second):
         assert found["resumed"] == found["unbroken"] | {"calls": found["unbroken"]["calls"][2:]}
+
+
+@pytest.mark.parametrize("backend", with_job("held_out_grpo"))
+def test_the_processes_share_the_held_out_prompts_of_grpo_and_train_as_without_them(ranks, backend):
+    first, second = ranks(backend, "held_out_grpo")
+    assert first["with"]["policy"] == first["without"]["policy"]
+    for when, step in (("before", "0"), ("after", "2")):
+        # Each process has 10 of the 20 sampled responses, and then its share of the greedy ones.
+        sampled = [*first["with"]["seen"][step][:10], *second["with"]["seen"][step][:10]]
+        expected = [sum(held_out_runs.is_right(ids) for row, ids in sampled if row == n) / 4 for n in range(24, 29)]
+        assert [each[when]["pass@1"] for each in first["result"]["by_prompt"]] == expected
 
 
 @pytest.mark.parametrize("backend", with_job("packed_grpo"))

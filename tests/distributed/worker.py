@@ -18,6 +18,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from curri_plugins import (
+    AutoCallback,
     CurriculumCallback,
     CurriError,
     GroupCallback,
@@ -31,7 +32,7 @@ from curri_plugins import (
 )
 from curri_plugins.judges.reward_model import RewardModel
 from curri_plugins.models.weights import sharding
-from tests import rewarded, scenarios, tiny, vllm_stand_in
+from tests import held_out_runs, rewarded, scenarios, tiny, vllm_stand_in
 
 RANK = int(os.environ.get("RANK", 0))
 FSDP = {"fsdp_version": 2, "auto_wrap_policy": "transformer_based_wrap", "state_dict_type": "FULL_STATE_DICT"}
@@ -358,6 +359,21 @@ def steered_grpo(folder, **options):
     unbroken = train(None)
     dist.barrier()
     return {"unbroken": unbroken, "resumed": train(str(folder / "out" / "checkpoint-3"))}
+
+
+def held_out_grpo(folder, **options):
+    """Five held-out prompts, in batches of three whose middle one is split between the processes."""
+
+    def train(**given):
+        unset_hf_deepspeed_config()
+        settings = {"per_device_train_batch_size": 6, "max_steps": 2, "held_out": held_out_runs.rows(range(24, 29))}
+        judge = held_out_runs.Correct()
+        trainer = held_out_runs.grpo(folder, judge, AutoCallback(), given=given, **options | settings)
+        trainer.train()
+        dist.barrier()
+        return {"seen": judge.seen, "policy": checksum(trainer.model)}
+
+    return {"without": train(eval_dataset=None), "with": train(), "result": held_out_runs.result(folder)}
 
 
 def packed_grpo(folder, **options):

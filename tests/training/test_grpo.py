@@ -99,7 +99,8 @@ def test_evaluation_keeps_its_prompts_and_changes_nothing(tmp_path):
     _, plain = train(tmp_path / "plain", CurriculumCallback())
     _, judge = train(tmp_path, CurriculumCallback(), given={"eval_dataset": held_out}, **settings)
     assert [group for group in judge.groups if group[0] < 100] == plain.groups
-    assert Counter(row for row, _ in judge.groups if row >= 100) == dict.fromkeys(range(100, 104), 7)
+    # Seven evaluations, and the held-out reward before and after training.
+    assert Counter(row for row, _ in judge.groups if row >= 100) == dict.fromkeys(range(100, 104), 7 + 2)
 
 
 @pytest.mark.parametrize(

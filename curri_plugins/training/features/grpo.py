@@ -134,7 +134,7 @@ class RewardSource(Source):
         by_function = returned.detach().float().cpu()
         self._warn_of_infinity(by_function)
         is_trained = self._find_trained(completion_ids_list) or [True] * len(by_function)
-        totals = _total_rewards(trainer, by_function)
+        totals = total_rewards(trainer, by_function)
         size = trainer.num_generations
         for row, start in zip(rows, range(0, len(by_function), size), strict=False):
             group = slice(start, start + size)
@@ -244,17 +244,10 @@ class GenerationSource(RewardSource):
         trainer._step = batch.number
         trainer._buffered_inputs = []
         # A save after SIGTERM has the random state of the middle of a step, from which other completions would follow.
-        seed = derive_seed(self.run.args.seed, "generation", batch.number, self._model_copy)
+        seed = derive_seed(self.run.args.seed, "generation", batch.number, model_copy(self.run.args))
         calculate = functools.partial(self._calculate_rewards, step, batch.rows)
         with global_generators_seeded(seed), compat.wrapped(trainer, "_calculate_rewards", calculate):
             return stock(batch.examples)
-
-    @property
-    def _model_copy(self) -> int:
-        """The number of the model copy that samples here. The shards of one vLLM model must draw the same tokens."""
-        args = self.run.args
-        is_colocated = args.use_vllm and args.vllm_mode == "colocate"
-        return ranks.index() // (args.vllm_tensor_parallel_size if is_colocated else 1)
 
 
 class EnvironmentPrompts(Component):
@@ -317,21 +310,28 @@ def find_tied(trainer: Any, by_function: Tensor) -> Tensor:
         by_function: The unweighted rewards, of shape (completions, reward functions), with NaN for None.
     """
     by_function = by_function.detach().float().cpu()
-    compared = by_function if _normalizes_each_function(trainer) else _total_rewards(trainer, by_function)[:, None]
+    compared = by_function if _normalizes_each_function(trainer) else total_rewards(trainer, by_function)[:, None]
     groups = compared.unflatten(0, (-1, trainer.num_generations))
     highest = groups.masked_fill(groups.isnan(), -torch.inf).amax(1, keepdim=True)
     is_equal = groups.isnan() | ((groups == highest) & groups.isfinite())
     return is_equal.flatten(1).all(1).repeat_interleave(trainer.num_generations)
 
 
-def _normalizes_each_function(trainer: Any) -> bool:
-    return getattr(trainer, "multi_objective_aggregation", None) == "normalize_then_sum"
+def model_copy(args: Any) -> int:
+    """Return the number of the model copy that samples here. The shards of one vLLM model must draw the same tokens."""
+    is_colocated = args.use_vllm and args.vllm_mode == "colocate"
+    return ranks.index() // (args.vllm_tensor_parallel_size if is_colocated else 1)
 
 
-def _total_rewards(trainer: Any, by_function: Tensor) -> Tensor:
+def total_rewards(trainer: Any, by_function: Tensor) -> Tensor:
+    """Weight, sum and clip rewards of shape (completions, reward functions), as the trainer does."""
     totals = _weighted_sum(by_function, trainer.reward_weights.cpu())
     limits = getattr(trainer, "reward_clip_range", None)
     return totals.clamp(*limits) if limits else totals
+
+
+def _normalizes_each_function(trainer: Any) -> bool:
+    return getattr(trainer, "multi_objective_aggregation", None) == "normalize_then_sum"
 
 
 def _reset_without_observation(stock: Method, /, **row: Any) -> Any:

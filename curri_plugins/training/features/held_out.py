@@ -5,6 +5,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 from safetensors import safe_open
@@ -25,7 +26,7 @@ from curri_plugins.training.config import CommandConfig, RunConfig
 _BEST_FILE = "best.safetensors"
 _REWARD = "eval_curri/reward"
 _REWARD_ERROR = "eval_curri/reward_standard_error"
-# A gain in held-out reward of this many standard errors is no chance, even among several epochs on a few prompts.
+# Without each prompt's initial reward, a change in the mean must be this many standard errors to count.
 _STANDARD_ERRORS = 3
 # Where more than this share of the rows repeat a prompt, the first epoch would count memorised answers as learning.
 _MAX_REPEATED_SHARE = 0.05
@@ -104,12 +105,14 @@ class _Record:
         losses: The rows that it ranked wrong.
         has_learnt: Whether the model has been shown to do better on new prompts than chance explains.
         initial_reward: The initial model's mean held-out reward and its standard error, if the run has a judge.
+        initial_by_row: Its mean reward on each held-out row, as [row, reward]. Earlier releases did not store it.
     """
 
     wins: int = 0
     losses: int = 0
     has_learnt: bool = False
     initial_reward: list[float] | None = None
+    initial_by_row: list[Any] | None = None
     evaluated_step: int | None = None
     best_step: int | None = None
     best_score: float | None = None
@@ -150,6 +153,11 @@ class BestWeights(Component):
     def is_used(cls, run: RunContext) -> bool:
         return run.config.command.keeps_best
 
+    @property
+    def best_step(self) -> int | None:
+        """The step of the best weights so far, or None if none have been saved."""
+        return self._record.best_step
+
     def start(self) -> None:
         run = self.run
         if not (run.config.target_kl or run.resumed_from):  # The KL target has given up, so the model hardly moves.
@@ -184,6 +192,7 @@ class BestWeights(Component):
         record.evaluated_step = step
         if not step and _REWARD in logs:
             record.initial_reward = [logs[_REWARD], logs[_REWARD_ERROR]]
+            record.initial_by_row = list(self._rewards_by_row().items())
         if step and not record.has_learnt:
             record.has_learnt = self._shows_learning(logs)
         score = logs.get(_REWARD, -logs["eval_loss"])
@@ -246,11 +255,23 @@ class BestWeights(Component):
 
     def _detectable_reward_change(self, logs: Mapping[str, float]) -> float:
         """Return the change in held-out reward since the start, or 0 if chance explains it or there is no judge."""
-        if not self._record.initial_reward:
+        record = self._record
+        if not record.initial_reward:
             return 0.0
-        reward, error = self._record.initial_reward
+        rewards = self._rewards_by_row()
+        if changes := [rewards[row] - initial for row, initial in record.initial_by_row or () if row in rewards]:
+            timeline = self.run.timeline
+            test = paired_test(changes, comparisons=math.ceil(timeline.max_steps / timeline.epoch_steps))
+            low, high = test.interval
+            return 0.0 if low <= 0 <= high else test.mean
+        reward, error = record.initial_reward
         change = logs[_REWARD] - reward
         return change if abs(change) > _STANDARD_ERRORS * math.hypot(logs[_REWARD_ERROR], error) else 0.0
+
+    def _rewards_by_row(self) -> dict[int, float]:
+        """Return each held-out row's mean reward in the latest evaluation."""
+        evaluation = self.run.adapter.sampled_evaluation
+        return {group.row: fmean(group.rewards) for group in evaluation.groups if group.rewards} if evaluation else {}
 
     def _warn_of_no_gain(self, step: int) -> None:
         source = "that the judge reads the responses" if self.run.config.samples else "the labels with curri audit"

@@ -102,6 +102,7 @@ class RewardRecord(Component):
         self._log.add_to_mean("tied_share", ties, len(scored))
         for result in results:
             history.add(result)
+            self._log_parts(result)
             if self._dataset is not None:
                 self._count(result)
         # Within a round the prompts are sorted, so a stretch of ties says nothing.
@@ -140,6 +141,13 @@ class RewardRecord(Component):
         self.has_warned = state["warned"]
         self._missed_visits = state["missed_visits"]
         self._arrays = load_file(folder / _FILE)
+
+    def _log_parts(self, result: RowResult) -> None:
+        """Log the mean reward of each part of a weighted judge. GRPO and RLOO log their reward functions themselves."""
+        by_function = result.rewards_by_function
+        if self.run.config.online and len(by_function) > 1:
+            for name, rewards in by_function.items():
+                self._log.add_to_mean(f"rewards/{name}/mean", sum(rewards), len(rewards))
 
     def _count(self, result: RowResult) -> None:
         visit = {
