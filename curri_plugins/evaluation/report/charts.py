@@ -144,6 +144,33 @@ def reward_by_round(axes: Axes, runs: Sequence[RunFiles]) -> bool:
     return _has_curve(axes)
 
 
+def tied_share(axes: Axes, runs: Sequence[RunFiles]) -> bool:
+    for run in runs:
+        steps, shares = run.tied_share()
+        if steps:
+            _curve(axes, steps, shares, shows_raw=len(runs) == 1, color=_colour(run, runs), label=_legend(run, runs))
+    _label_axes(axes, "step", "share of prompts whose rewards all tied")
+    axes.set_ylim(-0.03, 1.03)
+    return _has_curve(axes)
+
+
+def held_out_reward(axes: Axes, runs: Sequence[RunFiles]) -> bool:
+    """Draw the reward of the trainer's evaluations as a line, and that before and after training as two diamonds."""
+    for run in runs:
+        colour = _colour(run, runs)
+        steps, rewards = run.evaluation_rewards()
+        if steps:
+            axes.plot(steps, rewards, marker=".", color=colour, label=_legend(run, runs))
+        if change := run.reward_change:
+            points = [0, run.kept_step], [change["before"], change["after"]]
+            label = None if steps else _legend(run, runs)
+            axes.plot(*points, "D" if len(steps) > 1 else "D:", color=colour, mec="white", label=label)
+    if any(run.reward_change for run in runs):
+        axes.plot([], [], "D", color=GREY, mec="white", label="before and after")
+    _label_axes(axes, "step", "mean reward on the evaluation prompts")
+    return _has_curve(axes)
+
+
 def reward_against_kl(axes: Axes, run: RunFiles) -> bool:
     """Draw the judge's reward in each round, or else the margin, against the KL to the initial model.
 

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from curri_plugins.base import files, reward_text
 from curri_plugins.evaluation.statistics import difference_of_rates
 
 # The rates of an evaluation, as (key, title).
@@ -158,6 +159,13 @@ def describe_rate(rates: Mapping[str, Any]) -> str:
 
 def describe_difference(difference: Mapping[str, Any]) -> str:
     return f"{_describe_points(difference)} on {_describe_test(difference['test'])}"
+
+
+def describe_reward_change(figure: files.Record) -> str:
+    """Describe one figure of a run's held-out reward, with its paired test."""
+    before, after = (reward_text.describe_value(figure[when], figure) for when in ("before", "after"))
+    change = f"{reward_text.describe_change(figure)} on {_describe_test(figure['test'])}"
+    return f"{figure['name']} went from {before} to {after}, a change of {change}"
 
 
 def _breakdown_rows(evaluation: Mapping[str, Any], rates: Mapping[str, Any]) -> list[tuple[str, str]]:

@@ -9,7 +9,7 @@ from typing import Any
 from matplotlib.axes import Axes
 from matplotlib.ticker import NullFormatter, PercentFormatter
 
-from curri_plugins.base import files, rendering
+from curri_plugins.base import files, rendering, reward_text
 from curri_plugins.base.errors import CurriError
 from curri_plugins.evaluation.report import charts
 from curri_plugins.evaluation.report.figures import (
@@ -20,6 +20,7 @@ from curri_plugins.evaluation.report.figures import (
     describe_learning_rate,
     describe_parameters,
     describe_rate,
+    describe_reward_change,
     describe_value,
     difference_rows,
     evaluation_rows,
@@ -31,7 +32,8 @@ from curri_plugins.evaluation.report.verdict import Verdict, judge_run, warnings
 # Number of answers to one prompt that the report shows over the course of a run.
 _ANSWERS_SHOWN = 6
 
-_HELD_OUT_REWARD: dict[str, Any] = {"metric": "eval_curri/reward", "label": "mean reward on the evaluation prompts"}
+# Number of gained prompts, and of lost ones, that the report shows.
+_CHANGES_SHOWN = 4
 
 
 def write_report(output_dirs: Sequence[Path], path: Path | None = None) -> Path:
@@ -87,6 +89,7 @@ def _run_section(run: RunFiles) -> dict[str, Any]:
         return functools.partial(charts.logged, run=run, **options)
 
     rewards = {"rewards/chosen": "chosen", "rewards/rejected": "rejected"}
+    functions = run.reward_functions if len(run.reward_functions) > 1 else {}  # A single one is the total reward.
     drawings: rendering.Drawings = {
         "Chosen and rejected rewards": logged(metrics=rewards, label="β · log(policy / reference)"),
         "Margin": logged(metrics={"rewards/margins": "training"}, label="chosen reward − rejected reward"),
@@ -97,10 +100,14 @@ def _run_section(run: RunFiles) -> dict[str, Any]:
         "Repetition and diversity of samples": functools.partial(charts.repetition_and_diversity, run=run),
         "Reward": logged(metrics={"reward": "training"}, label="mean reward of the responses"),
         "Reward by round": functools.partial(charts.reward_by_round, runs=[run]),
+        **{
+            f"Reward function: {name}": logged(metrics={metric: "training"}, label="mean reward, before weighting")
+            for name, metric in functions.items()
+        },
         "Where the samples went": functools.partial(charts.samples_by_bin, run=run),
         "Reward in each bin": functools.partial(charts.reward_by_bin, run=run),
-        "Tied prompts": logged(metrics={"curri/tied_share": "training"}, label="share whose rewards all tied"),
-        "Held-out reward": functools.partial(charts.compared, runs=[run], **_HELD_OUT_REWARD),
+        "Tied prompts": functools.partial(charts.tied_share, runs=[run]),
+        "Held-out reward": functools.partial(charts.held_out_reward, runs=[run]),
         "Held-out reward against KL": functools.partial(charts.held_out_reward_against_kl, runs=[run]),
         "At each strength": functools.partial(charts.by_strength, runs=[run]),
         "KL checks and reference updates": functools.partial(charts.kl_to_reference, run=run),
@@ -116,12 +123,42 @@ def _run_section(run: RunFiles) -> dict[str, Any]:
         "name": run.name,
         "verdict": judge_run(run),
         "warnings": warnings_of(run),
+        "reward": _reward_section(run.held_out_reward),
         "followed": _answers_over_time(run),
         "facts": facts_of(run),
         "charts": rendering.draw(drawings),
         "evaluations": {name: evaluation_rows(evaluation) for name, evaluation in reversed(run.evaluations.items())},
         "answers": latest["samples"][1] if "samples" in latest else [],
         "pairs": run.pairs,
+    }
+
+
+def _reward_section(result: files.Record) -> dict[str, Any] | None:
+    """Return the held-out reward before and after training, with the prompts that gained and lost the most."""
+    if not result.get("figures"):
+        return None
+    figure = result["figures"][0]
+
+    def shown(record: files.Record) -> dict[str, Any]:
+        values = {when: record[when][figure["name"]] for when in ("before", "after")}
+        responses = [
+            (when, f"{figure['name']} {reward_text.describe_value(value, figure)}", record["responses"][when])
+            for when, value in values.items()
+        ]
+        return {"prompt": record["prompt"], "responses": responses}
+
+    changed = sorted((each for each in result["by_prompt"] if "change" in each), key=lambda each: -abs(each["change"]))
+    gained = [record for record in changed if record["change"] > 0]
+    lost = [record for record in changed if record["change"] < 0]
+    return {
+        "prompts": reward_text.describe_prompts(result),
+        "table": reward_text.figure_table(result),
+        "remarks": reward_text.remarks(result),
+        "changes": [
+            {"title": title, "count": len(records), "examples": [*map(shown, records[:_CHANGES_SHOWN])]}
+            for title, records in (("Questions gained", gained), ("Questions lost", lost))
+            if records
+        ],
     }
 
 
@@ -150,7 +187,8 @@ def _runs_compared(runs: Sequence[RunFiles]) -> dict[str, Any]:
         "Training loss": compared(metric="loss", label="loss"),
         "KL to the starting model": functools.partial(charts.kl_to_start, runs=runs),
         "Reward by round": functools.partial(charts.reward_by_round, runs=runs),
-        "Held-out reward": compared(**_HELD_OUT_REWARD),
+        "Tied prompts": functools.partial(charts.tied_share, runs=runs),
+        "Held-out reward": functools.partial(charts.held_out_reward, runs=runs),
         "Held-out reward against KL": functools.partial(charts.held_out_reward_against_kl, runs=runs),
         "At each strength": functools.partial(charts.by_strength, runs=runs),
     }
@@ -170,6 +208,7 @@ def _summary_row(run: RunFiles, first: RunFiles) -> dict[str, str]:
     row[f"difference from {first.name}"] = (
         "" if run is first else paired_difference(evaluation, first.latest_evaluation)
     )
+    row["held-out reward"] = describe_reward_change(run.reward_change) if run.reward_change else ""
     row["validation accuracy"] = run.validation("rewards/accuracies", ".1%")
     row["KL to the start, on training prompts"] = "" if run.kept_kl is None else f"{run.kept_kl:.2g}"
     row["evaluated on"] = Path(evaluation.get("data", "")).name

@@ -3,10 +3,11 @@
 import itertools
 import json
 import pickletools
+import re
 import zipfile
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -23,6 +24,10 @@ _PAIRS_SHOWN = 4
 
 # The training arguments that are read for a run without our callbacks.
 _TRAINING_ARGUMENTS = ("learning_rate", "beta", "seed")
+
+# The metrics of a single reward function in training, and of the total reward in an evaluation.
+_REWARD_FUNCTION = re.compile(r"(?:curri/)?rewards/(.+)/mean")
+_EVALUATION_REWARD = re.compile(r"eval_reward|eval_(?:.+_)?curri/reward")
 
 # The numeric settings that `facts_of` lists, as (title, name).
 _NUMERIC_FACTS = (("KL target", "target_kl"), ("β", "beta"), ("seed", "seed"))
@@ -41,6 +46,8 @@ class RunFiles:
     evaluations: dict[str, files.Record]
     """The evaluations by name, ordered by training step."""
     health: list[files.Record]
+    stored_reward: files.Record = field(default_factory=dict)
+    """The contents of `held_out_reward.json`. Use `held_out_reward`, which checks that they are of the kept model."""
 
     @classmethod
     def empty(cls, name: str) -> Self:
@@ -88,6 +95,23 @@ class RunFiles:
         )
 
     @property
+    def held_out_reward(self) -> files.Record:
+        """The kept model's held-out reward before and after training. Empty if the run did not measure it."""
+        return self.stored_reward if self.stored_reward.get("step") == self.kept_step else {}
+
+    @property
+    def reward_change(self) -> files.Record:
+        """The first figure of `held_out_reward`, which gives its verdict. Empty unless it has a paired test."""
+        figures = self.held_out_reward.get("figures")
+        return figures[0] if figures and "test" in figures[0] else {}
+
+    @property
+    def reward_functions(self) -> dict[str, str]:
+        """The metric of each reward function of GRPO or RLOO, or of each part of a weighted judge, by its name."""
+        metrics = dict.fromkeys(metric for log in self.logs for metric in log)
+        return {found[1]: found[0] for found in map(_REWARD_FUNCTION.fullmatch, metrics) if found}
+
+    @property
     def evaluations_with_strengths(self) -> list[files.Record]:
         return [evaluation for evaluation in self.evaluations.values() if "strengths" in evaluation]
 
@@ -120,8 +144,21 @@ class RunFiles:
 
     def series(self, metric: str) -> tuple[list[int], list[float]]:
         """Return the steps and the values of a logged metric, without the trainer's final summary."""
-        logs = [log for log in self.logs if metric in log and "train_loss" not in log]
+        logs = [log for log in self.logs if log.get(metric) is not None and "train_loss" not in log]
         return [log["step"] for log in logs], [log[metric] for log in logs]
+
+    def evaluation_rewards(self) -> tuple[list[int], list[float]]:
+        """Return the steps and the mean rewards of the trainer's evaluations, on the first of its datasets."""
+        metric = next((name for log in self.logs for name in log if _EVALUATION_REWARD.fullmatch(name)), "")
+        by_step: dict[int, float] = {}
+        for step, reward in zip(*self.series(metric), strict=True):
+            by_step.setdefault(step, reward)  # GRPO logs the rewards of all datasets under one name.
+        return list(by_step), list(by_step.values())
+
+    def tied_share(self) -> tuple[list[int], list[float]]:
+        """Return the steps and the share of prompts whose rewards all tied. Without our callbacks, it is TRL's."""
+        steps, shares = self.series("curri/tied_share")
+        return (steps, shares) if steps else self.series("frac_reward_zero_std")
 
     def checked(self, measure: str) -> tuple[list[int], list[float]]:
         """Return the steps and the values of a measure of the health checks."""
@@ -185,7 +222,9 @@ def read_run(model: Path, name: str) -> RunFiles:
     events = lines("events.jsonl")
     # The kept weights are checked last, and may be from an earlier step.
     health = sorted(lines(files.HEALTH), key=lambda check: check["step"])
-    run = RunFiles(name, settings, plan["traversals"], events, logs, pairs, evaluations, health)
+    reward_path = folder / files.HELD_OUT_REWARD
+    reward = files.read_json(reward_path) if run_folder and reward_path.exists() else {}
+    run = RunFiles(name, settings, plan["traversals"], events, logs, pairs, evaluations, health, reward)
     _mark_earlier_evaluations(run)
     return run
 

@@ -5,13 +5,19 @@ from dataclasses import asdict, dataclass, replace
 from curri_plugins.base import files
 from curri_plugins.base.errors import MODEL_UNCHANGED
 from curri_plugins.base.intervals import MIN_PROMPTS
-from curri_plugins.evaluation.report.figures import describe_choice, describe_difference, describe_rate
+from curri_plugins.evaluation.report.figures import (
+    describe_choice,
+    describe_difference,
+    describe_rate,
+    describe_reward_change,
+)
 from curri_plugins.evaluation.report.runs import RunFiles
 from curri_plugins.evaluation.statistics import is_repetitive
 from curri_plugins.health import DEGENERATE, is_degenerate
 
 _INITIAL_WEIGHTS = "The initial weights were kept"
 _NO_GAIN = "training showed no gain on the held-out prompts"
+_ADVICE_ON_FEW_PROMPTS = f"A verdict needs {MIN_PROMPTS} prompts or more: evaluate on more data, or raise --test_size."
 
 # The level and the title of each outcome.
 _OUTCOMES = {
@@ -72,7 +78,9 @@ class Verdict:
 
 
 def judge_run(run: RunFiles) -> Verdict:
-    """Judge a run's kept model by its latest evaluation."""
+    """Judge a run's kept model by its latest evaluation, or else by its held-out reward before and after training."""
+    if run.reward_change and not run.latest_evaluation and _judge_training(run) is None:
+        return _judge_reward_change(run)
     return judge_evaluation(run.latest_evaluation, run)
 
 
@@ -139,10 +147,29 @@ def _judge_results(evaluation: files.Record, run: RunFiles | None) -> Verdict:
     else:
         return _judge_without_results(run)
     if outcome == "too_few_prompts":
-        text += f" A verdict needs {MIN_PROMPTS} prompts or more: evaluate on more data, or raise --test_size."
+        text += f" {_ADVICE_ON_FEW_PROMPTS}"
     if evaluation.get("trained_on", {}).get("model"):
         outcome = "trained_on"
     return Verdict(outcome, f"{text} {describe_health(run)}" if run else text)
+
+
+def _judge_reward_change(run: RunFiles) -> Verdict:
+    result = run.held_out_reward
+    outcome = run.reward_change["test"]["outcome"]
+    sentences = [f"Held-out {describe_reward_change(run.reward_change)}."]
+    if outcome == "too_few_prompts":
+        sentences.append(_ADVICE_ON_FEW_PROMPTS)
+    if result["trained_on"]:
+        outcome = "trained_on"
+    sentences.append(describe_health(run))
+    if result["chose_weights"]:
+        sentences.append("The figures are optimistic: the run chose its weights by these prompts.")
+    applies = {
+        "chose_weights": result["chose_weights"],
+        "repetitive": is_repetitive(run.latest_check.get("repetition", 0)),
+        "health_warnings": warnings_of(run),
+    }
+    return Verdict(outcome, " ".join(sentences), tuple(caveat for caveat in _CAVEATS if applies[caveat]))
 
 
 def _by_win_rate(evaluation: files.Record) -> tuple[str, str]:
