@@ -11,6 +11,7 @@ from datasets import Dataset
 from curri_plugins.base import files, identity, ranks
 from curri_plugins.base.errors import CurriError
 from curri_plugins.base.intervals import MIN_PROMPTS, wilson_interval
+from curri_plugins.base.reward_text import describe_result
 from curri_plugins.data import prompt_index
 from curri_plugins.evaluation.report.runs import RunFiles, read_run
 from curri_plugins.evaluation.report.verdict import describe_health
@@ -19,6 +20,9 @@ from curri_plugins.recipes import builder, config, defaults
 from curri_plugins.recipes.settle import settle
 from curri_plugins.training import checkpoint, compat
 from curri_plugins.training.log import RunLock
+
+# The judges that check answers, for which `curri evaluate` needs no `--judge`.
+_ANSWER_JUDGES = ("exact_match", "numeric", "multiple_choice", "math")
 
 
 def train_command(options: argparse.Namespace) -> tuple[Any, str] | None:
@@ -43,18 +47,24 @@ def train_command(options: argparse.Namespace) -> tuple[Any, str] | None:
     output = trainer.train(resume_from_checkpoint=str(resumed) if resumed else False)
     trainer.save_model(args.output_dir)
     ranks.gather(None)  # Wait until the model is saved, since any process may read it next.
-    if trainer.eval_dataset is not None and (args.load_best_model_at_end or not _was_just_evaluated(trainer.state)):
+    if _needs_evaluation(trainer):
         trainer.evaluate()
     if args.push_to_hub:
         trainer.push_to_hub(dataset_name=recipe.script.dataset_name)
     ours = {name: value for log in trainer.state.log_history for name, value in log.items() if "curri/" in name}
     result = {"output_dir": args.output_dir, "steps": output.global_step, "metrics": output.metrics | ours}
-    summary = _summarise(trainer, options)
-    return result | {"summary": summary}, "\n".join(["", *summary])
+    result |= ranks.on_main(lambda: _summarise(trainer, options))
+    return result, "\n".join(["", *result["summary"]])
 
 
-def _was_just_evaluated(state: Any) -> bool:
-    return any("eval_loss" in log and log["step"] == state.global_step for log in state.log_history)
+def _needs_evaluation(trainer: Any) -> bool:
+    """Return whether the summary lacks an evaluation of the final weights."""
+    if trainer.eval_dataset is None:
+        return False
+    state = trainer.state
+    if trainer.args.load_best_model_at_end:  # With a judge, the run has already measured the restored weights.
+        return not any("eval_curri/reward" in log for log in state.log_history)
+    return not any("eval_loss" in log and log["step"] == state.global_step for log in state.log_history)
 
 
 def _why_not_fsdp(options: argparse.Namespace, settings: dict[str, Any]) -> str | None:
@@ -95,21 +105,19 @@ def _build_trainer(recipe: config.Recipe, settings: dict[str, Any], resumed: Pat
     return trainer
 
 
-def _summarise(trainer: Any, options: argparse.Namespace) -> list[str]:
-    """Return the lines of the summary that is printed after training. All processes must call this."""
+def _summarise(trainer: Any, options: argparse.Namespace) -> dict[str, Any]:
+    """Return the `summary` that is printed after training, and the `held_out_reward` if the run measured it."""
     folder = Path(trainer.args.output_dir)
-
-    def lines() -> list[str]:
-        run = read_run(folder, "")
-        spare = ", and needs none of the checkpoints there" if any(folder.glob("checkpoint-*")) else ""
-        return [
-            f"Trained on {_describe_data(trainer.train_dataset, run)}, for {trainer.state.global_step:,} steps.",
-            describe_health(run),
-            _describe_held_out(trainer.eval_dataset, run),
-            f"The model is in {folder}{spare}. Next: {shlex.join(_next_command(folder, options))}",
-        ]
-
-    return ranks.on_main(lines)
+    run = read_run(folder, "")
+    spare = ", and needs none of the checkpoints there" if any(folder.glob("checkpoint-*")) else ""
+    summary = [
+        f"Trained on {_describe_data(trainer.train_dataset, run)}, for {trainer.state.global_step:,} steps.",
+        describe_health(run),
+        _describe_held_out_reward(run) if run.held_out_reward else _describe_held_out(trainer.eval_dataset, run),
+        f"The model is in {folder}{spare}. Next: {shlex.join(_next_command(folder, run, options))}",
+    ]
+    figures = {name: value for name, value in run.held_out_reward.items() if name != "by_prompt"}
+    return {"held_out_reward": figures or None, "summary": summary}
 
 
 def _describe_data(dataset: Any, run: RunFiles) -> str:
@@ -127,6 +135,25 @@ def _describe_data(dataset: Any, run: RunFiles) -> str:
     return f"{prompts} with {len(dataset):,} pairs" + (", as groups" if groups else "")
 
 
+def _describe_held_out_reward(run: RunFiles) -> str:
+    """Describe the held-out reward before and after training, and which step's weights were kept."""
+    result = describe_result(run.held_out_reward)
+    chosen = run.step_chosen_on_held_out
+    if chosen is None:
+        return result
+    if not chosen:
+        return (
+            "No epoch was detectably better than the initial model. At the last step, "
+            f"{_describe_result(run, run.step, None)} To keep the last weights anyway, pass --keep_last.\n{result}"
+        )
+    return f"Kept the weights of {_describe_step(run, chosen)}, the best epoch on the held-out prompts.\n{result}"
+
+
+def _describe_step(run: RunFiles, step: int) -> str:
+    epoch = next(log["epoch"] for log in run.logs if log["step"] == step and "eval_loss" in log)
+    return f"step {step:,} (epoch {epoch:.3g})"
+
+
 def _describe_held_out(dataset: Any, run: RunFiles) -> str:
     """Describe the result on the held-out prompts, and which step's weights were kept."""
     if dataset is None or not run.series("eval_loss")[0]:
@@ -141,9 +168,8 @@ def _describe_held_out(dataset: Any, run: RunFiles) -> str:
             f"On {held_out}, no epoch was detectably better than the initial model. At the last step, "
             f"{_describe_result(run, run.step, prompts)} To keep the last weights anyway, pass --keep_last."
         )
-    epoch = next(log["epoch"] for log in run.logs if log["step"] == chosen and "eval_loss" in log)
     return (
-        f"Kept the weights of step {chosen:,} (epoch {epoch:.3g}), the best epoch on {held_out}. On those, "
+        f"Kept the weights of {_describe_step(run, chosen)}, the best epoch on {held_out}. On those, "
         f"{_describe_result(run, chosen, prompts)} The figure is optimistic, since these prompts chose the weights."
     )
 
@@ -171,9 +197,13 @@ def _describe_result(run: RunFiles, step: int, prompts: int | None) -> str:
     return f"{found} ({low:.0%} to {high:.0%}), where chance is 50%.{no_gain}"
 
 
-def _next_command(folder: Path, options: argparse.Namespace) -> list[str]:
+def _next_command(folder: Path, run: RunFiles, options: argparse.Namespace) -> list[str]:
     """Return the command to suggest next: `curri evaluate` if a model and held-out rows were saved, or the report."""
     if not (folder / files.RUN_FOLDER / files.HELD_OUT).exists() or not any(folder.glob("*config.json")):
         return ["curri", "report", str(folder)]
+    command = ["curri", "evaluate", str(folder)]
+    online = run.settings["online"]
+    if not online or online["judge"]["name"] in _ANSWER_JUDGES:
+        return command
     judge = getattr(options, "judge", None)
-    return ["curri", "evaluate", str(folder), *(["--judge", judge] if isinstance(judge, str) else [])]
+    return [*command, "--judge", judge] if isinstance(judge, str) else command

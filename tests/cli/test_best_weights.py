@@ -3,6 +3,7 @@
 import json
 import random
 import shutil
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,7 @@ from trl import DPOTrainer
 
 from curri_plugins import health as checks
 from curri_plugins.base import identity
+from curri_plugins.cli.main import main
 from tests import tiny
 from tests.cli.test_defaults import TRAIN, load, write
 
@@ -133,14 +135,67 @@ def test_memorising_the_pairs_of_a_prompt_is_no_gain(curri):
     assert "no_gain" in curri(*TRAIN, *SHORT, *flags)["summary"][1]
 
 
+JUDGED = ("--judge", f"{__name__}:judge", "--max_new_tokens", 2, "--test_size", 0.5, "--num_train_epochs", 3)
+
+
+@pytest.fixture
+def judged(curri, monkeypatch):
+    """A judge of 64 prompts. It counts held-out responses by step, and rates them by `rate(step, row, is_even)`."""
+
+    def judge(prompts, completion_ids, trainer_state):
+        held_out = [row["prompt"] for row in tiny.lines(Path("out/_curri/held_out.jsonl"))]
+        step = trainer_state.global_step
+        are_even = [float(ids[0] % 2 == 0) for ids in completion_ids]
+        if prompts[0] not in held_out:
+            return are_even if judge.teaches else [place % 2 for place in range(len(prompts))]
+        judge.counts[step] += len(prompts)
+        return [judge.rate(step, held_out.index(prompt), even) for prompt, even in zip(prompts, are_even, strict=True)]
+
+    write("prompts", 64)
+    judge.counts = Counter()
+    judge.teaches = True
+    monkeypatch.setitem(globals(), "judge", judge)
+    return judge
+
+
 @pytest.mark.slow
-def test_with_a_judge_the_held_out_reward_chooses(curri):
-    write("prompts", 120)
-    summary = curri(*TRAIN, *SHORT, "--judge", "tests.cli.test_defaults:counts_a", "--max_new_tokens", 8)["summary"]
-    rewards = tiny.metrics("out", "eval_curri/reward")
-    assert len(rewards) == 4
-    assert f"the mean reward is {max(rewards):.3g}, and was {rewards[0]:.3g} at the start" in summary[2]
-    assert max(rewards) > rewards[0]
+def test_with_a_judge_the_held_out_reward_chooses_and_no_response_is_judged_twice(curri, judged, capsys):
+    judged.rate = lambda step, row, is_even: float(row < {0: 4, 2: 16, 4: 28, 6: 20}[step])
+    train = [*TRAIN, *SHORT, *JUDGED, "--save_steps", 5]
+    assert main([*map(str, train)]) == 0
+    text = capsys.readouterr().out
+    assert judged.counts == {0: 32 * 5, 2: 32 * 4, 4: 32 * 4, 6: 32 * 5}
+    assert text.count("Held-out reward on") == 1
+    assert "Kept the weights of step 4 (epoch 2), the best epoch on the held-out prompts.\nHeld-out reward on" in text
+    assert "pass@1 12.5% 87.5% +75.0 points" in " ".join(text.split())
+    assert curri("report", "out")["verdict"]["caveats"][0] == "chose_weights"
+
+    judged.counts.clear()
+    resumed = curri(*train, "--resume_from_checkpoint", "out/checkpoint-5")
+    assert judged.counts == {6: 32 * 5}
+    assert resumed["summary"][2] in text
+    assert resumed["held_out_reward"]["figures"][0]["after"] == 0.875
+
+
+@pytest.mark.slow
+def test_the_last_weights_pass_the_gate_by_their_held_out_reward(curri, judged):
+    judged.rate = lambda step, row, is_even: float(row < 4 + 4 * step)
+    found = curri(*TRAIN, *SHORT, *JUDGED, "--keep_last", "--num_train_epochs", 2)
+    assert judged.counts == {0: 32 * 5, 4: 32 * 5}
+    assert found["summary"][2].endswith("Training helped: pass@1 rose on 16 prompts and fell on 0.")
+    assert found["metrics"]["eval_curri/reward"] == 20 / 32
+    assert curri("report", "out", "--gate")["verdict"]["passed"]
+
+
+@pytest.mark.parametrize(("gain", "kept"), [(0.05, 6), (-0.05, 0)])
+@pytest.mark.slow
+def test_a_small_change_on_every_prompt_decides_though_the_prompts_differ_far_more(curri, judged, gain, kept):
+    judged.teaches = False
+    judged.rate = lambda step, row, is_even: row + gain * step
+    found = curri(*TRAIN, *SHORT, *JUDGED)
+    assert found["held_out_reward"]["step"] == kept
+    assert tiny.same(weights("out"), weights("model")) == (kept == 0)
+    assert ("kept its initial weights, so there is no change to report" in found["summary"][2]) == (kept == 0)
 
 
 @pytest.mark.slow
