@@ -38,7 +38,7 @@ class Puzzle:
     def draw(self, count: int, rng: random.Random) -> list[files.Record]:
         """Return prompts for the tiny model, with their answers."""
         items = questions(self.name, count, rng.randrange(2**31), **self.options)
-        prompts = (item["metadata"][self.field].replace(" ", "").lower() for item in items)
+        prompts = (item["metadata"][self.field].lower() for item in items)
         return [{"prompt": f"{p}>", "answer": item["answer"].lower()} for p, item in zip(prompts, items, strict=True)]
 
     def prepare(self, folder: Path) -> None:
@@ -57,4 +57,4 @@ def questions(name: str, count: int, seed: int, **options: Any) -> list[files.Re
 
 
 SPELL_BACKWARD = Puzzle("spell_backward", "word", string.ascii_lowercase, {})
-CHAIN_SUM = Puzzle("chain_sum", "expression", f"{string.digits}+-", {"max_terms": 2, "max_digits": 3})
+COUNT_BITS = Puzzle("count_bits", "binary", string.digits, {"max_n": 2**20})

@@ -76,15 +76,15 @@ TASKS = {
 
 
 def _from_gym(title: str, puzzle: gym.Puzzle, **changes: Any) -> Task:
-    """GRPO with and without the curriculum, with the sizes of sorting."""
+    """Return GRPO with and without the curriculum. As in sorting, a run has eight epochs."""
     settings = {"arms": ("grpo", "grpo+curriculum"), "budgets": (2 / 3,), "seeds": 3}
-    settings["learning_rates"] = (1e-4, 3e-4, 8e-4)
+    settings |= {"prompts": 400, "steps": 200, "learning_rates": (1e-4, 4e-4)}
     return replace(TASKS["verifiable"], title=title, prepare=puzzle.prepare, draw=puzzle.draw, **settings | changes)
 
 
 TASKS |= {
     "spell_backward": _from_gym("Spelling backward", gym.SPELL_BACKWARD),
-    "chain_sum": _from_gym("Chain sums", gym.CHAIN_SUM),
+    "count_bits": _from_gym("Counting bits", gym.COUNT_BITS, new_tokens=3),
 }
 
 

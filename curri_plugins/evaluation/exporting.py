@@ -18,7 +18,7 @@ from curri_plugins.base import files, identity
 from curri_plugins.base.checks import Moderate, checked
 from curri_plugins.base.errors import CurriError, notify, warn
 from curri_plugins.evaluation import origins
-from curri_plugins.evaluation.report.figures import evaluation_rows
+from curri_plugins.evaluation.report.figures import describe_reward_change, evaluation_rows
 from curri_plugins.evaluation.report.runs import RunFiles, facts_of, has_run, read_run
 from curri_plugins.evaluation.report.verdict import judge_run, warnings_of
 from curri_plugins.models.chat_tokenizer import ChatTokenizer
@@ -108,6 +108,8 @@ def write_card(run: RunFiles, base: str | None, strength: float, path: Path) -> 
     rows += [(name, Path(evaluation[name]).name) for name in ("data", "baseline") if evaluation.get(name)]
     if judge := evaluation.get("judge"):
         rows.append(("judge", judge.get("model") or judge["name"]))
+    if run.reward_change:
+        rows.append(("held-out reward", describe_reward_change(run.reward_change)))
     for metric, title in (("rewards/accuracies", "accuracy"), ("loss", "loss")):
         if value := run.validation(metric, ".3f"):
             rows.append((f"{title} on the trainer's evaluation set", value))
