@@ -5,7 +5,7 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from benchmarks.study import online, page, papers, protocol, running, verifiable, whole
+from benchmarks.study import online, page, papers, pretrained, protocol, running, verifiable, whole
 from curri_plugins.base import files
 
 # For the processes of --devices, with glibc. Page faults would take nearly half of a stock run's time.
@@ -13,7 +13,7 @@ _KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    known = [whole.NAME, *protocol.TASKS, *papers.TASKS, *verifiable.TASKS, *online.TASKS]
+    known = [whole.NAME, pretrained.NAME, *protocol.TASKS, *papers.TASKS, *verifiable.TASKS, *online.TASKS]
     parser = argparse.ArgumentParser(prog="python -m benchmarks.study", description=__doc__)
     parser.add_argument("tasks", nargs="*", metavar="TASK", help=f"{', '.join(known)}. With none, only the tables")
     parser.add_argument("--data", type=Path, default=Path("data"), help="the folder of the files that people labelled")
@@ -41,6 +41,8 @@ def _run(name: str, options: argparse.Namespace) -> files.Record | None:
         path = options.results / f"{name}.json"
         earlier = files.read_json(path)["tasks"] if path.exists() else {}
         return found and {"trials": whole.TRIALS, "seeds": whole.SEEDS, "tasks": earlier | found}
+    if name == pretrained.NAME:
+        return pretrained.run(folder, processes)
     if name in online.TASKS:
         return online.run(name, folder, options.data, processes)
     if name in verifiable.TASKS:

@@ -14,6 +14,7 @@ from benchmarks.study.scripts import Online, Stored
 from curri_plugins.base import files
 from curri_plugins.evaluation.comparing.results import mean_with_interval
 
+_GRPO = "tuned GRPO"
 # The settings of the Mix-P paper, in three rounds with replay.
 _ROUNDS_OF_MIX_P = {"sampler": of_two("mix_p"), "resample_every": "epoch", "temperature": 0.7, "num_train_epochs": 3}
 
@@ -30,6 +31,8 @@ class Task:
     flags: Settings
     arms: dict[str, Settings]
     seeds: tuple[int, ...]
+    grpo_rate: float | None = None
+    """The learning rate of a run of GRPO, which is then the control."""
 
 
 def _choices(epochs: int) -> dict[str, Settings]:
@@ -66,7 +69,17 @@ _SOLVABLE = Stored(protocol.TASKS["exact"], "all", solvable.LENGTH)
 _SOLVABLE_FLAGS = {"judge": f"{solvable.__name__}:exact_judge", "max_new_tokens": solvable.LENGTH}
 _SENTIMENT_FLAGS = {"judge": f"{sentiment.__name__}:judge", "max_new_tokens": sentiment.LENGTH}
 _AGAINST_ROUNDS = {"three rounds of Mix-P": _ROUNDS_OF_MIX_P, "no settings": {}}
+# The adapter of the task, and no more than the 720 samples of its GRPO, whose learning rate comes from that search.
+_SUMS_FLAGS = {"use_peft": True, "lora_target_modules": r".*\.(2[4-9])\..*_proj", "max_steps": 22, "test_size": 0}
 TASKS = {
+    "budget_sums": Task(
+        "Sums: online DPO on GRPO's samples",
+        Online(verifiable.TASKS["sums"]),
+        _SUMS_FLAGS,
+        {"curri train": {}},
+        (1, 2),
+        grpo_rate=0.0005,
+    ),
     "defaults_sorting": Task("Sorting: the online defaults", _SORTING, {}, _choices(6), (0,)),
     "defaults_exact": Task("The solvable task: the online defaults", _SOLVABLE, _SOLVABLE_FLAGS, _choices(8), (0,)),
     "dense_exact": Task("Solvable: online, no settings", _SOLVABLE, _SOLVABLE_FLAGS, _AGAINST_ROUNDS, (1, 2, 3)),
@@ -85,7 +98,7 @@ def run(name: str, folder: Path, public_data: Path, processes: int) -> files.Rec
     task = TASKS[name]
     if not (folder / "training.jsonl").exists():
         task.runner.prepare(folder, public_data)
-    arms = list(task.arms)
+    arms = [_GRPO, *task.arms] if task.grpo_rate else list(task.arms)
     jobs = [(arm, seed) for seed in task.seeds for arm in arms]
     with workers(processes) as pool:
         found = dict(zip(jobs, pool.map(functools.partial(_run_once, name, folder), jobs), strict=True))
@@ -106,7 +119,10 @@ def run(name: str, folder: Path, public_data: Path, processes: int) -> files.Rec
 def _run_once(name: str, folder: Path, job: tuple[str, int]) -> files.Record:
     task = TASKS[name]
     arm, seed = job
-    train = functools.partial(task.runner.command, folder, seed, **task.flags | task.arms[arm])
+    if arm == _GRPO:
+        train = functools.partial(task.runner.script, folder, {"learning_rate": task.grpo_rate, "length": 1}, seed)
+    else:
+        train = functools.partial(task.runner.command, folder, seed, **task.flags | task.arms[arm])
     found = once(folder / "runs" / f"{arm}-seed-{seed}.json", train)
     print(f"{arm}, seed {seed}: {fmean(found['values']):.3f}, in {found['seconds']:.0f} seconds", flush=True)
     return found
