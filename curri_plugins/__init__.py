@@ -47,6 +47,10 @@ if TYPE_CHECKING:
     from curri_plugins.data.prompts import online_dataset
     from curri_plugins.evaluation.comparing.compare import compare
     from curri_plugins.evaluation.evaluate import evaluate
+    from curri_plugins.judges.answers.choice import MultipleChoiceJudge
+    from curri_plugins.judges.answers.exact import ExactMatchJudge
+    from curri_plugins.judges.answers.numeric import NumericJudge
+    from curri_plugins.judges.answers.symbolic import MathJudge
     from curri_plugins.training.attach import attach
     from curri_plugins.training.features.auto import AutoCallback
     from curri_plugins.training.features.curriculum import CurriculumCallback
@@ -64,6 +68,7 @@ __all__ = [
     "CurriError",
     "CurriWarning",
     "CurriculumCallback",
+    "ExactMatchJudge",
     "Example",
     "Filter",
     "GenerationContext",
@@ -73,6 +78,9 @@ __all__ = [
     "HealthCallback",
     "Judge",
     "Loss",
+    "MathJudge",
+    "MultipleChoiceJudge",
+    "NumericJudge",
     "OfflineSamplingCallback",
     "OnlineSamplingCallback",
     "Ordering",
@@ -112,8 +120,12 @@ __all__ = [
 _IMPORTED_ON_USE = {
     "AutoCallback": "training.features.auto",
     "CurriculumCallback": "training.features.curriculum",
+    "ExactMatchJudge": "judges.answers.exact",
     "GroupCallback": "training.features.groups",
     "HealthCallback": "training.features.health",
+    "MathJudge": "judges.answers.symbolic",
+    "MultipleChoiceJudge": "judges.answers.choice",
+    "NumericJudge": "judges.answers.numeric",
     "OfflineSamplingCallback": "training.features.sampling",
     "OnlineSamplingCallback": "training.features.sampling",
     "PackingCallback": "training.features.packing",

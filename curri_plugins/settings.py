@@ -95,7 +95,10 @@ class OnlineSamplingSettings:
     sampler: Spec | None = setting(
         None, "which models the responses come from (default: on_policy, or mix_p without AutoCallback)"
     )
-    judge: Any = setting(None, "a reward model, a judge plugin, a reward function, or a list of them")
+    judge: Any = setting(
+        None,
+        "a reward model, a plugin, a reward function, or a list; curri train chooses one for questions with answers",
+    )
     labels: Labels = _labels()
     reward_scale: Scale = _reward_scale()
     resample_every: Interval | None = setting(

@@ -283,7 +283,8 @@ def check_judge(
         owners = [index for index in indices for _ in range(rivals)]
         picked = {name: [values[index] for index in owners] for name, values in columns.items()}
         texts = [completions[index - rival] for index in indices for rival in range(rivals)]
-        keywords = picked | {calls.GROUPS_COLUMN: owners} | JudgeLog().keywords
+        answers = [calls.Completion(text, ()).without_reasoning() for text in texts]
+        keywords = picked | {calls.GROUPS_COLUMN: owners, calls.ANSWERS_COLUMN: answers} | JudgeLog().keywords
         return calls.judge(plugin, [prompts[owner] for owner in owners], texts, keywords)[::rivals]
 
     with _checking("judge", judge) as build, (plugin := build()).entered():

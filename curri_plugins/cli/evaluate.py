@@ -13,15 +13,20 @@ from curri_plugins.base.checks import check_choice
 from curri_plugins.base.errors import CurriError
 from curri_plugins.base.seeds import digest
 from curri_plugins.base.text import Text, as_table, plain_text
+from curri_plugins.data.reading import Reading
 from curri_plugins.evaluation import origins
 from curri_plugins.evaluation.comparing.compare import compare
 from curri_plugins.evaluation.evaluate import evaluate
+from curri_plugins.evaluation.questions import MAX_LENGTH, MAX_NEW_TOKENS
 from curri_plugins.evaluation.report.figures import arm_table, describe_verdict, difference_rows, evaluation_rows
-from curri_plugins.recipes import config
+from curri_plugins.judges.answers.choosing import as_answer_judge
+from curri_plugins.recipes import config, inputs
 from curri_plugins.recipes.settings import given
 
 # Number of prompts whose answers are printed.
 _SAMPLES_SHOWN = 2
+# The number of tokens of `max_length` that a run's own length limit leaves for the prompt.
+_MIN_PROMPT_TOKENS = 512
 
 
 def evaluate_command(options: argparse.Namespace) -> tuple[Any, str]:
@@ -43,11 +48,13 @@ def evaluate_command(options: argparse.Namespace) -> tuple[Any, str]:
     data = _name_of_data(options) or _held_out_file(run_folder)
     arguments = given(options, *(inspect.signature(evaluate).parameters.keys() - {"model", "baseline", "data"}))
     arguments = _grid_arguments(settings, options) | {"chat": settings.get("chat", False)} | arguments
+    loading = given(options, "dataset_config", "dataset_streaming")
+    source = _open_data(data, arguments.get("split"), **loading)
+    arguments = _judge_arguments(settings, options, source) | arguments
     ranks.notify(f"Evaluating {model} against {baseline}, on {data}.")
     step = origins.saved_step(model)
-    loading = given(options, "dataset_config", "dataset_streaming")
     result = {"run": run_id, "model": options.model, "baseline": baseline, "data": data, **loading, "step": step}
-    result |= evaluate(options.model, baseline, _open_data(data, arguments.get("split"), **loading), **arguments)
+    result |= evaluate(options.model, baseline, source, **arguments)
 
     lines = [as_table(evaluation_rows(result))]
     for sample in result["samples"][:_SAMPLES_SHOWN]:
@@ -115,6 +122,23 @@ def _held_out_file(folder: Path | None) -> str:
 
 def _excerpt(text: Text) -> str:
     return textwrap.shorten(plain_text(text if isinstance(text, str) else text[-1:])[:1000], 200, placeholder=" ...")
+
+
+def _judge_arguments(settings: dict[str, Any], options: argparse.Namespace, source: Any) -> dict[str, Any]:
+    """Return the run's judge and length limit as arguments for `evaluate`, if that judge checks the data's answers."""
+    sampling = settings.get("online") or {}
+    judge = as_answer_judge(sampling.get("judge"))
+    if judge is None:
+        return {}
+    if "judge" not in options:
+        first = Reading(source, inputs.reading_options(options), of_prompts=True).records.first
+        if judge.find_column(first) is None:
+            return {}
+        ranks.notify(f"Judge: {judge.name}, as in the run.")
+    # A response that is cut off before its answer would count as wrong.
+    max_length = getattr(options, "max_length", MAX_LENGTH)
+    limit = min(sampling["max_new_tokens"], max_length - _MIN_PROMPT_TOKENS)
+    return {"judge": sampling["judge"]} | ({"max_new_tokens": limit} if limit > MAX_NEW_TOKENS else {})
 
 
 def _grid_arguments(settings: dict[str, Any], options: argparse.Namespace) -> dict[str, Any]:

@@ -64,6 +64,7 @@ def audit(parser: argparse.ArgumentParser) -> None:
     flags = Flags(parser, "more checks")
     flags.add("eval_data", "preferences or prompts, to look for leaks", str, metavar="DATA")
     flags.add("eval_split", "of the evaluation data (default: train)", str)
+    flags.add("judge", "the built-in judge that must parse the answers to questions (default: that of curri train)")
     flags.add("tokenizer", "to count what --max_length cuts", str, metavar="MODEL")
     flags.add("max_length", "the trainer's (default: 1024)", int, metavar="N")
     flags.add(
@@ -73,9 +74,7 @@ def audit(parser: argparse.ArgumentParser) -> None:
     flags.add("seed", "for that (default: 42)", int, metavar="N")
     flags.add("cache_dir", "for that (default: $CURRI_CACHE, or in the Hugging Face cache)", str, metavar="DIR")
     flags = Flags(parser, "results")
-    flags.add(
-        "output", "a .jsonl or .parquet file for the cleaned pairs, by default balanced ones", str, metavar="FILE"
-    )
+    flags.add("output", "a .jsonl or .parquet file for the cleaned questions or (balanced) pairs", str, metavar="FILE")
     flags.add("page", "(default: DATA's name with .audit.html, here or beside --output)", str, metavar="FILE")
     _add_data_flags(parser)
 
@@ -124,7 +123,11 @@ def train(parser: argparse.ArgumentParser) -> None:
     remaining = dict(TRAINING)  # A flag that several callbacks share is added only once.
     for title, sections in SECTIONS.items():
         names = [name for section in sections for name in flags_of(section) if remaining.pop(name, None)]
-        Flags(parser, title).derive(*names)
+        flags = Flags(parser, title)
+        flags.derive(*names)
+        if "chat" in names:
+            summary = "keep plain-text questions as they are; with a built-in answer judge, --chat is the default"
+            flags.add("no_chat", summary, bool, dest="chat", action="store_false")
 
 
 def compare(parser: argparse.ArgumentParser) -> None:
@@ -161,12 +164,12 @@ def evaluate(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", help="a run's output_dir, one of its checkpoints, or any model")
     parser.add_argument("data", nargs="?", help="prompts or preferences (default: those that the run held out)")
     flags = Flags(parser, "evaluation")
-    flags.add("judge", "a reward model, a judge plugin, module:function, or a list of them")
+    flags.add("judge", "a reward model, a plugin, module:function, or a list (default: the run's answer judge)")
     flags.add("baseline", "(default: the model that the run started from)", str, metavar="MODEL")
     flags.add("reference", "the model that both began from (default: what their folders say)", str, metavar="MODEL")
     flags.add("strengths", "also measure the model at these shares of the way from its start", float, nargs="+")
     flags.add("limit", "use only so many prompts", int, metavar="N")
-    flags.add("max_new_tokens", "(default: 256)", int, metavar="N")
+    flags.add("max_new_tokens", "(default: 256, or the higher limit of a run with an answer judge)", int, metavar="N")
     flags.add("max_length", "of a prompt with its answer (default: 2048)", int, metavar="N")
     flags.add("temperature", "(default: 0.1)", float)
     flags.add("generator", "local (default) or vllm")

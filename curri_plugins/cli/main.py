@@ -42,9 +42,10 @@ _FAILED_WRITE = re.compile(
 # The summary and the examples of each command. Its flags are added by the function of the same name in `flags`.
 COMMANDS = {
     "audit": (
-        "Look for faults in preference data, and write a cleaned copy.",
+        "Look for faults in preference data or in questions with answers, and write a cleaned copy.",
         [
             "curri audit ranked.csv --output clean.jsonl",
+            "curri audit questions.csv --eval_data test.csv",
             f"curri audit train.jsonl --eval_data test.jsonl --tokenizer {_EXAMPLE_MODEL} --max_length 512",
         ],
     ),
@@ -67,6 +68,7 @@ COMMANDS = {
         "Train as `trl dpo` does, but on groups, packed, with health checks and held-out prompts.",
         [
             f"curri train --model_name_or_path {_EXAMPLE_MODEL} --dataset_name ranked.csv --output_dir out",
+            f"curri train --model_name_or_path {_EXAMPLE_MODEL} --dataset_name questions.csv --output_dir out",
             "curri train --config dpo.yaml --curriculum --reference_policy kl_adaptive",
             "curri train --config dpo.yaml --judge my/reward-model --sampler mix_p",
         ],

@@ -160,7 +160,13 @@ def _read_dataset(options: argparse.Namespace) -> tuple[Any, argparse.Namespace]
         options,
         estimates.DEFAULTS | {"max_length": config.get("max_length", estimates.DEFAULTS["max_length"]) or math.inf},
     )
-    dataset = inputs.read_data(name, getattr(options, "split", None), options, config=config.get("dataset_config"))
+    try:
+        dataset = inputs.read_data(name, getattr(options, "split", None), options, config=config.get("dataset_config"))
+    except inputs.QuestionsWithoutJudge:
+        raise CurriError(
+            f"{name} holds questions with answers. Their responses are sampled during the run, so there is nothing to "
+            "plan ahead. Check the file with curri audit, and pass it to curri train."
+        ) from None
     dataset = inputs.with_prompts(dataset)
     configuration.fill_in(options, {"data_seed": options.seed})
     options = defaults.fit_to_data(options, dataset)

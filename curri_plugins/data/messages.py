@@ -2,12 +2,13 @@
 
 import json
 import operator
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
 from curri_plugins.base.errors import CurriError
-from curri_plugins.base.text import Text
+from curri_plugins.base.text import SPECIAL_TOKEN_PATTERN, Text, plain_text
 from curri_plugins.data import names
 
 Messages = list[dict[str, Any]]
@@ -23,6 +24,27 @@ _ROLE_ALIASES = {
 # The keys of an object that holds a question and its answer together.
 _QUESTION_KEYS = ("human", "user", "query", "question", "prompt", "input")
 _ANSWER_KEYS = ("assistant", "gpt", "bot", "ai", "response", "answer", "output")
+# A text with a chat template begins with a special token, and opens the assistant's turn.
+_SPECIAL_START = re.compile(rf"\s*(?:{SPECIAL_TOKEN_PATTERN})")
+_ASSISTANT_TURN = re.compile(r"[|｜>](?:assistant|model)\b|\[/INST\]", re.IGNORECASE)
+
+
+class TemplatedText(str):
+    """A prompt to which a chat template has already been applied. It must not be made into messages."""
+
+
+def as_templated(prompt: Text) -> TemplatedText | None:
+    """Return the text of a prompt that already has a chat template, or None for any other prompt."""
+    turns = [turn for turn in prompt if turn["role"] == "user"][:1] if isinstance(prompt, list) else prompt
+    text = plain_text(turns)
+    if not (_SPECIAL_START.match(text) and _ASSISTANT_TURN.search(text)):
+        return None
+    if isinstance(prompt, list) and len(prompt) > 1:
+        raise CurriError(
+            f"one of the prompt's messages already has a chat template, which would be applied twice: {text!r:.80}. "
+            "Remove the template from that message, or give the whole prompt as one text."
+        )
+    return TemplatedText(text)
 
 
 def as_text(value: Any, what: str) -> Text:

@@ -34,6 +34,8 @@ CONTEXT = ("context", "contexts", "passage", "passages", "document", "documents"
 SYSTEM = ("system", "system_prompt", "system_message", "system_instruction", "system_instructions", "sys_prompt")
 TOOLS = ("tools", "functions", "available_tools", "tool_definitions", "function_definitions")
 ANY_PROMPT = (*PROMPT, *CONVERSATION, *HISTORY)
+# Columns with the options of a multiple-choice question.
+OPTIONS = ("choices", "options", "answer_choices", "answer_options")
 
 RESPONSE = ("response", "completion", "answer", "output", "generation", "reply")
 RESPONSES = ("responses", "completions", "answers", "generations", "outputs", "candidates", "summaries", "options")

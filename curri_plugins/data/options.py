@@ -14,7 +14,7 @@ RESPONSE_FIELDS = ("response", "score", "rank")
 _STANDARD_COLUMNS = (
     *("prompt", "instruction", "input", "system", "history", "context", "tools", "category"),
     *("chosen", "rejected", "score_chosen", "score_rejected", "response_a", "response_b", "winner"),
-    *("responses", "scores", *RESPONSE_FIELDS),
+    *("responses", "scores", *RESPONSE_FIELDS, "answer", "choices"),
 )
 
 Columns = Mapping[str, str | None]
@@ -24,7 +24,7 @@ Quoting = Literal["auto", "csv", "none"]
 @checked
 @dataclass(frozen=True)
 class ReadingOptions:
-    """How to read a source's rows. `load_preferences` describes the options."""
+    """How to read a source's rows. `load_preferences` and `online_dataset` describe the options."""
 
     split: str | None = None
     columns: Columns | None = setting(None, "our names to yours: '{prompt: question.text, score: grade}'")
@@ -34,6 +34,7 @@ class ReadingOptions:
         None, "for every row's chat template: '{enable_thinking: false}'"
     )
     quoting: Quoting = setting("auto", "of a table: csv if quotes enclose cells, or none if they are text")
+    count_from: int | None = setting(None, "0 or 1: the number of the first option, in a multiple-choice answer")
     # If given, only this many rows of the source are read.
     first_rows: int | None = None
 
@@ -46,6 +47,8 @@ class ReadingOptions:
             if path is not None and target not in _STANDARD_COLUMNS:
                 hint = suggest(target, _STANDARD_COLUMNS)
                 raise CurriError(f"columns= maps our names to yours, and {target!r} is not one of ours. {hint}")
+        if self.count_from is not None and (type(self.count_from) is not int or self.count_from not in (0, 1)):
+            raise CurriError(f"count_from={self.count_from!r} must be 0 or 1.")
         if not isinstance(self.chat_template_kwargs, Mapping | None):
             raise CurriError("chat_template_kwargs must be a dict, such as {'enable_thinking': False}.")
 

@@ -19,7 +19,7 @@ _PROMPT_PART = re.compile(
 # Matches the name of a column that only describes such a part, such as `prompt_id`.
 _METADATA = re.compile(
     "^num|(id|ids|idx|index|hash|count|len|length|tokens|type|source|score|rating|category|lang|language|model|name"
-    "|complexity|difficulty|quality|label|kwargs|choice|metadata)$"
+    "|complexity|difficulty|quality|label|kwargs|choice|metadata|concat)$"
 )
 
 _FILE_OR_URL = re.compile(r"[!-~]+\.[a-z]\w{1,4}|\w+://\S+")
@@ -118,10 +118,14 @@ class UnusedPromptColumns:
         self._known = {*map(names.squashed, known)}
         self._rows = Counter[str]()
 
-    def see(self, record: Row, *texts: Text, tools: Any = None) -> None:
-        """Count the record's columns whose text appears in none of `texts`."""
+    def see(self, record: Row, *texts: Text, tools: Any = None, others: Row | None = None) -> None:
+        """Count the record's columns whose text appears in none of `texts`.
+
+        The columns in `others` are checked too, although their names do not suggest a part of the prompt.
+        """
         seen = ""
-        for name, value in _possible_parts(record):
+        unlisted = [(name, value) for name, value in (others or {}).items() if not _is_listed(name, value)]
+        for name, value in (*_possible_parts(record), *unlisted):
             if value in texts or (tools and names.column({name.rpartition(".")[2]: None}, names.TOOLS)):
                 continue
             seen = seen or "\n".join(map(plain_text, texts))
@@ -245,6 +249,11 @@ def _possible_parts(record: Row, parent: str = "") -> Iterator[tuple[str, Any]]:
                 yield from _possible_parts(value, f"{key}.")
         elif _is_part(key, "") or (isinstance(value, list) and not parent and _has_other_turns(key, value)):
             yield f"{parent}{key}", value
+
+
+def _is_listed(name: str, value: Any) -> bool:
+    """Return whether a column's name already decides if it is a part of the prompt."""
+    return bool(_PROMPT_PART.search(names.squashed(name))) or is_messages(value)
 
 
 @functools.lru_cache(4096)

@@ -18,7 +18,7 @@ from curri_plugins.base.scores import DecimalMarks
 from curri_plugins.base.text import Row, Text, as_messages
 from curri_plugins.data import literals, names, prompt_parts
 from curri_plugins.data.examples import as_example
-from curri_plugins.data.messages import with_parsed_arguments
+from curri_plugins.data.messages import TemplatedText, with_parsed_arguments
 from curri_plugins.data.names import MISSING, lookup
 from curri_plugins.data.options import RESPONSE_FIELDS, Columns, ReadingOptions
 from curri_plugins.data.readers.scored import advice_on_lists
@@ -159,6 +159,8 @@ class Reading:
         self._formats: set[bool] = set()
         # Whether any record had a column that turns a plain prompt into a conversation.
         self._has_parts = False
+        # Whether any prompt already had a chat template.
+        self._has_templated = False
 
     def matches(self, reader: Plugin) -> bool:
         with self.records.locating_errors():
@@ -201,6 +203,8 @@ class Reading:
             "columns={'prompt': ..., 'chosen': ..., 'rejected': ...} or "
             "columns={'prompt': ..., 'response_a': ..., 'response_b': ..., 'winner': ...} or "
             "columns={'prompt': ..., 'response': ..., 'score': ...}, with 'responses' too if a row has a list of them."
+            " Questions with answers are for curri train, curri audit and online_dataset, with "
+            "columns={'prompt': ..., 'answer': ...}."
         )
 
     def rows(self, reader: Plugin | None = None) -> Iterator[Row]:
@@ -212,6 +216,7 @@ class Reading:
 
     def items(self, reader: Plugin, records: Iterable[Row] | None = None) -> Iterator[Pair | Ranking]:
         """Yield the pairs and rankings that `reader` finds in `records`, which default to `rows`."""
+        self.check_has_no_count_from()
         context = ReadingContext(self.drop, lambda: self.records.place or "")
         count = 0
         without_prompt = 0
@@ -233,10 +238,13 @@ class Reading:
         if self.on_drop:
             self.on_drop(reason, example.places[0] if example and example.places else self.records.place, example)
 
-    def prompt_columns(self, prompt: Text, record: Row, *responses: Text) -> dict[str, Any]:
-        """Return the columns that determine the prompt's tokens, and count those that it leaves out."""
+    def prompt_columns(self, prompt: Text, record: Row, *responses: Text, others: Row | None = None) -> dict[str, Any]:
+        """Return the columns that determine the prompt's tokens, and count those that it leaves out.
+
+        `others` holds more columns to count if the prompt leaves them out, whatever their names are.
+        """
         columns = self._template_columns(record)
-        self._left_out.see(record, prompt, *responses, tools=columns.get("tools"))
+        self._left_out.see(record, prompt, *responses, tools=columns.get("tools"), others=others)
         return {"prompt": prompt} | columns
 
     def build(self, rows: Iterable[Row]) -> Dataset | None:
@@ -273,6 +281,11 @@ class Reading:
                 if len(self._formats) > 1:
                     raise CurriError("only some rows of the stream are chats. Pass chat=True to make them all so.")
                 yield blank | dict(row)
+
+    def check_has_no_count_from(self) -> None:
+        """Raise an error if `count_from` was given, for a source that holds no multiple-choice questions."""
+        if self.options.count_from is not None:
+            raise CurriError("count_from has no effect, since the data has no multiple-choice questions. Remove it.")
 
     def report(self) -> str:
         """Return the number of dropped items for each reason, as text."""
@@ -312,8 +325,13 @@ class Reading:
 
     def _in_one_format(self, row: Row) -> Row:
         """Return a row whose texts all have one format, and check that the rows do not mix formats."""
-        is_chat = self.options.chat or any(isinstance(row[name], list) for name in ("prompt", "chosen", "rejected"))
+        is_templated = isinstance(row["prompt"], TemplatedText)
+        has_messages = any(isinstance(row[name], list) for name in ("prompt", "chosen", "rejected"))
+        is_chat = has_messages or (self.options.chat and not is_templated)
         self._formats.add(is_chat)
+        self._has_templated |= is_templated
+        if len(self._formats) > 1 and self._has_templated:
+            raise CurriError("only some prompts already have a chat template. Remove it from them, or add it to all.")
         if len(self._formats) > 1 and not self._has_parts:
             raise CurriError("plain text and chat messages are mixed. Make every row one or the other.")
         return _as_chat(row) if is_chat else row

@@ -35,6 +35,7 @@ _SEPARATORS = ",;\t|"
 _KNOWN_COLUMNS = (
     *(*names.ANY_PROMPT, *names.SYSTEM, *names.CHOSEN, *names.REJECTED, *names.RESPONSE, *names.RESPONSES),
     *(*names.SCORE, *names.SCORES, *names.RANKS, "winner", "preference", "message_id", "text", "label", "category"),
+    *(*names.OPTIONS, "solution", "final_answer", "correct_answer", "ground_truth"),
     *(f"{noun}_{side}" for noun in (*names.RESPONSE, "conversation") for side in "ab012"),
 )
 

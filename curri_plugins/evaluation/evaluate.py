@@ -19,7 +19,7 @@ from curri_plugins.data import prompt_index
 from curri_plugins.data.options import PairOptions, Quoting, ReadingOptions
 from curri_plugins.evaluation import measures, origins
 from curri_plugins.evaluation.evaluated_model import Answer, Duel, EvaluatedModel, judge_duels
-from curri_plugins.evaluation.questions import MAX_LENGTH, TEMPERATURE, HeldOut, read_held_out
+from curri_plugins.evaluation.questions import MAX_LENGTH, MAX_NEW_TOKENS, TEMPERATURE, HeldOut, read_held_out
 from curri_plugins.evaluation.report.verdict import judge_evaluation
 from curri_plugins.evaluation.statistics import is_repetitive, length_controlled, outcome, rate, rates_by
 from curri_plugins.health import SampleStatistics, has_collapsed
@@ -54,10 +54,11 @@ def evaluate(
     encoding: str = "utf-8",
     chat_template_kwargs: Mapping[str, Any] | None = None,
     quoting: Quoting = "auto",
+    count_from: int | None = None,
     reference: Any = None,
     strengths: origins.Strengths = (),
     limit: Count | None = None,
-    max_new_tokens: Count = 256,
+    max_new_tokens: Count = MAX_NEW_TOKENS,
     max_length: Count = MAX_LENGTH,
     temperature: float = TEMPERATURE,
     generator: Spec = "local",
@@ -93,6 +94,7 @@ def evaluate(
         encoding: See `load_preferences`.
         chat_template_kwargs: See `load_preferences`.
         quoting: See `load_preferences`.
+        count_from: See `online_dataset`.
         reference: The model that both models were trained from, if that is not the baseline. By default it is read from
             their folders.
         strengths: Also measure models whose weights are interpolated at these fractions between the baseline (0) and
@@ -145,7 +147,7 @@ def evaluate(
         load_tokenizer("model", tokenizer_source) if isinstance(tokenizer_source, str | os.PathLike) else tokenizer
     )
     can_chat = loaded_tokenizer is None or loaded_tokenizer.chat_template is not None
-    options = ReadingOptions(split, columns, chat, encoding, chat_template_kwargs, quoting)
+    options = ReadingOptions(split, columns, chat, encoding, chat_template_kwargs, quoting, count_from)
     held_out = read_held_out(data, options, PairOptions(pairs or "", keep, reader, filters), can_chat, limit, seed)
     if reference is not None and not held_out.has_pairs:
         raise CurriError("reference is for the preference accuracy, and the data holds no pairs. Remove it.")

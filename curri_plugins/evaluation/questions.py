@@ -19,6 +19,8 @@ from curri_plugins.evaluation.statistics import by_question
 PAIRING = "all"
 TEMPERATURE = 0.1
 MAX_LENGTH = 2048
+# The default length limit of an answer in `evaluate`, in tokens.
+MAX_NEW_TOKENS = 256
 
 
 @dataclass(frozen=True)

@@ -97,6 +97,7 @@ class _LanguageModelJudge:
     _TEMPLATE: ClassVar[str]
     _FIELDS: ClassVar[tuple[str, ...]]
     never_negative = True
+    reads_reasoning = False
 
     @checked
     def __init__(

@@ -63,8 +63,6 @@ class Weighted:
         ```
     """
 
-    reads_reasoning = True  # The reasoning is passed on to the judges that read it.
-
     @checked
     def __init__(
         self,

@@ -51,6 +51,8 @@ class RewardModel:
         ```
     """
 
+    reads_reasoning = False
+
     @checked
     def __init__(
         self,

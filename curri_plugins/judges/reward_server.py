@@ -37,6 +37,8 @@ class RewardServer:
         ```
     """
 
+    reads_reasoning = False
+
     @checked
     def __init__(
         self,

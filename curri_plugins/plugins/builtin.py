@@ -50,6 +50,10 @@ def curri_register(registry: Registry) -> None:
     registry.add_generator("server", "curri_plugins.sampling.generators:ServerGenerator")
     registry.add_generator("vllm", "curri_plugins.sampling.vllm:VLLM")
 
+    registry.add_judge("exact_match", "curri_plugins.judges.answers.exact:ExactMatchJudge")
+    registry.add_judge("numeric", "curri_plugins.judges.answers.numeric:NumericJudge")
+    registry.add_judge("multiple_choice", "curri_plugins.judges.answers.choice:MultipleChoiceJudge")
+    registry.add_judge("math", "curri_plugins.judges.answers.symbolic:MathJudge")
     registry.add_judge("reward_model", "curri_plugins.judges.reward_model:RewardModel")
     registry.add_judge("reward_server", "curri_plugins.judges.reward_server:RewardServer")
     registry.add_judge("llm_score", "curri_plugins.judges.llm:LLMScore")

@@ -33,11 +33,9 @@ from curri_plugins.plugins.resolve import Plugin
 # The keyword that tells a comparing judge which completions belong to the same prompt.
 GROUPS_COLUMN = "completion_groups"
 # The keyword that carries the completions without their reasoning.
-_ANSWERS_COLUMN = "completion_answers"
+ANSWERS_COLUMN = "completion_answers"
 # Dataset columns that are not passed to a judge as keywords.
 _NOT_FOR_JUDGES = {"prompt", "chosen", "rejected", "prompt_ids", "chosen_ids", "rejected_ids"}
-# TRL's reward functions that check the reasoning tags, and so need the whole completion.
-_JUDGES_OF_REASONING = ("think_format_reward", "reasoning_accuracy_reward")
 
 
 class Completion(NamedTuple):
@@ -169,22 +167,9 @@ def judge(
 ) -> list[float | None]:
     """Call a judge and return one reward for each completion, with None in place of a reward that is not finite."""
     columns = {name: values for name, values in columns.items() if name != GROUPS_COLUMN or plugin.traits.compares}
-    reads_reasoning = plugin.traits.reads_reasoning
-    if reads_reasoning is None:
-        reads_reasoning = plugin.name in _JUDGES_OF_REASONING
-    if not reads_reasoning:
-        completions = columns.pop(_ANSWERS_COLUMN, completions)
-    parameters = inspect.signature(plugin.instance).parameters
-    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
-    # TRL passes everything by keyword, so its reward functions may leave `prompts` to **kwargs.
-    by_keyword = "completions" in parameters or not any(
-        parameter.kind in (parameter.POSITIONAL_ONLY, parameter.POSITIONAL_OR_KEYWORD, parameter.VAR_POSITIONAL)
-        for name, parameter in parameters.items()
-        if name not in ("prompts", *columns)
-    )
-    offered = {**columns, "prompts": prompts, "completions": completions} if by_keyword else columns
-    keywords = {name: value for name, value in offered.items() if takes_any or name in parameters}
-    positional = () if by_keyword else (prompts, completions)
+    if not plugin.traits.reads_reasoning:
+        completions = columns.pop(ANSWERS_COLUMN, completions)
+    positional, keywords = _judge_arguments(plugin, {**columns, "prompts": prompts, "completions": completions})
     try:
         answer = plugin.instance(*positional, **keywords)
         if inspect.isawaitable(answer):
@@ -213,7 +198,7 @@ def judge_groups(
     names = sorted(rows[0].keys() - _NOT_FOR_JUDGES)
     columns = {name: [rows[owner][name] for owner in owners] for name in names} | dict(keywords)
     columns |= {"completion_ids": [response.token_ids for response in responses], GROUPS_COLUMN: owners}
-    columns[_ANSWERS_COLUMN] = [response.without_reasoning() for response in responses]
+    columns[ANSWERS_COLUMN] = [response.without_reasoning() for response in responses]
     prompts = [rows[owner]["prompt"] for owner in owners]
     rewards = iter(judge(plugin, prompts, [response.text for response in responses], columns))
     return [[next(rewards) for _ in group] for group in groups]
@@ -248,6 +233,39 @@ def export_state(plugin: Plugin) -> Any:
         return json.loads(json.dumps(save_state()))
     except TypeError as error:
         raise CurriError(f"The state_dict of the {plugin} must be JSON (use .tolist() for arrays): {error}") from error
+
+
+def _judge_arguments(plugin: Plugin, offered: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+    """Return the positional and keyword arguments for a judge. As in TRL, they are matched by name."""
+    signature = inspect.signature(plugin.instance)
+    parameters = signature.parameters
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    keywords = {name: value for name, value in offered.items() if takes_any or name in parameters}
+    positional = []
+    if _takes_texts_by_position([*parameters.values()], offered):
+        positional = [offered["prompts"], offered["completions"]]
+        keywords = {name: value for name, value in keywords.items() if name not in ("prompts", "completions")}
+    try:
+        signature.bind(*positional, **keywords)
+    except TypeError as error:
+        raise CurriError(
+            f"The {plugin} takes ({', '.join(parameters)}), and cannot be called: {error}. A judge has the form of "
+            "TRL's reward functions, f(prompts, completions, **columns), and returns a list with a reward for each "
+            f"completion. Its arguments are matched by name, and these are available: {', '.join(sorted(offered))}."
+        ) from None
+    return positional, keywords
+
+
+def _takes_texts_by_position(parameters: Sequence[inspect.Parameter], offered: Mapping[str, Any]) -> bool:
+    """Return whether a judge has the form `f(*args)`, `f(prompts, completions, /)` or, for short, `f(p, c)`."""
+    leading = [each for each in parameters[:2] if each.kind not in (each.KEYWORD_ONLY, each.VAR_KEYWORD)]
+    if any(each.kind is not each.POSITIONAL_OR_KEYWORD for each in leading):
+        return all(each.name != "completions" or each.kind is each.POSITIONAL_ONLY for each in parameters)
+    if len(leading) < 2 or any(each.name == "completions" for each in parameters):
+        return False
+    first, second = leading
+    is_for_prompts = "prompts".startswith(first.name.lstrip("_"))
+    return is_for_prompts and second.name not in offered and second.default is second.empty
 
 
 def _as_sources(sampler: Plugin, answer: Any, for_groups: bool) -> tuple[Source, ...]:

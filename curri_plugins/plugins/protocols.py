@@ -615,9 +615,10 @@ class Judge(Protocol):
 
     Args:
         prompts: The prompt of each completion.
-        completions: The completions to reward.
-        **columns: `completion_ids`, `trainer_state`, `log_metric`, `log_extra` and the dataset's other columns. The
-            judge receives only those that its signature accepts.
+        completions: The completions to reward, with any reasoning.
+        **columns: `completion_ids`, `completion_answers` (the completions without their reasoning), `trainer_state`,
+            `log_metric`, `log_extra` and the dataset's other columns. Arguments are matched by name, and the judge
+            receives only those that its signature accepts.
 
     Returns:
         One reward for each completion, where higher is better. `None` or NaN means that it could not be judged.

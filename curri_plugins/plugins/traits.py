@@ -158,8 +158,8 @@ class JudgeTraits(CommonTraits):
 
     Completions with the same number there compete, and their rewards are comparable only within that group.
     """
-    reads_reasoning: bool | None = None
-    """Whether completions include their reasoning. By default, only TRL's functions that check its tags get it."""
+    reads_reasoning: bool = True
+    """Whether completions include their reasoning, as in TRL. If False, the judge gets only the text after it."""
     never_negative: bool = False
     """Whether no reward is negative. Such a judge is not taken for a safety classifier, whose verdict is a sign."""
     in_steady_use: Callable[[], AbstractContextManager[Any]] = nullcontext

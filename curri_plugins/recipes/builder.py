@@ -20,7 +20,7 @@ from curri_plugins.models.loading import add_adapter, base_of_adapter, load_toke
 from curri_plugins.recipes import inputs
 from curri_plugins.recipes.config import Recipe
 from curri_plugins.training import compat
-from curri_plugins.training.dataset import list_lengths
+from curri_plugins.training.dataset import is_prompts_only, list_lengths
 
 
 def read_split(recipe: Recipe, split: str) -> Any:
@@ -37,25 +37,25 @@ def read_split(recipe: Recipe, split: str) -> Any:
     return inputs.read_data(script.dataset_name, split, options, **loading)
 
 
+def can_chat(recipe: Recipe) -> bool:
+    """Return whether the recipe's model has a chat template."""
+    name = recipe.model.model_name_or_path
+    processor = load_tokenizer("model", name) if base_of_adapter(name) else _load_processor(recipe)
+    return processor.chat_template is not None
+
+
 def build_trainer(recipe: Recipe, training: Any, evaluated: Any = None, callbacks: Sequence[Any] = ()) -> Any:
     """Load the recipe's model, and return a `DPOTrainer` that trains on `training` and evaluates on `evaluated`."""
     args = recipe.args
     model = recipe.model
-    trusting = next((each for each in (args, model) if hasattr(each, "trust_remote_code")), None)
-    loading = {
-        "revision": model.model_revision,
-        "trust_remote_code": bool(trusting and trusting.trust_remote_code),
-        "attn_implementation": model.attn_implementation,
-        "dtype": model.dtype,
-    }
+    loading = _hub_options(recipe) | {"attn_implementation": model.attn_implementation, "dtype": model.dtype}
     if (quantization := trl.get_quantization_config(model)) is not None:
         loading["quantization_config"] = quantization
     args.model_init_kwargs = loading | (args.model_init_kwargs or {})
     policy = {"model": model.model_name_or_path, "peft_config": trl.get_peft_config(model)}
     if base := base_of_adapter(model.model_name_or_path):
         policy = _load_adapter(model, base, args)
-    options = {name: loading[name] for name in ("revision", "trust_remote_code")}
-    tokenizer = policy.get("processing_class") or AutoProcessor.from_pretrained(model.model_name_or_path, **options)
+    tokenizer = policy.get("processing_class") or _load_processor(recipe)
     first: dict[str, Any] = next(iter(training), {})
     if not trl.is_conversational(first):
         _note_unused_template(first, tokenizer)
@@ -75,14 +75,22 @@ def build_trainer(recipe: Recipe, training: Any, evaluated: Any = None, callback
     if not args.use_cache:
         cache_setting.restore(trainer.model)
     compat.wrap(trainer, "create_model_card", functools.partial(_create_model_card, trainer))
-    if "judge" not in recipe.options:
-        _warn_of_truncation(trainer.train_dataset, args.max_length)
+    _warn_of_truncation(trainer.train_dataset, args.max_length)
     if recipe.script.ignore_bias_buffers:
         buffers = trainer.model.named_buffers()
         trainer.model._ddp_params_and_buffers_to_ignore = [
             name for name, buffer in buffers if buffer.dtype == torch.bool
         ]
     return trainer
+
+
+def _hub_options(recipe: Recipe) -> dict[str, Any]:
+    trusting = next((each for each in (recipe.args, recipe.model) if hasattr(each, "trust_remote_code")), None)
+    return {"revision": recipe.model.model_revision, "trust_remote_code": bool(trusting and trusting.trust_remote_code)}
+
+
+def _load_processor(recipe: Recipe) -> Any:
+    return AutoProcessor.from_pretrained(recipe.model.model_name_or_path, **_hub_options(recipe))
 
 
 class _CacheSetting(TrainerCallback):
@@ -118,7 +126,8 @@ def _note_unused_template(row: Any, processor: Any) -> None:
 
 
 def _warn_of_truncation(rows: Any, max_length: int | None) -> None:
-    if isinstance(rows, Dataset) and len(rows) and compat.TOKEN_COLUMNS.issubset(rows.column_names):
+    is_tokenized = isinstance(rows, Dataset) and len(rows) and compat.TOKEN_COLUMNS.issubset(rows.column_names)
+    if is_tokenized and not is_prompts_only(rows):
         prompts, *sides = (list_lengths(rows, f"{part}_ids") for part in ("prompt", "chosen", "rejected"))
         inputs.warn_of_truncation(prompts + np.maximum(*sides), max_length)
 

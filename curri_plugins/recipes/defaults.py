@@ -10,6 +10,7 @@ from datasets import Dataset
 
 from curri_plugins.base import files, ranks
 from curri_plugins.base.seeds import digest
+from curri_plugins.judges.answers.choosing import as_answer_judge
 from curri_plugins.models.chat_template import split_off_prompt
 from curri_plugins.recipes.settings import asks_for_groups, given, wants_groups, with_options
 from curri_plugins.training.features.auto import column_against_groups, setting_against_groups
@@ -67,8 +68,9 @@ def inherit(options: argparse.Namespace, stored: files.Record) -> argparse.Names
     The checkpoint may come from a release that had different defaults.
     """
     settings = stored.get("settings") or {}
-    groups = settings.get("groups")
+    groups: files.Record = settings.get("groups") or {}
     policy = settings.get("reference_policy")
+    sampling: files.Record = settings.get("online") or {}
     is_listwise = getattr(options, "listwise", False)  # `--listwise` sets up its own groups.
     may_replay = groups and getattr(options, "groups", True) and not getattr(options, "no_replay", False)
     inherited = {
@@ -78,6 +80,7 @@ def inherit(options: argparse.Namespace, stored: files.Record) -> argparse.Names
         "curriculum": True if settings.get("curriculum") else None,
         "reference_policy": policy["name"] if policy else None,
         "target_kl": settings.get("target_kl"),
+        "judge": sampling["judge"] if as_answer_judge(sampling.get("judge")) else None,
         "test_size": stored["command"]["test_size"] if stored else 0,
     }
     missing = {name: value for name, value in inherited.items() if name not in options and value is not None}

@@ -18,15 +18,19 @@ from curri_plugins.base.seeds import digest, stream
 from curri_plugins.base.text import IMAGE_COLUMNS
 from curri_plugins.data import names
 from curri_plugins.data.auditing.audit import serious_findings
+from curri_plugins.data.auditing.questions import ADVICE, UNCHECKABLE, QuestionChecks
 from curri_plugins.data.examples import resolve_filters
 from curri_plugins.data.options import PairOptions, ReadingOptions
 from curri_plugins.data.preferences import NoUsablePair, read_preferences, stream_preferences
 from curri_plugins.data.prompt_index import question_key
 from curri_plugins.data.prompt_parts import UnusedPromptColumns
-from curri_plugins.data.prompts import read_prompts
+from curri_plugins.data.prompts import read_prompt_rows, read_prompts
+from curri_plugins.data.questions import QuestionLayout
 from curri_plugins.data.readers.pairs import is_in_trls_format
 from curri_plugins.data.reading import Reading
 from curri_plugins.data.sources import is_loaded_by_datasets, is_saved, is_workbook, looks_like_hub_name
+from curri_plugins.judges.answers.choosing import as_answer_judge
+from curri_plugins.judges.answers.judge import AnswerJudge
 from curri_plugins.models.chat_template import split_off_prompt
 from curri_plugins.recipes.settings import DATA, SAMPLING, given, wants_curriculum, wants_groups
 
@@ -44,6 +48,16 @@ _MAX_HELD_OUT = 500
 _STREAM_ROWS_AUDITED = 1000
 # The columns that our reader converts to other columns, and that are therefore not copied to its output.
 _READ = {*map(names.squashed, (*names.ANY_PROMPT, *names.SYSTEM, *names.TOOLS, *names.RESPONSE, *names.RESPONSES))}
+
+
+class QuestionsWithoutJudge(CurriError):
+    """Raised when the data holds questions with answers, and no judge is set. `judge` is the one that fits them."""
+
+    def __init__(self, judge: str) -> None:
+        super().__init__(
+            f"The data holds questions with answers, so a run needs a judge. Add `judge: {judge}` to the config."
+        )
+        self.judge = judge
 
 
 def reading_options(options: argparse.Namespace, split: str | None = None) -> ReadingOptions:
@@ -130,7 +144,10 @@ def read_pairs(
     chosen["keep"] = [*([keep] if isinstance(keep, str) else keep), *named]
     if wants_groups(options) and "pairs" not in chosen:
         chosen |= {"pairs": "list", "pairs_will_do": True}
-    records = Reading(source, reading).records
+    first_pass = Reading(source, reading)
+    if "reader" not in options and (questions := QuestionLayout.of(first_pass)) and questions.answer_column:
+        raise QuestionsWithoutJudge(questions.choose_judge())
+    records = first_pass.records
     is_trls = is_in_trls_format(records.first)
     if keeps_all and is_trls:
         chosen["carry"] = [records.spellings.get(key, key) for key in records.first if names.squashed(key) not in _READ]
@@ -179,6 +196,8 @@ def _read(source: Any, reading: ReadingOptions, options: argparse.Namespace, kee
         dataset = read_pairs(source, reading, options, keeps_all, reports_faults=True, streaming=streaming)
     elif unused := sorted(given(options, "pairs", "reader", "keep", "filters")):
         raise CurriError(f"Online sampling uses only the prompts, so --{unused[0]} has no effect. Remove it.")
+    elif judge := as_answer_judge(options.judge):
+        dataset = _read_questions(source, reading, judge)
     else:
         dataset = read_prompts(source, reading)
     if streaming and isinstance(dataset, datasets.Dataset):
@@ -187,6 +206,27 @@ def _read(source: Any, reading: ReadingOptions, options: argparse.Namespace, kee
             "all rows at once."
         )
     return dataset
+
+
+def _read_questions(source: Any, reading: ReadingOptions, judge: AnswerJudge) -> datasets.Dataset:
+    """Read the questions that `judge` can check, and warn about those that it cannot, and about copies."""
+    rows = read_prompt_rows(source, reading)
+    checks = QuestionChecks(rows, judge)
+    for name in (*UNCHECKABLE, "conflicting_answers", "duplicate"):
+        if (finding := checks.findings[name]).count:
+            example = finding.examples[0]
+            note = f" ({example['note']})" if example["note"] else ""
+            outcome = "They are left out." if name in UNCHECKABLE else ADVICE[name].why
+            ranks.warn(
+                f"{finding.count:,} of the {len(rows.dataset):,} rows: {ADVICE[name].title}, as at {example['place']}"
+                f"{note}. {outcome} For more, run curri audit."
+            )
+    if sum(checks.findings[name].count for name in UNCHECKABLE) == len(rows.dataset):
+        raise CurriError(
+            f"The judge {judge.name!r} cannot parse any answer in the column {checks.column!r}. Pass another --judge, "
+            "or name another column with --columns '{answer: NAME}'."
+        )
+    return checks.without(UNCHECKABLE)
 
 
 def warn_of_truncation(longest: Any, max_length: float | None) -> None:

@@ -13,7 +13,7 @@ from curri_plugins import migrations
 from curri_plugins.base import files, ranks
 from curri_plugins.base.errors import CurriError
 from curri_plugins.base.text import IMAGE_COLUMNS
-from curri_plugins.recipes import builder, defaults, inputs
+from curri_plugins.recipes import answers, builder, defaults, inputs
 from curri_plugins.recipes.config import Recipe
 from curri_plugins.recipes.methods import build_callbacks, health_callbacks
 from curri_plugins.recipes.settings import with_options
@@ -66,7 +66,9 @@ def settle(recipe: Recipe, named: Collection[str], resumed: Path | None) -> Sett
             vars(options).pop("target_kl", None)
         trl_settings = _inherited_trl_settings(resumed, stored, named)
 
-    training, evaluation, split = _read_splits(replace(recipe, options=options), resumed, stored)
+    completed, dataset = answers.read_training_split(replace(recipe, options=options), resumed)
+    options = completed.options
+    training, evaluation, split = _split(completed, dataset, resumed, stored)
     inputs.warn_of_leaks(training, evaluation)
     options = defaults.fit_to_data(options, training)
 
@@ -76,6 +78,8 @@ def settle(recipe: Recipe, named: Collection[str], resumed: Path | None) -> Sett
         epochs = defaults.epochs_with_target(options, training) if has_target else None
         if epochs := epochs or defaults.epochs_of_sampling(options, training):
             trl_settings["num_train_epochs"] = epochs
+        elif "judge" in options:  # Also if the judge was chosen after TRL's settings were parsed.
+            trl_settings["num_train_epochs"] = type(args).num_train_epochs
     if "judge" in options and evaluation is not None:
         trl_settings["eval_on_start"] = not resumed  # The initial model's reward is the baseline for later ones.
     if args.dataset_num_proc is None and isinstance(training, Sized) and len(training) >= _MANY_ROWS:
@@ -104,8 +108,10 @@ def _inherited_trl_settings(resumed: Path, stored: files.Record, named: Collecti
     return {name: value for name, value in inherited.items() if value and name not in named}
 
 
-def _read_splits(recipe: Recipe, resumed: Path | None, stored: files.Record) -> tuple[Any, Any, list[str] | None]:
-    """Read the training and the evaluation data.
+def _split(
+    recipe: Recipe, training: Any, resumed: Path | None, stored: files.Record
+) -> tuple[Any, Any, list[str] | None]:
+    """Hold out some of the `training` data, or else read the evaluation split.
 
     Returns:
         The training rows, the evaluation rows or None, and the hashes of the held-out prompts. The hashes are None
@@ -114,7 +120,6 @@ def _read_splits(recipe: Recipe, resumed: Path | None, stored: files.Record) -> 
     options = recipe.options
     script = recipe.script
     args = recipe.args
-    training = builder.read_split(recipe, script.dataset_train_split)
     has_no_test_split = inputs.has_no_test_split(script.dataset_name, args.eval_strategy)
     if getattr(options, "test_size", 0) or has_no_test_split:
         seed = args.seed if args.data_seed is None else args.data_seed

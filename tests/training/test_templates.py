@@ -62,7 +62,7 @@ def test_sampling_stops_at_the_templates_end_of_turn(tmp_path, special):
 @pytest.mark.parametrize("special", [False, True])
 @pytest.mark.parametrize("opened", [False, True])
 @pytest.mark.matrix
-def test_a_judge_sees_the_answer_unless_it_asks_for_the_reasoning(tmp_path, special, opened):
+def test_a_function_sees_the_reasoning_unless_it_asks_for_the_answer(tmp_path, special, opened):
     template = tiny.TEMPLATE.replace("%}assistant {%", "%}assistant <think> {%" if opened else "%}assistant {%")
     tokenizer, model, (opening, closing) = with_tokens("<think>", "</think>", special=special, chat_template=template)
     tiny.dictate(model, [opening, A, closing, B], after=ASSISTANT)
@@ -72,7 +72,7 @@ def test_a_judge_sees_the_answer_unless_it_asks_for_the_reasoning(tmp_path, spec
         return lambda completions: [heard[name].add(text[0]["content"]) or 0.0 for text in completions]
 
     judges = [judge("plain"), judge("curious")]
-    judges[1].reads_reasoning = True
+    judges[0].reads_reasoning = False
     _, pairs = sampled(tmp_path, tokenizer, model, judges)
     evaluate(model, model, ["t0"], judges, tokenizer=tokenizer, chat=True, grid=(1, 1))
     score_prompts(

@@ -1,4 +1,4 @@
-"""Audits preference data, and writes a cleaned copy of it."""
+"""Audits preference data or questions with answers, and writes a cleaned copy of it."""
 
 import dataclasses
 import os
@@ -13,14 +13,17 @@ from curri_plugins.base.checks import Count, check, check_choice
 from curri_plugins.base.errors import CurriError
 from curri_plugins.curriculum.margin import AdapterSettings
 from curri_plugins.curriculum.scoring import open_scoring
-from curri_plugins.data.auditing import findings
+from curri_plugins.data.auditing import findings, questions
 from curri_plugins.data.auditing.checks import Checks, Comparisons, Truncation, find_outlying_scores, find_suspects
 from curri_plugins.data.auditing.page import write_audit_page
 from curri_plugins.data.examples import resolve_filters
 from curri_plugins.data.options import Columns, PairOptions, Quoting, ReadingOptions
 from curri_plugins.data.preferences import PAIRINGS, read_preferences
+from curri_plugins.data.prompts import located_prompts, read_prompt_rows
+from curri_plugins.data.questions import QuestionLayout
 from curri_plugins.data.reading import Reading
 from curri_plugins.data.table import OUTPUT_FORMATS, write_dataset
+from curri_plugins.judges.answers.choosing import ANSWER_JUDGES, as_answer_judge
 from curri_plugins.models.loading import open_chat_tokenizer
 from curri_plugins.plugins.protocols import Example
 from curri_plugins.plugins.resolve import Spec, resolve
@@ -31,6 +34,8 @@ CLEANING_FILTERS = ("empty", "contradiction", "cycle", "duplicate", "identical",
 _AUDITED_FILTERS = (*CLEANING_FILTERS, "foreign_turn", "against_scores", "stock_response", "near_duplicate")
 # The filters for `serious_findings`, which cost little more than reading the data.
 _CHEAP_FILTERS = ("empty", "contradiction", "duplicate")
+# The arguments of `audit` that apply only to preference data.
+_FOR_PREFERENCES = ("model", "tokenizer", "filters", "pairs", "keep", "reader")
 
 PathLike = str | os.PathLike[str]
 
@@ -55,21 +60,23 @@ def audit(
     encoding: str = "utf-8",
     chat_template_kwargs: Mapping[str, Any] | None = None,
     quoting: Quoting = "auto",
+    count_from: int | None = None,
+    judge: Spec | None = None,
     pair_scorer: Spec | None = None,
     seed: int = 42,
     cache_dir: PathLike | None = None,
 ) -> dict[str, Any]:
-    """Find problems in preference data, and optionally write a cleaned copy.
+    """Find problems in preference data or in questions with answers, and optionally write a cleaned copy.
 
     Args:
         source: A file, a folder, the name of a dataset on the Hub or a `Dataset`, in any layout that `load_preferences`
-            reads.
+            reads, or with questions and answers as `online_dataset` reads them.
         eval_data: Preference data or prompts, which are checked for prompts that are also in `source`.
         model: A model with which to find the labels most likely to be wrong. It is trained briefly for this, and is
             left unchanged.
         max_length: The trainer's `max_length`, for counting truncated rows. Defaults to 1024. Needs `tokenizer` or
             `model`.
-        output: A `.jsonl` or `.parquet` file for the cleaned pairs. Dropped rows are written to `*.dropped.jsonl`.
+        output: A `.jsonl` or `.parquet` file for the cleaned rows. Dropped rows are written to `*.dropped.jsonl`.
         tokenizer: The tokenizer for the checks on tokens. Defaults to the model's.
         page: An `.html` file for the findings, with plots.
         filters: Additional filters to apply to the output.
@@ -84,6 +91,8 @@ def audit(
         encoding: As in `load_preferences`.
         chat_template_kwargs: As in `load_preferences`.
         quoting: As in `load_preferences`.
+        count_from: As in `online_dataset`.
+        judge: The built-in judge whose parser checks the answers to questions. Defaults to that of `curri train`.
         pair_scorer: The scorer that finds wrong labels. Defaults to `"held_out_margin"`.
         seed: As in `score_pairs`.
         cache_dir: As in `score_pairs`.
@@ -96,15 +105,26 @@ def audit(
         >>> result = audit("pairs.jsonl", output="cleaned.jsonl")
         >>> duplicates = result["findings"]["duplicate"]["count"]
     """
-    _check_no_unused_arguments(locals())
+    arguments = dict(locals())
+    _check_no_unused_arguments(arguments)
     output_path, page_path = (Path(path).expanduser() if path else None for path in (output, page))
     check_outputs(output_path, page_path, [source, eval_data])
+    reading = ReadingOptions(split, columns, chat, encoding, chat_template_kwargs, quoting, count_from)
+    eval_reading = _eval_reading(eval_data, dataclasses.replace(reading, split=eval_split, count_from=None))
+    source_name = os.fspath(source) if isinstance(source, str | os.PathLike) else type(source).__name__
+    layout = QuestionLayout.of(Reading(source, reading)) if reader is None else None
+    if judge is not None or (layout and layout.answer_column):
+        _check_suit_questions(arguments)
+        if judge is None and layout:
+            judge = layout.choose_judge()
+        result = _audit_questions(source, reading, judge, eval_data, eval_reading, output_path)
+        return _with_page({"source": source_name, **result}, page_path)
+
     audited = "all" if pairs in (None, "list") else str(pairs)
     pairs = pairs or "balanced"
     check_choice("pairs", pairs, PAIRINGS)
     max_length = 1024 if max_length is None else max_length
     check("max_length", max_length, Count)
-    reading = ReadingOptions(split, columns, chat, encoding, chat_template_kwargs, quoting)
     extra_filters = resolve_filters(filters)
     checks = Checks(source, reading, reader, pairs)
     scorer = resolve("pair_scorer", pair_scorer or "held_out_margin")
@@ -120,7 +140,6 @@ def audit(
     if chat_tokenizer:
         collectors.append(Truncation(chat_tokenizer, max_length, audited))
         checked.append(resolve("filter", "dropped_by_template", tokenizer=chat_tokenizer))
-    eval_reading = _eval_reading(eval_data, dataclasses.replace(reading, split=eval_split))
 
     with checks.read():
         checks.run(checked, *collectors)
@@ -134,8 +153,7 @@ def audit(
         if scoring:
             found["suspect_label"], margins = find_suspects(checks.examples, scorer, scoring)
             statistics["held_out_accuracy"] = float((margins > 0).mean()) if len(margins) else None
-    name = os.fspath(source) if isinstance(source, str | os.PathLike) else type(source).__name__
-    result = {"source": name, "reader": checks.reader.name, "rows": checks.rows, "prompts": checks.prompts}
+    result = {"source": source_name, "reader": checks.reader.name, "rows": checks.rows, "prompts": checks.prompts}
     result |= {"findings": findings.describe(found), "statistics": statistics}
 
     if output_path:
@@ -149,9 +167,7 @@ def audit(
             cleaners.insert(0, resolve("filter", "leaked", eval_data=eval_data, **options))
         wanted = PairOptions(pairs, keep, reader, cleaners)
         result["output"] = ranks.on_main(lambda: _write_cleaned(source, reading, wanted, output_path))
-    if page_path:
-        result["page"] = str(ranks.on_main(lambda: write_audit_page(result, page_path)))
-    return result
+    return _with_page(result, page_path)
 
 
 def serious_findings(source: Any, reading: ReadingOptions, wanted: PairOptions) -> list[str]:
@@ -183,6 +199,40 @@ def check_outputs(output: Path | None, page: Path | None, sources: Iterable[Any]
                 raise CurriError(f"{path} is the data itself, which is never overwritten. Name another.")
             if given.resolve() in path.resolve().parents:
                 raise CurriError(f"{path} would become a part of the data in {given}. Name a file outside that folder.")
+
+
+def _audit_questions(
+    source: Any, reading: ReadingOptions, judge: Any, eval_data: Any, eval_reading: ReadingOptions, output: Path | None
+) -> dict[str, Any]:
+    answer_judge = as_answer_judge(judge)
+    if answer_judge is None:
+        raise CurriError(f"An audit can check answers only with a built-in judge: {', '.join(ANSWER_JUDGES)}.")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Read .* Left out: [0-9,]+ empty prompts.$")  # They are a finding.
+        rows = read_prompt_rows(source, reading)
+    checks = questions.QuestionChecks(rows, answer_judge)
+    if eval_data is not None:
+        checks.find_leaks(located_prompts(eval_data, eval_reading))
+    result = {
+        "reader": "questions",
+        "rows": len(rows.places) + len(rows.empty_places),
+        "prompts": checks.questions,
+        "findings": findings.describe(checks.findings, questions.ADVICE),
+        "statistics": {"judge": answer_judge.name, "answer_column": checks.column},
+    }
+    if output:
+        result["output"] = ranks.on_main(lambda: checks.write_cleaned(output, _dropped_path(output)))
+    return result
+
+
+def _with_page(result: dict[str, Any], path: Path | None) -> dict[str, Any]:
+    return result | {"page": str(ranks.on_main(lambda: write_audit_page(result, path)))} if path else result
+
+
+def _check_suit_questions(given: Mapping[str, Any]) -> None:
+    for name in _FOR_PREFERENCES:
+        if given[name] not in (None, (), []):
+            raise CurriError(f"{name} is for preference data, and has no effect on questions with answers. Remove it.")
 
 
 def _check_no_unused_arguments(given: Mapping[str, Any]) -> None:

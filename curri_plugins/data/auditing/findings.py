@@ -1,7 +1,7 @@
 """The audit's findings: what each means, how many rows have it, and a few examples."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -206,18 +206,17 @@ def locate(place: str | None) -> dict[str, Any]:
     return {"place": place, "file": found[1], "line": int(found[2])}
 
 
-def describe(findings: dict[str, Finding]) -> dict[str, dict[str, Any]]:
+def describe(findings: dict[str, Finding], advice: Mapping[str, Advice] = ADVICE) -> dict[str, dict[str, Any]]:
     """Return the findings with their advice: the most serious first, and those with no rows last."""
-    order = list(ADVICE)
+    order = list(advice)
 
     def rank(name: str) -> tuple[bool, int]:
         return not findings[name].count, order.index(name)
 
     described = {}
     for name in sorted(findings, key=rank):
-        advice = ADVICE[name]
         finding = findings[name]
-        described[name] = {"count": finding.count, **advice._asdict(), "examples": finding.examples}
+        described[name] = {"count": finding.count, **advice[name]._asdict(), "examples": finding.examples}
     return described
 
 

@@ -11,33 +11,40 @@ from curri_plugins.base import rendering
 
 
 def write_audit_page(result: Mapping[str, Any], path: Path) -> Path:
-    statistics = result["statistics"]
-    drawings: rendering.Drawings = {
-        "Length of the responses": functools.partial(
-            _draw_histograms, distributions=statistics["length"], label="characters"
-        ),
-        "Gap in score between the best response and the worst": functools.partial(
-            _draw_histograms, distributions={"": statistics["score_gap"]}, label="gap in score"
-        ),
-        "Length of a prompt with its response": functools.partial(
-            _draw_token_lengths, distribution=statistics.get("tokens")
-        ),
-    }
+    charts = {} if _is_of_questions(result) else rendering.draw(_drawings(result["statistics"]))
     return rendering.write(
-        "curri_plugins.data.auditing",
-        "audit.html",
-        path,
-        result=result,
-        facts=audit_rows(result),
-        charts=rendering.draw(drawings),
+        "curri_plugins.data.auditing", "audit.html", path, result=result, facts=audit_rows(result), charts=charts
     )
 
 
 def audit_rows(result: Mapping[str, Any]) -> list[tuple[str, str]]:
     """Return a summary of an audit's result, as (label, text) rows."""
     found = result["statistics"]
-    cleaned = result.get("output")
     rows = [("read", f"{result['rows']:,} rows with {result['prompts']:,} prompts, as {result['reader']}")]
+    unchecked = {"leaked": "leaks (--eval_data)"}
+    if _is_of_questions(result):
+        rows.append(("judge", f"{found['judge']}, with the answers in {found['answer_column']!r}"))
+    else:
+        rows += _preference_rows(found)
+        unchecked |= {"truncated": "max_length (--tokenizer)", "suspect_label": "wrong labels (--model)"}
+    if clean := [name for name, each in result["findings"].items() if not each["count"]]:
+        rows.append(("none found", ", ".join(clean)))
+    if skipped := [text for name, text in unchecked.items() if name not in result["findings"]]:
+        rows.append(("not checked", ", ".join(skipped)))
+    if cleaned := result.get("output"):
+        unit = "questions" if _is_of_questions(result) else "pairs"
+        dropped = "; ".join(f"{count:,} {reason}" for reason, count in cleaned["dropped"].items()) or "nothing"
+        rows.append(("cleaned", f"{cleaned[unit]:,} {unit}, in {cleaned['path']}"))
+        rows.append(("dropped", f"{dropped}, in {cleaned['dropped_path']}"))
+    return rows
+
+
+def _is_of_questions(result: Mapping[str, Any]) -> bool:
+    return "judge" in result["statistics"]
+
+
+def _preference_rows(found: Mapping[str, Any]) -> list[tuple[str, str]]:
+    rows = []
     if found["longer_wins"] is not None:
         rows.append(("the longer one wins", f"{found['longer_wins']:.1%} of the comparisons of unequal length"))
     distributions = {f"characters, {side}": distribution for side, distribution in found["length"].items()}
@@ -51,20 +58,21 @@ def audit_rows(result: Mapping[str, Any]) -> list[tuple[str, str]]:
             rows.append(("", f"in {filled:,} rows the prompt alone fills {tokens['max_length']:,}"))
     if found.get("held_out_accuracy") is not None:
         rows.append(("held-out accuracy", f"{found['held_out_accuracy']:.1%} after a brief training on other prompts"))
-    if clean := [name for name, each in result["findings"].items() if not each["count"]]:
-        rows.append(("none found", ", ".join(clean)))
-    unchecked = {
-        "leaked": "leaks (--eval_data)",
-        "truncated": "max_length (--tokenizer)",
-        "suspect_label": "wrong labels (--model)",
-    }
-    if skipped := [text for name, text in unchecked.items() if name not in result["findings"]]:
-        rows.append(("not checked", ", ".join(skipped)))
-    if cleaned:
-        dropped = "; ".join(f"{count:,} {reason}" for reason, count in cleaned["dropped"].items()) or "nothing"
-        rows.append(("cleaned", f"{cleaned['pairs']:,} pairs, in {cleaned['path']}"))
-        rows.append(("dropped", f"{dropped}, in {cleaned['dropped_path']}"))
     return rows
+
+
+def _drawings(statistics: Mapping[str, Any]) -> rendering.Drawings:
+    return {
+        "Length of the responses": functools.partial(
+            _draw_histograms, distributions=statistics["length"], label="characters"
+        ),
+        "Gap in score between the best response and the worst": functools.partial(
+            _draw_histograms, distributions={"": statistics["score_gap"]}, label="gap in score"
+        ),
+        "Length of a prompt with its response": functools.partial(
+            _draw_token_lengths, distribution=statistics.get("tokens")
+        ),
+    }
 
 
 def _draw_histograms(axes: Axes, distributions: Mapping[str, Any], label: str) -> bool:

@@ -37,6 +37,7 @@ _SHARED_SETTINGS = (
     "chat",
     "encoding",
     "quoting",
+    "count_from",
     "chat_template_kwargs",
     "test_size",
     "max_kl",

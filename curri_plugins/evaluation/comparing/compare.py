@@ -29,6 +29,7 @@ from curri_plugins.evaluation.report.figures import describe_parameters, describ
 from curri_plugins.evaluation.report.page import write_comparison_page
 from curri_plugins.models.loading import open_chat_tokenizer
 from curri_plugins.recipes import estimates
+from curri_plugins.recipes.answers import uses_chat_by_default
 from curri_plugins.recipes.config import load_config, without_unset
 from curri_plugins.recipes.estimates import duration
 from curri_plugins.recipes.methods import build_callbacks
@@ -101,6 +102,8 @@ def compare(
         ```
     """
     base = Arm("config", without_unset(load_config(config)))
+    if uses_chat_by_default(base.recipe()):
+        base = Arm(base.name, base.settings | {"chat": True})
     workers = choose_devices(devices)
     folder = Path(output_dir or Path(base.recipe().args.output_dir, _FOLDER))
     deciding_metric = _choose_metric(base, judge, max_new_tokens, metric)
