@@ -95,7 +95,7 @@ def _curri_train(output: str) -> None:
         writer.writeheader()
         writer.writerows(_questions()[:_FILE_QUESTIONS])
     given = {"model_name_or_path": puzzles.PRETRAINED, "dataset_name": path, "output_dir": output}
-    given |= {"max_new_tokens": _NEW_TOKENS, "num_train_epochs": _EPOCHS, "bf16": True, "gradient_checkpointing": False}
+    given |= {"max_new_tokens": _NEW_TOKENS, "num_train_epochs": _EPOCHS, "gradient_checkpointing": False}
     if curri(["train", *(f"--{name}={value}" for name, value in given.items())]):
         raise RuntimeError("curri train failed.")
 
@@ -103,7 +103,7 @@ def _curri_train(output: str) -> None:
 def _grpo(output: str, learning_rate: float, has_curriculum: bool) -> None:
     sizes = {"per_device_train_batch_size": _STEP_PROMPTS * _RESPONSES, "num_generations": _RESPONSES}
     sizes |= {"max_steps": _STEPS, "max_completion_length": _NEW_TOKENS}
-    on_a_cpu = {"use_cpu": True, "bf16": True, "gradient_checkpointing": False, "save_strategy": "no"}
+    on_a_cpu = {"use_cpu": True, "bf16": False, "gradient_checkpointing": False, "save_strategy": "no"}
     args = GRPOConfig(output, learning_rate=learning_rate, **sizes, **on_a_cpu)
     dataset = Dataset.from_list(_as_chats(_questions()[: _FILE_QUESTIONS * 4 // 5]))
     callbacks = [PackingCallback(), *([CurriculumCallback()] if has_curriculum else [])]
@@ -117,7 +117,7 @@ def _pass_rates(name: str) -> list[float]:
     """Return each test question's share of right responses, sampled by transformers at temperature 1."""
     rows = _as_chats(_questions()[_FILE_QUESTIONS:][:_TEST_QUESTIONS])
     rows = [row for row in rows for _ in range(_RESPONSES)]
-    model = AutoModelForCausalLM.from_pretrained(name, dtype="bfloat16")
+    model = AutoModelForCausalLM.from_pretrained(name, dtype="float32")
     tokenizer = AutoTokenizer.from_pretrained(name, padding_side="left")
     prompts = [row["prompt"] for row in rows]
     batch = tokenizer.apply_chat_template(prompts, add_generation_prompt=True, padding=True, return_tensors="pt")
