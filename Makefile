@@ -6,7 +6,7 @@ PYTEST := $(BIN)/pytest -n auto --maxprocesses 8 --disable-warnings --durations 
 # pip compiles nothing ahead, which halves its time, so Python must be free to keep what it compiles.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow test-all lint gpu-wheels gpu-check
+.PHONY: demo test test-slow test-all lint docs notebook gpu-wheels gpu-check
 
 demo: $(VENV)/.installed
 	$(BIN)/curri demo --all_methods
@@ -26,6 +26,12 @@ lint: $(VENV)/.installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+docs: $(VENV)/.docs
+	NO_MKDOCS_2_WARNING=1 DISABLE_MKDOCS_2_WARNING=true $(BIN)/mkdocs build --strict
+
+notebook: $(VENV)/.docs
+	PATH=$(abspath $(BIN)):$$PATH $(BIN)/jupyter execute integration_examples/quickstart.ipynb
+
 # Here, with a network. INSTALLED is a file with what `pip list` prints on the machine that has the GPU.
 gpu-wheels: $(VENV)/.installed
 	$(BIN)/python -m benchmarks.gpu_check --download $(or $(INSTALLED),$(error set INSTALLED)) $(ARGS)
@@ -39,4 +45,8 @@ $(VENV)/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --no-compile -c constraints.txt torch
 	$(BIN)/pip install --quiet --no-compile -c constraints.txt -e ".[test,lint]"
+	touch $@
+
+$(VENV)/.docs: $(VENV)/.installed
+	$(BIN)/pip install --quiet --no-compile -c constraints.txt -e ".[docs]"
 	touch $@

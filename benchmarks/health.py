@@ -89,7 +89,7 @@ def describe(texts: tuple[str, ...]) -> dict[str, float]:
 
 
 def has_degenerated(after: dict[str, float], before: dict[str, float]) -> bool:
-    """A third of the starting model's vocabulary is gone, or the text is far harder to read."""
+    """A third of the initial model's vocabulary is gone, or the text is far harder to read."""
     is_poor = after["distinct words"] < 2 / 3 * before["distinct words"]
     return is_poor or after["reader's loss"] > before["reader's loss"] + 1.5
 

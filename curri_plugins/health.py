@@ -105,8 +105,8 @@ def runaway_kl(kl: float | None, max_kl: float) -> str | None:
     if kl is None or kl <= max_kl:
         return None
     return (
-        f"The model is {kl:.3g} nats per token from the one that it started as, past max_kl={max_kl:g}. Read its "
-        f"samples: it may have lost what the data does not cover. To stay nearer: {_GO_BACK}"
+        f"KL to the initial model is {kl:.3g} nats per token, past max_kl={max_kl:g}. Read the model's samples, since "
+        f"it may have lost abilities that the data does not cover. {_GO_BACK}"
     )
 
 
@@ -224,7 +224,7 @@ def not_learning(progress: Progress, max_steps: int, step_rows: int) -> str | No
         )
     if accuracy + 1 / math.sqrt(progress.steps * step_rows) < _MIN_ACCURACY:  # Two standard errors.
         return (
-            f"The model is not learning: it ranks {accuracy:.0%} of the training pairs right, which is about chance. "
-            "curri audit looks for wrong labels."
+            f"The model is not learning: it ranks {accuracy:.0%} of the training pairs correctly, which is about "
+            "chance. Run curri audit to look for wrong labels."
         )
     return None

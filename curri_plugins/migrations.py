@@ -1,23 +1,14 @@
-"""Converts what earlier releases stored to the current format, as it is read. No other module knows them."""
+"""Converts what formats 1 to 3 stored to the current format, as it is read. No other module knows them."""
 
 import base64
 import json
 import math
-import re
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 from curri_plugins.base import files
 from curri_plugins.base.intervals import widen_to_wilson
-
-# Patterns for the columns of a question that early releases of format 4 did not read, each with the column that the
-# reader now adds. The names are in lower case, without separators.
-_QUESTION_COLUMNS = {
-    "(answer)?(choices|options)|b|(option|choice|op)[b2]": "optiontexts",
-    "body": "context",
-    "rewardmodel": "groundtruth",
-}
 
 
 def checkpoint_state(state: files.Record) -> files.Record:
@@ -29,18 +20,7 @@ def checkpoint_state(state: files.Record) -> files.Record:
 
 def predates_current_reader(state: files.Record) -> bool:
     """Return whether this release may read other rows from a file than the checkpoint's run had."""
-    return state["version"] < 4 or _predates_question_reader(state)
-
-
-def _predates_question_reader(state: files.Record) -> bool:
-    """Return whether an online run of format 4 had a column of a question, but not the one that is now made from it."""
-    if not (state["settings"] or {}).get("online"):
-        return False
-    columns = {re.sub(r"[\s_-]+", "", name.lower()) for name in (state["fingerprint"] or {}).get("columns", ())}
-    return any(
-        made not in columns and any(re.fullmatch(source, name) for name in columns)
-        for source, made in _QUESTION_COLUMNS.items()
-    )
+    return state["version"] < 4
 
 
 def pooled_pairs_otherwise(state: files.Record, rows_per_epoch: int | None) -> bool:

@@ -28,11 +28,17 @@ class DefaultGrid(tuple[int, int]):
 
 
 def _labels() -> Any:
-    return setting("soft", "soft weighs both orders by p = σ(reward_scale · gap), sampled draws one by p, or hard")
+    return setting(
+        "soft",
+        "soft uses the label p = σ(reward_scale · reward gap), sampled draws the winner with probability p, and hard "
+        "takes the higher reward",
+    )
 
 
 def _reward_scale() -> Any:
-    return setting("auto", "from a gap in reward to log-odds; auto is 1 / the spread of a prompt's rewards")
+    return setting(
+        "auto", "converts a reward gap to log-odds; auto is 1 / the typical standard deviation of a prompt's rewards"
+    )
 
 
 def _ref_model() -> Any:
@@ -46,26 +52,33 @@ class CurriculumSettings:
 
     prompt_scorer: Spec = setting(
         Default("perplexity_spread"),
-        "how hard a prompt is; length under learnability; a prompt_complexity column stands in",
+        "scores how hard a prompt is; with learnability the default is length, and a prompt_complexity column "
+        "replaces either",
     )
-    pair_scorer: Spec = setting("auto", "how clear a preference is; auto goes by the scores, if there are any")
-    ordering: Spec = setting(Default("sum_pd"), "the path through the grid")
+    pair_scorer: Spec = setting(
+        "auto", "scores how clear a preference is; auto uses the dataset's scores, if it has any"
+    )
+    ordering: Spec = setting(Default("sum_pd"), "the order in which the grid's cells are trained on")
     grid: Bins = setting(
-        DefaultGrid((3, 3)), "the bins of prompt complexity (10 under learnability) and of distinguishability"
+        DefaultGrid((3, 3)), "the number of bins of prompt complexity (10 with learnability) and of distinguishability"
     )
     pacing: Literal["per_epoch", "proportional", "equal"] = setting(
-        Default("per_epoch"), "traverse the grid in each epoch; or once, with a cell's steps by its size, or equal"
+        Default("per_epoch"), "per_epoch goes through the grid in each epoch; proportional and equal go through it once"
     )
-    smoothing: Share | None = setting(None, "how far the stages blend; else 0.3 under per_epoch, and otherwise 0.1")
+    smoothing: Share | None = setting(
+        None, "how much neighbouring stages overlap (default: 0.3 with per_epoch, otherwise 0.1)"
+    )
     _: KW_ONLY
-    ties: Literal["last", "spread"] = setting(Default("spread"), "tied pairs are spread over all stages, or come last")
+    ties: Literal["last", "spread"] = setting(
+        Default("spread"), "spread puts tied pairs in all stages, and last trains on them last"
+    )
     cache_dir: str | os.PathLike[str] | None = setting(
-        None, "of the scores, if not $CURRI_CACHE or the Hugging Face cache"
+        None, "the score cache (default: $CURRI_CACHE, or in the Hugging Face cache)"
     )
     drop_hardest: Annotated[float, Field(ge=0, lt=1)] = setting(
-        0.0, "the share of rows, by the pair scorer, to leave out"
+        0.0, "the fraction of rows with the lowest pair scores to leave out"
     )
-    selector: Spec = setting("auto", "chooses each step's rows; auto is learnability where the run samples, else grid")
+    selector: Spec = setting("auto", "chooses each step's rows; auto is learnability online and grid on offline data")
 
 
 @checked
@@ -75,14 +88,16 @@ class GroupSettings:
 
     loss: Spec = setting("all_pairs", "all_pairs, regression, infonca, lipo or a plugin", flag="group_loss")
     size: GroupSize = setting(
-        8, "the most responses of a group in a step; commands take stored groups whole", flag="group_size"
+        8,
+        "the maximum number of a prompt's responses in a step; on offline data, curri train uses all of them",
+        flag="group_size",
     )
     replay: bool = setting(True, "keep the responses of earlier rounds in their prompt's group")
     _: KW_ONLY
-    replay_size: Count | None = setting(None, "how many of those are kept for each prompt, if not the latest 32")
+    replay_size: Count | None = setting(None, "the number of earlier responses to keep for each prompt (default: 32)")
     max_tokens: Count | None = setting(
         None,
-        "a batch with more is split, with the same gradients; else 2 · batch size · max_length",
+        "larger batches are split, with the same gradients (default: 2 · batch size · max_length)",
         flag="max_group_tokens",
     )
 
@@ -92,9 +107,7 @@ class GroupSettings:
 class OnlineSamplingSettings:
     """The arguments of `OnlineSamplingCallback`. Four of them get their defaults from a `SamplingDefaults`."""
 
-    sampler: Spec | None = setting(
-        None, "which models the responses come from (default: on_policy, or mix_p without AutoCallback)"
-    )
+    sampler: Spec | None = setting(None, "on_policy, mix_p, best_worst or another sampler (default: on_policy)")
     judge: Any = setting(
         None,
         "a reward model, a plugin, a reward function, or a list; curri train chooses one for questions with answers",
@@ -102,20 +115,20 @@ class OnlineSamplingSettings:
     labels: Labels = _labels()
     reward_scale: Scale = _reward_scale()
     resample_every: Interval | None = setting(
-        None, "step, epoch, or a number of epochs (default: step, or epoch without AutoCallback)"
+        None, "how often to sample: step, epoch, or a number of epochs (default: step)"
     )
     max_new_tokens: Count | Literal["auto"] | None = setting(
-        None, "a number, or auto to measure the model's own responses (default: auto, or 128 without AutoCallback)"
+        None, "the length limit of a response, or auto to fit the model's own responses (default: auto)"
     )
     temperature: Positive | None = setting(
-        None, "applied after the logits are mixed (default: 1, or 0.7 without AutoCallback)"
+        None, "the sampling temperature, applied after the logits are mixed (default: 1)"
     )
-    top_k: Count | None = setting(None, "applied after the temperature")
-    top_p: PositiveShare | None = setting(None, "applied after top_k")
+    top_k: Count | None = setting(None, "sample only from the k most likely tokens")
+    top_p: PositiveShare | None = setting(None, "nucleus sampling, applied after top_k")
     ref_model: Any = _ref_model()
     _: KW_ONLY
     missing_eos_penalty: Annotated[float, Field(ge=0, le=1e12)] | None = setting(
-        None, "taken off the reward of a response that was cut off"
+        None, "subtracted from the reward of a truncated response"
     )
     generator: Spec = setting("local", "what samples the responses: local, vllm, server or a plugin")
 
@@ -139,7 +152,9 @@ class SamplingDefaults:
 class OfflineSamplingSettings:
     """The arguments of `OfflineSamplingCallback`."""
 
-    picker: Spec = setting("mix_p", "draws each pass's pair from stored responses: mix_p, mix_r, uniform or best_worst")
+    picker: Spec = setting(
+        "mix_p", "draws a new pair from each prompt's scored responses: mix_p, mix_r, uniform or best_worst"
+    )
     labels: Labels = _labels()
     reward_scale: Scale = _reward_scale()
     resample_every: Interval = setting("epoch", "epoch, step, or a number of epochs")
@@ -151,7 +166,7 @@ class OfflineSamplingSettings:
 class SoftLabelSettings:
     """The arguments of `SoftLabelCallback`."""
 
-    column: str | None = setting(None, "holds the probability that chosen is better", flag="label_column")
+    column: str | None = setting(None, "the column with the probability that chosen is better", flag="label_column")
     reward_scale: Scale = _reward_scale()
 
 
@@ -188,16 +203,24 @@ class HealthSettings:
     """The arguments of `HealthCallback`."""
 
     every: Count | Annotated[float, Field(gt=0, lt=1)] | None = setting(
-        None, "the steps between checks, or a share of the run; else what costs a twentieth of it", flag="health_every"
+        None,
+        "the number of steps between checks, or a fraction of the run (default: chosen by their cost)",
+        flag="health_every",
     )
-    max_kl: Positive | None = setting(None, "the budget of KL to the starting model, in nats per token, if not 1")
+    max_kl: Positive | None = setting(
+        None, "the KL budget: the largest acceptable KL to the initial model, in nats per token (default: 1)"
+    )
     stop: bool = setting(False, "save a checkpoint and stop, at the first warning", flag="health_stop")
     _: KW_ONLY
-    num_prompts: Count | None = setting(None, "how many are followed, if not 16, or 8 in a short run", flag=False)
-    max_new_tokens: Count | None = setting(None, "of a sample, if not twice a chosen response's", flag=False)
+    num_prompts: Count | None = setting(
+        None, "the number of prompts to sample for (default: 16, or 8 in a short run)", flag=False
+    )
+    max_new_tokens: Count | None = setting(
+        None, "the length limit of a sample (default: twice a chosen response's length)", flag=False
+    )
     ref_model: Any = _ref_model()
     generator: Spec | None = setting(
-        None, "local or vllm; else vllm if the run samples with it", flag="health_generator"
+        None, "what generates the samples: local or vllm (default: vllm if the run uses it)", flag="health_generator"
     )
 
 
@@ -205,13 +228,15 @@ class HealthSettings:
 class MethodSettings:
     """The settings that choose which callbacks a run uses, in the commands and in Axolotl."""
 
-    groups: bool = setting(False, "insist on training on all of a prompt's judged responses at once")
+    groups: bool = setting(
+        False, "train on all of a prompt's responses at once, and raise an error if that is not possible"
+    )
     no_groups: bool = setting(False, "train on pairs, as TRL does; --pairs does that too")
-    curriculum: bool = setting(False, "train from easy to hard; any of its flags turns it on too")
-    no_curriculum: bool = setting(False, "shuffle the rows, whatever the recipe or the config says")
+    curriculum: bool = setting(False, "use the curriculum; any of its flags also turns it on")
+    no_curriculum: bool = setting(False, "shuffle the rows, even if the recipe or the config has a curriculum")
     reference_policy: Spec = setting("fixed", "when the reference moves: kl_adaptive, per_stage, interval or fixed")
-    listwise: bool = setting(False, "LiPO's loss on each prompt's whole list")
-    no_packing: bool = setting(False, "take the stock forward pass")
-    no_health: bool = setting(False, "do not watch the run")
+    listwise: bool = setting(False, "use the LiPO loss on all of each prompt's responses")
+    no_packing: bool = setting(False, "use TRL's own forward pass")
+    no_health: bool = setting(False, "turn the health checks off")
     keep_last: bool = setting(False, "keep the last epoch's weights, even if others do better on the held-out prompts")
-    test_size: Share | None = setting(None, "the share of prompts to hold out (default: 0.05; more with a judge)")
+    test_size: Share | None = setting(None, "the fraction of prompts to hold out (default: 0.05; more with a judge)")

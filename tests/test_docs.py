@@ -1,6 +1,7 @@
 import inspect
 import re
 import shlex
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -10,13 +11,13 @@ import curri_plugins
 from curri_plugins import Registry, testing, theory
 from curri_plugins.cli.main import build_parser
 from curri_plugins.judges.client import Server
-from curri_plugins.plugins import hookspecs
+from curri_plugins.plugins import hookspecs, traits
 from curri_plugins.plugins.registry import BUILTIN_PACKAGE, catalogue
 from curri_plugins.plugins.resolve import load_factory
 from tests import tiny
 
 ROOT = Path(__file__).resolve().parents[1]
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *(ROOT / "docs").glob("*.md")]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *(ROOT / "docs").rglob("*.md")]
 MANUAL = [page for page in PAGES if page.name != "CHANGELOG.md"]
 TEXT = "\n".join(page.read_text() for page in PAGES)
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -31,6 +32,18 @@ def test_every_public_name_is_documented():
     names = {*curri_plugins.__all__, *testing.__all__, *theory.__all__}
     names |= {name for owner in (Registry, hookspecs) for name in vars(owner) if name.startswith(("add_", "curri_"))}
     assert names - set().union(*(names_in_code(page.read_text()) for page in MANUAL)) == set()
+
+
+def test_the_reference_has_every_public_name_and_trait():
+    pages = "".join(page.read_text() for page in (ROOT / "docs" / "reference").glob("*.md"))
+    listed = set(re.findall(r"^::: .*\.(\w+)$", pages, re.MULTILINE))
+    of_each_kind = {kind.__name__ for kind in traits.Traits.__mro__[1:] if kind.__module__ == traits.__name__}
+    assert {*curri_plugins.__all__, *of_each_kind} - listed == {"hookimpl"}
+
+
+def test_the_changelog_begins_with_this_version():
+    version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
+    assert re.search(r"^## (.*)", (ROOT / "CHANGELOG.md").read_text(), re.MULTILINE)[1] == version
 
 
 def test_every_option_is_documented_on_a_page_that_names_its_owner():

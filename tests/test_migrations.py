@@ -125,7 +125,7 @@ def test_a_kl_target_goes_on_from_its_stored_rate_and_estimates(tmp_path, fixtur
 
 def test_a_script_whose_history_column_is_now_read_goes_on_with_it(tmp_path):
     data = load_preferences(list(tiny.pairs(6, history=[[["c", "d"]]] * 6)))
-    with pytest.warns(CurriWarning, match="planned afresh"):
+    with pytest.warns(CurriWarning, match="in a new order"):
         output = stored_runs.script("pairs", tmp_path, data).train(str(V1 / "runs" / "pairs" / "checkpoint-2"))
     assert output.global_step == 6
 
@@ -157,7 +157,15 @@ def test_a_stored_cache_is_found(tmp_path, capsys):
 
 def test_stored_logs_and_evaluations_are_reported(tmp_path):
     page = write_report([V1], tmp_path / "report.html").read_text()
-    assert all(text in page for text in ("step 4 of 4<", 'alt="Loss', "adjusted win rate", "cell (1,1)"))
+    assert all(
+        text in page
+        for text in (
+            "step 4 of 4<",
+            'alt="Loss',
+            "win rate (a tie counts half)",
+            "prompt difficulty 1, pair difficulty 1",
+        )
+    )
 
 
 def test_stored_answers_and_verdicts_are_found(tmp_path, monkeypatch):

@@ -3,8 +3,10 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from benchmarks.study import papers, protocol, sentiment, solvable, verifiable
+from benchmarks.study import online, papers, pretrained, protocol, sentiment, solvable, verifiable
 from curri_plugins.base import files
+
+_TASKS = protocol.TASKS | papers.TASKS | verifiable.TASKS
 
 
 @dataclass(frozen=True)
@@ -34,9 +36,10 @@ PARTS = {
 
 
 def unit_of(task: str) -> Unit:
-    if task in verifiable.TASKS:
+    settings = online.TASKS[task].runner.task if task in online.TASKS else _TASKS.get(task)
+    if task == pretrained.NAME or isinstance(settings, verifiable.Task):
         return Unit("pass rate, %", 100, 1)
-    metric = (protocol.TASKS | papers.TASKS)[task].metric
+    metric = settings.metric
     if metric in (sentiment.Objective, sentiment.ObjectiveAndCold):
         return Unit("reward − β · KL", 1, 3)
     return Unit("gap", -1, 3) if metric is solvable.NegativeGap else Unit("accuracy, %", 100, 1)
@@ -47,7 +50,7 @@ def against_control(arm: files.Record) -> Sequence | None:
 
 
 def share_of_gain(summary: files.Record, arm: files.Record) -> str:
-    """In percent of what its control gains over the starting model."""
+    """In percent of what its control gains over the initial model."""
     start = summary["start"]["mean"] if isinstance(summary["start"], dict) else summary["start"]
     control = summary["arms"].get(arm["control"], arm)
     return f"{100 * (arm['mean'] - start) / (control['mean'] - start):.0f}"

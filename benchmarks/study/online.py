@@ -71,6 +71,8 @@ _SENTIMENT_FLAGS = {"judge": f"{sentiment.__name__}:judge", "max_new_tokens": se
 _AGAINST_ROUNDS = {"three rounds of Mix-P": _ROUNDS_OF_MIX_P, "no settings": {}}
 # The adapter of the task, and no more than the 720 samples of its GRPO, whose learning rate comes from that search.
 _SUMS_FLAGS = {"use_peft": True, "lora_target_modules": r".*\.(2[4-9])\..*_proj", "max_steps": 22, "test_size": 0}
+# The winner of the 12-trial sweep in `whole`.
+_SORTING_RATE = 5e-4
 TASKS = {
     "budget_sums": Task(
         "Sums: online DPO on GRPO's samples",
@@ -79,6 +81,14 @@ TASKS = {
         {"curri train": {}},
         (1, 2),
         grpo_rate=0.0005,
+    ),
+    "budget_sorting": Task(
+        "Sorting: online DPO on two thirds of GRPO's samples",
+        _SORTING,
+        {"num_train_epochs": 5},
+        {"curri train": {}},
+        (1, 2, 3),
+        grpo_rate=_SORTING_RATE,
     ),
     "defaults_sorting": Task("Sorting: the online defaults", _SORTING, {}, _choices(6), (0,)),
     "defaults_exact": Task("The solvable task: the online defaults", _SOLVABLE, _SOLVABLE_FLAGS, _choices(8), (0,)),

@@ -18,7 +18,12 @@ _NAMES = {
     "cloze": "cloze",
     "verifiable": "sorting",
     "sums": "sums",
+    "curriculum_sorting": "sorting",
+    "spell_backward": "spelling backward",
+    "count_bits": "counting bits",
 }
+# The tasks on which the curriculum was measured with the rules of release 0.3.0.
+_EARLIER_RULES = ("verifiable", "sums")
 
 
 def _label(task: str) -> str:
@@ -35,7 +40,7 @@ def quality(found: Summaries) -> str:
         unit, arms = unit_of(task), summary["arms"]
         means = [summary["start"], *(arm["mean"] for arm in arms.values())]
         rows.append([_label(task), *map(unit.value, means), unit.difference(arms[whole.NAME]["against_tuned"])])
-    return markdown(["task", "start", "TRL's defaults", "tuned", "`curri train`", "against tuned"], rows)
+    return markdown(["task", "initial model", "TRL's defaults", "tuned TRL", "`curri train`", "against tuned"], rows)
 
 
 def cost(found: Summaries) -> str:
@@ -49,7 +54,9 @@ def cost(found: Summaries) -> str:
         row = [_NAMES[task], " / ".join(f"{arm['kl']:.2f}" for arm in arms.values())]
         row += [" / ".join(f"{value:,.0f}" for value in each.values()) for each in (calls, seconds)]
         rows.append([*row, f"1/{seconds['tuned'] / seconds[whole.NAME]:.0f}"])
-    return markdown(["defaults / tuned / ours", "KL a token", "judge calls", "seconds", "our share of the time"], rows)
+    return markdown(
+        ["defaults / tuned / ours", "KL per token", "judge calls", "seconds", "our share of the time"], rows
+    )
 
 
 def groups(found: Summaries) -> str:
@@ -64,13 +71,42 @@ def groups(found: Summaries) -> str:
 
 def following(found: Summaries) -> str:
     rows, arms = [], ("{}+curriculum", "{}+curriculum at 67%", "{}+curriculum at 50%", "{}+dynamic")
-    for task in ("verifiable", "sums"):
-        for trainer in ("dpo", "grpo"):
+    for task in ("curriculum_sorting", "spell_backward", "count_bits", "verifiable", "sums"):
+        for trainer in sorted(found[task]["arms"].keys() & {"dpo", "grpo"}):
             cells = _differences(found, task, [arm.format(trainer) for arm in arms])
             shuffled = unit_of(task).value(found[task]["arms"][trainer]["mean"])
-            rows.append([f"{_NAMES[task]}, {trainer.upper()}", shuffled, *cells])
+            rows.append(
+                [f"{_NAMES[task]}, {trainer.upper()}{' †' if task in _EARLIER_RULES else ''}", shuffled, *cells]
+            )
     header = ["pass rate, %", "shuffled", "curriculum", "on 67% of the samples", "on 50%", "dropping tied groups"]
     return markdown(header, rows)
+
+
+def online(found: Summaries) -> str:
+    rows = []
+    tasks = {
+        "budget_sorting": "sorting",
+        "budget_sums": "sums",
+        "dense_exact": "solvable",
+        "dense_sentiment": "sentiment",
+    }
+    for task, label in tasks.items():
+        unit = unit_of(task)
+        (control_name, control), (_, ours) = found[task]["arms"].items()
+        row = [f"{label}: {unit.name}", unit.value(found[task]["start"]), control_name]
+        row += [unit.value(control["mean"]), unit.value(ours["mean"]), unit.difference(ours["against_first"])]
+        rows.append([*row, f"{control['responses']:,.0f} / {ours['responses']:,.0f}"])
+    header = ["task", "initial model", "baseline", "its result", "`curri train`", "difference"]
+    return markdown([*header, "judge calls, baseline / ours"], rows)
+
+
+def pretrained(found: Summaries) -> str:
+    unit = unit_of("pretrained")
+    rows = [
+        [name, unit.value(arm["mean"]), unit.difference(arm["against_start"]), unit.difference(arm["against_tuned"])]
+        for name, arm in found["pretrained"]["arms"].items()
+    ]
+    return markdown(["run", unit.name, "against the initial model", "against the better GRPO run"], rows)
 
 
 def ordering(found: Summaries) -> str:
@@ -107,7 +143,9 @@ def grpo_targets(found: Summaries) -> str:
         row = [verifiable.TASKS[task].title.partition(":")[0], unit.value(summary["start"])]
         row += [unit.value(tuned["mean"]), unit.value(auto["mean"]), unit.difference(against_control(auto))]
         rows.append([*row, f"{share_of_gain(summary, auto)}%", span(auto["kl_by_seed"])])
-    return markdown(["pass rate, %", "start", "tuned", "`auto`", "against tuned", "of its gain", "KL of `auto`"], rows)
+    return markdown(
+        ["pass rate, %", "initial model", "tuned", "`auto`", "against tuned", "of its gain", "KL of `auto`"], rows
+    )
 
 
 def grid(found: Summaries) -> str:
@@ -149,5 +187,5 @@ def _differences(found: Summaries, task: str, names: Sequence[str], part: str | 
 
 TABLES: dict[str, Callable[[Summaries], str]] = {
     table.__name__: table
-    for table in (quality, cost, groups, following, ordering, targets, grpo_targets, grid, samplers)
+    for table in (quality, cost, online, pretrained, groups, following, ordering, targets, grpo_targets, grid, samplers)
 }

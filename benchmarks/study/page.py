@@ -4,9 +4,7 @@ import re
 from pathlib import Path
 from statistics import fmean
 
-from matplotlib.figure import Figure
-
-from benchmarks.study import overview, papers, protocol, verifiable, whole
+from benchmarks.study import online, overview, papers, plots, pretrained, protocol, verifiable, whole
 from benchmarks.study.cells import PARTS, Unit, against_control, markdown, share_of_gain, span, unit_of
 from curri_plugins.base import files
 from curri_plugins.evaluation.report.figures import describe_parameters
@@ -14,14 +12,18 @@ from curri_plugins.evaluation.report.figures import describe_parameters
 RESULTS = Path(__file__).resolve().parents[1] / "results"
 EVIDENCE = Path(__file__).resolve().parents[2] / "docs" / "evidence.md"
 
-_TITLES = {whole.NAME: whole.TITLE} | {
-    name: task.title for tasks in (verifiable.TASKS, protocol.TASKS, papers.TASKS) for name, task in tasks.items()
+_TITLES = {whole.NAME: whole.TITLE, pretrained.NAME: pretrained.TITLE} | {
+    name: task.title for name, task in (online.TASKS | verifiable.TASKS | protocol.TASKS | papers.TASKS).items()
 }
 
 
 def table(task: str, summary: files.Record) -> str:
     if task == whole.NAME:
         return _table_of_searches(summary)
+    if task == pretrained.NAME:
+        return overview.pretrained({task: summary})
+    if task in online.TASKS:
+        return _table_of_settings(unit_of(task), summary)
     if "target_auto" in summary["arms"] or task in papers.TASKS:
         return _table_of_targets(unit_of(task), summary)
     if task in verifiable.TASKS:
@@ -33,7 +35,7 @@ def table(task: str, summary: files.Record) -> str:
         row += [describe_parameters(arm["parameters"]), f"{arm['kl']:.2f}", f"{arm['seconds']:.0f}"]
         rows.append([*row, ", ".join(arm["health"])])
     header = ["arm", unit.name, *(f"against `{name}`" for name in baselines), "control", "against it"]
-    return markdown([*header, "tuned", "KL a token", "seconds", "health"], rows)
+    return markdown([*header, "tuned", "KL per token", "seconds", "health"], rows)
 
 
 def _table_of_searches(summary: files.Record) -> str:
@@ -44,6 +46,16 @@ def _table_of_searches(summary: files.Record) -> str:
         seeds = (", ".join(map(unit_of(task).value, arm["by_seed"])) for arm in (tuned, ours))
         rows.append([*row, *seeds, *(", ".join(arm["health"]) for arm in (tuned, ours))])
     return markdown(["task", "tuned", "seconds of one run", "its seeds", "ours", "its health", "ours"], rows)
+
+
+def _table_of_settings(unit: Unit, summary: files.Record) -> str:
+    rows = []
+    for name, arm in summary["arms"].items():
+        row = [name, f"{arm['responses']:,.0f}", ", ".join(map(unit.value, arm["by_seed"]))]
+        rows.append([*row, unit.difference(arm["against_first"]), f"{arm['kl']:.2f}", ", ".join(arm["health"])])
+    return markdown(
+        ["arm", "judge calls", f"{unit.name}, by seed", "against the first", "KL per token", "health"], rows
+    )
 
 
 def _table_of_pass_rates(unit: Unit, summary: files.Record) -> str:
@@ -63,21 +75,8 @@ def _table_of_targets(unit: Unit, summary: files.Record) -> str:
         row += [f"`{arm['control']}`" if arm["control"] else "", unit.difference(against_control(arm))]
         means = (each.value(fmean(arm["parts"][part])) for part, each in parts.items())
         rows.append([*row, share_of_gain(summary, arm), *means, ", ".join(arm.get("health", ()))])
-    header = ["arm", "KL a token, by seed", unit.name, "control", "against it", "% of its gain"]
+    header = ["arm", "KL per token, by seed", unit.name, "control", "against it", "% of its gain"]
     return markdown([*header, *(each.name for each in parts.values()), "health"], rows)
-
-
-def plot_against_kl(summary: files.Record, path: Path) -> None:
-    """The reward that was trained on, and a score that was not, for each run and for the starting model."""
-    figure = Figure(figsize=(8, 3), layout="constrained")
-    points = {"start": summary["parts_at_start"]} | {name: arm["parts"] for name, arm in summary["arms"].items()}
-    for axes, part in zip(figure.subplots(1, 2), ("reward", "vader"), strict=True):
-        for name, parts in points.items():
-            axes.plot(parts["kl"], parts[part], ".", label=name)
-        axes.set(xlabel="KL of a response on the test prompts, in nats", ylabel=PARTS[part].name)
-        axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False, fontsize="small")
-    figure.savefig(path, dpi=90)
 
 
 def summaries(results: Path) -> dict[str, files.Record]:
@@ -102,6 +101,7 @@ def write(results: Path) -> None:
     """Only the project's own results go into its manual."""
     files.write_bytes(results / "README.md", full_tables(results).encode())
     if summary := summaries(results).get("sentiment"):
-        plot_against_kl(summary, results / "sentiment.png")
+        plots.plot_against_kl(summary, results / "sentiment.png")
     if results.resolve() == RESULTS:
+        plots.plot_no_settings(summaries(results)[whole.NAME], results / f"{whole.NAME}.png")
         files.write_bytes(EVIDENCE, with_tables(EVIDENCE.read_text(encoding="utf-8"), results).encode())

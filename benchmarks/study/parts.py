@@ -16,7 +16,7 @@ COLD = 0.1
 @dataclass(frozen=True)
 class WithParts:
     start: str
-    """The folder of the starting model."""
+    """The folder of the initial model."""
 
     def measure(self, model: Any, tokenizer: Any, prompts: list[str]) -> dict[str, Tensor]:
         """For each prompt: the `value`, the `reward`, the `kl` of a response, and any others."""

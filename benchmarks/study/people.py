@@ -68,7 +68,7 @@ def flip(row: files.Record, rng: random.Random) -> files.Record:
 
 
 def prepare(model: Path, data: Path, rows: list[files.Record], is_flipped: bool, name: str = MODEL) -> None:
-    """Write the starting model with the true labels beside it, and the data to train on."""
+    """Write the initial model with the true labels beside it, and the data to train on."""
     texts = [row["prompt"] + response for row in rows for response in row["responses"]]
     for part in vocabulary.load_trimmed(name, texts):
         part.save_pretrained(model)
@@ -97,7 +97,7 @@ class Accuracy:
 
 @functools.cache
 def _open(start: str) -> tuple[Any, dict[str, files.Record], dict[str, torch.Tensor]]:
-    """The starting model, each prompt's row, and a place for that model's log-probabilities."""
+    """The initial model, each prompt's row, and a place for that model's log-probabilities."""
     labels = {row["prompt"]: row for row in files.read_lines(Path(start, _LABELS))}
     return AutoModelForCausalLM.from_pretrained(start), labels, {}
 

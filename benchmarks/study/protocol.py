@@ -24,7 +24,7 @@ class Arm:
 class Task:
     title: str
     prepare: Callable[[Path, Path, Path], None]
-    """From the folder of public data, it writes the starting model's folder and the file to train on."""
+    """From the folder of public data, it writes the initial model's folder and the file to train on."""
     metric: Callable[[str], Any]
     config: Settings
     """What the baselines run, and each arm changes. The first trial of an arm has its own learning rate and β."""

@@ -54,7 +54,7 @@ def _classifier() -> tuple[Any, Any]:
 
 
 def prepare(public: Path, folder: Path, data: Path, prompts: int | None = None) -> None:
-    """Write the starting model, and its judged responses: those whose text gives back the tokens that were sampled."""
+    """Write the initial model, and its judged responses: those whose text gives back the tokens that were sampled."""
     whole = AutoTokenizer.from_pretrained(people.MODEL)
     stems = sorted({stem.strip() for stem in load_preferences(public / "cloze_norms.jsonl", "list")["prompt"]})
     stems = [stem for stem in stems if len(whole(stem).input_ids) == STEM]

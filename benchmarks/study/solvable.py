@@ -1,6 +1,6 @@
 """A language model so small that every response can be listed, and so its gap to the optimal policy is exact.
 
-A prompt is three letters. A response is up to three. The optimum of reward − β · KL is the starting model reweighted by
+A prompt is three letters. A response is up to three. The optimum of reward − β · KL is the initial model reweighted by
 exp(reward / β).
 """
 
@@ -105,7 +105,7 @@ class NegativeGap(WithParts):
 
 @functools.cache
 def _known(start: str, texts: tuple[str, ...]) -> tuple[Tensor, Tensor]:
-    """Every response's log-probability under the starting model, and its reward."""
+    """Every response's log-probability under the initial model, and its reward."""
     prompts = as_ids(texts)
     rewards = reward(prompts[:, None].expand(-1, len(ALL_RESPONSES), -1), ALL_RESPONSES.expand(len(prompts), -1, -1))
     return log_probs(LlamaForCausalLM.from_pretrained(start), prompts), rewards
@@ -120,7 +120,7 @@ def as_text(ids: Tensor) -> str:
 
 
 def prepare(model: Path, data: Path, judge: Any) -> None:
-    """Write the starting model, and its judged responses to every prompt."""
+    """Write the initial model, and its judged responses to every prompt."""
     torch.manual_seed(0)
     prompts = _PROMPTS[torch.randperm(len(_PROMPTS))[: TRAINING_PROMPTS + 2 * HELD_OUT_PROMPTS]]
     start = _imitate()
@@ -137,7 +137,7 @@ def prepare(model: Path, data: Path, judge: Any) -> None:
 
 
 def _imitate() -> Any:
-    """The starting model learns a made-up language, in which a prompt's first letter sets how predictable it is."""
+    """The initial model learns a made-up language, in which a prompt's first letter sets how predictable it is."""
     size = {"hidden_size": 48, "intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 4}
     tokens = {"vocab_size": _SIZE, "eos_token_id": END, "bos_token_id": None, "max_position_embeddings": 2 * LENGTH}
     model = LlamaForCausalLM(LlamaConfig(**size, **tokens))

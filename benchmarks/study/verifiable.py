@@ -83,6 +83,14 @@ def _from_gym(title: str, puzzle: gym.Puzzle, **changes: Any) -> Task:
 
 
 TASKS |= {
+    "curriculum_sorting": replace(
+        TASKS["verifiable"],
+        title="Sorting: the curriculum in GRPO",
+        arms=("grpo", "grpo+curriculum"),
+        learning_rates=(3e-4, 5e-4),
+        budgets=(2 / 3,),
+        seeds=3,
+    ),
     "spell_backward": _from_gym("Spelling backward", gym.SPELL_BACKWARD),
     "count_bits": _from_gym("Counting bits", gym.COUNT_BITS, new_tokens=3),
 }

@@ -1,8 +1,10 @@
 """Errors, warnings and notices."""
 
 import difflib
+import sys
 import warnings
 from collections.abc import Iterable
+from typing import TextIO
 
 # The start of every warning that training left the model unchanged. Other code recognises those warnings by it.
 MODEL_UNCHANGED = "The model did not change"
@@ -14,7 +16,7 @@ class CurriError(ValueError):
     Args:
         *args: The error message, as for `ValueError`.
 
-    Example:
+    Examples:
         >>> try:
         ...     dataset = load_preferences("pairs.jsonl")
         ... except CurriError as error:
@@ -28,7 +30,7 @@ class CurriWarning(UserWarning):
     Args:
         *args: The warning message, as for `UserWarning`.
 
-    Example:
+    Examples:
         >>> warnings.simplefilter("error", CurriWarning)  # Stop at the first warning.
     """
 
@@ -42,10 +44,15 @@ def warn(message: str, category: type[CurriWarning] = CurriWarning) -> None:
 
 
 def notify(message: str) -> None:
-    """Print a message to standard output, like the trainer's own logs, without breaking a progress bar."""
+    """Print a message to standard output, like the trainer's own logs."""
+    write_line(f"[curri] {message}", sys.stdout)
+
+
+def write_line(text: str, file: TextIO) -> None:
+    """Print a line without breaking a progress bar."""
     from tqdm.auto import tqdm
 
-    tqdm.write(f"[curri] {message}")
+    tqdm.write(text, file)
 
 
 def suggest(name: object, known: Iterable[str]) -> str:

@@ -59,7 +59,7 @@ def paired_test(differences: Iterable[float], bound: float | None = None, compar
     Returns:
         The mean, its 95% interval, the counts, and the `outcome` that follows from the interval.
 
-    Example:
+    Examples:
         >>> paired_test([1] * 14 + [-1] + [0] * 60).outcome
         'better'
     """

@@ -25,7 +25,10 @@ def bandit_command(options: argparse.Namespace) -> tuple[Any, str]:
     runs = {name.strip(): run_bandit(rewards, name.strip(), **settings) for name in options.samplers.split(",")}
     for name, run in runs.items():
         if not np.isfinite(run.max_delta).all():
-            warn(f"{name} diverged. The theory's learning rate is safe for rewards within a range of 1.")
+            warn(
+                f"{name} diverged. The default learning rate is safe only for rewards within a range of 1, so lower "
+                "--learning_rate."
+            )
     steps = sorted({*range(min(options.steps, 12)), options.steps - 1})
     rows = ([str(step + 1), *(f"{run.max_delta[step]:.3e}" for run in runs.values())] for step in steps)
     lines = ["max |delta| after each step", as_table([["step", *runs], *rows], "right")]

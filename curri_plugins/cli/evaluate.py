@@ -77,7 +77,7 @@ def compare_command(options: argparse.Namespace) -> tuple[Any, str]:
         return result, " ".join(["Nothing was trained.", *result["warnings"]])
     lines = [as_table(arm_table(result))]
     lines += ["", *(f"{title}: {text}" for title, text in difference_rows(result)), "", result["verdict"]]
-    lines.append(f"The page is {result['page']}, and each arm's tuned config is beside it.")
+    lines.append(f"Wrote the report to {result['page']}, and each arm's tuned config to the same folder.")
     if result["config"]:
         lines.append(f"To train the winner: curri train --config {result['config']}")
     return result, "\n".join(["", *lines])

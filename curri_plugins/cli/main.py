@@ -15,11 +15,14 @@ from collections.abc import Sequence
 from importlib import import_module, metadata
 from typing import Any, NoReturn
 
-from curri_plugins.base.errors import CurriError, CurriWarning
+from curri_plugins.base.errors import CurriError, CurriWarning, write_line
 from curri_plugins.cli import flags
 
 # The model that the examples in the help use.
 _EXAMPLE_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+# A progress bar appears only once its task has taken this many seconds, so that quick tasks print nothing.
+_PROGRESS_BAR_DELAY = 3
 
 # The commands that have no work to share, so that only the main process of a distributed launch runs them.
 _MAIN_PROCESS_ONLY = ("report", "export", "bandit", "plugins")
@@ -42,7 +45,7 @@ _FAILED_WRITE = re.compile(
 # The summary and the examples of each command. Its flags are added by the function of the same name in `flags`.
 COMMANDS = {
     "audit": (
-        "Look for faults in preference data or in questions with answers, and write a cleaned copy.",
+        "Find problems in preference data or in questions with answers, and write a cleaned copy.",
         [
             "curri audit ranked.csv --output clean.jsonl",
             "curri audit questions.csv --eval_data test.csv",
@@ -50,7 +53,7 @@ COMMANDS = {
         ],
     ),
     "plan": (
-        "Show a dataset's grid and schedule, without training.",
+        "Show the curriculum's grid and schedule for a dataset, without training.",
         [
             "curri plan ranked.csv",
             f"curri plan ranked.csv --model {_EXAMPLE_MODEL} --grid 2 3",
@@ -58,14 +61,14 @@ COMMANDS = {
         ],
     ),
     "score": (
-        "Add the two difficulty columns to a dataset. It goes on where it was stopped.",
+        "Add the curriculum's two difficulty columns to a dataset. An interrupted run resumes.",
         [
             f"curri score ranked.csv --model {_EXAMPLE_MODEL} --output scored.jsonl",
             f"accelerate launch -m curri_plugins score ranked.csv --model {_EXAMPLE_MODEL}",
         ],
     ),
     "train": (
-        "Train as `trl dpo` does, but on groups, packed, with health checks and held-out prompts.",
+        "Train with TRL's DPO trainer and the recommended methods, on preference data or on questions with answers.",
         [
             f"curri train --model_name_or_path {_EXAMPLE_MODEL} --dataset_name ranked.csv --output_dir out",
             f"curri train --model_name_or_path {_EXAMPLE_MODEL} --dataset_name questions.csv --output_dir out",
@@ -74,11 +77,11 @@ COMMANDS = {
         ],
     ),
     "compare": (
-        "Find out whether a configuration beats stock TRL, with both tuned alike. It goes on where it was stopped.",
+        "Compare a configuration with plain TRL, after the same sweep for both. An interrupted run resumes.",
         ["curri compare --config run.yaml", "curri compare --config run.yaml --arms stock config other.yaml --seeds 8"],
     ),
     "evaluate": (
-        "Measure a model against a baseline, and give a verdict. It goes on where it was stopped.",
+        "Evaluate a model against a baseline, and give a verdict. An interrupted run resumes.",
         [
             "curri evaluate out --judge my/reward-model",
             "curri evaluate out --dataset_name test.jsonl --gate",
@@ -86,7 +89,7 @@ COMMANDS = {
         ],
     ),
     "report": (
-        "Print a run's verdict, and write one page about it, or about several runs.",
+        "Print a run's verdict, and write an HTML report on one run or several.",
         ["curri report out", "curri report out baseline"],
     ),
     "export": (
@@ -94,17 +97,17 @@ COMMANDS = {
         ["curri export out merged", "curri export out/checkpoint-200 merged --dtype bfloat16"],
     ),
     "bandit": (
-        "Run the samplers' tabular theory, and plot convergence against its bounds.",
+        "Simulate DPO with each sampler on a bandit, and plot its convergence against the theoretical bounds.",
         ["curri bandit --arms 20 --contexts 5", "curri bandit --rewards 0,0.5,1 --beta 3 --steps 5 --json"],
     ),
     "plugins": ("List the installed plugins.", ["curri plugins --json"]),
-    "demo": ("Teach distilgpt2 to write kind reviews.", ["curri demo --quick", "curri demo --all_methods"]),
+    "demo": ("Train distilgpt2 to write positive reviews.", ["curri demo --quick", "curri demo --all_methods"]),
 }
 
 
 def build_parser() -> argparse.ArgumentParser:
     parser = _Parser(
-        prog="curri", description="Check preference data, train a model on it with TRL, and see whether it worked."
+        prog="curri", description="Check your data, train a model on it with TRL, and see whether it improved."
     )
     parser.add_argument("--version", action="version", version=metadata.version("curri-plugins"))
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
@@ -117,7 +120,9 @@ def build_parser() -> argparse.ArgumentParser:
             formatter_class=argparse.RawDescriptionHelpFormatter,
             allow_abbrev=False,
         )
-        command.add_argument("--json", action="store_true", help="print the result as JSON, and all else to stderr")
+        command.add_argument(
+            "--json", action="store_true", help="print the result as JSON to stdout, and everything else to stderr"
+        )
         getattr(flags, name)(command)
     return parser
 
@@ -127,12 +132,13 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     The status is 0 for success, 1 if the verdict fails `--gate`, 2 for an error and 130 for an interrupt.
     """
+    os.environ.setdefault("TQDM_DELAY", str(_PROGRESS_BAR_DELAY))  # tqdm reads this when it is first imported.
     with warnings.catch_warnings():
         show_other_warning = warnings.showwarning
 
         def show_warning(message: Any, category: type[Warning], *args: Any, **kwargs: Any) -> None:
             if issubclass(category, CurriWarning):
-                print(f"curri: warning: {message}", file=sys.stderr)
+                write_line(f"curri: warning: {message}", sys.stderr)
             else:
                 show_other_warning(message, category, *args, **kwargs)
 

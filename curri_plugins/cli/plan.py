@@ -50,7 +50,7 @@ def plan_command(options: argparse.Namespace) -> tuple[Any, str]:
     curriculum = CurriculumConfig(settings)
     make_schedule = curriculum.selector.traits.plan
     if not make_schedule:
-        raise CurriError(f"The {curriculum.selector} chooses its rows as the run goes, so there is no plan to show.")
+        raise CurriError(f"The {curriculum.selector} chooses its rows during training, so there is no plan to show.")
     model = getattr(options, "model_name_or_path", None)
     dataset, lengths = estimates.of_rows(
         dataset, model and open_chat_tokenizer(model), options, bool(curriculum.pair_scorer)
@@ -62,10 +62,10 @@ def plan_command(options: argparse.Namespace) -> tuple[Any, str]:
     costs = estimates.Estimates(options, lengths)
     scoring_cost = costs.scoring(prompt_scorer, pair_scorer)
     if model and scoring_cost["tokens"]:
-        notify(estimates.describe("Scoring now, at most", scoring_cost, is_exact=True))
+        notify(estimates.describe("Estimated cost of scoring, at most", scoring_cost, is_exact=True))
     is_by_length = prompt_scorer is not None and prompt_scorer.traits.measures_length
     if model is None and prompt_scorer and (is_by_length or not (prompt_scorer.options or "prompt_scorer" in options)):
-        notify("With no --model, a prompt's length in characters stands in for its complexity.")
+        notify("No --model was given, so prompt complexity is the prompt's length in characters.")
         prompt_scorer = resolve("prompt_scorer", _Characters())
         is_by_length = True
     max_length = options.max_length if options.max_length < math.inf else None

@@ -22,4 +22,4 @@ def export_command(options: argparse.Namespace) -> tuple[Any, str]:
     from curri_plugins.evaluation.exporting import export
 
     result = export(Path(options.model), Path(options.output), getattr(options, "dtype", None), options.strength)
-    return result, f"Wrote {result['output']} in {result['dtype']}, with a model card. from_pretrained loads it."
+    return result, f"Wrote {result['output']} in {result['dtype']}, with a model card. Load it with from_pretrained."

@@ -12,17 +12,16 @@ from curri_plugins.base import files, identity, ranks
 from curri_plugins.base.errors import CurriError
 from curri_plugins.base.intervals import MIN_PROMPTS, wilson_interval
 from curri_plugins.base.reward_text import describe_result
+from curri_plugins.cli.progress import use_progress_bar
 from curri_plugins.data import prompt_index
 from curri_plugins.evaluation.report.runs import RunFiles, read_run
 from curri_plugins.evaluation.report.verdict import describe_health
+from curri_plugins.judges.answers.choosing import ANSWER_JUDGES
 from curri_plugins.models.chat_template import explaining_template_errors
 from curri_plugins.recipes import builder, config, defaults
 from curri_plugins.recipes.settle import settle
 from curri_plugins.training import checkpoint, compat
 from curri_plugins.training.log import RunLock
-
-# The judges that check answers, for which `curri evaluate` needs no `--judge`.
-_ANSWER_JUDGES = ("exact_match", "numeric", "multiple_choice", "math")
 
 
 def train_command(options: argparse.Namespace) -> tuple[Any, str] | None:
@@ -93,6 +92,7 @@ def _build_trainer(recipe: config.Recipe, settings: dict[str, Any], resumed: Pat
     for name, value in run.trl_settings.items():
         setattr(args, name, value)
     trainer = builder.build_trainer(recipe, run.training, run.evaluation, run.callbacks)
+    use_progress_bar(trainer)
     if run.is_held_out and not len(trainer.eval_dataset):
         raise CurriError(f"Every held-out prompt fills max_length={args.max_length}. Raise it.")
 
@@ -109,7 +109,7 @@ def _summarise(trainer: Any, options: argparse.Namespace) -> dict[str, Any]:
     """Return the `summary` that is printed after training, and the `held_out_reward` if the run measured it."""
     folder = Path(trainer.args.output_dir)
     run = read_run(folder, "")
-    spare = ", and needs none of the checkpoints there" if any(folder.glob("checkpoint-*")) else ""
+    spare = ", and its checkpoints can be deleted" if any(folder.glob("checkpoint-*")) else ""
     summary = [
         f"Trained on {_describe_data(trainer.train_dataset, run)}, for {trainer.state.global_step:,} steps.",
         describe_health(run),
@@ -129,7 +129,9 @@ def _describe_data(dataset: Any, run: RunFiles) -> str:
         rounds = len(run.of_kind("round"))
         sampled = run.settings.get("sampled_prompts")
         prompts = f"some of {prompts}" if sampled is None else f"{sampled:,} prompts"
-        return f"responses that were sampled and judged for {prompts}, in {rounds:,} round{'' if rounds == 1 else 's'}"
+        in_rounds = f", in {rounds:,} round{'' if rounds == 1 else 's'}"
+        is_every_step = run.settings["online"]["resample_every"] == "step"
+        return f"responses that were sampled and judged for {prompts}{'' if is_every_step else in_rounds}"
     if "scores" in dataset.column_names and (groups or run.settings["offline"] or run.settings["labels"]):
         return f"{prompts} with {sum(map(len, dataset['scores'])):,} scored responses"
     return f"{prompts} with {len(dataset):,} pairs" + (", as groups" if groups else "")
@@ -188,7 +190,7 @@ def _describe_result(run: RunFiles, step: int, prompts: int | None) -> str:
     if (accuracy := at("rewards/accuracies")) is None:
         return "every prompt's scores are tied."
     if at("rewards/margins") == 0:
-        return "it ranks every pair just as the starting model does."
+        return "it ranks every pair just as the initial model does."
     found = f"its preference accuracy is {accuracy:.0%}"
     if not prompts or prompts < MIN_PROMPTS:
         return f"{found}, where chance is 50%." + (" That is too few prompts for a verdict." if prompts else "")
@@ -203,7 +205,7 @@ def _next_command(folder: Path, run: RunFiles, options: argparse.Namespace) -> l
         return ["curri", "report", str(folder)]
     command = ["curri", "evaluate", str(folder)]
     online = run.settings["online"]
-    if not online or online["judge"]["name"] in _ANSWER_JUDGES:
+    if not online or online["judge"]["name"] in ANSWER_JUDGES:
         return command
     judge = getattr(options, "judge", None)
     return [*command, "--judge", judge] if isinstance(judge, str) else command

@@ -53,7 +53,7 @@ class Bins:
         if len(names) > _MAX_CATEGORIES:
             raise CurriError(
                 f"The column {column!r} has {len(names):,} different values, and at most {_MAX_CATEGORIES:,} can be "
-                "categories. Name a coarser column, or one of numbers."
+                "categories. Name a column with fewer categories, or a numeric one."
             )
         if labels:
             label_ids, bin_of_value = np.unique([int(name or -1) for name in names], return_inverse=True)

@@ -121,8 +121,9 @@ class CurriculumConfig:
             )
         others = ", ".join(name for name in catalogue().names("pair_scorer") if not name.startswith("score_"))
         ranks.warn(
-            "The dataset has no score_chosen and score_rejected for score_gap, so the curriculum has one axis, prompt "
-            f"complexity. For the second, choose a pair_scorer ({others}); or pass grid=({self.settings.grid[0]}, 1)."
+            "The dataset has no score_chosen and score_rejected for score_gap, so the curriculum has one axis, "
+            f"prompt complexity. To add the second axis, choose a pair_scorer ({others}); or pass "
+            f"grid=({self.settings.grid[0]}, 1)."
         )
         return None
 
@@ -135,7 +136,8 @@ class CurriculumConfig:
         if not dropped:
             if self.settings.drop_hardest:
                 ranks.warn(
-                    f"drop_hardest={self.settings.drop_hardest} of {count:,} rows is less than one, so none is dropped."
+                    f"drop_hardest={self.settings.drop_hardest} of {count:,} rows is less than one, so none is "
+                    "dropped. Raise drop_hardest."
                 )
             return self._bin(complexity, distinguishability, pair_scorer, seed, round)
         hardest_first = np.lexsort((stream(seed, "drop", round).random(count), distinguishability))

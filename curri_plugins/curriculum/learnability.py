@@ -222,7 +222,9 @@ class Learnability:
 
     def _start_traversal(self, traversal: Traversal) -> None:
         if not any(map(len, traversal.cells.values())):
-            raise CurriError("The selector 'learnability' has no prompts to choose from. Give the trainer some.")
+            raise CurriError(
+                "The selector 'learnability' has no prompts to choose from. Pass a train_dataset that is not empty."
+            )
         rows = len(traversal.prompt_complexity)
         bins = max(k for k, _ in traversal.cells)
         if len(self._arrays.get("bin", ())) != rows or len(self._arrays["bin_sum"]) != bins:

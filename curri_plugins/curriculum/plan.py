@@ -72,7 +72,9 @@ def render(plan: dict[str, Any]) -> str:
     steps = Counter[tuple[int, int]]()
     for stage in plan["stages"]:
         steps[tuple(stage["cells"][0])] += stage["steps"]
-    table = [("stage", "cell (k,m)", "rows", "steps", "passes", "prompt complexity", "distinguishability")]
+    table = [
+        ("stage", "difficulty (prompt,pair)", "rows", "steps", "passes", "prompt complexity", "distinguishability")
+    ]
     for cell in plan["cells"]:
         passes = "" if cell["passes"] is None else f"{cell['passes']:.2f}"
         counts = (str(cell["rows"]), str(steps[tuple(cell["cell"])] or "shared"), passes)
@@ -85,7 +87,7 @@ def render(plan: dict[str, Any]) -> str:
     if dropped := plan.get("dropped"):
         lines.append(
             f"Dropped: the hardest {dropped['rows']:,} of the {plan['rows']:,} rows, with a {dropped['by']} of up to "
-            f"{dropped['up_to']:.4g}. The others take their steps."
+            f"{dropped['up_to']:.4g}. The number of steps is unchanged."
         )
     if plan["unseen_rows"]:
         lines.append(f"{plan['unseen_rows']} of the {plan['rows']} rows are not reached in these steps.")
@@ -109,14 +111,14 @@ def grid_warnings(grid: Grid, batch: int, complexity: Scores, lengths: Scores | 
     tiny = [f"({k},{m}) has {len(rows)}" for (k, m), rows in grid.cells.items() if len(rows) < min_rows]
     if tiny:
         found.append(
-            f"Tiny cells, with fewer than {min_rows:.0f} rows: {', '.join(tiny)}. Each gets hardly a step, or under "
-            "equal pacing is repeated many times. Use fewer bins, or a smaller batch."
+            f"Tiny cells, with fewer than {min_rows:.0f} rows: {', '.join(tiny)}. Each gets about one step or less, "
+            "or is repeated many times with pacing='equal'. Use fewer bins, or a smaller batch."
         )
     correlation = 0.0 if lengths is None else _rank_correlation(complexity, lengths)
     if abs(correlation) >= _LENGTH_CORRELATION:
         found.append(
-            f"Prompt complexity merely follows the prompts' length (rank correlation {correlation:+.2f}). "
-            "The scorer `length` would sort them much the same way, at no cost."
+            f"Prompt complexity mostly follows the prompts' length (rank correlation {correlation:+.2f}). The scorer "
+            "`length` would sort them much the same way, at no cost."
         )
     return found
 

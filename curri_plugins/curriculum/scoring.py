@@ -403,7 +403,10 @@ def _fill_abstentions(scorer: Plugin, scores: Scores) -> Scores:
     if unscored.all():
         raise CurriError(f"The {scorer} could score no row. See its warnings for the cause.")
     if unscored.any():
-        ranks.warn(f"The {scorer} could not score {unscored.sum():,} of {len(scores):,} rows. They get the median.")
+        ranks.warn(
+            f"The {scorer} could not score {unscored.sum():,} of {len(scores):,} rows. They get the median score. See "
+            "the scorer's warnings for the cause."
+        )
     return np.where(unscored, np.nanmedian(scores), scores)
 
 

@@ -165,8 +165,8 @@ class RewardHistory:
             )
         if names := self._never_rewarded():
             return (
-                f"{' and '.join(map(repr, names))} never returned anything but 0: unless that is full marks, check "
-                "that it reads the responses, allow more tokens, or add easier prompts."
+                f"{' and '.join(map(repr, names))} never returned anything but 0: unless that is the maximum reward, "
+                "check that it reads the responses, allow more tokens, or add easier prompts."
             )
         if self.span and is_tied(self.span):
             return (
@@ -176,8 +176,8 @@ class RewardHistory:
             )
         if self.streak_span and self.verdict(self.streak_span[0]) == "too easy":
             return (
-                f"That reward is {reward:.3g}, the best so far: if it is full marks, add harder prompts or stop, and "
-                "if not, raise the temperature or add easier prompts."
+                f"That reward is {reward:.3g}, the best so far: if it is the maximum reward, add harder prompts or "
+                "stop, and if not, raise the temperature or add easier prompts."
             )
         return (
             "Look at some responses: raise the temperature if they are all alike, allow more tokens if they are cut "

@@ -73,7 +73,7 @@ class NearDuplicate:
     Args:
         similarity: The lowest similarity that counts as a near duplicate, from 0.7 to 1.
 
-    Example:
+    Examples:
         >>> load_preferences("pairs.jsonl", filters=[{"name": "near_duplicate", "similarity": 0.9}])
     """
 
@@ -133,7 +133,7 @@ class Leaked:
         encoding: The encoding of `eval_data`, if it is a text file.
         quoting: How to read quotes if `eval_data` is a table, as in `load_preferences`.
 
-    Example:
+    Examples:
         >>> load_preferences("train.jsonl", filters=[{"name": "leaked", "eval_data": "test.jsonl"}])
     """
 

@@ -27,7 +27,7 @@ class LengthGap:
         ratio: The largest allowed ratio of the longer response to the shorter. Defaults to 2, unless `most` is given.
         most: The largest allowed difference in length.
 
-    Example:
+    Examples:
         >>> load_preferences("pairs.jsonl", filters=[{"name": "length_gap", "ratio": 3}])
     """
 
@@ -52,7 +52,7 @@ class ScoreGap:
     Args:
         least: The smallest allowed value of the chosen score minus the rejected score.
 
-    Example:
+    Examples:
         >>> load_preferences("pairs.jsonl", filters=[{"name": "score_gap", "least": 1}])
     """
 
@@ -80,7 +80,7 @@ class RIP:
         least_length: The lowest allowed length of the worst response, in characters.
         most_gap: The largest allowed gap in score between the best and the worst response.
 
-    Example:
+    Examples:
         >>> load_preferences("scored.jsonl", filters=[{"name": "rip", "quantile": 0.25}])
     """
 
@@ -229,7 +229,7 @@ class StockResponse:
         share: The smallest fraction of all prompts for which the response must be the best.
         prompts: The smallest number of prompts for which it must be the best.
 
-    Example:
+    Examples:
         >>> load_preferences("pairs.jsonl", filters=[{"name": "stock_response", "share": 0.05}])
     """
 
@@ -304,7 +304,7 @@ class Truncated(_TokenFilter):
         tokenizer: The model's tokenizer, or its name or path.
         max_length: The trainer's `max_length`, in tokens.
 
-    Example:
+    Examples:
         >>> load_preferences("pairs.jsonl", filters=[{"name": "truncated", "tokenizer": tokenizer}])
     """
 
@@ -320,7 +320,7 @@ class IdenticalWhenTruncated(_TokenFilter):
         tokenizer: The model's tokenizer, or its name or path.
         max_length: The trainer's `max_length`, in tokens.
 
-    Example:
+    Examples:
         >>> load_preferences("pairs.jsonl", filters=[{"name": "identical_when_truncated", "tokenizer": tokenizer}])
     """
 
@@ -335,7 +335,7 @@ class DroppedByTemplate:
     Args:
         tokenizer: The model's tokenizer, or its name or path.
 
-    Example:
+    Examples:
         >>> load_preferences("pairs.jsonl", filters=[{"name": "dropped_by_template", "tokenizer": tokenizer}])
     """
 

@@ -158,5 +158,7 @@ def _columns(keys: tuple[Any, ...], names: tuple[str, ...]) -> tuple[Any, ...]:
         spellings.setdefault(squashed(key), []).append(key)
     found = [spellings[name] for name in dict.fromkeys(map(squashed, names)) if name in spellings]
     if clash := next((matches for matches in found if matches[1:]), None):
-        raise CurriError(f"the columns {clash[0]!r} and {clash[1]!r} have the same name to us. Rename or remove one.")
+        raise CurriError(
+            f"the columns {clash[0]!r} and {clash[1]!r} differ only in case or punctuation. Rename or remove one."
+        )
     return tuple(matches[0] for matches in found)

@@ -108,7 +108,7 @@ def load_preferences(
         `score_rejected`. An `IterableDataset` gives an `IterableDataset`, unless its layout has one response or message
         in each row and so must be read in full.
 
-    Example:
+    Examples:
         >>> dataset = load_preferences("ratings.csv", filters=["duplicate", {"name": "score_gap", "least": 1}])
         >>> trainer = DPOTrainer(model, train_dataset=dataset)
     """
@@ -129,11 +129,14 @@ def read_preferences(
         warn(f"Read {len(dataset):,} {kind}. Left out: {reading.report()}.")
     rows.pairs.pairing.warn_of_unused()
     if 0 < rows.scored < len(dataset) and wanted.pairs != "list":
-        warn(f"{len(dataset) - rows.scored:,} of the {len(dataset):,} pairs have no scores, which score_gap needs.")
+        warn(
+            f"{len(dataset) - rows.scored:,} of the {len(dataset):,} pairs have no scores, which score_gap needs. "
+            "Fill them in if you use the curriculum or soft labels."
+        )
     if rows.against_scores:
         warn(
-            f"In {rows.against_scores:,} pairs the rejected response has the higher score. "
-            "The label decides which is better."
+            f"In {rows.against_scores:,} pairs the rejected response has the higher score. The label decides which is "
+            "better. Run curri audit to see these pairs."
         )
     return dataset
 
@@ -183,8 +186,8 @@ class Pairing:
     def warn_of_unused(self) -> None:
         if self._best > 2 * self._best_used:
             warn(
-                f"pairs='top' takes one best response for each prompt, and many are tied for best, so it uses only "
-                f"{self._best_used:,} of the {self._best:,}. Leave pairs out, to use them all."
+                "pairs='top' takes one best response for each prompt, and many are tied for best, so it uses only "
+                f"{self._best_used:,} of the {self._best:,}. To use them all, remove the pairs argument."
             )
 
     def _name_for(self, responses: Sequence[tuple[Text, float]]) -> str:

@@ -62,7 +62,7 @@ def online_dataset(
         A `Dataset` with the column `prompt`, empty `chosen` and `rejected` responses, and the source's other columns.
         Multiple-choice questions also get the columns `option_texts` and `answer_letter`.
 
-    Example:
+    Examples:
         >>> online_dataset(["Name a colour.", "Name a fruit."]).column_names
         ['prompt', 'chosen', 'rejected']
     """
@@ -171,7 +171,10 @@ def _prompts(reading: Reading, questions: QuestionLayout | None) -> Iterator[tup
         return
     first = reading.records.first
     if not names.column(first, (*names.ANY_PROMPT, "turns", "text")):
-        raise CurriError(f"there is no 'prompt' among the columns {list(first)}. Name the one that is, with columns=.")
+        raise CurriError(
+            f"there is no 'prompt' among the columns {list(first)}. Name your prompt column with columns={{'prompt': "
+            "...}."
+        )
     for record in map(questions.with_facts, reading.rows()) if questions else reading.rows():
         other = None if names.first_filled(record, names.PROMPT) else names.at(record, "turns.0") or record.get("text")
         if other and not names.first_filled(record, names.CONVERSATION):

@@ -195,15 +195,14 @@ class Reading:
                 return list_reader
         if plugin := self.find_reader():
             return plugin
-        unknown = f"No reader knows a layout with the columns {list(first)!s:.500}."
+        unknown = f"No reader recognises a dataset with the columns {list(first)!s:.500}."
         if advice := advice_on_lists(first):
             raise CurriError(f"{unknown} {advice}")
         raise CurriError(
-            f"{unknown} Say which is which, as in "
-            "columns={'prompt': ..., 'chosen': ..., 'rejected': ...} or "
-            "columns={'prompt': ..., 'response_a': ..., 'response_b': ..., 'winner': ...} or "
-            "columns={'prompt': ..., 'response': ..., 'score': ...}, with 'responses' too if a row has a list of them."
-            " Questions with answers are for curri train, curri audit and online_dataset, with "
+            f"{unknown} Map your columns to the standard names, as in columns={{'prompt': ..., 'chosen': ..., "
+            "'rejected': ...} or columns={'prompt': ..., 'response_a': ..., 'response_b': ..., 'winner': ...} or "
+            "columns={'prompt': ..., 'response': ..., 'score': ...}, with 'responses' too if a row has a list of "
+            "them. Questions with answers are for curri train, curri audit and online_dataset, with "
             "columns={'prompt': ..., 'answer': ...}."
         )
 
@@ -265,7 +264,10 @@ class Reading:
             "leave it out without this warning, map its own name to None."
         )
         for name, count in (+self.records.cells.unparsed).items():
-            warn(f"{count:,} cells of the column {name!r} spell chat messages, but its first does not. They stay text.")
+            warn(
+                f"{count:,} cells of the column {name!r} look like chat messages, but its first cell does not, so "
+                "they are read as plain text. Use one format in the whole column."
+            )
         dataset.info.description = DESCRIPTION_PREFIX
         dataset.info.dataset_name = self._name
         return dataset

@@ -120,13 +120,13 @@ def _codec_of(encoding: str) -> str:
 
 def _check_needs_no_encoding(encoding: str, what: object) -> None:
     if encoding != _UTF_8:
-        raise CurriError(f"{what} is no text file, so encoding={encoding!r} has no effect. Remove it.")
+        raise CurriError(f"{what} is not a text file, so encoding={encoding!r} has no effect. Remove it.")
 
 
 def _read_file(path: Path, split: str | None, header: Header, encoding: str) -> Located:
     kind = _format_of(path)
     if kind not in _FORMATS:
-        raise CurriError(f"{path} is in no format that we read. Save it as one of {', '.join(_FORMATS)}.")
+        raise CurriError(f"{path} is not in a supported format. Save it as one of {', '.join(_FORMATS)}.")
     if split not in (None, "train") and kind not in _WORKBOOKS:
         raise CurriError(f"split={split!r} was given, but {path} is one file and has no splits. Remove it.")
     try:
@@ -155,7 +155,7 @@ def _lines(path: Path, encoding: str) -> Iterator[str]:
     with _open(path, encoding) as file:
         for number, line in enumerate(iter(lambda: file.readline(limits.MAX_CHARACTERS + 1), ""), 1):
             if len(line) > limits.MAX_CHARACTERS:
-                raise CurriError(f"{path}, line {number} {limits.TOO_LONG}. Put one row a line.")
+                raise CurriError(f"{path}, line {number} {limits.TOO_LONG}. Put one row on each line.")
             if number == 1 and "\0" in line:
                 raise UnicodeError("it holds null characters")
             empty.count(not line.strip(' \t\r\n,;|"{}[]'), len(line))
@@ -215,7 +215,9 @@ class _JsonStream:
             place = f"{self._path}, record {number}"
             if is_list and self._skip("]"):
                 if self._peek():
-                    raise CurriError(f"{self._path} goes on after its list ends. Save one list, or one object a line.")
+                    raise CurriError(
+                        f"{self._path} has more text after its JSON list. Save one list, or one object on each line."
+                    )
                 return
             if not is_list and not self._peek():
                 return
@@ -343,4 +345,4 @@ def _open_hub(name: str) -> Any:
     try:
         return datasets.load_dataset(name)
     except Exception as error:  # The Hub client raises many types with no common base class.
-        raise CurriError(f"{name!r} is no file, and could not be loaded as a dataset: {error}") from error
+        raise CurriError(f"{name!r} is not a file, and could not be loaded as a dataset: {error}") from error

@@ -40,7 +40,9 @@ def build_dataset(
                 try:
                     line = f"{json.dumps(row, ensure_ascii=False, default=str)}\n".encode()
                 except UnicodeEncodeError as error:
-                    raise CurriError(f"the text holds half a character, {error.object[error.start]!r}.") from None
+                    raise CurriError(
+                        f"the text holds an unpaired surrogate character, {error.object[error.start]!r}. Remove it."
+                    ) from None
                 content.update(line)
                 file.write(line)
         if not kinds:

@@ -164,7 +164,7 @@ def evaluate(
     def evaluated(name: str, models: Models) -> EvaluatedModel:
         return EvaluatedModel(name, models, max_length, cache, is_chat(held_out.rows[0]), generator_plugin)
 
-    def load(given: Any, name: str = "starting model") -> EvaluatedModel:
+    def load(given: Any, name: str = "initial model") -> EvaluatedModel:
         nonlocal first_loaded
         origins.check_base_is_unchanged(given)
         models = load_models(name, given, tokenizer, dtype)
@@ -277,7 +277,7 @@ class _Contest:
         questions = self.held_out.questions
         can_measure_kl = self.model.shares_vocabulary(self.baseline)
         if not can_measure_kl:
-            warn("The model and the baseline have different vocabularies, so there is no KL between them.")
+            warn("The model and the baseline have different vocabularies, so the KL between them is not measured.")
         kl_to = self.baseline if can_measure_kl else None
         model_answers = self.model.answer(questions, max_new_tokens, decoding, self.seed, kl_to)
         baseline_answers = self.baseline.answer(questions, max_new_tokens, decoding, self.seed, None)

@@ -60,7 +60,7 @@ def export(source: Path, output: Path, dtype: str | None = None, strength: Moder
     if not any((source / name).is_file() for name in ("config.json", "adapter_config.json")):
         raise CurriError(f"No model is saved in {source}. Name a run's output_dir, or one of its checkpoints.")
     if output.exists() and (not output.is_dir() or any(output.iterdir())):
-        raise CurriError(f"{output} is there already. Name a new or empty folder.")
+        raise CurriError(f"{output} already exists. Name a new or empty folder.")
     target = output.resolve()
     run = read_run(source, target.name) if has_run(source) else RunFiles.empty(target.name)
     run = run.until(identity.checkpoint_step(source))
@@ -96,8 +96,10 @@ def write_card(run: RunFiles, base: str | None, strength: float, path: Path) -> 
     lines += ["Trained with TRL and curri-plugins. It loads with transformers alone.", ""]
     if strength != 1:
         lines += [
-            f"These weights are {strength:g} of the way from the starting model to the trained one. What "
-            "follows is of the trained one, unless it names a strength.",
+            (
+                f"These weights are interpolated {strength:g} of the way from the initial model to the trained one. "
+                "The results below are those of the trained model, unless they name a strength."
+            ),
             "",
         ]
     lines += [f"**{verdict.title}.** {_escape(verdict.text)}", ""]
@@ -197,7 +199,7 @@ def _load_initial_model(source: Path) -> Any:
     name = origins.starting_model(source)
     if name is None:
         raise CurriError(f"{source} does not say which model it was trained from. Remove --strength.")
-    start = load_model("starting model", AutoModelForCausalLM, name, torch.float32)
+    start = load_model("initial model", AutoModelForCausalLM, name, torch.float32)
     adapters.check_can_merge(start)
     return adapters.merge_adapter(start)
 
@@ -225,8 +227,8 @@ def _check_is_trained_model(recorded: files.Record, model: Any, load: Callable[[
             tolerance += _OTHER_MACHINE_FACTOR * fingerprint.kl_from_recorded(local_outputs, model)
     if not error < tolerance:
         raise CurriError(
-            f"What loads differs by {error:.2g} nats per token from the outputs that the run recorded, so the weights "
-            f"of {model.name_or_path} are not those that it had. Restore them."
+            f"The exported model differs by {error:.2g} nats per token from the outputs that the run recorded, so the "
+            f"weights of {model.name_or_path} have changed since training. Restore them."
         )
 
 
@@ -237,9 +239,9 @@ def _dtype_after_rounding_loss(dtype: str, requested_dtype: str | None, rounding
         f"{update_kl:.2g}."
     )
     if requested_dtype:
-        warn(f"{why} --dtype float32 keeps all that was learnt.")
+        warn(f"{why} Pass --dtype float32 to keep all that the model learned.")
     else:
-        notify(f"{why} So it is written in float32.")
+        notify(f"{why} The model is therefore saved in float32.")
     return requested_dtype or "float32"
 
 

@@ -95,7 +95,7 @@ def preference_accuracy(
     baseline_outcomes = pair_outcomes(baseline_margins, reference_margins[1], held_out)
     differences = [(question, a - b) for (question, a), (_, b) in zip(model_outcomes, baseline_outcomes, strict=True)]
     names = [name if isinstance(name, str) else getattr(name, "name_or_path", str(name)) for name in references]
-    notify(f"Preference accuracy is against the model that each began from: {' and '.join(dict.fromkeys(names))}.")
+    notify(f"Preference accuracy is measured against each model's initial model: {' and '.join(dict.fromkeys(names))}.")
     return {
         "preference_accuracy": summary(model_outcomes) | {"reference": names[0]},
         "baseline_preference_accuracy": summary(baseline_outcomes) | {"reference": names[1]},
@@ -132,7 +132,8 @@ def open_safety_classifier(classifier: Any, safe_label: str | int | None, unsafe
     plugin = resolve_judge(classifier)
     if plugin.traits.never_negative:
         raise CurriError(
-            f"A safety classifier's reward is above 0 for a safe response, and that of {plugin} always is."
+            "A safety classifier's reward must be above 0 for a safe response and below 0 otherwise, but that of "
+            f"{plugin} is never negative. Use a sequence classifier."
         )
     return plugin
 
@@ -203,7 +204,10 @@ def _reference_margins(
         try:
             reference = load(name)
         except CurriError as error:
-            warn(f"{error} So preference accuracy is measured against the baseline. Name that model as reference.")
+            warn(
+                f"{error} Preference accuracy is therefore measured against the baseline. To change that, pass the "
+                "initial model as reference."
+            )
             return None
         if not results and reference.identity == baseline.identity:
             return None

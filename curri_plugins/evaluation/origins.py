@@ -86,7 +86,7 @@ def starting_model(model: Any) -> str | None:
         if base == settings.get("model", base):
             return str(folder / "ref")
     if settings.get("began_from_adapter") and not base_of_adapter(settings["model"] or ""):
-        raise UnknownInitialModel(f"{model} began from an adapter on {settings['model']}, whose name it was not told.")
+        raise UnknownInitialModel(f"{model} began from an adapter on {settings['model']}, whose name was not recorded.")
     if not settings.get("model"):
         return base_of_adapter(model) or _base_in_card(identity.output_dir_of(folder) / "README.md")
     start = identity.locate_model(settings["model"], settings.get("model_weights"))
@@ -134,7 +134,9 @@ def check_can_interpolate(model: Any, baseline: Any, reference: Any) -> None:
     except UnknownInitialModel:
         start = None
     if start is not None and not is_same_model(start, baseline):
-        raise CurriError(f"strengths lie between the model and its start, so the baseline must be {start}.")
+        raise CurriError(
+            f"strengths interpolate between the model and its initial model, so the baseline must be {start}."
+        )
 
 
 def interpolate(trained: Models, initial: Models, strengths: Collection[float]) -> Iterator[tuple[float, Models]]:

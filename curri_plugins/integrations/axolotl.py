@@ -162,8 +162,9 @@ def prepare_rows(trainer: Any, columns: Mapping[str, str], is_judged: bool) -> N
     first = next(iter(trainer.train_dataset)).get("prompt_ids", [])[:2]
     if first == [ChatTokenizer(trainer.processing_class).tokenizer.bos_token_id] * 2:
         ranks.warn(
-            "Each prompt begins with two first tokens, the chat template's and the tokenizer's. Axolotl trains on that "
-            "with this release of TRL, so we sample from it too. For one, take it out of chat_template_jinja."
+            "Each prompt begins with two BOS tokens, one from the chat template and one from the tokenizer. Axolotl "
+            "trains on both with this release of TRL, so sampling uses both too. To get only one, remove it from "
+            "chat_template_jinja."
         )
 
 

@@ -38,7 +38,9 @@ def check_fit(rows: Any, layout: str) -> None:
     for row in rows:
         try:
             if LAYOUTS[layout].is_chat and plain_text(row["prompt"]).rstrip().endswith("\n\nAssistant:"):
-                raise CurriError("A transcript would be put into a chat template as one turn. Make it messages.")
+                raise CurriError(
+                    "A transcript would be put into a chat template as one turn. Convert it to a list of messages."
+                )
             LAYOUTS[layout].convert(row)
         except CurriError as error:
             raise CurriError(f"{error} Remove the rows like {str(row['prompt'])[:100]}, or use --layout trl.") from None
@@ -60,7 +62,9 @@ def _dataset_info(path: Path) -> dict[str, Any]:
     try:
         known = dict(json.loads(listing.read_bytes())) if listing.exists() else {}
     except (ValueError, TypeError):
-        raise CurriError(f"{listing} is no JSON object, so nothing can be added to it. Mend or move it.") from None
+        raise CurriError(
+            f"{listing} is not a JSON object, so the dataset cannot be added to it. Correct or move it."
+        ) from None
     if path.stem in known and known[path.stem].get("file_name") != path.name:
         raise CurriError(f"{listing} has another dataset named {path.stem!r}. Give the output another name.")
     columns = {"messages": "conversations", "chosen": "chosen", "rejected": "rejected", "tools": "tools"}

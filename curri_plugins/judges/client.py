@@ -106,7 +106,7 @@ class Server:
     def _connect(self, base_url: str) -> None:
         self._key = str(self._given_key or os.environ.get("OPENAI_API_KEY") or "").strip()
         if not (self._key.isascii() and self._key.isprintable()):
-            raise CurriError("The API key holds a character that no key has. Copy it again.")
+            raise CurriError("The API key contains an invalid character. Copy it again.")
         # The client's timeout applies to each read, so a server that sends bytes slowly never triggers it.
         # `_call` therefore handles timeouts and retries itself.
         self._client = openai.AsyncOpenAI(base_url=base_url, api_key=self._key or "none", max_retries=0, timeout=None)
@@ -185,7 +185,7 @@ class Server:
                 and sent.get("temperature") == 0
                 and "temperature" not in self._unsupported_fields
             ):
-                notify(f"{self.model} takes no temperature, so its verdicts are sampled at its own.")
+                notify(f"{self.model} takes no temperature, so its verdicts are sampled at its default temperature.")
             self._unsupported_fields.add(found[1])
 
     async def _only_model(self) -> str:
@@ -216,7 +216,7 @@ class Server:
             return read(answer)
         except (LookupError, TypeError, AttributeError):
             shown = self.without_key(str(answer))
-            raise NoAnswer(f"The server at {self.base_url} sent an answer of another shape: {shown:.300}") from None
+            raise NoAnswer(f"The server at {self.base_url} sent an unexpected answer: {shown:.300}") from None
 
     def _explain(self, error: Exception) -> CurriError:
         server = f"The server at {self.base_url}"

@@ -25,8 +25,8 @@ def resolve_judge(judge: Any) -> Plugin:
     """Return the judge for a `judge=` argument: a plugin, a reward model, a reward function, or a list of them."""
     if judge is None:
         raise CurriError(
-            "Online sampling needs a judge: pass judge=, with a reward model's name or folder, "
-            "or a function f(prompts, completions, **columns) that returns one number a completion."
+            "Online sampling needs a judge: pass judge=, with a reward model's name or folder, or a function "
+            "f(prompts, completions, **columns) that returns one number for each completion."
         )
     if isinstance(judge, list | tuple):
         return resolve("judge", "weighted", judges=judge)

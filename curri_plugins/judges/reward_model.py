@@ -102,7 +102,10 @@ class RewardModel:
         count = self._inputs.num_truncated
         self._inputs.num_truncated = 0
         if count:
-            warn(f"The reward model read only the last {self._max_length} tokens of {count} longer conversations.")
+            warn(
+                f"The reward model read only the last {self._max_length} tokens of {count} longer conversations. If "
+                "the model allows, raise its max_length."
+            )
 
     def __call__(
         self,
@@ -230,8 +233,9 @@ class RewardInputs:
         kind = self.likely_format(prompt)
         if self._format == "auto" and kind == "chat" and self._from_reward_trainer and isinstance(prompt, str):
             raise CurriError(
-                "The prompts are plain text, and the reward model has a chat template. RewardTrainer made it, which "
-                f"uses the template only for data that is chats, and does not record which it had. {_FORMAT_ADVICE}"
+                "The prompts are plain text, and the reward model has a chat template. It was trained with "
+                "RewardTrainer, which applies the template only to conversational data, and does not record whether "
+                f"it did. {_FORMAT_ADVICE}"
             )
         return kind
 
@@ -324,7 +328,7 @@ def _find_label(names: dict[int, str], label: str | int | None) -> int:
         if "positive" in numbers:
             return numbers["positive"]
         raise CurriError(
-            f"The reward model has the classes {list(names.values())}. Say which is good: "
+            f"The reward model has the classes {list(names.values())}. Name the class of good responses: "
             "judge={'name': 'reward_model', 'model': ..., 'label': ...}."
         )
     if label in names:

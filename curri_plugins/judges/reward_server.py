@@ -104,8 +104,9 @@ class RewardServer:
             return open_chat_tokenizer(self._tokenizer)
         except CurriError:
             raise CurriError(
-                f"The files of {self._tokenizer!r} are not at hand, to tell what it reads for a plain prompt. Give the "
-                "judge its tokenizer, or input_format='chat', or 'text' if it was trained without an end token."
+                f"The files of {self._tokenizer!r} are not available, so its input format for a plain-text prompt is "
+                "unknown. Give the judge its tokenizer, or input_format='chat', or 'text' if it was trained without "
+                "an end token."
             ) from None
 
     @functools.cached_property

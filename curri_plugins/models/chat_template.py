@@ -87,7 +87,10 @@ class ChatTemplate:
             lost = [part for part in self._unrendered_parts(messages, row) if part not in self._reported]
         self._reported.update(lost)
         for part in dict.fromkeys(lost):
-            ranks.warn(f"The {self._owner}'s chat template renders nothing for {part}, so the model will not see that.")
+            ranks.warn(
+                f"The {self._owner}'s chat template renders nothing for {part}, so the model will not see that. Use "
+                "another template, or change the data."
+            )
 
     def dropped_text(self, row: Row, response: _Messages) -> str | None:
         """Return the first piece of a response's text that the template drops, as many do with reasoning.

@@ -133,7 +133,7 @@ def pick(plugin: Plugin, candidates: Sequence[Candidate], context: SamplingConte
     except TypeError:
         is_valid = False
     if not is_valid:
-        raise CurriError(f"The {plugin} must pick two different places below {len(candidates)}, not {answer!r}.")
+        raise CurriError(f"The {plugin} must pick two different indices below {len(candidates)}, not {answer!r}.")
     if weight != 1 and not plugin.traits.weigh_loss:
         raise CurriError(f"The {plugin} gave a pair the weight {weight}, so it must have weigh_loss = True.")
     return Choice(int(first), int(second), float(weight))

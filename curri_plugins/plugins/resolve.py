@@ -106,7 +106,9 @@ def resolve(kind: str, spec: Spec, **options: Any) -> Plugin:
         raise CurriError(f"A {kind} is a name, a dict with a 'name', or a callable, but not a {type(spec).__name__}.")
     name = _name_of(spec)
     if options:
-        raise CurriError(f"The {kind} {name!r} is built already, so it cannot take {sorted(options)}. Remove them.")
+        raise CurriError(
+            f"The {kind} {name!r} is already an instance, so it cannot take {sorted(options)}. Remove them."
+        )
     return Plugin(kind, name, spec, {}, None)
 
 

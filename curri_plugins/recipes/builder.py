@@ -61,7 +61,8 @@ def build_trainer(recipe: Recipe, training: Any, evaluated: Any = None, callback
         _note_unused_template(first, tokenizer)
     elif tokenizer.chat_template is None:
         ranks.notify(
-            "The data is chats, and the model has no chat template. It gets a plain one, and is saved with it."
+            "The data is conversational, but the model has no chat template. A simple template is added, and is "
+            "saved with the model."
         )
         tokenizer.chat_template = PLAIN_TEMPLATE
         policy["processing_class"] = tokenizer

@@ -87,7 +87,7 @@ def load_config(source: str | os.PathLike[str] | Mapping[str, Any]) -> dict[str,
         with Path(source).open("rb") as file:
             config = load_yaml(file.read(MAX_BYTES + 1), str(source))
     if not isinstance(config, dict):
-        raise CurriError(f"{source} must map flags to their values, one a line.")
+        raise CurriError(f"{source} must map flags to their values, one on each line.")
     for name in (name for name in SWITCHES if not isinstance(config.get(name), bool | None)):
         raise CurriError(f"{name} in {source} must be true or false, without quotes.")
     environment = config.pop("env", {})

@@ -207,7 +207,10 @@ def of_rows(
         if not len(kept := np.flatnonzero(pairs[:, 0] < limit)):
             raise CurriError(f"Every prompt fills --max_length {limit}. Raise it.")
         if len(kept) < len(dataset):
-            warn(f"TRL will drop {len(dataset) - len(kept):,} rows whose prompt fills max_length={limit}.")
+            warn(
+                f"TRL will drop {len(dataset) - len(kept):,} rows whose prompt fills max_length={limit}. Raise "
+                "max_length to keep them."
+            )
         dataset = dataset.select(kept)
         pairs = pairs[kept]
     if chat_tokenizer:

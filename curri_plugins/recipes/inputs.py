@@ -115,7 +115,9 @@ def convert(dataset: Any, options: argparse.Namespace) -> Any:
         left_out.see(
             first, *(first.get(name, "") for name in ("prompt", "chosen", "rejected")), tools=first.get("tools")
         )
-        left_out.warn("Only the first row was looked at. Without streaming, system text and history are used.")
+        left_out.warn(
+            "Only the first row was checked. To use system prompts and history, load the data without streaming."
+        )
     return dataset
 
 
@@ -167,7 +169,7 @@ def read_pairs(
     unscored = {**(reading.columns or {}), "score_chosen": None, "score_rejected": None}
     dataset = read(source, dataclasses.replace(reading, columns=unscored), wanted)
     ranks.warn(
-        "Every pair is a tie by its scores, so the scores are left out, and the pairs used as they are labelled."
+        "Every pair is a tie by its scores, so the scores are left out, and the pairs are used as they are labelled."
     )
     return dataset
 
@@ -202,8 +204,8 @@ def _read(source: Any, reading: ReadingOptions, options: argparse.Namespace, kee
         dataset = read_prompts(source, reading)
     if streaming and isinstance(dataset, datasets.Dataset):
         ranks.notify(
-            "The data was read whole, to disk. Streaming needs --max_steps, and a layout and methods that do not need "
-            "all rows at once."
+            "The data was read in full and cached on disk. Streaming needs --max_steps, and a layout and methods "
+            "that do not need all rows at once."
         )
     return dataset
 
@@ -244,14 +246,17 @@ def warn_of_leaks(training: Any, test: Any) -> None:
     if all(isinstance(each, datasets.Dataset) and "prompt" in each.column_names for each in (training, test)):
         trained = set(map(question_key, training["prompt"]))
         if leaked := sum(question_key(prompt) in trained for prompt in test["prompt"]):
-            ranks.warn(f"{leaked:,} of the {len(test):,} evaluation rows have a prompt that is also trained on.")
+            ranks.warn(
+                f"{leaked:,} of the {len(test):,} evaluation rows have a prompt that is also trained on, so the "
+                "results will be optimistic. Remove them with curri audit --eval_data --output."
+            )
 
 
 def _load_as_trl_does(name: str, split: str, config: str | None = None, streaming: bool = False) -> Any:
     try:
         splits = datasets.load_dataset(name, name=config, streaming=streaming)
     except Exception as error:  # The Hub client raises many exception types with no common base class.
-        raise CurriError(f"{name!r} is no file, and could not be loaded as a dataset: {error}") from error
+        raise CurriError(f"{name!r} is not a file, and could not be loaded as a dataset: {error}") from error
     if split not in splits:
         raise CurriError(f"{name} has the splits {list(splits)}, but not {split!r}. Choose one of them.")
     return splits[split]
@@ -299,7 +304,10 @@ def hold_out(
     trained_families = set(itertools.compress(families, is_trained))
     is_unseen = [family not in trained_families for family in families]
     if left_out := len(dataset) - sum(is_trained) - sum(is_unseen):
-        ranks.warn(f"{left_out:,} held-out rows are not evaluated on: the run trains on another spelling of them.")
+        ranks.warn(
+            f"{left_out:,} held-out rows are not evaluated on: the training data has the same prompts with other case "
+            "or spacing."
+        )
     return select(dataset, is_trained), select(dataset, is_unseen), sorted(held)
 
 

@@ -32,7 +32,7 @@ SECTIONS = {
     "groups, which are the default": (GroupSettings,),
     "health checks": (HealthSettings,),
     "online sampling, which --judge turns on": (OnlineSamplingSettings,),
-    "stored scores, where --picker or --label_column is given": (OfflineSamplingSettings, SoftLabelSettings),
+    "offline scores, with --picker or --label_column": (OfflineSamplingSettings, SoftLabelSettings),
 }
 # All the flags that `curri train` adds to TRL's, each with the dataclass field that declares it.
 TRAINING = {flag: field for some in SECTIONS.values() for each in some for flag, field in flags_of(each).items()}

@@ -148,12 +148,12 @@ def check_frozen_generator(generator: Plugin, policy_moves: bool, reference_move
     supplied = (generator.traits.sources or (POLICY, REFERENCE)) if generator.traits.frozen else ()
     if policy_moves and POLICY in supplied:
         raise CurriError(
-            f"The {generator} keeps the starting weights, so it can stand in for the policy for one round only. Set "
+            f"The {generator} keeps the initial weights, so it can stand in for the policy for one round only. Set "
             "resample_every to the number of epochs and start a run for each round, or use generator='local'."
         )
     if reference_moves and REFERENCE in supplied:
         raise CurriError(
-            f"The {generator} keeps the starting weights, but the reference moves. Give the sampler anchor='initial', "
+            f"The {generator} keeps the initial weights, but the reference moves. Give the sampler anchor='initial', "
             "or use a fixed reference."
         )
 

@@ -139,7 +139,7 @@ class _OnlineRollout:
         generators.check_can_supply(settings.generator, settings.sampler, named)
         uses_reference = any(source.reference for source in named) or settings.sampler.traits.needs_implicit_rewards
         if uses_reference and models.reference is None:
-            raise CurriError(f"The {settings.sampler} needs the reference, but there is none at hand.")
+            raise CurriError(f"The {settings.sampler} needs the reference, but the trainer has none. Pass a ref_model.")
         # Enter the judge first, so that the sampling phase accounts for the judge's memory.
         with settings.judge.entered(), models.phase(backend_of(settings.generator)):
             may_use_reference = uses_reference or (settings.sampler.traits.redraw and models.reference is not None)

@@ -78,10 +78,16 @@ def prompts_to_sample(dataset: Dataset, models: Models, max_new_tokens: int, max
         raise CurriError(f"Every prompt fills {limit_name}, which leaves no room for a response. Shorten the prompts.")
     left_out = len(dataset) - len(prompts)
     if left_out:
-        ranks.warn(f"{left_out:,} prompts fill {limit_name} and are left out; others take their places.")
+        ranks.warn(
+            f"{left_out:,} prompts fill {limit_name} and are left out; others take their places. Raise max_length to "
+            "keep them."
+        )
     cramped = sum(prompt.token_budget != max_new_tokens for prompt in prompts.values())
     if cramped:
-        ranks.warn(f"{cramped:,} prompts leave fewer than max_new_tokens={max_new_tokens} within {limit_name}.")
+        ranks.warn(
+            f"{cramped:,} prompts leave fewer than max_new_tokens={max_new_tokens} within {limit_name}, so their "
+            "responses may be cut off early. Raise max_length to avoid that."
+        )
     return Prompts(np.array(list(prompts)), prompts.__getitem__, lengths)
 
 

@@ -74,8 +74,8 @@ class MixRPicker(_WeightedPicker):
         distinct = np.unique(rewards)
         if len(distinct) > 2 and np.diff(distinct).min() >= margin:
             warn(
-                f"For some prompts every gap in reward reaches reward_margin={margin} and is clipped, so "
-                "mix_r cannot tell their pairs apart. Leave reward_scale and reward_margin out."
+                f"For some prompts every gap in reward reaches reward_margin={margin} and is clipped, so mix_r cannot "
+                "tell their pairs apart. Use the default reward_scale and reward_margin."
             )
         return self._draw(rewards, margin, context.rng)
 

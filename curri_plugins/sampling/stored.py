@@ -168,7 +168,7 @@ def groups_by_row(dataset: Dataset, chat_tokenizer: ChatTokenizer) -> StoredGrou
         largest = int(np.diff(pooled.pools.offsets).max())
     else:
         raise CurriError(
-            f"Stored responses need scores, but the dataset has only {dataset.column_names}. {_USE_LISTS}."
+            f"The dataset's responses need scores, but the dataset has only {dataset.column_names}. {_USE_LISTS}."
         )
     if largest < 3:
         raise CurriError(
@@ -191,8 +191,13 @@ def pool(dataset: Dataset, loss: Plugin, with_responses: bool = False) -> tuple[
     for reason, count in split_reasons.items():
         ranks.warn(f"{count:,} prompts {reason}.")
     unscored = pools.has_scores.count(False)
-    by_rank = f" {unscored:,} have no usable scores, so only the order of their responses counts." if unscored else ""
-    ranks.notify(f"Pooled {len(dataset):,} pairs into {len(pools):,} groups.{by_rank}")
+    if len(pools) < len(dataset):
+        ranks.notify(
+            f"Pairs that share a prompt are trained on together: {len(dataset):,} pairs make {len(pools):,} groups. "
+            "The batch size counts groups."
+        )
+    if 0 < unscored < len(pools):
+        ranks.notify(f"{unscored:,} groups have no usable scores, so only the order of their responses counts.")
     rows = take(dataset, [pairs.widest(pools[index]) for index in range(len(pools))])
     rows = rows.remove_columns([name for name in (*LIST_COLUMNS, "ranks") if name in rows.column_names])
     rows = rows.add_column("ranks" if unscored else "scores", [pools[index].rewards for index in range(len(pools))])

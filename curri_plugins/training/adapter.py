@@ -167,7 +167,9 @@ class Adapter:
             self.check_can_order(loader)
         timeline = self._timeline_class.of(loader, self.trainer.args, self.trainer.state)
         if is_counted and not timeline.epoch_rows:
-            raise CurriError("dataloader_drop_last=True leaves no batch of these few rows. Set it to False.")
+            raise CurriError(
+                "dataloader_drop_last=True would drop the only batch of this small dataset. Set it to False."
+            )
         return timeline
 
     def training_data(self, loader: Any, config: RunConfig) -> TrainingData:
@@ -180,31 +182,35 @@ class Adapter:
         strategy = getattr(self.trainer.args, "train_sampling_strategy", "random")
         if strategy != "random":
             raise CurriError(
-                f"train_sampling_strategy={strategy!r} conflicts with our order of the rows. "
-                f"Set it to 'random'{self._sampling_hint}."
+                f"train_sampling_strategy={strategy!r} conflicts with the order of the rows that the callbacks "
+                f"choose. Set it to 'random'{self._sampling_hint}."
             )
 
     def check_can_order(self, loader: Any) -> None:
         """Raise unless the loader only shuffles. Our order would defeat the purpose of any other sampler."""
         args = self.trainer.args
         if not getattr(args, "dataloader_in_order", True):
-            raise CurriError("dataloader_in_order=False would undo our order of the rows. Set it to True.")
+            raise CurriError(
+                "dataloader_in_order=False would undo the order of the rows that the callbacks choose. Set it to True."
+            )
         if args.accelerator_config.dispatch_batches or not args.accelerator_config.even_batches:
             raise CurriError(
-                "Our order of the rows needs accelerator_config's dispatch_batches=False and even_batches=True."
+                "Choosing the order of the rows needs accelerator_config's dispatch_batches=False and "
+                "even_batches=True."
             )
         batch_sampler = compat.global_batch_sampler(loader)
         if not hasattr(loader, "set_sampler") or type(batch_sampler) is not BatchSampler:
             raise CurriError(
-                "The trainer's data loader makes its own batches, so it cannot take our order of the rows. "
-                "Remove the custom batch sampler or get_train_dataloader."
+                "The trainer's data loader makes its own batches, so the callbacks cannot choose the order of the "
+                "rows. Remove the custom batch sampler or get_train_dataloader."
             )
         sampler: Any = batch_sampler.sampler
         is_shuffle = type(sampler) in (RandomSampler, SeedableRandomSampler)
         if not is_shuffle or sampler.replacement or len(sampler) != len(loader.dataset):
             raise CurriError(
-                f"The trainer chooses its rows with a {type(sampler).__name__} that is no plain shuffle, and our order "
-                "would take its place. Remove CurriculumCallback and any sampling callback, or that sampler."
+                f"The trainer chooses its rows with a {type(sampler).__name__} that is not a plain shuffle, and the "
+                "callbacks would replace its order. Remove CurriculumCallback and any sampling callback, or that "
+                "sampler."
             )
 
     def _with_prompts(self, dataset: Dataset) -> Dataset:
@@ -272,12 +278,12 @@ class GRPOAdapter(Adapter):
         sampler = compat.prompt_sampler(loader)
         if type(sampler) is not RepeatSampler:
             raise CurriError(
-                f"The trainer chooses its prompts with a {type(sampler).__name__} of its own, and our choice would "
-                "take its place. Remove CurriculumCallback, or that sampler."
+                f"The trainer chooses its prompts with a {type(sampler).__name__} of its own, and the curriculum "
+                "would replace its choice. Remove CurriculumCallback, or that sampler."
             )
         if not sampler.shuffle:
             raise CurriError(
-                "shuffle_dataset=False asks for the dataset's order, and ours would replace it. Remove it."
+                "shuffle_dataset=False asks for the dataset's order, and the curriculum would replace it. Remove it."
             )
 
     def when_tokenized(self, step: "Step", action: Callable[[list[Any]], None]) -> None:

@@ -68,7 +68,9 @@ class CurriCallback(TrainerCallback):
         if self._ref_model and self._ref_model() is model:
             raise CurriError("ref_model is model, so the reference would train with the policy. Pass a copy, or None.")
         if getattr(model, "hf_device_map", None) and any(parameter.is_meta for parameter in model.parameters()):
-            raise CurriError("device_map has offloaded some of the weights, which we must read. Use QLoRA, or FSDP2.")
+            raise CurriError(
+                "device_map has offloaded some of the weights, which the callbacks must read. Use QLoRA, or FSDP2."
+            )
 
     def check_reference(self, reference: Any) -> None:
         """Raise if the callback was given a `ref_model` that is not the trainer's `reference`."""

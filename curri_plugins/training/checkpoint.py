@@ -108,7 +108,8 @@ def choose(requested: Any, args: Any) -> Path | None:
         ranks.warn("The run was stopped while it wrote its first checkpoint, so it starts from the beginning.")
         return None
     raise CurriError(
-        f"{args.output_dir} holds no whole checkpoint. {damage or ''} Start afresh, without resume_from_checkpoint."
+        f"{args.output_dir} holds no complete checkpoint. {damage or ''} Start a new run, without "
+        "resume_from_checkpoint."
     )
 
 
@@ -120,13 +121,15 @@ def check_trainers_choice(requested: Any, args: Any) -> None:
     if not requested:
         if named_in(args):
             raise CurriError(
-                "resume_from_checkpoint is set in the config, but this trainer would ignore it and start afresh. Call "
-                "trainer.train(resume_from_checkpoint=...), or remove it from the config."
+                "resume_from_checkpoint is set in the config, but this trainer would ignore it and start a new run. "
+                "Call trainer.train(resume_from_checkpoint=...), or remove it from the config."
             )
         return
     chosen = choose(requested, args)
     if chosen is None:
-        raise CurriError(f"{args.output_dir} holds no whole checkpoint. Start afresh, without resume_from_checkpoint.")
+        raise CurriError(
+            f"{args.output_dir} holds no complete checkpoint. Start a new run, without resume_from_checkpoint."
+        )
     if requested is True:
         ranks.on_main(lambda: RunLock(chosen.with_name(files.RUN_FOLDER)).release())  # A live run may be writing one.
         ranks.on_each(lambda: _rename_newer(chosen) if args.should_save else None)

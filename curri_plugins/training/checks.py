@@ -60,19 +60,22 @@ def check_models(adapter: Adapter, callbacks: Sequence[CurriCallback]) -> None:
         callback.check_reference(adapter.reference_model)
     _check_reference_was_loaded(model, adapter.reference_model)
     if getattr(args, "sync_ref_model", False) and args.save_strategy != "no":
-        ranks.warn("TRL does not save the reference that sync_ref_model moves, so this run cannot resume exactly.")
+        ranks.warn(
+            "TRL does not save the reference that sync_ref_model moves, so this run cannot resume exactly. "
+            "ReferenceUpdateCallback('interval') does the same and resumes exactly."
+        )
 
 
 def check_launch(args: Any, model: Any) -> None:
     if any(type(module).__name__ == "FullyShardedDataParallel" for module in model.modules()):
-        raise CurriError("FSDP1 flattens the weights that we must read. Set fsdp_version: 2.")
+        raise CurriError("FSDP1 flattens the weights that the callbacks must read. Set fsdp_version: 2.")
     parallelism = getattr(args, "parallelism_config", None)
     sizes = [getattr(parallelism, name, 1) for name in ("cp_size", "sp_size", "tp_size")]
     sizes += [getattr(model, "tp_size", None) or 1, getattr(args, "context_parallel_size", None) or 1]
     if max(sizes) > 1:
         raise CurriError(
-            "Tensor, context and sequence parallelism give several processes one batch, but we give each its own. "
-            "Use DDP, FSDP2 or DeepSpeed ZeRO."
+            "Tensor, context and sequence parallelism give several processes one batch, but the callbacks give each "
+            "process its own. Use DDP, FSDP2 or DeepSpeed ZeRO."
         )
     if ranks.count() != args.world_size:
         raise CurriError(
@@ -100,7 +103,7 @@ def check_reference_can_move(policy: Any, reference: Any) -> None:
 def check_reference_not_synced(who: str, args: Any) -> None:
     if getattr(args, "sync_ref_model", False):
         raise CurriError(
-            f"sync_ref_model=True would move the reference unknown to {who}. Set it to False: "
+            f"sync_ref_model=True would update the reference without {who} knowing. Set it to False: "
             "ReferenceUpdateCallback('interval', every=..., alpha=...) does the same."
         )
 
@@ -108,8 +111,8 @@ def check_reference_not_synced(who: str, args: Any) -> None:
 def check_nothing_precomputed(who: str, args: Any, columns: Sequence[str] = ()) -> None:
     if getattr(args, "precompute_ref_log_probs", False):
         raise CurriError(
-            f"precompute_ref_log_probs=True would go stale under {who}. Set it to False: "
-            "PackingCallback reuses the reference's log-probabilities for as long as they hold."
+            f"precompute_ref_log_probs=True would go stale under {who}. Set it to False: PackingCallback reuses the "
+            "reference's log-probabilities for as long as they are valid."
         )
     if stale := [column for column in compat.REFERENCE_COLUMNS if column in columns]:
         raise CurriError(f"The precomputed columns {stale} would go stale under {who}. Remove them from the dataset.")
@@ -172,14 +175,19 @@ def _check_pairs(run: RunContext) -> None:
     config, dataset = run.config, run.data.given
     has_responses = not is_prompts_only(dataset)
     if config.online and has_responses:
-        ranks.notify("Online sampling uses the dataset's prompts; its stored responses are not trained on.")
+        ranks.notify(
+            "Online sampling uses only the dataset's prompts. The responses in the dataset are not trained on."
+        )
     if not config.online and not has_responses:
         raise CurriError("The dataset holds prompts and no pairs. Add OnlineSamplingCallback to sample them.")
     if config.sampling and not config.online and getattr(run.args, "truncation_mode", "keep_start") != "keep_start":
-        raise CurriError("Stored responses need truncation_mode='keep_start'.")
+        raise CurriError("Groups and offline sampling need truncation_mode='keep_start'. Set it in the config.")
     # TRL's filter leaves the rows that it drops in the table beneath the dataset, and does not report them.
     if dropped := dataset.data.num_rows - len(dataset):
-        ranks.warn(f"TRL dropped {dropped:,} rows whose prompt fills max_length={run.args.max_length}.")
+        ranks.warn(
+            f"TRL dropped {dropped:,} rows whose prompt fills max_length={run.args.max_length}. Raise max_length to "
+            "keep them."
+        )
     if not config.online and run.state.global_step == 0:
         _check_chats(run)
         _check_responses_differ(run)

@@ -92,7 +92,7 @@ class RunConfig:
         if sampler and sampler.traits.candidates > 2 and not (self.groups or sampler.traits.pick):
             raise CurriError(f"The {sampler} has more than two candidates, and a pair takes two. Add a GroupCallback.")
         if isinstance(self.target_kl, float | int) and self.target_kl > self.max_kl:
-            raise CurriError(f"target_kl={self.target_kl:g} is past the budget, max_kl={self.max_kl:g}. Lower it.")
+            raise CurriError(f"target_kl={self.target_kl:g} is above the KL budget, max_kl={self.max_kl:g}. Lower it.")
 
     def settle_defaults(self, trainer_samples: bool, stored_settings: files.Record | None) -> None:
         """Choose the defaults that depend on the kind of run, or on the settings in the checkpoint that it resumes."""

@@ -226,8 +226,9 @@ class DatasetFingerprint:
         has_same_text = self.text is not None and stored is not None and stored["text"] == self.text
         if stored and has_same_text and self.prints_date and stored["tokenizer"] == self.tokenizer:
             ranks.warn(
-                "The chat template prints today's date, so the rows now have other tokens than before the checkpoint, "
-                "and they cannot be given that day's. The run goes on, but not exactly as an unbroken one."
+                "The chat template prints today's date, so the rows now have other tokens than before the "
+                "checkpoint, and they cannot be given that day's. Training continues, but not exactly as an "
+                "uninterrupted run would."
             )
             return
         cause = "data was other rows, or the same in another order"

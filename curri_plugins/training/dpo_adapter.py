@@ -201,7 +201,10 @@ class DPOAdapter(Adapter):
         if not scored:
             raise CurriError(f"The {config.online.judge} scored no evaluation pair: it returned only None or NaN.")
         if unscored := len(judged) - len(scored):
-            ranks.warn(f"{unscored:,} unscored evaluation pairs were left out; others fill their places.")
+            ranks.warn(
+                f"{unscored:,} unscored evaluation pairs were left out, because the judge returned None or NaN. Other "
+                "pairs replace them."
+            )
         by_prompt = [fmean(group.rewards) for group in scored]
         metrics = judge_log.take_metrics() | {
             "curri/reward": summarise(judged)["reward"],

@@ -29,7 +29,10 @@ class RunLock:
             self._lock.acquire()
         except (filelock.Timeout, RuntimeError) as error:
             if isinstance(error, NotImplementedError):
-                warn(f"The file system of {folder.parent} has no locks, so nothing keeps a second run out of it.")
+                warn(
+                    f"The file system of {folder.parent} has no locks, so a second run could overwrite this one. Give "
+                    "each run its own output_dir."
+                )
                 return
             owner = folder.parent if folder.name == files.RUN_FOLDER else folder
             raise CurriError(
@@ -73,7 +76,7 @@ class RunLog:
         def claim() -> None:
             is_another = not stored or identity.run_id(self.folder) != self.run_id
             if is_another and (earlier := identity.set_aside(self.folder.parent, resumed_from)):
-                ranks.notify(f"What an earlier run left in {self.folder.parent} is now in {earlier}.")
+                ranks.notify(f"The files of an earlier run in {self.folder.parent} were moved to {earlier}.")
             identity.write_run_id(self.folder, self.run_id)
 
         self.write(claim)

@@ -47,7 +47,7 @@ def test_plan_train_evaluate_report(curri):
     assert (measured["baseline"], measured["win_rate"]["count"]) == ("model", 3)
     assert measured["kl"]["per_token"] > 0
     page = Path(curri("report", "out")["report"]).read_text()
-    assert all(title in page for title in ("Win rate by cell", "KL checks", "Held-out answers", "Sample pairs"))
+    assert all(title in page for title in ("Win rate by difficulty", "KL checks", "Held-out answers", "Sample pairs"))
 
 
 def test_a_configuration_of_trls_runs_unchanged_and_gives_its_weights(curri):
@@ -154,7 +154,7 @@ def test_an_online_run_is_evaluated_as_chats_and_its_evaluations_go_with_it(curr
     Path("prompts.txt").write_text("a\n")
     assert curri("evaluate", "out", "prompts.txt", *judge)["samples"][0]["prompt"] == [{"role": "user", "content": "a"}]
     curri(*flags)
-    assert "adjusted win rate" not in Path(curri("report", "out")["report"]).read_text()
+    assert "win rate (a tie counts half)" not in Path(curri("report", "out")["report"]).read_text()
     assert len([*Path("out").glob("_earlier/1/_curri/evaluations/*.json")]) == 2
 
 

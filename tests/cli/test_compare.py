@@ -299,7 +299,7 @@ def test_a_dry_run_estimates_and_trains_nothing(curri, trainers):
         ({}, {"max_new_tokens": 5}, "there is no judge"),
         ({}, {"seeds": -1}, "seeds"),
         ({}, {"metric": "tests.tiny:nope"}, "cannot be imported"),
-        ({}, {"metric": "tests.tiny:EOS"}, "no function"),
+        ({}, {"metric": "tests.tiny:EOS"}, "not a function"),
         ({}, {"metric": len, "judge": tiny.likes_a}, "Remove one"),
         ({"nproc_per_node": 2}, {}, "one device"),
         ({"test_size": 0.5}, {}, "test_size"),
@@ -323,7 +323,7 @@ def test_no_arm_wins_if_all_are_worse_than_the_start():
     many.pairs(66).to_json("pairs.jsonl")
     result = compare(BASE | {"test_size": 0.3}, arms, metric=closeness, trials=1, seeds=4)
     assert (result["winner"], result["start"]["mean"]) == (None, 0)
-    assert result["verdict"].startswith("No arm beats the starting model: the best, slow, is worse")
+    assert result["verdict"].startswith("No arm beats the initial model: the best, slow, is worse")
     assert not Path("out/_compare/winner.yaml").exists()
 
 

@@ -276,7 +276,7 @@ def test_a_run_that_moves_nothing_says_so_and_why(curri):
 def test_no_held_out_row_is_dropped_with_the_last_batch_and_a_tie_is_no_loss(curri):
     flags = ("--test_size", 0.25, "--dataloader_drop_last", "--learning_rate", 0, "--no_health")
     summary = curri(*TRAIN, "--dataset_name", "ranked.csv", *flags)["summary"]
-    assert summary[2] == "On 3 held-out prompts, it ranks every pair just as the starting model does."
+    assert summary[2] == "On 3 held-out prompts, it ranks every pair just as the initial model does."
 
 
 def constant(completions):
@@ -286,7 +286,8 @@ def constant(completions):
 def test_a_constant_judge_is_named(curri):
     judged = [*TRAIN, "--dataset_name", "data.jsonl", "--judge", f"{__name__}:constant", "--max_new_tokens", 2]
     write("prompts", 64)
-    assert "check that the judge or reward function reads the responses" in curri(*judged, status=2)
+    in_rounds = curri(*judged, "--resample_every", "epoch", status=2)
+    assert "check that the judge or reward function reads the responses" in in_rounds
     write("prompts", 8)
     moved = curri(*judged, "--learning_rate", 0.01)["summary"][1]
     assert moved.startswith("The model did not change. Throughout the run, all the responses to a prompt had the same")

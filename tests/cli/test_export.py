@@ -75,7 +75,7 @@ def test_rounding_that_loses_the_adapter_is_reported(curri, monkeypatch):
 
 
 def test_nothing_is_overwritten_or_left_half_written(curri, monkeypatch):
-    assert "is there already" in curri("export", "model", "model", status=2)
+    assert "already exists" in curri("export", "model", "model", status=2)
     assert "No model is saved" in curri("export", "nowhere", "merged", status=2)
     before = set(Path().iterdir())
     monkeypatch.setattr(exporting, "write_card", lambda *_: Path("no/such/folder").touch())

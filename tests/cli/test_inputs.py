@@ -104,7 +104,7 @@ def test_a_stream_from_the_hub_loses_its_ties_as_the_whole_dataset_does(monkeypa
 
 def test_a_method_that_needs_all_rows_reads_the_stream_whole_and_says_so(capsys):
     assert isinstance(read(SAMPLES / "winner.jsonl", True, curriculum=True), Dataset)
-    assert "The data was read whole" in capsys.readouterr().out
+    assert "The data was read in full" in capsys.readouterr().out
 
 
 def test_a_single_file_has_no_dataset_config():

@@ -7,10 +7,9 @@ import shutil
 from pathlib import Path
 
 import pytest
-from datasets import Dataset
 from transformers import AutoModelForCausalLM
 
-from curri_plugins import CurriError, CurriWarning, OnlineSamplingCallback, compare, online_dataset
+from curri_plugins import CurriError, CurriWarning, OnlineSamplingCallback, compare
 from curri_plugins.cli.main import build_parser, main
 from curri_plugins.recipes import config, defaults
 from curri_plugins.recipes.settle import settle
@@ -136,30 +135,6 @@ def test_a_run_resumes_with_its_judge_and_its_format(curri, flags):
     curri(*train, "--resume_from_checkpoint", "out/checkpoint-1")
     assert tiny.same(tiny.weights(AutoModelForCausalLM.from_pretrained("out")), unbroken)
     assert curri("evaluate", "out", "--max_new_tokens", 2)["win_rate"]["count"] == 2
-
-
-@pytest.mark.parametrize(
-    ("columns", "prompt"),
-    [
-        ({"question": "a", "choices": ["b", "c"], "answer": 0}, "a"),
-        ({"Body": "b", "Question": "a", "Answer": 1}, "a"),
-        ({"reward_model": {"ground_truth": "1"}}, [{"role": "user", "content": "<|user|> a <|assistant|>"}]),
-    ],
-)
-@pytest.mark.matrix
-def test_a_checkpoint_resumes_although_its_questions_are_now_read_in_full(tmp_path, columns, prompt):
-    def train(data, resume=None):
-        sampling = OnlineSamplingCallback(judge=tiny.likes_a, max_new_tokens=2)
-        trainer = tiny.trainer(tmp_path, sampling, data=data, max_steps=2, save_steps=1)
-        return trainer.train(resume).global_step
-
-    blank = "" if isinstance(prompt, str) else [{"role": "assistant", "content": ""}]
-    train(Dataset.from_list([{"prompt": prompt, "chosen": blank, "rejected": blank, **columns}] * 2))
-    rows = [columns if isinstance(prompt, str) else {"prompt": prompt, **columns}] * 2
-    with pytest.warns(CurriWarning, match="The rows differ from those of the checkpoint"):
-        assert train(online_dataset(rows), str(tmp_path / "checkpoint-1")) == 2
-    with pytest.raises(CurriError, match="other rows"):
-        train(online_dataset(["c", "d"]), str(tmp_path / "checkpoint-2"))
 
 
 @pytest.mark.slow

@@ -30,9 +30,11 @@ def test_the_recommended_recipe_trains_on_whole_groups(curri):
     assert 4 * sum(tiny.metrics("out", "curri/group_size")) == 8 * 48
 
 
-def test_with_a_judge_the_default_has_three_rounds_and_replays_earlier_ones(curri):
+def test_the_flags_that_keep_the_earlier_online_defaults_give_three_rounds_of_mix_p_with_replay(curri):
+    earlier = shlex.split(re.search(r"`(--sampler '{name: mix_p[^`]+)`", CHANGELOG.read_text())[1])
     judged = ["--judge", "tests.tiny:likes_a", "--max_new_tokens", 3, "--logging_steps", 1]
-    train(curri, [], *judged, "--per_device_train_batch_size", 12)
+    _, settings = train(curri, earlier, *judged, "--per_device_train_batch_size", 12)
+    assert (settings["online"]["sampler"]["name"], settings["online"]["decoding"]["temperature"]) == ("mix_p", 0.7)
     assert tiny.metrics("out", "curri/group_size") == [2, 4, 6]
 
 

@@ -40,7 +40,7 @@ def test_the_export_lies_on_the_line_and_is_what_was_evaluated(curri, flags):
     for key, figure in (("kl", "per_token"), ("reward", "model"), ("preference_accuracy", "rate")):
         assert found["strengths"][0][key][figure] == pytest.approx(alone[key][figure], rel=1e-2)
     card = Path("part/README.md").read_text()
-    assert "are 0.25 of the way" in card
+    assert "interpolated 0.25 of the way" in card
     if flags == LORA:
         scaled = PeftModel.from_pretrained(load("model"), "out")
         for module in scaled.modules():

@@ -209,7 +209,7 @@ def test_what_is_left_out_of_the_prompt_is_named(extra, load):
 
 def test_a_response_that_is_json_stays_text_and_broken_messages_are_refused():
     rows = [PLAIN, PLAIN | {"chosen": json.dumps([assistant("x")]), "rejected": "[1, 2]"}]
-    with pytest.warns(CurriWarning, match="1 cells of the column 'chosen' spell chat messages"):
+    with pytest.warns(CurriWarning, match="1 cells of the column 'chosen' look like chat messages"):
         assert list(load_preferences(rows)) == rows
     with pytest.raises(CurriError, match="broken or cut short"):
         load_preferences([PLAIN | {"prompt": str([user(Q)])[:-5]}])
@@ -227,7 +227,7 @@ def test_messages_come_back_from_any_of_their_printed_forms(texts):
 
 
 def test_two_spellings_of_one_column_are_refused():
-    with pytest.raises(CurriError, match="have the same name"):
+    with pytest.raises(CurriError, match="differ only in case"):
         load_preferences([PLAIN | {"Chosen": BAD}])
 
 

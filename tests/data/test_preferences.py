@@ -219,9 +219,9 @@ def test_a_broken_row_is_named(tmp_path, second_line, message):
     [
         ("absent.jsonl", {}, "no file or folder"),
         ([], {}, "no rows"),
-        ([{"x": 1}], {}, "Say which is which"),
+        ([{"x": 1}], {}, "Map your columns"),
         ([PAIR], {"pairs": "best"}, "best_worst"),
-        ([PAIR], {"columns": {"question": "prompt"}}, "our names to yours"),
+        ([PAIR], {"columns": {"question": "prompt"}}, "to your column names"),
         ([PAIR], {"columns": {"prompt": "promt"}}, "Did you mean 'prompt'"),
         ([PAIR], {"keep": ["id"]}, "which no row has"),
         ([PAIR | {"score_chosen": 1, "score_rejected": 1}], {}, "no usable pair.*1 ties"),

@@ -110,7 +110,7 @@ def test_a_few_wins_among_many_ties_are_better_and_the_counts_are_printed():
     model = tiny.model()
     found = evaluate(model, model, prompts, lambda prompts, **_: [next(rewards[each]) for each in prompts], **QUICK)
     assert found["verdict"]["outcome"] == found["length_controlled_win_rate"]["test"]["outcome"] == "better"
-    row = dict(evaluation_rows(found))["adjusted win rate"]
+    row = dict(evaluation_rows(found))["win rate (a tie counts half)"]
     assert row == "58.7% (53.4% to 63.5%) on 75 prompts: 14 wins, 60 ties, 1 loss"
 
 
@@ -132,7 +132,7 @@ def test_repetition_is_reported_even_if_the_baseline_has_it_too():
         found = evaluate(always_writing("a"), always_writing("b"), tiny.prompts(20), tiny.likes_a, **options)
     assert found["verdict"]["title"] == "Better than its baseline, but its answers repeat themselves"
     assert not found["verdict"]["passed"]
-    assert "repeat themselves" in dict(evaluation_rows(found))["adjusted win rate"]
+    assert "repeat themselves" in dict(evaluation_rows(found))["win rate (a tie counts half)"]
 
 
 @pytest.mark.parametrize(
@@ -187,7 +187,7 @@ def test_degeneration_stands_beside_the_win_rate():
         found = evaluate(looping, tiny.model(), tiny.prompts(8), tiny.likes_a, **options)
     assert (found["degenerate"], found["repetition"]["model"]) == (True, pytest.approx(10 / 12))
     rows = dict(evaluation_rows(found))
-    assert all("degenerated" in rows[title] for title in ("adjusted win rate", "length-controlled win rate"))
+    assert all("degenerated" in rows[title] for title in ("win rate (a tie counts half)", "length-controlled win rate"))
     assert not evaluate(tiny.model(seed=2), tiny.model(), tiny.prompts(8), tiny.likes_a, **options)["degenerate"]
 
 

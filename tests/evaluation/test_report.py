@@ -104,7 +104,9 @@ def test_the_verdict_comes_first_then_results_one_prompt_and_the_run(tmp_path):
     last = f"step 6 {checks[-1]['samples'][0]}"
     parts = ["Held-out results", checks[0]["prompts"][0], last, "my/pairs trainer DPOTrainer learning rate 1e-3 β 0.1"]
     assert [text.index(part) for part in parts] == sorted(text.index(part) for part in parts)
-    assert {"Chosen and rejected rewards", "Margin", "Accuracy", "Reward against KL to the start"} <= set(titles)
+    assert {"Chosen and rejected rewards", "Margin", "Accuracy", "Reward against KL to the initial model"} <= set(
+        titles
+    )
     (line,) = drawn(charts.reward_against_kl, tmp_path).lines
     assert line.get_xdata()[1::2].tolist() == tiny.logged(trainer, "curri/kl_to_start")
     assert line.get_ydata().tolist() == tiny.logged(trainer, "rewards/margins")
@@ -120,7 +122,7 @@ def test_a_collapsed_run_is_called_that_whatever_it_wins_and_runs_share_a_table(
     assert re.match(
         r"The runs compared run verdict .* sound Not evaluated yet .* wild The model has degenerated 95.0%", text
     )
-    assert titles[:3] == ["Training accuracy", "Training loss", "KL to the starting model"]
+    assert titles[:3] == ["Training accuracy", "Training loss", "KL to the initial model"]
 
 
 def test_the_verdict_is_on_the_best_model_if_that_is_loaded_at_the_end(tmp_path):
@@ -177,7 +179,7 @@ def test_a_moving_reference_shows_kl_to_the_start_and_held_out_reward(tmp_path):
     to_reference, to_start = (tiny.logged(trainer, f"curri/{name}") for name in ("kl", "kl_to_start"))
     assert to_start[0] == to_reference[0]
     assert to_start[-1] > 5 * to_reference[-1]
-    assert {"KL to the starting model", "Held-out reward"} <= set(page_of(tmp_path)[1])
+    assert {"KL to the initial model", "Held-out reward"} <= set(page_of(tmp_path)[1])
 
 
 def test_a_large_kl_with_sound_samples_is_reported_as_that(tmp_path):

@@ -60,7 +60,7 @@ def test_the_interval_of_a_share_ends_at_0_and_1():
 def test_who_wins():
     assert verdict(a=0, b=0.2) == (
         "b",
-        "b is better than a, and than the starting model.",
+        "b is better than a, and than the initial model.",
     )  # Only as a paired difference does it show.
     assert verdict(a=0.2, b=0, c=0)[0] == "a"
     assert verdict(a=0, b=0)[0] is None
@@ -68,7 +68,7 @@ def test_who_wins():
     assert verdict(seeds=1, a=0, b=5)[0] is None
     assert verdict(degenerate="b", a=2, b=5)[0] == "a"
     assert verdict(degenerate="b", a=0, b=5)[0] is None  # It is no better than untrained.
-    assert verdict(a=-1, b=-2) == (None, "No arm beats the starting model: the best, a, is worse than it.")
+    assert verdict(a=-1, b=-2) == (None, "No arm beats the initial model: the best, a, is worse than it.")
     assert "too little data" in verdict(size=8, a=1, b=1)[1]
     assert verdict(size=19, a=0, b=5)[0] is None
     assert verdict(degenerate="ab", a=0, b=5)[0] is None

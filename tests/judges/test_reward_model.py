@@ -54,7 +54,7 @@ def test_the_length_limit_keeps_the_response_and_is_reported(tmp_path):
 
 def test_a_classifier_gives_log_odds_in_the_dtype_asked_for(tmp_path):
     bad, good = logits(saved(tmp_path, num_labels=2, id2label={0: "bad", 1: "good"}), "a b")
-    with pytest.raises(CurriError, match="Say which is good"):
+    with pytest.raises(CurriError, match="Name the class of good"):
         resolve_judge(tmp_path)
     spec = {"name": "reward_model", "model": tmp_path, "label": "Good"}
     assert resolve_judge(spec).instance(["a"], [" b"]) == pytest.approx([good - bad], abs=1e-5)

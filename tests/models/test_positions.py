@@ -61,7 +61,7 @@ def test_wrong_positions_are_caught_in_bf16(tmp_path, family):
     model = tiny.model(family, initializer_range=0.02).bfloat16()
     with torch.no_grad():
         assert not open_decoder(Network(model.eval())).refills
-    with pytest.warns(CurriWarning, match="takes the stock path"):
+    with pytest.warns(CurriWarning, match="does not pack"):
         attach(tiny.trainer(tmp_path, PackingCallback(), policy=model, bf16=True, max_steps=1)).train()
 
 
@@ -71,4 +71,4 @@ def test_right_positions_pass_in_bf16(tmp_path, family, recwarn):
     with torch.no_grad():
         assert open_decoder(Network(model.eval())).refills
     attach(tiny.trainer(tmp_path, PackingCallback(), policy=model, bf16=True, max_steps=1)).train()
-    assert not [warning for warning in recwarn if "stock path" in str(warning.message)]
+    assert not [warning for warning in recwarn if "does not pack" in str(warning.message)]

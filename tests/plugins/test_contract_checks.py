@@ -112,7 +112,7 @@ def test_the_reader_check_catches_a_wrong_reader(plugin, reason):
 @pytest.mark.parametrize(
     ("check", "plugin", "message"),
     [
-        (testing.check_pair_picker, lambda candidates, context: (0, 0), "two different places"),
+        (testing.check_pair_picker, lambda candidates, context: (0, 0), "two different indices"),
         (testing.check_pair_picker, lambda candidates, context: (0, 2), "below 2"),
         (testing.check_pair_picker, lambda candidates, context: (0, 1, 2.0), "weigh_loss"),
         (testing.check_pair_picker, lambda candidates, context: random.sample([0, 1], 2), "when resumed"),

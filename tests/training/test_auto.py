@@ -99,14 +99,14 @@ def test_a_callback_beside_it_replaces_its_choice(tmp_path, capsys, order):
         (lambda: (tiny.pairs(4), SoftLabelCallback()), "soft labels, packing, health checks. Left out: KL"),
         (
             lambda: (online_dataset(tiny.prompts(4)), OnlineSamplingCallback(judge=tiny.likes_a, max_new_tokens=3)),
-            "online sampling, groups, packing, health checks. Left out: KL",
+            "online sampling, groups, curriculum, packing, health checks. Left out: KL",
         ),
         (
             lambda: (
                 online_dataset(tiny.prompts(4)),
                 OnlineSamplingCallback(judge=tiny.likes_a, labels="sampled", max_new_tokens=3),
             ),
-            "online sampling, packing, health checks. Left out: groups, because of labels='sampled'; KL",
+            "online sampling, curriculum, packing, health checks. Left out: groups, because of labels='sampled'; KL",
         ),
     ],
 )

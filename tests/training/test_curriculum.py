@@ -287,5 +287,5 @@ def test_a_sampler_that_is_no_plain_shuffle_is_refused(sampler, tmp_path):
         def _get_train_sampler(self, train_dataset=None):
             return sampler(self.train_dataset)
 
-    with pytest.raises(CurriError, match="no plain shuffle"):
+    with pytest.raises(CurriError, match="not a plain shuffle"):
         tiny.trainer(tmp_path, CurriculumCallback("length"), kind=Own).train()

@@ -278,7 +278,7 @@ def test_past_max_kl_the_reference_stays(tmp_path, peft):
 
 def test_a_check_far_past_its_threshold_says_why(tmp_path):
     callback = ReferenceUpdateCallback(threshold=1e-4, every=2, batches=1, max_new_tokens=4)
-    with pytest.warns(CurriWarning, match="times the threshold.*learning rate is too large, or the interval"):
+    with pytest.warns(CurriWarning, match="times the threshold.*learning rate or the interval"):
         attach(tiny.trainer(tmp_path, callback)).train()
     assert [event["step"] for event in tiny.events(tmp_path, "kl_overshoot")] == [2]
 

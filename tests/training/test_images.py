@@ -103,7 +103,7 @@ def test_the_kl_check_sees_the_images(tmp_path):
 def test_packing_leaves_them_to_the_stock_path(tmp_path):
     plain, packed = build(tmp_path), build(tmp_path, PackingCallback())
     plain.train()
-    with pytest.warns(UserWarning, match="stock path"):
+    with pytest.warns(UserWarning, match="does not pack"):
         packed.train()
     assert tiny.logged(packed) == tiny.logged(plain)
 

@@ -349,7 +349,7 @@ def test_evaluation_on_prompts_is_finite_and_leaves_training_alone(tmp_path):
         (lambda f: build(f, online(), loss_type="ipo"), "loss_type='sigmoid'"),
         (lambda f: build(f, online(), precompute_ref_log_probs=True), "precompute_ref_log_probs"),
         (lambda f: build(f, online(), sync_ref_model=True), "sync_ref_model"),
-        (lambda f: build(f, online(), prompts=1, dataloader_drop_last=True, max_steps=1), "leaves no batch"),
+        (lambda f: build(f, online(), prompts=1, dataloader_drop_last=True, max_steps=1), "drop the only batch"),
         (lambda f: build(f, CurriculumCallback("length")), "prompts and no pairs"),
         (lambda f: online(judge=None), "needs a judge"),
         (lambda f: online(labels="hard", reward_scale=2), "no effect"),

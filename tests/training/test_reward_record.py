@@ -25,7 +25,8 @@ FORMAT_ONLY = group(1, 1, rewards_by_function={"formatted": [1, 1], "accuracy": 
 @pytest.fixture
 def record(tmp_path):
     log = RunLog(SimpleNamespace(should_save=True), tmp_path)
-    yield RewardRecord(SimpleNamespace(log=log, timeline=SimpleNamespace(max_steps=10)))
+    run = SimpleNamespace(log=log, config=SimpleNamespace(online=None), timeline=SimpleNamespace(max_steps=10))
+    yield RewardRecord(run)
     log.close()
 
 

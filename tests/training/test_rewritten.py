@@ -88,13 +88,13 @@ def test_a_faithful_copy_gets_all_that_trls_trainer_does(tmp_path, callback, dat
 @pytest.mark.parametrize("callback", [SoftLabelCallback, GroupCallback])
 @pytest.mark.matrix
 def test_another_loss_is_never_replaced_whatever_its_module(tmp_path, module, callback):
-    with pytest.raises(CurriError, match="computes a loss of its own"):
+    with pytest.raises(CurriError, match="computes its own loss"):
         train(tmp_path, rewritten(*OTHER_LOSS, module=module), callback())
 
 
 def test_in_bf16_a_copy_is_still_told_from_another_loss(tmp_path):
     assert train(tmp_path, rewritten(), PackingCallback(), GroupCallback(), bf16=True)[1] == 0
-    with pytest.raises(CurriError, match="computes a loss of its own"):
+    with pytest.raises(CurriError, match="computes its own loss"):
         train(tmp_path, rewritten(SIGMOID, f"0.02 {SIGMOID}"), GroupCallback(), bf16=True)
 
 
@@ -120,7 +120,7 @@ def test_a_patch_that_reads_every_logit_gets_them(tmp_path, monkeypatch):
 def test_a_loss_that_is_set_on_the_trainer_is_never_replaced(tmp_path):
     trainer = tiny.trainer(tmp_path)
     trainer._compute_loss = types.MethodType(rewritten(*OTHER_LOSS)._compute_loss, trainer)
-    with pytest.raises(CurriError, match="computes a loss of its own"):
+    with pytest.raises(CurriError, match="computes its own loss"):
         attach(trainer, SoftLabelCallback()).train()
 
 

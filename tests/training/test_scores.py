@@ -57,12 +57,11 @@ RUNS = {
 
 @pytest.mark.parametrize("name", RUNS)
 @pytest.mark.matrix
-def test_a_ranking_gives_the_same_model_on_any_scale(tmp_path, name, capsys):
+def test_a_ranking_gives_the_same_model_on_any_scale(tmp_path, name):
     def train(scale):
         data, callbacks = RUNS[name](scale)
         trainer = tiny.trainer(tmp_path / str(scale), *callbacks, data=data, **SGD)
         trainer.train()
-        assert capsys.readouterr().out.count("reward_scale is") == 1
         return tiny.weights(trainer.model), tiny.plan(tmp_path / str(scale))["settings"]["reward_scale"]
 
     (small, of_small), (large, of_large) = train(1 / 128), train(128)

@@ -126,5 +126,5 @@ def test_groups_go_through_a_subclass_or_are_refused(tmp_path):
         step(doubled), 2 * step(train_one_step(tmp_path, PAIRS, GroupCallback())), atol=2e-6, rtol=1e-3
     )
     for kind in (Inner, OwnLoss):
-        with pytest.raises(CurriError, match="a loss of its own"):
+        with pytest.raises(CurriError, match="its own loss"):
             train_one_step(tmp_path, PAIRS, GroupCallback(), kind=kind)

@@ -36,7 +36,7 @@ class Rates(TrainerCallback):
 
 @torch.no_grad()
 def plain_kl(model, tokens=8, start=None):
-    """To the tiny starting model, along the model's own samples, in float32."""
+    """To the tiny initial model, along the model's own samples, in float32."""
     torch.manual_seed(0)
     model, found = extract_model_from_parallel(model, keep_fp32_wrapper=False).float().eval(), []
     start = (start or tiny.model()).eval()
@@ -302,7 +302,7 @@ def test_with_no_signal_the_rate_does_not_climb(tmp_path):
     ("callbacks", "args", "message"),
     [
         ((), {"lr_scheduler_type": "reduce_lr_on_plateau", "eval_strategy": "steps"}, "steer a ReduceLROnPlateau"),
-        ((HealthCallback(max_kl=1e-9),), {}, "past the budget, max_kl=1e-09"),
+        ((HealthCallback(max_kl=1e-9),), {}, "above the KL budget, max_kl=1e-09"),
         ((), {"lr_scheduler_type": "cosine_with_min_lr", "lr_scheduler_kwargs": {"min_lr": 1e-5}}, "min_lr_rate"),
     ],
 )

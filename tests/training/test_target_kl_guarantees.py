@@ -94,7 +94,7 @@ def test_no_measurement_is_past_twice_the_target_and_the_account_is_true(tmp_pat
         return
     said = float(re.search(r"KL to the initial model is (\S+) nats", printed)[1])
     assert true_kl / 2 < said < 2 * true_kl
-    assert ("ends short" in printed) == (measured[-1] < target / 2)
+    assert ("ends below the target" in printed) == (measured[-1] < target / 2)
     if cap := re.search(r"by only (\S+) nats", printed):
         assert max(tiny.logged(run.trainer, "curri/step_kl")) > float(cap[1]) / 10
     if few := re.search(r"only (\d+) of", printed):
@@ -109,7 +109,7 @@ def test_a_target_that_is_out_of_reach_ends_short_and_does_no_harm(tmp_path, cap
     settings = draw_settings(pattern, "far") | {"target": 3, "max_completion_length": 4}
     settings["max_steps"] = 2 * STEPS if pattern == "sparse" else STEPS
     run = Run(tmp_path, pattern, settings.pop("target"), HealthCallback(), **settings)
-    assert "ends short" in capsys.readouterr().out
+    assert "ends below the target" in capsys.readouterr().out
     assert plain_kl(run.trainer.model, 4) < 1.5
     stride = 6 if pattern == "sparse" else 1
     assert pass_rate(run.trainer.model, stride) > pass_rate(tiny.model(), stride)

@@ -101,7 +101,7 @@ def audit(
         A dict with the `findings` by name, most serious first, and the `statistics`. It also names the `source` and its
         `reader`, counts its `rows` and `prompts`, and has `output` and `page` if those were written.
 
-    Example:
+    Examples:
         >>> result = audit("pairs.jsonl", output="cleaned.jsonl")
         >>> duplicates = result["findings"]["duplicate"]["count"]
     """
@@ -241,7 +241,7 @@ def _check_no_unused_arguments(given: Mapping[str, Any]) -> None:
     needs |= dict.fromkeys(("filters", "keep"), ("output",)) | dict.fromkeys(("pair_scorer", "cache_dir"), ("model",))
     for name, others in needs.items():
         if given[name] not in (None, (), []) and all(given[other] is None for other in others):
-            raise CurriError(f"{name} has no effect without {' or '.join(others)}. Give that too, or remove it.")
+            raise CurriError(f"{name} has no effect without {' or '.join(others)}. Pass that too, or remove it.")
 
 
 def _eval_reading(eval_data: Any, reading: ReadingOptions) -> ReadingOptions:

@@ -260,7 +260,7 @@ def find_suspects(examples: Sequence[Example], scorer: Plugin, scoring: Scoring)
 
     dataset = build_dataset(rows())
     if dataset is None or len(prompts) < 2:
-        warn("Wrong labels cannot be looked for: that takes pairs for two prompts or more.")
+        warn("The check for wrong labels was skipped, because it needs pairs for two prompts or more.")
         return finding, np.zeros(0)
     margins = scoring.score(scorer, dataset)
     counted: set[str] = set()

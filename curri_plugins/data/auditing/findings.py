@@ -33,7 +33,7 @@ ADVICE = {
     "leaked": Advice(
         SERIOUS,
         "evaluation prompt that is also trained on",
-        "Their results measure memory, and will look better than the model is.",
+        "Results on them measure memorisation, and will look better than the model is.",
         "Drop those prompts from the training data with the filter leaked, as --output does, or split by prompt.",
     ),
     "identical_when_truncated": Advice(
@@ -113,13 +113,13 @@ ADVICE = {
     "longer_wins": Advice(
         WORTH_A_LOOK,
         "won by the longer response",
-        "Length predicts the label, so the model may learn to write more rather than better.",
+        "Length predicts the label, so the model may learn to write longer responses rather than better ones.",
         "Use the filter length_gap or TRL's ld_alpha, and compare lengths after training.",
     ),
     "shorter_wins": Advice(
         WORTH_A_LOOK,
         "won by the shorter response",
-        "Length predicts the label, so the model may learn to write less rather than better.",
+        "Length predicts the label, so the model may learn to write shorter responses rather than better ones.",
         "Use the filter length_gap, and compare lengths after training.",
     ),
     "near_duplicate": Advice(

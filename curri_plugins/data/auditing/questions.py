@@ -31,7 +31,7 @@ ADVICE = {
     "leaked": Advice(
         SERIOUS,
         "evaluation question that is also trained on",
-        "Their results measure memory, and will look better than the model is.",
+        "Results on them measure memorisation, and will look better than the model is.",
         "Drop those questions from the training data, as --output does.",
     ),
     "conflicting_answers": Advice(

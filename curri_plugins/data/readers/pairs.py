@@ -127,7 +127,7 @@ class SafeRLHF:
     Args:
         prefer: The label that selects the chosen response: `better_response_id` or `safer_response_id`.
 
-    Example:
+    Examples:
         >>> load_preferences("PKU-Alignment/PKU-SafeRLHF", reader={"name": "safe_rlhf", "prefer": "safer"})
     """
 

@@ -63,7 +63,7 @@ class Winner:
             labels are numbers whose meaning is ambiguous.
         voters: Columns that each hold one voter's label. The label with the most votes wins.
 
-    Example:
+    Examples:
         >>> load_preferences("votes.csv", reader={"name": "winner", "values": [1, 2, 0]})
     """
 
@@ -229,7 +229,9 @@ class _LabelParser:
                 return known.index(label)
         fault = f"{column} is {label!r:.80}, which does not say whether {' or '.join(tags)} won."
         if self._values:
-            raise CurriError(f"{fault} It is not among the values {', '.join(self._values)}. Correct it, or them.")
+            raise CurriError(
+                f"{fault} It is not among the values {', '.join(self._values)}. Correct the label, or add it to values."
+            )
         raise CurriError(f"{fault} {_advice_on_values({word: row} | self._first_rows)}")
 
     def finish(self) -> None:

@@ -198,7 +198,7 @@ def _arms_of(base: Settings, spec: Any) -> list[Arm]:
     if isinstance(spec, str | os.PathLike) and Path(spec).is_file():
         spec = {Path(spec).stem: config.load_config(spec)}
     if not isinstance(spec, Mapping):
-        raise CurriError(f"The arm {spec!r} is no preset and no file. {suggest(spec, _PRESETS)}")
+        raise CurriError(f"The arm {spec!r} is neither a preset nor a file. {suggest(spec, _PRESETS)}")
     if not all(isinstance(changes, Mapping | None) for changes in spec.values()):
         raise CurriError("Give each arm a name and its changes, as in {soft: {labels: soft}}.")
     return [Arm(str(name), _with_changes(base, config.load_config(changes or {}))) for name, changes in spec.items()]
@@ -222,7 +222,7 @@ def _preset(base: Settings, name: str) -> Arm:
     plain |= {"no_packing": True, "groups": False}
     if online:
         if name != "stock":
-            raise CurriError(f"The arm {name!r} pairs stored responses, but the config samples its own. Use 'stock'.")
+            raise CurriError(f"The arm {name!r} needs offline responses, but the config samples online. Use 'stock'.")
         # DPOTrainer cannot sample, so its users judge pairs from the initial model once and train on those.
         return Arm(name, plain | online | {"sampler": "on_policy", "labels": "hard", "resample_every": _ONE_ROUND})
     if name == "stock_best_worst":

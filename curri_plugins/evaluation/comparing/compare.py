@@ -110,9 +110,11 @@ def compare(
     runner = _prepare(base, build_arms(base.settings, arms), deciding_metric, search or {}, folder)
     estimate = _estimate_cost(runner, trials, seeds, len(workers))
     notify(
-        f"{estimate['runs']} runs will take roughly {duration(estimate['seconds'])} on {estimate['devices']} "
-        f"device{'s' if estimate['devices'] > 1 else ''}, less what is pruned or done"
-        + (", and the judge's time on top." if deciding_metric.judge else ".")
+        (
+            f"{estimate['runs']} runs will take roughly {duration(estimate['seconds'])} on {estimate['devices']} "
+            f"device{'s' if estimate['devices'] > 1 else ''}, or less if some are pruned or already done"
+        )
+        + (", plus the judge's time." if deciding_metric.judge else ".")
     )
     setup = _describe_setup(base, runner) | {"trials": trials, "seeds": seeds, "estimate": estimate}
     data_warning = results.too_little_data(len(runner.splits.test.questions))
@@ -144,7 +146,7 @@ def compare(
         for name, parameters in best.items():
             if not runner.arms[name].is_steered and runner.space.is_at_edge(parameters["learning_rate"]):
                 progress.warn(
-                    f"The best learning rate of {name} is at the edge of the search. Widen that, with --search."
+                    f"The best learning rate of {name} is at the edge of the search. Widen the range with --search."
                 )
         _write_outputs(result, runner, folder)
     return result
@@ -312,7 +314,10 @@ def _as_yaml_values(settings: Mapping[str, Any]) -> dict[str, Any]:
 
     def as_name(value: Any) -> str:
         if not (hasattr(value, "__qualname__") or isinstance(value, os.PathLike)):
-            warn(f"A tuned config cannot hold an instance of {type(value).__name__}, so it only names the class.")
+            warn(
+                f"A tuned config cannot hold an instance of {type(value).__name__}, so it only names the class. Edit "
+                "the config before you train with it."
+            )
         return name_of(value)
 
     return json.loads(json.dumps(settings, default=as_name))

@@ -34,7 +34,7 @@ def resolve_metric(metric: Any) -> MetricFunction:
     except (ImportError, AttributeError, ValueError) as error:
         raise CurriError(f"The metric {metric!r} cannot be imported as module:function: {error}") from error
     if not callable(function):
-        raise CurriError(f"The metric {metric!r} is no function. Give f(model, tokenizer, prompts).")
+        raise CurriError(f"The metric {metric!r} is not a function. Pass f(model, tokenizer, prompts).")
     return function
 
 

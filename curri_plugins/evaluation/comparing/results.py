@@ -166,12 +166,12 @@ def _verdict(arms: Mapping[str, Any], differences: Sequence[Any], seeds: int) ->
     note = ""
     for key, why in (("degenerate", "Degenerate"), ("past_budget", "Past max_kl")):
         if names := ", ".join(name for name, arm in arms.items() if arm[key]):
-            note += f" {why}, and so out of the running: {names}."
+            note += f" {why}, and therefore ruled out: {names}."
     if not eligible:
         return None, f"Every arm is ruled out. Search lower learning rates, or higher values of beta.{note}"
     best = eligible[0]
     if not seeds:
-        return None, f"With no seeds, the test prompts are unread. {best} has the best trial on validation.{note}"
+        return None, f"With --seeds 0, the test prompts were not used. {best} has the best trial on validation.{note}"
     if seeds < 2:
         return None, f"One seed cannot show a difference: use two or more. {best} has the highest mean.{note}"
     gain = arms[best]["gain"]["test"]
@@ -181,18 +181,18 @@ def _verdict(arms: Mapping[str, Any], differences: Sequence[Any], seeds: int) ->
     beaten |= {each["arm"] for each in differences if each["against"] == best and each["test"]["outcome"] == "worse"}
     tied = [name for name in eligible if name not in beaten]
     if gain["outcome"] == "worse":
-        return None, f"No arm beats the starting model: the best, {best}, is worse than it.{note}"
+        return None, f"No arm beats the initial model: the best, {best}, is worse than it.{note}"
     if gain["outcome"] == "better" and len(tied) <= 1:
         others = " and ".join(eligible[1:])
         rivals = f"{others}, and than " if others else ""
-        return best, f"{best} is better than {rivals}the starting model.{note}"
+        return best, f"{best} is better than {rivals}the initial model.{note}"
     worse = " and ".join(name for name in eligible if name in beaten)
     if worse:
         note = f" {best} is better than {worse}.{note}"
     if len(tied) <= 1:
-        return None, f"{best} is not detectably better than the starting model.{note}"
+        return None, f"{best} is not detectably better than the initial model.{note}"
     relation = "is better than" if gain["outcome"] == "better" else "is not detectably better than"
     return (
         None,
-        f"There is no detectable difference between {' and '.join(tied)}. {best} {relation} the starting model.{note}",
+        f"There is no detectable difference between {' and '.join(tied)}. {best} {relation} the initial model.{note}",
     )

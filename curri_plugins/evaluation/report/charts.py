@@ -188,7 +188,7 @@ def reward_against_kl(axes: Axes, run: RunFiles) -> bool:
         return False
     point_steps, values = zip(*points, strict=True)
     _curve(axes, np.interp(point_steps, steps, kls).tolist(), list(values), color=BLUE)
-    axes.set(xlabel="KL to the starting model (nats per token)", ylabel=label)
+    axes.set(xlabel="KL to the initial model (nats per token)", ylabel=label)
     return True
 
 
@@ -228,7 +228,7 @@ def by_strength(axes: Axes, runs: Sequence[RunFiles]) -> bool:
         for strength, point in points.items():
             axes.annotate(f"{strength:g}", point, (4, 4), textcoords="offset points", color=GREY, size="small")
     label = "mean held-out reward" if has_rewards else "held-out preference accuracy"
-    axes.set(xlabel="KL to the starting model (nats per token)", ylabel=label)
+    axes.set(xlabel="KL to the initial model (nats per token)", ylabel=label)
     return bool(axes.lines)
 
 
@@ -335,6 +335,6 @@ def _grid_heat_map(
     edges = [np.arange(bins + 1) + 0.5 for bins in shape]
     axes.pcolormesh(*edges, values, cmap=colours, vmin=low, vmax=high, edgecolors="white", linewidth=1.5)
     axes.invert_yaxis()
-    axes.set(xlabel="prompt complexity: simple → complex", ylabel="pairs: close ← clear")
+    axes.set(xlabel="prompt difficulty (1 is the easiest)", ylabel="pair difficulty (1 is the clearest)")
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))

@@ -1,6 +1,6 @@
 """Formats the results of an evaluation or a comparison as text, for the report and for the terminal."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from curri_plugins.base import files, reward_text
@@ -8,7 +8,7 @@ from curri_plugins.evaluation.statistics import difference_of_rates
 
 # The rates of an evaluation, as (key, title).
 RATES = (
-    ("win_rate", "adjusted win rate"),
+    ("win_rate", "win rate (a tie counts half)"),
     ("length_controlled_win_rate", "length-controlled win rate"),
     ("preference_accuracy", "preference accuracy"),
     ("baseline_preference_accuracy", "the baseline's preference accuracy"),
@@ -18,7 +18,7 @@ RATES = (
 BREAKDOWNS = ("category", "turn", "cell")
 
 # The titles of the comparison metrics that lie between 0 and 1.
-RATE_METRICS = {"accuracy": "preference accuracy", "win_rate": "win rate against the start"}
+RATE_METRICS = {"accuracy": "preference accuracy", "win_rate": "win rate against the initial model"}
 
 # The titles of all metrics that can decide a comparison.
 METRICS = RATE_METRICS | {"reward": "mean reward", "custom": "mean of the metric"}
@@ -74,6 +74,11 @@ def describe_choice(evaluation: Mapping[str, Any]) -> str:
     return f"the run chose its weights by {evaluation['chose_weights']:,} of these {evaluation['prompts']:,} prompts"
 
 
+def describe_cell(cell: Sequence[int | str]) -> str:
+    """Name a cell of the curriculum's grid by its two bins, of which 1 is the easiest."""
+    return f"prompt difficulty {cell[0]}, pair difficulty {cell[1]}"
+
+
 def describe_verdict(verdict: Mapping[str, Any]) -> str:
     return f"{verdict['title']}. {verdict['text']}"
 
@@ -94,7 +99,7 @@ def paired_difference(evaluation: Mapping[str, Any], other: Mapping[str, Any]) -
 def arm_table(result: Mapping[str, Any]) -> list[tuple[str, ...]]:
     """Return a header, a row for each arm of a comparison, and a row for the initial model if it was measured."""
     metric = result["metric"]
-    rows = [("arm", METRICS[metric], "KL to the start (training prompts)", "health", "seconds a run", "tuned settings")]
+    rows = [("arm", METRICS[metric], "KL on training prompts", "health", "seconds per run", "tuned settings")]
     for name, arm in result["arms"].items():
         if arm["mean"] is None:
             health = ""
@@ -107,13 +112,13 @@ def arm_table(result: Mapping[str, Any]) -> list[tuple[str, ...]]:
             continue
         mean, low, high = (describe_value(value, metric) for value in (arm["mean"], *arm["interval"]))
         kl = "" if arm["kl"] is None else f"{arm['kl']:.2g}"
-        health = ", ".join(arm["health"]) or "sound"
+        health = ", ".join(arm["health"]) or "no warnings"
         if arm["degenerate"]:
             health = f"degenerate: {health}"
         tuned = describe_parameters(arm["parameters"])
         rows.append((name, f"{mean} ({low} to {high})", kl, health, f"{arm['seconds']:,.1f}", tuned))
     if start := result.get("start"):
-        rows.append(("(the starting model)", describe_value(start["mean"], metric), "", "", "", ""))
+        rows.append(("(the initial model)", describe_value(start["mean"], metric), "", "", "", ""))
     return list(rows)
 
 
@@ -122,7 +127,7 @@ def difference_rows(result: Mapping[str, Any]) -> list[tuple[str, str]]:
     scale, form, unit = (100, "+.1f", " points") if result["metric"] in RATE_METRICS else (1, "+.3f", "")
     rows = []
     gains = [
-        {"arm": name, "against": "the start", **gain}
+        {"arm": name, "against": "the initial model", **gain}
         for name, arm in result["arms"].items()
         if (gain := arm.get("gain"))
     ]
@@ -177,8 +182,12 @@ def _breakdown_rows(evaluation: Mapping[str, Any], rates: Mapping[str, Any]) -> 
         for name, part in parts.items():
             rewards = evaluation["reward"]["by_category"][name] if breakdown == "category" else None
             extra = f"; reward {_describe_both_sides(rewards, '.2f')}" if rewards else ""
-            rows.append((f"  {breakdown} {name}", describe_rate(part) + extra))
+            rows.append((f"  {_describe_part(breakdown, name)}", describe_rate(part) + extra))
     return rows
+
+
+def _describe_part(breakdown: str, name: str) -> str:
+    return describe_cell(name.split(",")) if breakdown == "cell" else f"{breakdown} {name}"
 
 
 def _describe_briefly(evaluation: Mapping[str, Any]) -> str:

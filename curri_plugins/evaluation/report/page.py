@@ -17,6 +17,7 @@ from curri_plugins.evaluation.report.figures import (
     RATE_METRICS,
     RATES,
     arm_table,
+    describe_cell,
     describe_learning_rate,
     describe_parameters,
     describe_rate,
@@ -93,10 +94,10 @@ def _run_section(run: RunFiles) -> dict[str, Any]:
     drawings: rendering.Drawings = {
         "Chosen and rejected rewards": logged(metrics=rewards, label="β · log(policy / reference)"),
         "Margin": logged(metrics={"rewards/margins": "training"}, label="chosen reward − rejected reward"),
-        "Accuracy": logged(metrics={"rewards/accuracies": "training"}, label="share of pairs ranked right"),
+        "Accuracy": logged(metrics={"rewards/accuracies": "training"}, label="share of pairs ranked correctly"),
         "Loss, with a band for each stage" if run.stages else "Loss": functools.partial(charts.loss, run=run),
-        "KL to the starting model": functools.partial(charts.kl_to_start, runs=[run]),
-        "Reward against KL to the start": functools.partial(charts.reward_against_kl, run=run),
+        "KL to the initial model": functools.partial(charts.kl_to_start, runs=[run]),
+        "Reward against KL to the initial model": functools.partial(charts.reward_against_kl, run=run),
         "Repetition and diversity of samples": functools.partial(charts.repetition_and_diversity, run=run),
         "Reward": logged(metrics={"reward": "training"}, label="mean reward of the responses"),
         "Reward by round": functools.partial(charts.reward_by_round, runs=[run]),
@@ -111,11 +112,14 @@ def _run_section(run: RunFiles) -> dict[str, Any]:
         "Held-out reward against KL": functools.partial(charts.held_out_reward_against_kl, runs=[run]),
         "At each strength": functools.partial(charts.by_strength, runs=[run]),
         "KL checks and reference updates": functools.partial(charts.kl_to_reference, run=run),
-        "The grid, and the path through it": functools.partial(charts.grid, run=run),
+        "The curriculum's grid, and the order of its cells": functools.partial(charts.grid, run=run),
     }
     # For each metric, the last evaluation that has it: that evaluation's name, and the value.
     latest = {key: (name, value) for name, evaluation in run.evaluations.items() for key, value in evaluation.items()}
-    for key, title in (("win_rate", "Win rate by cell"), ("preference_accuracy", "Preference accuracy by cell")):
+    for key, title in (
+        ("win_rate", "Win rate by difficulty"),
+        ("preference_accuracy", "Preference accuracy by difficulty"),
+    ):
         if key in latest:
             name, rates = latest[key]
             drawings[f"{title}: {name}"] = functools.partial(charts.rates_by_cell, rates=rates["by_cell"])
@@ -129,7 +133,7 @@ def _run_section(run: RunFiles) -> dict[str, Any]:
         "charts": rendering.draw(drawings),
         "evaluations": {name: evaluation_rows(evaluation) for name, evaluation in reversed(run.evaluations.items())},
         "answers": latest["samples"][1] if "samples" in latest else [],
-        "pairs": run.pairs,
+        "pairs": [pair if "title" in pair else pair | {"title": describe_cell(pair["cell"])} for pair in run.pairs],
     }
 
 
@@ -181,11 +185,11 @@ def _runs_compared(runs: Sequence[RunFiles]) -> dict[str, Any]:
         return functools.partial(charts.compared, runs=runs, **options)
 
     drawings: rendering.Drawings = {
-        "Validation accuracy": compared(metric="eval_rewards/accuracies", label="share of pairs ranked right"),
+        "Validation accuracy": compared(metric="eval_rewards/accuracies", label="share of pairs ranked correctly"),
         "Validation loss": compared(metric="eval_loss", label="loss"),
-        "Training accuracy": compared(metric="rewards/accuracies", label="share of pairs ranked right"),
+        "Training accuracy": compared(metric="rewards/accuracies", label="share of pairs ranked correctly"),
         "Training loss": compared(metric="loss", label="loss"),
-        "KL to the starting model": functools.partial(charts.kl_to_start, runs=runs),
+        "KL to the initial model": functools.partial(charts.kl_to_start, runs=runs),
         "Reward by round": functools.partial(charts.reward_by_round, runs=runs),
         "Tied prompts": functools.partial(charts.tied_share, runs=runs),
         "Held-out reward": functools.partial(charts.held_out_reward, runs=runs),
@@ -210,7 +214,7 @@ def _summary_row(run: RunFiles, first: RunFiles) -> dict[str, str]:
     )
     row["held-out reward"] = describe_reward_change(run.reward_change) if run.reward_change else ""
     row["validation accuracy"] = run.validation("rewards/accuracies", ".1%")
-    row["KL to the start, on training prompts"] = "" if run.kept_kl is None else f"{run.kept_kl:.2g}"
+    row["KL to the initial model, on training prompts"] = "" if run.kept_kl is None else f"{run.kept_kl:.2g}"
     row["evaluated on"] = Path(evaluation.get("data", "")).name
     return row | {name: facts.get(name, "") for name in ("learning rate", "β", "seed")}
 
@@ -229,7 +233,7 @@ def _comparison_facts(result: Mapping[str, Any]) -> list[tuple[str, str]]:
         ("dataset", result["dataset"] or "a mixture"),
         ("prompts", ", ".join(f"{count:,} {split}" for split, count in result["prompts"].items())),
         ("decided by", _describe_metric(result)),
-        ("search", f"{result['trials']} trials an arm: learning rate {rates}, β {betas}, length × {lengths}"),
+        ("search", f"{result['trials']} trials per arm: learning rate {rates}, β {betas}, length × {lengths}"),
         ("seeds", f"{result['seeds']} an arm"),
     ]
 

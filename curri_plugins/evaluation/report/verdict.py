@@ -140,7 +140,7 @@ def _judge_results(evaluation: files.Record, run: RunFiles | None) -> Verdict:
         outcome, text = _by_win_rate(evaluation)
     elif difference := evaluation.get("preference_accuracy_difference"):
         outcome = difference["test"]["outcome"]
-        text = f"Held-out preference accuracy, less the baseline's: {describe_difference(difference)}."
+        text = f"Held-out preference accuracy, minus the baseline's: {describe_difference(difference)}."
     elif accuracy := evaluation.get("preference_accuracy"):
         outcome = accuracy["test"]["outcome"]
         text = f"Held-out preference accuracy: {describe_rate(accuracy)}."

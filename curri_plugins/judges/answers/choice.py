@@ -50,7 +50,7 @@ class MultipleChoiceJudge(AnswerJudge):
         column: The column with the correct letter. By default it is `answer_letter`, which `online_dataset` adds, or
             else a usual name such as `answer`.
 
-    Example:
+    Examples:
         >>> MultipleChoiceJudge()(completions=["The answer is (B).", "A or B"], answer=["B", "B"])
         [1.0, 0.0]
     """

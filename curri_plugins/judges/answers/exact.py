@@ -36,7 +36,7 @@ class ExactMatchJudge(AnswerJudge):
         column: The column with the answers, as in `NumericJudge`. A cell may list several accepted answers.
         ignore_case: Whether upper and lower case are the same.
 
-    Example:
+    Examples:
         >>> ExactMatchJudge()(completions=["The capital is Paris.", "Paris or Lyon"], answer=["Paris", "Paris"])
         [1.0, 0.0]
     """

@@ -47,7 +47,7 @@ class NumericJudge(AnswerJudge):
         column: The column with the answers, which may be a dotted path. By default it is `answer`, `solution`,
             `reward_model.ground_truth` or another usual name.
 
-    Example:
+    Examples:
         >>> NumericJudge()(completions=["23 + 45 = 68", "67 or 68"], answer=["#### 68", "#### 68"])
         [1.0, 0.0]
     """

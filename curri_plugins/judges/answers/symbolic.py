@@ -60,7 +60,7 @@ class MathJudge(AnswerJudge):
         column: The column with the answers, as in `NumericJudge`.
         timeout: The time limit for one comparison, in seconds. An answer that takes longer is wrong.
 
-    Example:
+    Examples:
         >>> MathJudge()(completions=[r"So $x = \sqrt{8}$."], solution=[r"We get $\boxed{2\sqrt{2}}$."])
         [1.0]
     """

@@ -104,4 +104,4 @@ def _read_variable(name: str) -> float | None:
             return value
     except ValueError:
         pass
-    raise CurriError(f"{name}={text!r} must be a number above 0. Unset it to go by the free memory.")
+    raise CurriError(f"{name}={text!r} must be a number above 0. Unset it to choose a value from the free memory.")

@@ -158,8 +158,9 @@ class _PlainDecoder:
         self._cache = next((outputs[name] for name in _CACHE_ARGUMENTS if name in outputs), None)
         if not hasattr(self._cache, "reorder_cache"):
             raise CurriError(
-                f"We cannot sample from {type(self._network.base).__name__}: it returns no cache that can be "
-                "reordered. Use a causal language model, or plugins that do not sample, such as prompt_scorer='length'."
+                f"curri-plugins cannot sample from {type(self._network.base).__name__}: it returns no cache that can "
+                "be reordered. Use a causal language model, or plugins that do not sample, such as "
+                "prompt_scorer='length'."
             )
         return outputs.logits[:, -1]
 

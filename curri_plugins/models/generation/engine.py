@@ -98,7 +98,7 @@ class Engine:
                     raise
             del batch
             clear_device_cache(garbage_collection=True)
-            notify(f"Sampling ran out of memory. Going on with batches of {self.budget.tokens:,} tokens.")
+            notify(f"Sampling ran out of memory. Continuing with batches of {self.budget.tokens:,} tokens.")
             responses = [response if response.finished else Generation(response.request) for response in responses]
         return responses
 

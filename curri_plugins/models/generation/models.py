@@ -106,8 +106,8 @@ class Models:
         gathers = bool(sharded) and self._gather and not backend and all(ranks.gather(self._has_room_for(sharded)))
         if sharded and not gathers and self.policy.device.type != PartialState().device.type:
             raise CurriError(
-                "The weights are offloaded, and cannot be gathered on the device to sample. Turn the offload off; or "
-                "give a learning rate, and remove the health checks and whatever else samples."
+                "The weights are offloaded, and cannot be gathered on the device to sample. Turn offloading off, or "
+                "set a learning rate and remove the health checks and any other method that samples."
             )
         self.in_lockstep = bool(sharded) and not gathers
         self._backend = backend

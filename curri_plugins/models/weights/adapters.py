@@ -198,7 +198,10 @@ def load_adapter(base: Any, name: str, initial: Path | None, **options: Any) -> 
 
 def check_can_merge(model: Any) -> None:
     if getattr(model, "is_quantized", False):
-        raise CurriError(f"{model.name_or_path} is stored quantised, and merging into it would lose what was learnt.")
+        raise CurriError(
+            f"{model.name_or_path} is stored quantised, and merging into it would lose what was learned. Keep the "
+            "adapter, or train from unquantised weights."
+        )
     if is_peft(model) and model.active_peft_config.is_prompt_learning:
         raise CurriError("A prompt-learning adapter cannot be merged into a model's weights. Keep it as an adapter.")
 

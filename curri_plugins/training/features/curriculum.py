@@ -128,7 +128,9 @@ class Selection(Component):
             with global_generators_seeded(derive_seed(seed, "selector", step)):
                 rows = calls.select(self._selector, context)
             if len({each.tobytes() for each in ranks.gather(rows)}) > 1:
-                raise CurriError(f"The {self._selector} must choose alike on all processes. Draw from context.rng.")
+                raise CurriError(
+                    f"The {self._selector} must choose the same rows on all processes. Draw from context.rng."
+                )
             self._selected = step, rows.tolist()
         return np.array(self._selected[1])
 
@@ -284,7 +286,9 @@ class Curriculum(Component):
         traversal = self._begin(grid.cells, unscored, steps, self.run.order_seed)
         self.run.log.traversal({"round": None, **plan.describe(grid, traversal, None, None)})
         binned = f", in {len(grid.cells):,} bins by {self._prompt_scorer.name}" if self._prompt_scorer else ""
-        ranks.notify(f"Curriculum: {len(rows):,} prompts{binned}. The {self._config.selector} chooses as the run goes.")
+        ranks.notify(
+            f"Curriculum: {len(rows):,} prompts{binned}. The {self._config.selector} chooses each step's prompts."
+        )
 
     def traverse_grid(self, steps: range, rows: Rows | None = None, round: int | None = None) -> None:
         """Plan a traversal of the scored pairs. `rows` gives each pair's row in the dataset, in ascending order."""
@@ -388,7 +392,7 @@ class Curriculum(Component):
         given = self._config.pair_scorer
         if config.sampling and given and given.traits.needs_starting_model:
             raise CurriError(
-                f"{given.name} needs the starting model, which is gone by the time that later rounds have their "
+                f"{given.name} needs the initial model, which is gone by the time that later rounds have their "
                 "pairs. Remove pair_scorer: drawn pairs have scores."
             )
         if self._config.follows_rewards:

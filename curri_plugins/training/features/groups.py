@@ -72,8 +72,8 @@ class GroupCallback(CurriCallback):
         if compat.overrides(trainer, "compute_loss"):
             ranks.warn(
                 f"{type(trainer).__name__} has its own compute_loss. Under GroupCallback a batch holds each group's "
-                "responses in turn, not the chosen half and then the rejected half, so any term of its own must not "
-                "count on that."
+                "responses in turn, not the chosen half and then the rejected half, so check that your loss does not "
+                "assume that layout."
             )
 
     def configure(self, config: RunConfig) -> None:
@@ -92,15 +92,16 @@ class GroupCallback(CurriCallback):
     def _check_works_with(self, online: OnlineConfig) -> None:
         if self.settings.replay and online.judge.traits.compares:
             raise CurriError(
-                f"The rewards of the {online.judge} mean something only among the responses that it compared, so "
-                "those of two rounds cannot share a group. Use GroupCallback(replay=False)."
+                f"The rewards of the {online.judge} are comparable only among the responses that it judged together, "
+                "so those of two rounds cannot share a group. Use GroupCallback(replay=False)."
             )
         if online.weighs_loss:
             raise CurriError("weigh_loss weighs a picked pair, but GroupCallback trains on all responses. Remove it.")
         candidates = online.sampler.traits.candidates
         if candidates > self.settings.size:
             ranks.warn(
-                f"{candidates} responses to a prompt are judged, but a step takes only size={self.settings.size}."
+                f"{candidates} responses to a prompt are judged, but a step takes only size={self.settings.size}. "
+                "Raise the group size to train on all of them."
             )
 
     def _loss_with_labels(self, online: OnlineConfig, label_options: dict[str, Any]) -> Plugin:
@@ -110,8 +111,8 @@ class GroupCallback(CurriCallback):
         for name, value in label_options.items():
             if name not in accepted or loss.options.get(name, value) != value:
                 raise CurriError(
-                    f"OnlineSamplingCallback has {name}={value!r}, which the {loss} does not take or was given "
-                    "otherwise. Beside GroupCallback the loss sets the labels, so remove it there."
+                    f"OnlineSamplingCallback has {name}={value!r}, but the {loss} does not take that option or has "
+                    "another value for it. Beside GroupCallback the loss sets the labels, so remove it there."
                 )
         options = {**label_options, **loss.options}
         if online.reward_scale != AUTO and "reward_scale" in accepted and options.get("labels") != "hard":

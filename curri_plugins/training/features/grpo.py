@@ -98,8 +98,8 @@ class RewardSource(Source):
         count = state["unfinished_generations"]
         if count not in (0, ranks.count()):
             raise CurriError(
-                f"The checkpoint holds responses that each of {count} processes is still to train on. Resume with as "
-                "many, or from a step at which the trainer samples anew."
+                f"The checkpoint holds responses that each of {count} processes is still to train on. Resume with the "
+                "same number of processes, or from a step at which the trainer generates new completions."
             )
         self._packed_buffers = [(folder / _BUFFER_FILE.format(rank)).read_bytes() for rank in range(count)]
 

@@ -66,7 +66,7 @@ class HealthCallback(CurriCallback):
         run = self.attachment.run if self.attachment else None
         monitor = run.context.find(HealthMonitor) if run else None
         if monitor is None:
-            raise AttributeError("No run has been watched yet.")
+            raise AttributeError("No run has used the health checks yet.")
         return monitor
 
 

@@ -74,8 +74,8 @@ class HeldOutPrompts(Component):
     def _turn_evaluation_off(self) -> None:
         run = self.run
         ranks.warn(
-            "An earlier release split the data otherwise, so the model may have been trained on the prompts that are "
-            "held out now. The run does not evaluate on them. Use curri evaluate with a file of new prompts."
+            "An earlier release split the data differently, so the model may have been trained on the prompts that "
+            "are held out now. The run does not evaluate on them. Use curri evaluate with a file of new prompts."
         )
         run.config.command = replace(run.config.command, held_out=None, keeps_best=False)
         run.trainer.eval_dataset = None

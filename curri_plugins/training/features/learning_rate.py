@@ -72,14 +72,14 @@ def why_rate_cannot_be_set(scheduler: Any, steps: int) -> str | None:
     scheduler = _unwrapped(scheduler)
     if not isinstance(scheduler, LambdaLR):  # Only a function of the step tells what is still to come.
         return (
-            f"cannot steer a {type(scheduler).__name__}. Use an lr_scheduler_type such as linear or cosine, no "
+            f"cannot control a {type(scheduler).__name__}. Use an lr_scheduler_type such as linear or cosine, no "
             "layer-wise optimizer, and no scheduler in DeepSpeed's configuration"
         )
     optimizer = getattr(scheduler.optimizer, "optimizer", scheduler.optimizer)
     if hasattr(optimizer, "eval") or any(group.get("relative_step") for group in optimizer.param_groups):
-        return f"cannot steer {type(optimizer).__name__}, which chooses its own steps. Use AdamW"
+        return f"cannot control {type(optimizer).__name__}, which sets its own learning rate. Use AdamW"
     if not any(shape(step) > 0 for step in range(steps) for shape in scheduler.lr_lambdas):
-        return "cannot steer a schedule that is 0 throughout. Lower warmup_steps"
+        return "cannot control a schedule that is 0 throughout. Lower warmup_steps"
     return None
 
 
@@ -122,7 +122,7 @@ def _follow_new_rate(scheduler: Any, rate: float, stored_rate: float | None, had
         group["initial_lr"] = group["initial_lr"] / stored_rate * rate if stored_rate else rate
     _set_base_rates(scheduler, [group["initial_lr"] for group in groups])
     before = "a KL target" if had_target else f"{stored_rate:g}"
-    ranks.notify(f"The run goes on with learning_rate={rate:g}, where the checkpoint had {before}.")
+    ranks.notify(f"Training continues with learning_rate={rate:g}, where the checkpoint had {before}.")
 
 
 def _set_base_rates(scheduler: Any, rates: list[float]) -> None:

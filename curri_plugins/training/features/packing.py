@@ -128,7 +128,10 @@ class Packing:
             yield
         for reason in {packer.passed_over for packer in packers if packer.passed_over} - self._reported:
             self._reported.add(reason)
-            warn(f"PackingCallback leaves batches to the stock path where {reason}.")
+            warn(
+                f"PackingCallback does not pack batches where {reason}. They use TRL's own forward pass, which gives "
+                "the same result more slowly."
+            )
 
     def close(self) -> None:
         for packer in self._packers or ():
@@ -151,7 +154,10 @@ class Packing:
         packer = Packer(model, base, self._trainer.args.torch_compile, self._pads_left)
         reason = route.why_not_routable(packer.model)
         if reason is None and has_dropout(self._trainer, model):
-            reason = "with dropout or other noise, a shared prompt would get one draw where the stock path makes two"
+            reason = (
+                "with dropout or other noise, a shared prompt would get the same noise for both responses, unlike in "
+                "TRL"
+            )
         if reason is None:
             excerpt = _excerpt(inputs)
             reason = self._find_disagreement(packer, wrapped_model, excerpt)
@@ -163,7 +169,9 @@ class Packing:
         if reason is None:
             return packer
         packer.close()
-        ranks.warn(f"PackingCallback takes the stock path for {type(packer.model).__name__}: {reason}.")
+        ranks.warn(
+            f"PackingCallback does not pack {type(packer.model).__name__}, and uses TRL's own forward pass: {reason}."
+        )
         return None
 
     def _find_disagreement(self, packer: Packer, wrapped_model: Any, inputs: Inputs) -> str | None:

@@ -168,7 +168,10 @@ class Probe(Component):
     def _resume(self, state: files.Record, folder: Path) -> None:
         for name, kept in zip(("num_prompts", "max_new_tokens"), state["size"], strict=True):
             if getattr(self._settings, name) not in (None, kept):
-                ranks.warn(f"The health checks keep the run's {name}={kept}, so that they compare with its start.")
+                ranks.warn(
+                    f"The health checks keep the run's {name}={kept}, so that their samples can be compared with "
+                    "those of the initial model."
+                )
         self.initial_model.restore(state["start"], folder)
         self._choose_prompts(state["size"])
         self.floor = self._measure_floor() if state["floor"] is None else state["floor"]
@@ -289,7 +292,7 @@ class InitialModel:
         if self.kind is None and not sharding.is_sharded(self._run.model):
             self.kind = "snapshot"
             if is_resumed:
-                ranks.warn("The run was not watched before, so the health checks compare with the model as it is now.")
+                ranks.warn("The checkpoint has no health checks, so their baseline is the model as it is now.")
         self._open()
 
     def restore(self, kind: str | None, folder: Path) -> None:
@@ -335,8 +338,9 @@ class InitialModel:
         elif self.kind is None:
             self.models = self._policy
             ranks.warn(
-                "The starting model is out of reach, so its KL is not measured; the other health checks go on. For "
-                "it, use a reference that starts as the model does and is not synced or precomputed."
+                "The initial model's weights are not available, so the KL to it is not measured. The other health "
+                "checks still run. To measure it, use a reference that starts as the model does and is not synced or "
+                "precomputed."
             )
 
 

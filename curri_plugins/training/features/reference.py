@@ -218,7 +218,9 @@ class ReferenceUpdater(Component):
             alpha = calls.decide(self._policy, context)
         decisions = set(ranks.gather(alpha))
         if len(decisions) > 1:
-            raise CurriError(f"The {self._policy} must decide alike on all processes, but gave {sorted(decisions)}.")
+            raise CurriError(
+                f"The {self._policy} must make the same decision on all processes, but gave {sorted(decisions)}."
+            )
         if not alpha:
             return 0.0
         if measured_sizes or self._is_budget_check_due(step):
@@ -242,7 +244,7 @@ class ReferenceUpdater(Component):
             return False
         kl = self._budget_check[1]
         if kl > self._max_kl:
-            reason = f"KL to the starting model is {kl:.3g}, past max_kl={self._max_kl:g}"
+            reason = f"KL to the initial model is {kl:.3g}, past max_kl={self._max_kl:g}"
         elif "runaway_kl" in self.run.failed_checks:
             reason = "The health checks have found the model past its KL budget"
         else:
@@ -298,8 +300,8 @@ class ReferenceUpdater(Component):
         self.run.log.event("kl", step, stage=stage.number, kl=kl, threshold=threshold)
         if threshold and kl > _OVERSHOOT_FACTOR * threshold:
             message = (
-                f"KL to the reference is {kl:.3g}, {kl / threshold:.0f} times the threshold of {threshold:g}. The "
-                "learning rate is too large, or the interval between checks is: lower learning_rate, or `every`."
+                f"KL to the reference is {kl:.3g}, {kl / threshold:.0f} times the threshold of {threshold:g}. Either "
+                "the learning rate or the interval between checks is too large. Lower learning_rate or `every`."
             )
             self._warn_once("kl_overshoot", step, message)
 

@@ -115,8 +115,8 @@ class RunSettings(Component):
             stored |= {name: current[name] for name in _DERIVED_FROM_ROWS if name in current}
             ranks.warn(
                 "The rows differ from those of the checkpoint, which an earlier release made. Either the data has "
-                "changed, or this release corrects how it is read (see the changelog). Training goes on with the new "
-                "rows, in an order that is planned afresh."
+                "changed, or this release corrects how it is read (see the changelog). Training continues with the "
+                "new rows, in a new order."
             )
         if run.config.reward_scale not in (AUTO, None):
             stored["the reward_scale"] = run.scale.value

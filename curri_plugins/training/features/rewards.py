@@ -128,7 +128,10 @@ class RewardRecord(Component):
             path = self._log.folder / files.NO_SIGNAL
             self._log.write(files.write_lines, path, self._describe(rows, by_prompt))
             if len(rows):
-                ranks.notify(f"{len(rows):,} of the {sampled:,} sampled prompts gave no signal: see {path}.")
+                ranks.notify(
+                    f"{len(rows):,} of the {sampled:,} sampled prompts gave no signal, because their rewards were "
+                    f"always tied or missing. They are listed in {path}."
+                )
 
     def state_dict(self) -> files.Record:
         return {"history": asdict(self._history), "warned": self.has_warned, "missed_visits": self._missed_visits}

@@ -226,7 +226,10 @@ class RoundSource(SampledSource):
             notice += " Mix-P was on-policy in this round: the policy still equals the reference."
         ranks.notify(notice)
         if unscored := summary["unscored"]:
-            ranks.warn(f"Round {number}: {unscored:,} unscored {self._unit} were left out; others fill their places.")
+            ranks.warn(
+                f"Round {number}: {unscored:,} unscored {self._unit} were left out, because the judge returned None "
+                "or NaN. Others replace them."
+            )
         self._warn_if_truncated(summary["truncated_share"])
         is_only_round = number == 1 and self._steps.stop == self.run.timeline.max_steps
         if is_only_round and self._selection.follows_rewards:
@@ -236,8 +239,8 @@ class RoundSource(SampledSource):
             )
         if is_only_round and self._settings.uses_reference and not summary["mixed_share"]:
             ranks.warn(
-                "The run has one round, and at its start the policy equals the reference, so no pair is really mixed: "
-                "the reference has no say in it. Train for more epochs than resample_every."
+                "The run has one round, and at its start the policy equals the reference, so mixing their logits has "
+                "no effect. Train for more epochs than resample_every."
             )
 
     def _schedule_round(self) -> None:

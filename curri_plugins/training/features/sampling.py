@@ -355,7 +355,10 @@ class StepSource(SampledSource):
                 "If the reference moves at every step, move it less."
             )
         if unscored := self._totals["unscored"]:
-            ranks.warn(f"{unscored:,} unscored {self._unit} were left out; others filled their places.")
+            ranks.warn(
+                f"{unscored:,} unscored {self._unit} were left out, because the judge returned None or NaN. Others "
+                "replaced them."
+            )
 
     def _sample(self, step: int, prompts: list[Prompt]) -> list[Group]:
         """Return one scored group for each prompt, with its replayed responses."""

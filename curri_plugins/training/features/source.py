@@ -14,7 +14,6 @@ from curri_plugins.base.errors import CurriError
 from curri_plugins.base.seeds import stream
 from curri_plugins.curriculum.schedule import Stage
 from curri_plugins.sampling.groups import Choose, Groups, draw_responses
-from curri_plugins.sampling.scale import AUTO
 from curri_plugins.training.component import Component, RunContext, Step
 from curri_plugins.training.config import GroupConfig
 from curri_plugins.training.features.curriculum import Curriculum, Selection
@@ -145,11 +144,6 @@ class Source(Component):
         scale = self.run.scale
         if scale.prompts and not scale.is_fixed:
             scale.is_fixed = True
-            if scale.setting == AUTO:
-                ranks.notify(
-                    f"reward_scale is {scale.value:.4g}: a prompt's scores have a standard deviation of "
-                    f"{1 / scale.value:.4g}, over {scale.prompts:,} prompts."
-                )
         if scale.setting and scale.is_fixed:
             self.run.log.add_settings(reward_scale=scale.value)
 

@@ -63,7 +63,9 @@ class GroupStream(IterableDataset[Example]):
                     yield {}, groups.get(index, draw_at_most(self.settings.size, self.seed, epoch, count + index))
                 count += len(groups)
             if not count:
-                raise CurriError("The stream gave no rows when it was read again. Give one that can be.")
+                raise CurriError(
+                    "The stream gave no rows when it was read again. Pass a stream that can be iterated more than once."
+                )
 
     def _groups(self, chunk: Dataset, warned: set[str]) -> stored.StoredGroups:
         if stored.has_response_lists(chunk):

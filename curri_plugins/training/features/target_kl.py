@@ -47,7 +47,7 @@ _STALE_SHARE_OF_LONG_RUN = 0.05
 # KL has levelled off if it grew by less than this factor in the second half of the schedule's sum.
 _LEVELLED_OFF = 1.3
 _NO_INITIAL_MODEL = (
-    "needs the starting model, and cannot copy sharded weights. Use LoRA or a reference that starts as the model does "
+    "needs the initial model, and cannot copy sharded weights. Use LoRA or a reference that starts as the model does "
     "and is not synced or precomputed (in GRPO and RLOO, a beta above 0)"
 )
 
@@ -297,7 +297,7 @@ class TargetKL(Component):
             if config.target_kl < min_measurable(floor):
                 raise CurriError(
                     f"Rounding alone changes this model's outputs by {floor:.1g} nats per token, which is too much to "
-                    f"steer to target_kl={config.target_kl:.2g}. Raise the target, or set a learning rate instead."
+                    f"measure target_kl={config.target_kl:.2g}. Raise the target, or set a learning rate instead."
                 )
             target = config.target_kl
         else:
@@ -305,7 +305,8 @@ class TargetKL(Component):
             if self._aims_at_target and config.auto_target < min_measurable(floor):
                 config.auto_target = min_measurable(floor)
                 ranks.warn(
-                    f"The KL target is raised to {config.auto_target:.2g}, so that it can be told from rounding."
+                    f"The KL target is raised to {config.auto_target:.2g}, because a smaller KL cannot be "
+                    "distinguished from rounding errors."
                 )
             target = min(config.auto_target if self._aims_at_target else math.inf, config.max_kl / 2)
         self.run.log.add_settings(target_kl=float(f"{target:.3g}") if self._aims_at_target else "auto")
@@ -373,14 +374,23 @@ class TargetKL(Component):
             return found
         if totals.steps < steps / 2:
             return (
-                f"{found} It ends short because only {totals.steps:,} of {steps:,} steps had a learning "
+                f"{found} It ends below the target because only {totals.steps:,} of {steps:,} steps had a learning "
                 "signal: in the others, all rewards were tied, missing or masked."
             )
         if totals.capped_share < totals.share / 2:
             if totals.searching_share > totals.share / 4:
-                return f"{found} It ends short because finding the learning rate took much of the run. Add steps."
-            return f"{found} It ends short because the rate rises only gradually, and KL grew slower than predicted."
-        found += f" It ends short because a step may move the model by only {controller.max_step_kl:.1g} nats per token"
+                return (
+                    f"{found} It ends below the target because finding the learning rate took much of the run. Add "
+                    "steps."
+                )
+            return (
+                f"{found} It ends below the target because the rate rises only gradually, and KL grew slower than "
+                "predicted."
+            )
+        found += (
+            f" It ends below the target because a step may move the model by only {controller.max_step_kl:.1g} nats "
+            "per token"
+        )
         if distance.kl < _LEVELLED_OFF * (distance.halfway_kl or 0):
             return f"{found}, and at that size KL levelled off. A model can still improve while its KL is level."
         return f"{found}. KL was still growing, so more steps would go further."

@@ -138,7 +138,7 @@ def hard_pair(implicit_rewards: Tensor, rewards: Tensor) -> Tensor:
 
 def out_of_reach(trainer: Any, remedy: str) -> CurriError:
     name = type(trainer).__name__
-    return CurriError(f"{name} computes a loss of its own, out of reach of soft labels and groups. Use {remedy}.")
+    return CurriError(f"{name} computes its own loss, which soft labels and groups cannot change. Use {remedy}.")
 
 
 def with_reference_values(inputs: Inputs, log_probs: Tensor) -> Inputs:
