@@ -17,6 +17,10 @@ _SHOWN_METRICS = {
 class ProgressBar(ProgressCallback):
     """Shows a few metrics in the trainer's progress bar, instead of printing every log entry above it."""
 
+    def __init__(self) -> None:
+        super().__init__()
+        self._shown: dict[str, str] = {}
+
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         super().on_train_begin(args, state, control, **kwargs)
         if self.training_bar is not None:
@@ -24,9 +28,9 @@ class ProgressBar(ProgressCallback):
             self.training_bar.set_description("Training")
 
     def on_log(self, args: Any, state: Any, control: Any, logs: Mapping[str, Any], **kwargs: Any) -> None:
-        shown = {label: f"{logs[name]:.3g}" for name, label in _SHOWN_METRICS.items() if name in logs}
-        if shown and self.training_bar is not None:
-            self.training_bar.set_postfix(shown)
+        self._shown |= {label: f"{logs[name]:.3g}" for name, label in _SHOWN_METRICS.items() if name in logs}
+        if self.training_bar is not None:
+            self.training_bar.set_postfix(self._shown)
 
 
 def use_progress_bar(trainer: Any) -> None:

@@ -127,7 +127,7 @@ def _split(
         training, held_out, split = inputs.hold_out(training, options, seed, earlier)
         if held_out is not None:
             path = Path(args.output_dir, files.RUN_FOLDER, files.HELD_OUT)
-            ranks.notify(f"Holding out {len(held_out):,} rows, in {path}.")
+            ranks.notify(f"Holding out {len(held_out):,} rows for evaluation. They are saved in {path}.")
             return training, held_out, split
     if args.eval_strategy == "no":
         return training, None, None

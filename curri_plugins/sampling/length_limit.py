@@ -43,6 +43,7 @@ def measure_length_limit(
         return _MIN_LIMIT  # Prompts without room are reported when the run loads them.
     rooms = [int(min(context - len(prompt), MAX_MEASURED_TOKENS)) for prompt in prompts]
     is_plain_text = not is_chat(rows[0])
+    ranks.notify(f"Sampling {len(prompts)} responses from the initial model, to choose max_new_tokens.")
     for trial_limit in _TRIAL_LIMITS:
         requests = [
             Request(prompt, derive_seed(seed, "length limit", index), min(room, trial_limit), is_chat=not is_plain_text)

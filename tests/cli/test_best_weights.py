@@ -94,7 +94,7 @@ def test_a_run_that_overfits_keeps_its_best_epoch_even_if_resumed(curri, monkeyp
     assert "optimistic" in summary[2]
     check = tiny.lines(Path("out/_curri/health.jsonl"))[-1]
     assert check["step"] == best
-    assert f"It moved {check['kl']:.2g} nats" in summary[1]
+    assert f"The model moved {check['kl']:.2g} nats" in summary[1]
     assert curri("evaluate", "out", "--max_new_tokens", 2)["chose_weights"] == 6
 
     shutil.move(f"out/checkpoint-{3 * epoch}", "kept")

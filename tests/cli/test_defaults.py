@@ -151,7 +151,7 @@ def test_with_no_setting_it_holds_prompts_out_and_says_what_it_did(curri):
     assert (settings["curriculum"], settings["reference_policy"]["name"]) == (None, "fixed")
     assert settings["groups"]["loss"]["name"] == "all_pairs"
     assert trained_on == "Trained on 133 prompts with 399 scored responses, for 17 steps."
-    assert f"It moved {result['metrics']['curri/kl_to_start']:.2g} nats per token" in moved
+    assert f"The model moved {result['metrics']['curri/kl_to_start']:.2g} nats per token" in moved
     assert held_out.startswith("On 7 held-out prompts, its preference accuracy is")
     assert following.endswith("Next: curri evaluate out")
     assert curri("evaluate", "out", "--max_new_tokens", 2)["preference_accuracy"]["count"] == 7 * 3

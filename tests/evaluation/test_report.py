@@ -86,7 +86,7 @@ def store_evaluation(folder, low, high, count=99, **more):
 
 def test_the_verdict_comes_first_then_results_one_prompt_and_the_run(tmp_path):
     trainer = train_watched(tmp_path)
-    assert page_of(tmp_path)[0].startswith(f"{tmp_path.name} Not evaluated yet It moved")
+    assert page_of(tmp_path)[0].startswith(f"{tmp_path.name} Not evaluated yet The model moved")
     for (low, high), more, title in [
         ((0.4, 0.9), {}, "No detectable difference"),
         ((0.1, 0.4), {}, "Worse than its baseline"),

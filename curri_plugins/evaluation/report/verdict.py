@@ -209,11 +209,11 @@ def _describe_degeneration(run: RunFiles) -> str:
 
 def _describe_kl(run: RunFiles) -> str:
     if run.kept_kl is None:
-        return "How far it moved was not measured."
+        return "How far the model moved was not measured."
     budget = ", which is past its KL budget" if "runaway_kl" in run.latest_check.get("troubles", ()) else ""
     return (
-        f"It moved {run.kept_kl:.2g} nats per token from the initial model (KL on its samples for training prompts, "
-        f"at temperature 1){budget}."
+        f"The model moved {run.kept_kl:.2g} nats per token from the initial model (KL on its samples for training "
+        f"prompts, at temperature 1){budget}."
     )
 
 

@@ -13,6 +13,7 @@ from curri_plugins.base.checks import check_choice
 from curri_plugins.base.errors import CurriError
 from curri_plugins.base.limits import MAX_RESPONSES
 from curri_plugins.base.text import IMAGE_COLUMNS
+from curri_plugins.sampling.online import OnlineConfig
 from curri_plugins.settings import Interval, SamplingDefaults
 from curri_plugins.training import compat
 from curri_plugins.training.adapter import Adapter, Capability
@@ -157,6 +158,17 @@ class MethodsNotice(Component):
             reasons = (f"{title}, because of {reason}" for title, reason in config.left_out.items())
             line += f" Left out: {'; '.join(reasons)}."
         ranks.notify(line)
+        if online := config.online:
+            ranks.notify(_describe_sampling(online, config.resample_every))
+
+
+def _describe_sampling(online: OnlineConfig, interval: int | str) -> str:
+    how_often = {"step": "at every step", 1: "once per epoch"}.get(interval, f"every {interval} epochs")
+    candidates = online.sampler.options.get("candidates")
+    responses = f"{candidates} responses per prompt" if candidates else "responses"
+    return (
+        f"Sampling: {responses} from {online.sampler.name} at temperature {online.decoding.temperature:g}, {how_often}."
+    )
 
 
 class _Choices(CurriCallback):

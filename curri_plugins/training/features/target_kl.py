@@ -364,7 +364,7 @@ class TargetKL(Component):
         totals = controller.totals
         found = f"At step {distance.step:,}, KL to the initial model is {self._probe.describe_kl(self._kl_on_samples)}"
         if distance.kl > self._kl_on_samples:
-            found += f" on its short samples, and {distance.kl:.2g} on the completions that it trains on"
+            found += f" on its samples, which are short, and {distance.kl:.2g} on the completions that it trains on"
         if not self._aims_at_target:
             action = "slowed down" if controller.rate() else "stopped"
             braked = f" Training {action} to stay within max_kl={controller.max_kl:.2g}. Raise that to go further."
