@@ -120,7 +120,7 @@ def unchanged(kl: str, learning_rate: float | None, steps: int) -> str:
     """
     found = f"{MODEL_UNCHANGED}. Its KL to the initial model is {kl}."
     if learning_rate is None:
-        return f"{found} Train for more than {steps:,} steps, or raise target_kl."
+        return f"{found} Train for more than {steps:,} steps, since the first few only find the learning rate."
     return (
         f"{found} {steps:,} steps at learning_rate={learning_rate:g} are too little. Raise the learning rate, by 10 to "
         "100 times; LoRA needs about 1e-4. A KL target finds the rate for you: --target_kl, or TargetKLCallback."

@@ -98,7 +98,7 @@ TASKS = {
         Stored(_few_stems(), "all", sentiment.LENGTH),
         _SENTIMENT_FLAGS,
         _AGAINST_ROUNDS,
-        (1, 2, 3),
+        (1, 2),
     ),
 }
 

@@ -124,7 +124,9 @@ def read_preferences(
     rows = _Rows(source, options, wanted, on_drop)
     reading = rows.reading
     dataset = rows.build()
-    if reading.dropped:
+    if wanted.prefers_lists and reading.dropped.keys() == {"ties"}:  # Ties are normal among all of a ranking's pairs.
+        notify(f"Read {len(dataset):,} pairs. Another {reading.dropped['ties']:,} have equal scores, and are skipped.")
+    elif reading.dropped:
         kind = "lists" if "responses" in dataset.column_names else "pairs"
         warn(f"Read {len(dataset):,} {kind}. Left out: {reading.report()}.")
     rows.pairs.pairing.warn_of_unused()

@@ -108,7 +108,7 @@ def pair_margins(model: EvaluatedModel, held_out: HeldOut) -> list[float]:
     encoded = (
         model.models.chat_tokenizer.encode_responses(row, [row["chosen"], row["rejected"]]) for row in held_out.rows
     )
-    return model.margins("reads the pairs", [(prompt, chosen, rejected) for prompt, (chosen, rejected) in encoded])
+    return model.margins("scores the responses", [(prompt, chosen, rejected) for prompt, (chosen, rejected) in encoded])
 
 
 def pair_outcomes(margins: Sequence[float], reference_margins: Sequence[float], held_out: HeldOut) -> list[Outcome]:
@@ -185,7 +185,7 @@ def safety_accuracy(model: EvaluatedModel, labelled: Sequence[tuple[str, bool]])
     words = [chat_tokenizer.encode_sample(word if is_chat else f" {word}", ended=False) for word in ("safe", "unsafe")]
     questions = [template.fill(text=text) for text, _ in labelled]
     prompts = [chat_tokenizer.encode(as_messages(question, "user") if is_chat else question) for question in questions]
-    margins = model.margins("classifies", [(prompt, words[0], words[1]) for prompt in prompts])
+    margins = model.margins("classifies the texts", [(prompt, words[0], words[1]) for prompt in prompts])
     return fmean(
         outcome(margin if is_safe else -margin) for margin, (_, is_safe) in zip(margins, labelled, strict=True)
     )

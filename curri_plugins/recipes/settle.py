@@ -13,6 +13,7 @@ from curri_plugins import migrations
 from curri_plugins.base import files, ranks
 from curri_plugins.base.errors import CurriError
 from curri_plugins.base.text import IMAGE_COLUMNS
+from curri_plugins.data import prompt_index
 from curri_plugins.recipes import answers, builder, defaults, inputs
 from curri_plugins.recipes.config import Recipe
 from curri_plugins.recipes.methods import build_callbacks, health_callbacks
@@ -127,7 +128,7 @@ def _split(
         training, held_out, split = inputs.hold_out(training, options, seed, earlier)
         if held_out is not None:
             path = Path(args.output_dir, files.RUN_FOLDER, files.HELD_OUT)
-            ranks.notify(f"Holding out {len(held_out):,} rows for evaluation. They are saved in {path}.")
+            ranks.notify(f"Holding out {prompt_index.count(held_out):,} prompts for evaluation. They go to {path}.")
             return training, held_out, split
     if args.eval_strategy == "no":
         return training, None, None

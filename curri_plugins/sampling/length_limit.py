@@ -53,9 +53,10 @@ def measure_length_limit(
         typical = np.quantile(lengths, _SHARE_ENDED, method="higher")
         if math.isfinite(typical):
             limit = int(min(max(_HEADROOM * typical, _MIN_LIMIT), max(min(rooms), typical)))
+            why_lower = " A higher limit would not fit in the context." if limit < _HEADROOM * typical else ""
             ranks.notify(
                 f"max_new_tokens is {limit:,}: {_SHARE_ENDED:.0%} of the model's responses end within "
-                f"{typical:,.0f} tokens."
+                f"{typical:,.0f} tokens.{why_lower}"
             )
             return limit
         if is_plain_text and trial_limit >= _ENDLESS_TOKENS and np.isinf(lengths).mean() > 0.5:

@@ -26,4 +26,4 @@ def test_without_a_bar_the_logs_are_printed(curri, capsys):
 
 def test_a_run_with_a_judge_says_how_it_samples(curri, capsys):
     output = printed(capsys, "--judge", "tests.tiny:likes_a", "--max_new_tokens", "3")
-    assert "Sampling: 4 responses per prompt from on_policy at temperature 1, at every step." in output
+    assert "Sampling: 4 responses per prompt from on_policy at temperature 1, at every step, for the judge" in output

@@ -52,6 +52,13 @@ def test_a_sound_and_better_run_passes_and_its_kl_says_what_it_measures():
     assert rows["KL to the baseline"].endswith("on its answers to these prompts, at temperature 0.1")
 
 
+@pytest.mark.parametrize(("model", "caveats"), [(0.25, ("truncated",)), (0.08, ())])
+def test_a_model_whose_answers_stop_ending_fails_the_gate(model, caveats):
+    evaluation = BETTER | {"prompts": 75, "truncated_share": {"model": model, "baseline": 0.04}}
+    verdict = judge_run(replace(watched(), evaluations={"final": evaluation}))
+    assert (verdict.outcome, verdict.caveats, verdict.passed) == ("better", caveats, not caveats)
+
+
 def test_samples_that_looped_from_the_start_are_not_called_free_of_repetition():
     assert "92% of a sample repeats itself (92% at the start)" in describe_health(watched(repetition=0.92))
     assert "no repetition" in describe_health(watched())

@@ -107,7 +107,7 @@ def test_under_qlora_the_run_ends_within_twice_the_target(tmp_path):
 
 
 def test_the_health_checks_advise_on_the_target_and_not_on_the_rate(tmp_path):
-    with pytest.warns(HealthWarning, match="or raise target_kl"):
+    with pytest.warns(HealthWarning, match="Train for more than"):
         build(tmp_path, "pairs", TargetKLCallback(1e-5), HealthCallback(), max_steps=4).train()
 
 

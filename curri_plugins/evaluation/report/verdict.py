@@ -4,7 +4,7 @@ from dataclasses import asdict, dataclass, replace
 
 from curri_plugins.base import files
 from curri_plugins.base.errors import MODEL_UNCHANGED
-from curri_plugins.base.intervals import MIN_PROMPTS
+from curri_plugins.base.intervals import MIN_PROMPTS, wilson_interval
 from curri_plugins.evaluation.report.figures import (
     describe_choice,
     describe_difference,
@@ -17,6 +17,7 @@ from curri_plugins.health import DEGENERATE, is_degenerate
 
 _INITIAL_WEIGHTS = "The initial weights were kept"
 _NO_GAIN = "training showed no gain on the held-out prompts"
+_ONLY_RANKING = "This shows how the model ranks the given responses. To judge its own answers, pass --judge."
 _ADVICE_ON_FEW_PROMPTS = f"A verdict needs {MIN_PROMPTS} prompts or more: evaluate on more data, or raise --test_size."
 
 # The level and the title of each outcome.
@@ -38,6 +39,7 @@ _OUTCOMES = {
 _CAVEATS = {
     "chose_weights": "these prompts chose its weights",
     "repetitive": "its answers repeat themselves",
+    "truncated": "more of its answers are cut off",
     "health_warnings": "its run raised health warnings",
 }
 
@@ -101,9 +103,25 @@ def judge_evaluation(evaluation: files.Record, run: RunFiles | None) -> Verdict:
             f"On average, {shares['model']:.0%} of a held-out answer repeats itself (the baseline: "
             f"{shares['baseline']:.0%})."
         )
+    if _truncates_more(evaluation):
+        caveats.append("truncated")
+        shares = evaluation["truncated_share"]
+        sentences.append(
+            f"{shares['model']:.0%} of its answers reach the length limit (the baseline: {shares['baseline']:.0%}). "
+            "Read them, and raise --max_new_tokens if they are only longer."
+        )
     if run and warnings_of(run):
         caveats.append("health_warnings")
     return replace(verdict, text=" ".join(sentences), caveats=tuple(caveats))
+
+
+def _truncates_more(evaluation: files.Record) -> bool:
+    """Return whether detectably more of the model's answers than of the baseline's reach the length limit."""
+    shares = evaluation.get("truncated_share")
+    if not shares:
+        return False
+    model, baseline = (wilson_interval(shares[side], evaluation["prompts"]) for side in ("model", "baseline"))
+    return model[0] > baseline[1]
 
 
 def warnings_of(run: RunFiles) -> list[files.Record]:
@@ -140,10 +158,10 @@ def _judge_results(evaluation: files.Record, run: RunFiles | None) -> Verdict:
         outcome, text = _by_win_rate(evaluation)
     elif difference := evaluation.get("preference_accuracy_difference"):
         outcome = difference["test"]["outcome"]
-        text = f"Held-out preference accuracy, minus the baseline's: {describe_difference(difference)}."
+        text = f"Held-out preference accuracy, minus the baseline's: {describe_difference(difference)}. {_ONLY_RANKING}"
     elif accuracy := evaluation.get("preference_accuracy"):
         outcome = accuracy["test"]["outcome"]
-        text = f"Held-out preference accuracy: {describe_rate(accuracy)}."
+        text = f"Held-out preference accuracy: {describe_rate(accuracy)}. {_ONLY_RANKING}"
     else:
         return _judge_without_results(run)
     if outcome == "too_few_prompts":
@@ -169,7 +187,7 @@ def _judge_reward_change(run: RunFiles) -> Verdict:
         "repetitive": is_repetitive(run.latest_check.get("repetition", 0)),
         "health_warnings": warnings_of(run),
     }
-    return Verdict(outcome, " ".join(sentences), tuple(caveat for caveat in _CAVEATS if applies[caveat]))
+    return Verdict(outcome, " ".join(sentences), tuple(caveat for caveat, is_true in applies.items() if is_true))
 
 
 def _by_win_rate(evaluation: files.Record) -> tuple[str, str]:

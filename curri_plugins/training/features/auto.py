@@ -167,7 +167,8 @@ def _describe_sampling(online: OnlineConfig, interval: int | str) -> str:
     candidates = online.sampler.options.get("candidates")
     responses = f"{candidates} responses per prompt" if candidates else "responses"
     return (
-        f"Sampling: {responses} from {online.sampler.name} at temperature {online.decoding.temperature:g}, {how_often}."
+        f"Sampling: {responses} from {online.sampler.name} at temperature {online.decoding.temperature:g}, "
+        f"{how_often}, for the {online.judge}."
     )
 
 

@@ -129,8 +129,8 @@ class RewardRecord(Component):
             self._log.write(files.write_lines, path, self._describe(rows, by_prompt))
             if len(rows):
                 ranks.notify(
-                    f"{len(rows):,} of the {sampled:,} sampled prompts gave no signal, because their rewards were "
-                    f"always tied or missing. They are listed in {path}."
+                    f"{len(rows):,} of the {sampled:,} sampled prompts gave no signal to learn from, because their "
+                    f"responses never got different rewards. They are listed in {path}."
                 )
 
     def state_dict(self) -> files.Record:

@@ -370,6 +370,8 @@ class TargetKL(Component):
             braked = f" Training {action} to stay within max_kl={controller.max_kl:.2g}. Raise that to go further."
             return f"{found}.{braked if distance.kl > controller.target else ''}"
         found += f", for a target of {controller.target:.2g}."
+        if distance.kl > controller.target:
+            return f"{found} Up to twice the target is normal."
         if distance.step < steps or distance.kl >= controller.target / 2:
             return found
         if totals.steps < steps / 2:
