@@ -38,9 +38,7 @@ def evaluate_command(options: argparse.Namespace) -> tuple[Any, str]:
     run_id = identity.run_id(run_folder) if run_folder else None
     settings = origins.run_settings(model)
     if settings and not any(model.glob("*config.json")):
-        raise CurriError(
-            f"No model is saved in {model}. Name one of its checkpoint-* folders, or call trainer.save_model()."
-        )
+        raise CurriError(f"No model is saved in {model}. Name one of its checkpoints, or call trainer.save_model().")
     try:
         baseline = options.baseline if "baseline" in options else origins.starting_model(options.model)
     except origins.UnknownInitialModel as error:

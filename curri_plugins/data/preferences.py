@@ -10,7 +10,7 @@ from datasets import Dataset, IterableDataset
 
 from curri_plugins.base import limits
 from curri_plugins.base.checks import check_choice
-from curri_plugins.base.errors import CurriError, suggest, warn
+from curri_plugins.base.errors import CurriError, notify, suggest, warn
 from curri_plugins.base.scores import as_score
 from curri_plugins.base.text import Row, Text, is_chat
 from curri_plugins.data import examples, names
