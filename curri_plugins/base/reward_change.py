@@ -138,9 +138,8 @@ def _metrics(results: Sequence[PromptResult], samples: int) -> Iterator[_Metric]
 def _change(before: Sequence[float], after: Sequence[float], is_rate: bool) -> Record:
     test = paired_test((new - old for old, new in zip(before, after, strict=True)), bound=1 if is_rate else None)
     low, high = test.interval
-    start = fmean(before)
-    interval = [max(low, -start), min(high, 1 - start)] if is_rate else [low, high]
-    return {"before": start, "change": test.mean, "interval": interval, "test": test.record()}
+    interval = [max(low, -1.0), min(high, 1.0)] if is_rate else [low, high]
+    return {"before": fmean(before), "change": test.mean, "interval": interval, "test": test.record()}
 
 
 def _gain_or_loss(record: Record, name: str, before: PromptResult | None, after: PromptResult) -> Record:

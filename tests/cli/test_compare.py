@@ -188,7 +188,7 @@ def test_with_a_judge_and_an_online_config(trainers):
     online = {"judge": tiny.likes_a, "max_new_tokens": 4, "num_train_epochs": 2, "learning_rate": 3e-3}
     found = compare(BASE | online, **ONE_SETTING)
     rounds = [len(tiny.events(trainer.args.output_dir, "round")) for trainer in trainers[:2]]
-    assert (found["metric"], rounds) == ("reward", [1, 2])
+    assert (found["metric"], rounds) == ("reward", [1, 12])  # Our arm samples at every step.
     assert yaml.safe_load(Path(found["arms"]["config"]["config"]).read_text())["judge"] == "tests.tiny:likes_a"
 
 

@@ -174,7 +174,7 @@ def test_how_many_prompts_are_held_out(curri, prompts, flags, kept):
         (["--reference_policy", "interval"], {"groups", "interval"}),
         (["--pairs", "top"], set()),
         (["--no_groups"], set()),
-        (["--judge", "tests.tiny:likes_a", "--sampler", "{name: mix_r, weigh_loss: true}"], set()),
+        (["--judge", "tests.tiny:likes_a", "--sampler", "{name: mix_r, weigh_loss: true}"], {"curriculum"}),
         (["--loss_type", "ipo"], set()),
         (["--precompute_ref_log_probs"], set()),
         (["--no_groups", "--labels", "soft", "--grid", 1, 2], {"labels", "curriculum"}),
@@ -249,7 +249,7 @@ def test_the_epochs_go_by_distinct_prompts(prompts, epochs):
 def test_a_target_that_nobody_asked_for_gives_way(curri):
     train = [*TRAIN, "--dataset_name", "ranked.csv", "--lr_scheduler_type", "reduce_lr_on_plateau", "--test_size", 0.25]
     train += ["--eval_strategy", "epoch", "--logging_steps", 1, "--num_train_epochs", 1]
-    assert "cannot steer a ReduceLROnPlateau" in curri(*train, "--target_kl", "auto", status=2)
+    assert "cannot control a ReduceLROnPlateau" in curri(*train, "--target_kl", "auto", status=2)
     curri(*train)
     assert tiny.metrics("out", "learning_rate") == [1e-6] * 2
     curri(*train, "--resume_from_checkpoint", "true", "--num_train_epochs", 2)

@@ -70,7 +70,7 @@ def test_rounding_that_loses_the_adapter_is_reported(curri, monkeypatch):
     curri(*TRAIN, *SMALL, *LORA, "--learning_rate", 1e-6)
     monkeypatch.setattr(exporting, "warn", (warned := []).append)
     curri("export", "out", "merged", "--dtype", "bfloat16")
-    assert "--dtype float32 keeps" in warned[-1]
+    assert "--dtype float32 to keep" in warned[-1]
     assert AutoModelForCausalLM.from_pretrained("merged").dtype == torch.bfloat16
 
 

@@ -56,7 +56,7 @@ def test_the_example_file_trains_and_evaluates_with_no_settings(curri, capsys):
     assert "Judge: numeric, chosen from the answers in 'Answer'." in printed
     assert "gets the reward 1." in printed
     assert "The prompts get the model's chat template" in printed
-    assert "24 held-out prompts" in printed
+    assert "Held-out reward on 24 prompts" in printed
     found = curri("evaluate", "out")
     assert (found["judge"], found["win_rate"]["count"]) == ({"name": "numeric"}, 24)
     assert found["samples"][0]["prompt"][0]["role"] == "user"

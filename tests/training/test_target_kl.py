@@ -301,7 +301,7 @@ def test_with_no_signal_the_rate_does_not_climb(tmp_path):
 @pytest.mark.parametrize(
     ("callbacks", "args", "message"),
     [
-        ((), {"lr_scheduler_type": "reduce_lr_on_plateau", "eval_strategy": "steps"}, "steer a ReduceLROnPlateau"),
+        ((), {"lr_scheduler_type": "reduce_lr_on_plateau", "eval_strategy": "steps"}, "control a ReduceLROnPlateau"),
         ((HealthCallback(max_kl=1e-9),), {}, "above the KL budget, max_kl=1e-09"),
         ((), {"lr_scheduler_type": "cosine_with_min_lr", "lr_scheduler_kwargs": {"min_lr": 1e-5}}, "min_lr_rate"),
     ],
