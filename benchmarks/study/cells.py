@@ -23,7 +23,7 @@ class Unit:
         if found is None:
             return ""
         mean, (low, high) = found
-        text = f"{self.scale * mean:+.{self.digits}f} ± {abs(self.scale) * (high - mean):.{self.digits}f}"
+        text = f"{self.scale * mean:+.{self.digits}f} ± {abs(self.scale) * (high - low) / 2:.{self.digits}f}"
         return (f"**{text}**" if low * high > 0 else text).replace("-", "−")
 
 
