@@ -6,8 +6,6 @@ from dataclasses import dataclass
 from benchmarks.study import online, papers, pretrained, protocol, sentiment, solvable, verifiable
 from curri_plugins.base import files
 
-_TASKS = protocol.TASKS | papers.TASKS | verifiable.TASKS
-
 
 @dataclass(frozen=True)
 class Unit:
@@ -36,7 +34,8 @@ PARTS = {
 
 
 def unit_of(task: str) -> Unit:
-    settings = online.TASKS[task].runner.task if task in online.TASKS else _TASKS.get(task)
+    others = protocol.TASKS | papers.TASKS | verifiable.TASKS
+    settings = online.TASKS[task].runner.task if task in online.TASKS else others.get(task)
     if task == pretrained.NAME or isinstance(settings, verifiable.Task):
         return Unit("pass rate, %", 100, 1)
     metric = settings.metric

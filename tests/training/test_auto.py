@@ -176,7 +176,9 @@ def test_the_curriculum_is_left_out_where_the_trainer_has_its_own_order(tmp_path
 def test_its_kl_target_gives_way_to_a_scheduler_that_it_cannot_use(tmp_path, capsys):
     settings = {"lr_scheduler_type": "reduce_lr_on_plateau", "eval_strategy": "epoch", **DEFAULT_RATE}
     trainer = tiny.trainer(tmp_path, AutoCallback(), given={"eval_dataset": tiny.pairs(2)}, max_steps=1, **settings)
-    with pytest.warns(CurriWarning, match="default learning rate, since a KL target cannot control a ReduceLROnPlateau"):
+    with pytest.warns(
+        CurriWarning, match="default learning rate, since a KL target cannot control a ReduceLROnPlateau"
+    ):
         trainer.train()
     assert line(capsys) == "Methods: groups, packing, health checks."
     assert tiny.logged(trainer, "learning_rate") == [1e-6]
