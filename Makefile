@@ -18,7 +18,7 @@ test-slow: $(VENV)/.installed
 	$(PYTEST) -m slow
 
 test-all: $(VENV)/.installed
-	$(PYTEST)
+	$(PYTEST) $(TESTS)
 
 lint: $(VENV)/.installed
 	$(BIN)/ruff check .

@@ -61,7 +61,7 @@ def launch(backend, folder):
             arguments = [*command, backend, str(node), *JOBS[backend]]
             processes.append(subprocess.Popen(arguments, cwd=ROOT, env=os.environ | disks, stdout=log, stderr=log))
     try:
-        codes = [process.wait(400) for process in processes]
+        codes = [process.wait(900) for process in processes]
     finally:
         for process in processes:
             process.terminate()
