@@ -26,6 +26,7 @@ from curri_plugins import (
     load_preferences,
     online_dataset,
 )
+from curri_plugins.judges.answers.choosing import ANSWER_JUDGES
 from curri_plugins.plugins.registry import KINDS, catalogue
 from tests import rewarded, scenarios, tiny
 from tests.scenarios import comparable
@@ -116,6 +117,10 @@ def test_every_registered_plugin_resumes(tmp_path, request, stand_in, kind, name
     plugins = {"prompt_scorer": "length", "reference_policy": {"name": "interval", "every": 3}}
     plugins |= {"pair_sampler": {"name": "hybrid", "anchor": "initial"}, kind: {"name": name, **options.get(name, {})}}
     sizes = {"rows": 4, "gradient_accumulation_steps": 1, "save_steps": 3, "plain": kind not in ("pair_picker", "loss")}
+    if name in ANSWER_JUDGES:  # The tiny model is seldom right, so a second judge breaks the ties.
+        answer = {"exact_match": "a", "multiple_choice": "A"}.get(name, "1")
+        sizes["data"] = online_dataset([{"prompt": prompt, "answer": answer} for prompt in tiny.prompts(4)])
+        plugins["judge"] = [name, tiny.likes_a]
     unbroken = assert_resumes(
         tmp_path, [3], plugins=plugins, online=kind in ("pair_sampler", "judge", "generator", "selector"), **sizes
     )
