@@ -1,5 +1,6 @@
 """A KL target in real trainers: the rates that reach the optimizer, and where the model ends."""
 
+import json
 import math
 import statistics
 
@@ -49,6 +50,17 @@ def plain_kl(model, tokens=8, start=None):
             ids = torch.cat([ids, ours.exp().multinomial(1)], 1)
             is_open &= ids[:, -1] != tiny.EOS
     return sum(found) / len(found)
+
+
+def kl_terms(model, start, completions):
+    """The KL at each position of the (prompt, completion) pairs."""
+    terms = []
+    for prompt, tokens in completions:
+        ours, theirs = (
+            tiny.plain_logits(each, prompt + tokens)[len(prompt) - 1 : -1].log_softmax(-1) for each in (model, start)
+        )
+        terms += (ours.exp() * (ours - theirs)).sum(-1).tolist()
+    return terms
 
 
 def build(folder, kind, *callbacks, **args):
@@ -237,11 +249,7 @@ def test_a_model_that_ends_at_once_is_measured_where_it_is_trained(tmp_path):
     )
     trainer.train()
     assert tiny.lines(tmp_path / "_curri" / "health.jsonl")[0]["length"] == 1
-    start, terms = model(), []
-    for row in trainer.train_dataset:
-        ids, first = row["prompt_ids"] + row["chosen_ids"], len(row["prompt_ids"]) - 1
-        ours, theirs = (tiny.plain_logits(each, ids)[first:-1].log_softmax(-1) for each in (trainer.model, start))
-        terms += (ours.exp() * (ours - theirs)).sum(-1).tolist()
+    terms = kl_terms(trainer.model, model(), [(row["prompt_ids"], row["chosen_ids"]) for row in trainer.train_dataset])
     assert 0.05 / 4 < statistics.fmean(terms) < 2 * 0.05
 
 
@@ -254,10 +262,15 @@ def test_rounding_to_16_bits_is_not_reported_as_movement(tmp_path, family, dtype
     def model():
         return tiny.model(family, initializer_range=1.0).to(dtype)
 
-    trainer = build(tmp_path, "pairs", TargetKLCallback(5e-4), policy=model(), bf16=True, max_steps=24)
+    trainer = build(tmp_path, "pairs", TargetKLCallback(5e-4), policy=model(), bf16=True, max_steps=24, save_steps=24)
     trainer.train()
-    true_kl = plain_kl(trainer.model, 24, model().float())
-    assert true_kl / 2 < tiny.logged(trainer, "curri/kl_to_start")[-1] < min(2 * true_kl, 1e-3)
+    reported = tiny.logged(trainer, "curri/kl_to_start")[-1]
+    # A few positions hold most of such a model's KL, so the comparison has to use the run's own samples.
+    state = json.loads((tmp_path / "checkpoint-24" / "curri" / "state.json").read_text())
+    trained = extract_model_from_parallel(trainer.model, keep_fp32_wrapper=False).float().eval()
+    terms = kl_terms(trained, model().float().eval(), state["target_kl"]["samples"]["completions"])
+    assert reported == pytest.approx(statistics.fmean(terms), rel=0.01)
+    assert 1e-6 < reported < 1e-3
 
 
 def only_in_16_bits():
