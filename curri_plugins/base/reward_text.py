@@ -4,7 +4,10 @@ import textwrap
 
 from curri_plugins.base.files import Record
 from curri_plugins.base.intervals import MIN_PROMPTS
-from curri_plugins.base.text import as_table
+from curri_plugins.base.text import as_table, counted
+
+# The remark on any result from the prompts by which a run picked its best epoch.
+OPTIMISTIC = "optimistic, since these prompts were used to choose the best weights"
 
 _CONCLUSIONS = {
     "better": "Training helped",
@@ -27,9 +30,9 @@ def describe_prompts(result: Record) -> str:
     """Say which prompts were sampled, as in "100 of the 2,000 prompts, with 4 samples each"."""
     count = result["prompts"]
     available = result["available_prompts"] or count
-    prompts = _counted(count, "prompt") if count == available else f"{count:,} of the {available:,} prompts"
+    prompts = counted(count, "prompt") if count == available else f"{count:,} of the {available:,} prompts"
     source = "" if result["dataset"] is None else f" of eval_dataset[{result['dataset']!r}]"
-    return f"{prompts}{source}, with {_counted(result['samples'], 'sample')} each"
+    return f"{prompts}{source}, with {counted(result['samples'], 'sample')} each"
 
 
 def figure_table(result: Record) -> list[list[str]]:
@@ -45,7 +48,7 @@ def figure_table(result: Record) -> list[list[str]]:
         if is_paired:
             row = [row[0], describe_value(figure["before"], figure), row[1], describe_change(figure)]
         if figure["prompts"] != result["prompts"]:
-            row[-1] += f", on the {_counted(figure['prompts'], 'prompt')} with a reward"
+            row[-1] += f", on the {counted(figure['prompts'], 'prompt')} with a reward"
         rows.append(row)
     return rows
 
@@ -55,10 +58,10 @@ def remarks(result: Record) -> list[str]:
     sentences = []
     figure = result["figures"][0]
     if test := figure.get("test"):
-        counts = f"{figure['name']} rose on {_counted(test['wins'], 'prompt')} and fell on {test['losses']:,}"
+        counts = f"{figure['name']} rose on {counted(test['wins'], 'prompt')} and fell on {test['losses']:,}"
         sentences.append(f"{_CONCLUSIONS[test['outcome']]}: {counts}.")
     if result["chose_weights"]:
-        sentences.append("The figures are optimistic, since these prompts chose the weights.")
+        sentences.append(f"The figures are {OPTIMISTIC}.")
     if result["trained_on"]:
         sentences.append(
             f"The training data has {result['trained_on']:,} of these prompts too, so they are not held out. Remove "
@@ -76,7 +79,3 @@ def describe_change(figure: Record) -> str:
     scale, form, unit = (100, "+.1f", " points") if figure["is_rate"] else (1, "+.3g", "")
     change, low, high = (format(scale * value, form) for value in (figure["change"], *figure["interval"]))
     return f"{change}{unit} ({low} to {high})"
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -86,6 +86,16 @@ def as_table(rows: Iterable[Sequence[str]], align: str = "left") -> str:
     return tabulate(cells, tablefmt="plain", stralign=align, disable_numparse=True, preserve_whitespace=True)
 
 
+def counted(count: int, noun: str, plural: str | None = None) -> str:
+    """Return a count with its noun, as in "1 prompt" or "2,000 prompts"."""
+    return f"{count:,} {noun if count == 1 else plural or f'{noun}s'}"
+
+
+def squashed(name: Any) -> str:
+    """Return a name in lower case, without spaces, hyphens or underscores."""
+    return re.sub(r"[\s_-]+", "", str(name).lower())
+
+
 def opens_reasoning(prompt: str) -> str:
     """Return the opening reasoning tag with which a rendered prompt ends, or an empty string."""
     return next((opening for opening, _ in _REASONING_DELIMITERS if prompt.rstrip().endswith(opening)), "")

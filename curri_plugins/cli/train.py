@@ -11,7 +11,7 @@ from datasets import Dataset
 from curri_plugins.base import files, identity, ranks
 from curri_plugins.base.errors import CurriError
 from curri_plugins.base.intervals import MIN_PROMPTS, wilson_interval
-from curri_plugins.base.reward_text import describe_result
+from curri_plugins.base.reward_text import OPTIMISTIC, describe_result
 from curri_plugins.cli.progress import use_progress_bar
 from curri_plugins.data import prompt_index
 from curri_plugins.evaluation.report.runs import RunFiles, read_run
@@ -172,7 +172,7 @@ def _describe_held_out(dataset: Any, run: RunFiles) -> str:
         )
     return (
         f"Kept the weights of {_describe_step(run, chosen)}, the best epoch on {held_out}. On those, "
-        f"{_describe_result(run, chosen, prompts)} The figure is optimistic, since these prompts chose the weights."
+        f"{_describe_result(run, chosen, prompts)} The figure is {OPTIMISTIC}."
     )
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from curri_plugins.base import limits
 from curri_plugins.base.errors import CurriError
+from curri_plugins.base.text import squashed
 from curri_plugins.data import names
 from curri_plugins.data.messages import as_turns, is_messages
 
@@ -123,4 +124,4 @@ def _as_json(text: str) -> str:
 def _is_text_column(key: str) -> bool:
     """Return whether a column holds a prompt or a response."""
     known = (*names.ANY_PROMPT, *names.CHOSEN, *names.REJECTED, *names.RESPONSE)
-    return names.squashed(key).rstrip("ab012") in map(names.squashed, known)
+    return squashed(key).rstrip("ab012") in map(squashed, known)

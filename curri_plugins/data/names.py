@@ -1,13 +1,12 @@
 """The common names of columns, and lookups that ignore how a name is spelt."""
 
 import functools
-import re
 from collections.abc import Mapping
 from typing import Any
 
 from curri_plugins.base.errors import CurriError
 from curri_plugins.base.scores import as_score
-from curri_plugins.base.text import DIFFICULTY_COLUMNS, Row
+from curri_plugins.base.text import DIFFICULTY_COLUMNS, Row, squashed
 
 # Returned by `lookup` for a path that does not exist, since None is a valid value.
 MISSING: Any = object()
@@ -71,11 +70,6 @@ REJECTED = _sides("rejected", "dispreferred", "non_preferred")
 def normal(key: Any) -> str:
     """Return `key` as text, stripped and in lower case."""
     return str(key).strip().lower()
-
-
-def squashed(name: Any) -> str:
-    """Return a name in lower case, without spaces, hyphens or underscores."""
-    return re.sub(r"[\s_-]+", "", str(name).lower())
 
 
 def column(record: Row, names: tuple[str, ...]) -> Any:

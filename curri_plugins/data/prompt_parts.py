@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from curri_plugins.base.errors import warn
-from curri_plugins.base.text import Row, Text, as_messages, plain_text
+from curri_plugins.base.text import Row, Text, as_messages, plain_text, squashed
 from curri_plugins.data import names
 from curri_plugins.data.messages import Messages, as_text, as_turns, is_messages, joined_parts
 
@@ -67,7 +67,7 @@ def with_context(record: Row, taken: Collection[str] = ()) -> Row:
 
     `taken` lists the columns that the user has mapped to something else.
     """
-    columns = [name for name in names.columns(record, names.CONTEXT) if names.squashed(name) not in taken]
+    columns = [name for name in names.columns(record, names.CONTEXT) if squashed(name) not in taken]
     if not columns:
         return record
     asked = _columns_with_question(record)
@@ -93,7 +93,7 @@ def tools_of(record: Row) -> Any:
     tools = [record[key]] if isinstance(record[key], Mapping) else record[key]
     if not isinstance(tools, list) or (key != "tools" and not all(isinstance(tool, Mapping) for tool in tools)):
         return None
-    if names.squashed(key).startswith("function"):
+    if squashed(key).startswith("function"):
         return [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools]
     return tools
 
@@ -115,7 +115,7 @@ class UnusedPromptColumns:
     """
 
     def __init__(self, known: Iterable[str] = ()) -> None:
-        self._known = {*map(names.squashed, known)}
+        self._known = {*map(squashed, known)}
         self._rows = Counter[str]()
 
     def see(self, record: Row, *texts: Text, tools: Any = None, others: Row | None = None) -> None:
@@ -130,7 +130,7 @@ class UnusedPromptColumns:
                 continue
             seen = seen or "\n".join(map(plain_text, texts))
             if any(text is None or text.strip() not in seen for text in _texts_in(value)):
-                self._rows[name] += names.squashed(name) not in self._known
+                self._rows[name] += squashed(name) not in self._known
 
     def warn(self, remedy: str) -> None:
         if columns := [f"{name!r} ({count:,} rows)" for name, count in self._rows.items() if count]:
@@ -253,13 +253,13 @@ def _possible_parts(record: Row, parent: str = "") -> Iterator[tuple[str, Any]]:
 
 def _is_listed(name: str, value: Any) -> bool:
     """Return whether a column's name already decides if it is a part of the prompt."""
-    return bool(_PROMPT_PART.search(names.squashed(name))) or is_messages(value)
+    return bool(_PROMPT_PART.search(squashed(name))) or is_messages(value)
 
 
 @functools.lru_cache(4096)
 def _is_part(key: str, kind: str) -> bool:
     """Return whether a column's name suggests a part of the prompt, and also matches the pattern `kind`."""
-    name = names.squashed(key)
+    name = squashed(key)
     return bool(_PROMPT_PART.search(name) and re.search(kind, name) and not _METADATA.search(name))
 
 

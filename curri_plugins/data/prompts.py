@@ -7,7 +7,7 @@ from datasets import Dataset
 
 from curri_plugins.base.errors import CurriError, warn
 from curri_plugins.base.seeds import digest
-from curri_plugins.base.text import PROMPT_COLUMNS, Row, Text
+from curri_plugins.base.text import PROMPT_COLUMNS, Row, Text, squashed
 from curri_plugins.data import names
 from curri_plugins.data.messages import as_templated, as_text
 from curri_plugins.data.names import difficulty_of
@@ -17,7 +17,7 @@ from curri_plugins.data.questions import QuestionLayout
 from curri_plugins.data.reading import Reading
 
 # The source's columns that are rebuilt or dropped, and so are not passed on to the judge.
-_REPLACED = {*map(names.squashed, (*PROMPT_COLUMNS, "chosen", "rejected", "score_chosen", "score_rejected"))}
+_REPLACED = {*map(squashed, (*PROMPT_COLUMNS, "chosen", "rejected", "score_chosen", "score_rejected"))}
 
 
 class PromptRows(NamedTuple):
@@ -142,7 +142,7 @@ def _read_rows(reading: Reading, questions: QuestionLayout | None) -> PromptRows
 def _as_row(prompt: Text, record: Row, reading: Reading, questions: QuestionLayout | None) -> Row:
     # The judge receives the other columns as keyword arguments, so they keep the user's spelling.
     spellings = reading.records.spellings
-    others = {spellings.get(key, key): value for key, value in record.items() if names.squashed(key) not in _REPLACED}
+    others = {spellings.get(key, key): value for key, value in record.items() if squashed(key) not in _REPLACED}
     texts = {}
     if questions:
         others |= questions.see(record)

@@ -8,7 +8,7 @@ from datasets import Dataset, Value
 
 from curri_plugins.base.errors import warn
 from curri_plugins.base.scores import DecimalCommaText
-from curri_plugins.base.text import Row, Text
+from curri_plugins.base.text import Row, Text, squashed
 from curri_plugins.data import names
 from curri_plugins.data.choices import AnswerLetters, find_option_columns, options_of, with_options
 from curri_plugins.data.prompt_parts import with_context
@@ -55,7 +55,7 @@ class QuestionLayout:
         self.answer_column = answer_column if self.option_columns else find_column(first, ANSWER_COLUMNS)
         mapped = filter(None, (reading.options.columns or {}).values())
         used = (*mapped, *self.option_columns, self.answer_column, OPTIONS_COLUMN)
-        self._used = {*map(names.squashed, used)}
+        self._used = {*map(squashed, used)}
         self._letters = AnswerLetters(reading.options.count_from)
         self._has_answers: list[bool] = []
         self._has_warned = False
@@ -127,7 +127,7 @@ class QuestionLayout:
         return {
             key: value
             for key, value in record.items()
-            if names.squashed(key) not in self._used
+            if squashed(key) not in self._used
             and not _NOT_FOR_THE_PROMPT.search(key)
             and (_is_prose(value) or (key in names.OPTIONS and isinstance(value, str)))
         }

@@ -15,7 +15,7 @@ from datasets import Dataset
 from curri_plugins.base import limits
 from curri_plugins.base.errors import CurriError, suggest, warn
 from curri_plugins.base.scores import DecimalMarks
-from curri_plugins.base.text import Row, Text, as_messages
+from curri_plugins.base.text import Row, Text, as_messages, squashed
 from curri_plugins.data import literals, names, prompt_parts
 from curri_plugins.data.examples import as_example
 from curri_plugins.data.messages import TemplatedText, with_parsed_arguments
@@ -47,7 +47,7 @@ class Records:
 
     def __init__(self, located: Located, columns: Columns | None = None) -> None:
         self._columns = {target: str(path) for target, path in (columns or {}).items() if path is not None}
-        self._ignored = {names.squashed(name) for name, path in (columns or {}).items() if path is None}
+        self._ignored = {squashed(name) for name, path in (columns or {}).items() if path is None}
         self.cells = literals.CellParser()
         self._decimal_marks = DecimalMarks()
         # The source's own spelling of each key.
@@ -110,10 +110,10 @@ class Records:
     def _renamed(self, record: dict[str, Any], is_first: bool) -> dict[str, Any]:
         """Apply the user's `columns` to a record. A path that the first record lacks raises an error."""
         found = {target: _find(record, path) for target, path in self._columns.items()}
-        replaced = self._ignored | {*map(names.squashed, found)}
+        replaced = self._ignored | {*map(squashed, found)}
         if "rank" in found and "score" not in found:  # A score would take precedence over the rank.
             replaced |= {"score"}
-        renamed = {key: value for key, value in record.items() if names.squashed(key) not in replaced}
+        renamed = {key: value for key, value in record.items() if squashed(key) not in replaced}
         renamed |= {target: None if value is MISSING else value for target, value in found.items()}
         for target, path in self._columns.items():
             if found[target] is not MISSING:
@@ -143,7 +143,7 @@ class Reading:
     ) -> None:
         self.options = options
         columns = dict(options.columns or {})
-        self._taken = {names.squashed(path) for target, path in columns.items() if path and target != "context"}
+        self._taken = {squashed(path) for target, path in columns.items() if path and target != "context"}
         located = read_source(source, options.split, columns, options.encoding, options.quoting)
         located = itertools.islice(located, options.first_rows)
         self.records = Records(_as_rows(located) if of_prompts else located, columns)

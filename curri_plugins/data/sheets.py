@@ -16,6 +16,7 @@ from curri_plugins.base import limits
 from curri_plugins.base.errors import CurriError
 from curri_plugins.base.scores import DecimalCommaText
 from curri_plugins.base.seeds import digest
+from curri_plugins.base.text import squashed
 from curri_plugins.data import literals, names
 from curri_plugins.data.messages import is_messages
 
@@ -48,18 +49,18 @@ class Header:
 
     def __init__(self, columns: Mapping[str, Any], quoting: str = "auto") -> None:
         self.quoting = quoting
-        self._known = {*map(names.squashed, (*_KNOWN_COLUMNS, *filter(None, columns.values())))}
+        self._known = {*map(squashed, (*_KNOWN_COLUMNS, *filter(None, columns.values())))}
         own = [columns[target] for target in ("prompt", "instruction", "input", "system") if columns.get(target)]
-        self._prompts = {*map(names.squashed, (*names.PROMPT, *names.SYSTEM, *own))}
+        self._prompts = {*map(squashed, (*names.PROMPT, *names.SYSTEM, *own))}
         self._chosen = (columns["chosen"],) if columns.get("chosen") else names.CHOSEN
         self._rejected = (columns["rejected"],) if columns.get("rejected") else names.REJECTED
 
     def count(self, cells: Iterable[str]) -> int:
         """Return the number of known column names among `cells`."""
-        return len(self._known.intersection(names.squashed(cell) for cell in cells if len(cell) < 200))
+        return len(self._known.intersection(squashed(cell) for cell in cells if len(cell) < 200))
 
     def names_prompt(self, name: str) -> bool:
-        return names.squashed(name) in self._prompts
+        return squashed(name) in self._prompts
 
     def sides(self, record: Mapping[str, Any]) -> list[str]:
         """Return the names of the chosen and the rejected column, or an empty list unless the table has both."""

@@ -15,7 +15,7 @@ from curri_plugins.base.arrays import take
 from curri_plugins.base.checks import Share, check
 from curri_plugins.base.errors import CurriError, warn
 from curri_plugins.base.seeds import digest, stream
-from curri_plugins.base.text import IMAGE_COLUMNS
+from curri_plugins.base.text import IMAGE_COLUMNS, squashed
 from curri_plugins.data import names
 from curri_plugins.data.auditing.audit import serious_findings
 from curri_plugins.data.auditing.questions import ADVICE, UNCHECKABLE, QuestionChecks
@@ -47,7 +47,7 @@ _MAX_HELD_OUT = 500
 # The number of rows at the start of a streaming dataset that are audited.
 _STREAM_ROWS_AUDITED = 1000
 # The columns that our reader converts to other columns, and that are therefore not copied to its output.
-_READ = {*map(names.squashed, (*names.ANY_PROMPT, *names.SYSTEM, *names.TOOLS, *names.RESPONSE, *names.RESPONSES))}
+_READ = {*map(squashed, (*names.ANY_PROMPT, *names.SYSTEM, *names.TOOLS, *names.RESPONSE, *names.RESPONSES))}
 
 
 class QuestionsWithoutJudge(CurriError):
@@ -152,7 +152,7 @@ def read_pairs(
     records = first_pass.records
     is_trls = is_in_trls_format(records.first)
     if keeps_all and is_trls:
-        chosen["carry"] = [records.spellings.get(key, key) for key in records.first if names.squashed(key) not in _READ]
+        chosen["carry"] = [records.spellings.get(key, key) for key in records.first if squashed(key) not in _READ]
     chosen["filters"] = resolve_filters(chosen.get("filters", ()))
     wanted = PairOptions(**chosen)
     read = stream_preferences if streaming and _can_stream(options, is_trls) else read_preferences

@@ -73,7 +73,7 @@ def test_figures_from_the_prompts_that_chose_the_weights_are_marked(curri, print
     assert found["verdict"]["title"] == "Better than its baseline, but these prompts chose its weights"
     shutil.copy("out/_curri/held_out.jsonl", "copy.jsonl")
     accuracy = next(line for line in printed("evaluate", "out", "copy.jsonl", *SHORT)[1].splitlines() if "%" in line)
-    assert "optimistic, since these prompts chose the weights" in accuracy
+    assert "optimistic, since these prompts were used to choose the best weights" in accuracy
     assert curri("evaluate", "out", "new.jsonl", *SHORT)["verdict"]["passed"]
     assert "chose_weights" not in curri("evaluate", "out/checkpoint-3", *SHORT)
 

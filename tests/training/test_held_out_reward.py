@@ -201,7 +201,10 @@ def test_after_is_of_the_best_model_if_that_is_loaded_at_the_end(tmp_path, capsy
     sampled = judge.seen[2] if sampler == "dpo" else judge.seen[4][16:32]
     assert len(judge.seen[4]) == (20 if sampler == "dpo" else 36)
     assert found["figures"][0]["after"] == fmean(is_right(ids) for _, ids in sampled)
-    assert "The figures are optimistic, since these prompts chose the weights." in capsys.readouterr().out
+    assert (
+        "The figures are optimistic, since these prompts were used to choose the best weights."
+        in capsys.readouterr().out
+    )
 
 
 @pytest.mark.parametrize(("steps", "prompts"), [(1, 2), (20, 3), (1000, 5)])

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from curri_plugins.base.errors import CurriError
 from curri_plugins.base.scores import as_score
-from curri_plugins.base.text import Row, Text, plain_text
+from curri_plugins.base.text import Row, Text, plain_text, squashed
 from curri_plugins.data import literals, names
 from curri_plugins.data.messages import as_text, as_turns, is_messages
 from curri_plugins.data.readers.pairs import split_prompt
@@ -242,7 +242,7 @@ class _LabelParser:
 
 def _normalise_label(label: Any) -> str:
     text = names.normal(label)
-    return text.removesuffix(".0") if re.fullmatch(r"-?[\d.]+", text) else names.squashed(text)
+    return text.removesuffix(".0") if re.fullmatch(r"-?[\d.]+", text) else squashed(text)
 
 
 @dataclass(frozen=True)
@@ -257,7 +257,7 @@ class _Layout:
 
 @functools.lru_cache(256)
 def _voter_columns(keys: tuple[str, ...]) -> list[str]:
-    found = [key for key in keys if _VOTER.fullmatch(names.squashed(key))]
+    found = [key for key in keys if _VOTER.fullmatch(squashed(key))]
     return found if found[1:] else []
 
 
@@ -285,7 +285,7 @@ def _flattened(record: Row) -> Row:
 @functools.lru_cache(256)
 def _find_layout(keys: tuple[str, ...]) -> _Layout | None:
     """Find two or more response columns among `keys`, or return None."""
-    normalised = {names.squashed(key): key for key in keys}
+    normalised = {squashed(key): key for key in keys}
     for noun in _NOUNS:
         for series in _SERIES:
             for form in ("{noun}{tag}", "{tag}{noun}", "model{tag}{noun}", "{noun}model{tag}"):
@@ -300,7 +300,7 @@ def _responses(record: Row) -> tuple[_Layout, list[Any]]:
     if layout := _find_layout(tuple(record)):
         return layout, [None if record[key] == [] else record[key] for key in layout.keys]
     items = listed_responses(record)
-    tags = tuple(names.squashed(item.get("id", number)) for number, item in enumerate(items))
+    tags = tuple(squashed(item.get("id", number)) for number, item in enumerate(items))
     return _Layout("", tags, ()), [*map(text_of, items)]
 
 

@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from curri_plugins.base import files, reward_text
+from curri_plugins.base.reward_text import OPTIMISTIC
+from curri_plugins.base.text import counted
 from curri_plugins.evaluation.statistics import difference_of_rates
 
 # The rates of an evaluation, as (key, title).
@@ -38,7 +40,7 @@ _TWO_SIDED_METRICS = (
 def evaluation_rows(evaluation: Mapping[str, Any]) -> list[tuple[str, str]]:
     """Return the results of an evaluation as (title, text) rows."""
     rows = []
-    caveat = "; optimistic, since these prompts chose the weights" if evaluation.get("chose_weights") else ""
+    caveat = f"; {OPTIMISTIC}" if evaluation.get("chose_weights") else ""
     if degeneration := _describe_degeneration(evaluation):
         caveat += f"; but {degeneration}"
     for key, title in RATES:
@@ -216,16 +218,13 @@ def _describe_points(difference: Mapping[str, Any]) -> str:
 
 def _describe_test(test: Mapping[str, Any]) -> str:
     """Describe the counts of a paired test, as in "75 prompts: 14 wins, 60 ties, 1 loss"."""
-
-    def counted(plural: str, singular: str) -> str:
-        return f"{test[plural]:,} {singular if test[plural] == 1 else plural}"
-
-    prompts = counted("prompts", "prompt")
+    prompts = counted(test["prompts"], "prompt")
     if test.get("is_stored_interval"):
         return f"{prompts}, by an earlier release's interval (evaluate again for the paired test)"
     if "wins" not in test:
         return prompts
-    return f"{prompts}: {counted('wins', 'win')}, {counted('ties', 'tie')}, {counted('losses', 'loss')}"
+    outcomes = counted(test["wins"], "win"), counted(test["ties"], "tie"), counted(test["losses"], "loss", "losses")
+    return f"{prompts}: {', '.join(outcomes)}"
 
 
 def _describe_both_sides(values: Mapping[str, float], form: str) -> str:

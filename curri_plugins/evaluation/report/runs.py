@@ -15,6 +15,7 @@ from curri_plugins import migrations
 from curri_plugins.base import files, identity, redaction
 from curri_plugins.base.errors import CurriError
 from curri_plugins.base.intervals import decide
+from curri_plugins.base.reward_text import OPTIMISTIC
 from curri_plugins.evaluation.report.figures import BREAKDOWNS, RATES, describe_learning_rate
 from curri_plugins.evaluation.statistics import EVEN, difference_of_rates, is_repetitive, rate_of_prompts
 from curri_plugins.sampling.groups import SIDES, Group
@@ -139,7 +140,7 @@ class RunFiles:
             return ""
         if step != kept:
             return f"{value:{form}} at step {step:,}"
-        note = " (optimistic, since these prompts chose the weights)" if step == self.step_chosen_on_held_out else ""
+        note = f" ({OPTIMISTIC})" if step == self.step_chosen_on_held_out else ""
         return f"{value:{form}}{note}"
 
     def series(self, metric: str) -> tuple[list[int], list[float]]:

@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass, replace
 from curri_plugins.base import files
 from curri_plugins.base.errors import MODEL_UNCHANGED
 from curri_plugins.base.intervals import MIN_PROMPTS, wilson_interval
+from curri_plugins.base.reward_text import OPTIMISTIC
 from curri_plugins.evaluation.report.figures import (
     describe_choice,
     describe_difference,
@@ -181,7 +182,7 @@ def _judge_reward_change(run: RunFiles) -> Verdict:
         outcome = "trained_on"
     sentences.append(describe_health(run))
     if result["chose_weights"]:
-        sentences.append("The figures are optimistic: the run chose its weights by these prompts.")
+        sentences.append(f"The figures are {OPTIMISTIC}.")
     applies = {
         "chose_weights": result["chose_weights"],
         "repetitive": is_repetitive(run.latest_check.get("repetition", 0)),

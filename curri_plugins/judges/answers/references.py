@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from curri_plugins.base.text import Row
+from curri_plugins.base.text import Row, squashed
 from curri_plugins.judges.answers.responses import find_boxes
 
 # The usual names of the answer column, in order of precedence. A worked solution comes last.
@@ -31,12 +31,12 @@ _STATEMENT = re.compile(r"\banswer is:?(.*?)\.?\Z", re.IGNORECASE)
 
 def find_column(row: Row, names: Iterable[str]) -> str | None:
     """Return the first of `names` that the row has, as the row spells it. A name may be a dotted path."""
-    keys = {_squashed(key): key for key in row}
+    keys = {squashed(key): key for key in row}
     for name in names:
-        if _squashed(name) in keys:
-            return keys[_squashed(name)]
+        if squashed(name) in keys:
+            return keys[squashed(name)]
         head, _, rest = name.partition(".")
-        if rest and (key := keys.get(_squashed(head))):
+        if rest and (key := keys.get(squashed(head))):
             inner = find_column(row[key], [rest]) if isinstance(row[key], Mapping) else None
             if inner or row[key] is None:
                 return f"{key}.{inner or rest}"
@@ -78,7 +78,3 @@ def _final_answer(solution: str) -> str:
         return boxes[-1].value
     stated = _STATEMENT.search(last_line)
     return stated[1].strip() if stated else solution
-
-
-def _squashed(name: Any) -> str:
-    return re.sub(r"[\s_-]+", "", str(name).lower())
