@@ -96,6 +96,17 @@ def pairs(count, **columns):
     return Dataset.from_dict({"prompt": prompts(count), **responses, **scores, **columns})
 
 
+def easy_pairs(count, hard=0):
+    """Any model prefers the chosen responses, which are far shorter, except in the first `hard` pairs."""
+    rng = random.Random(3)
+    rows = []
+    for number, prompt in enumerate(prompts(count)):
+        short, long = (f" {' '.join(rng.choices(LETTERS, k=size))} " for size in (1, 5))
+        chosen, rejected = (long, short) if number < hard else (short, long)
+        rows.append({"prompt": prompt, "chosen": chosen, "rejected": rejected})
+    return Dataset.from_list(rows)
+
+
 def rankings(count):
     """Prompt n has 3 + n % 3 responses, in no order. Each ends in a space, so that an end token can follow."""
     rng = random.Random(2)

@@ -28,13 +28,16 @@ from curri_plugins.training.features.sampling import OfflineSamplingCallback, On
 from curri_plugins.training.features.target_kl import TargetKLCallback
 
 
-def build_callbacks(options: argparse.Namespace, args: Any = None, default_target: bool = False) -> list[Any]:
+def build_callbacks(
+    options: argparse.Namespace, args: Any = None, default_target: bool = False, keeps_loss: bool = False
+) -> list[Any]:
     """Return the callbacks that the flags ask for, and an `AutoCallback` for the rest.
 
     Args:
         options: Our flags.
         args: TRL's config, if it is known yet.
         default_target: Whether the run gets a KL target without `--target_kl`.
+        keeps_loss: Whether the user has set `loss_type`, so that no penalty may be added.
     """
     callbacks: list[Any] = []
     if wants_curriculum(options):
@@ -53,6 +56,7 @@ def build_callbacks(options: argparse.Namespace, args: Any = None, default_targe
         "curriculum": getattr(options, "no_curriculum", False) or not getattr(options, "curriculum", True),
         "packing": getattr(options, "no_packing", False),
         "target_kl": not default_target,
+        "dpop": keeps_loss,
         "health": getattr(options, "no_health", False),
     }
     return [*callbacks, AutoCallback(exclude=[name for name, value in is_excluded.items() if value])]

@@ -94,7 +94,8 @@ def settle(recipe: Recipe, named: Collection[str], resumed: Path | None) -> Sett
     if split is not None or (keeps_best and not IMAGE_COLUMNS & set(evaluation.column_names)):
         held_out = evaluation.remove_columns(["chosen", "rejected"]) if "judge" in options else evaluation
     command = CommandConfig(held_out, split, getattr(options, "test_size", None), keeps_best, not has_rate)
-    callbacks = [*build_callbacks(options, args, default_target), *health_callbacks(options), CommandCallback(command)]
+    methods = build_callbacks(options, args, default_target, keeps_loss="loss_type" in named)
+    callbacks = [*methods, *health_callbacks(options), CommandCallback(command)]
     return SettledRun(training, evaluation, split is not None, callbacks, trl_settings)
 
 

@@ -146,6 +146,10 @@ class Adapter:
     def begin(self, run: "RunContext") -> None:
         """Prepare for a run."""
 
+    def dpop_penalty(self) -> AbstractContextManager[None]:
+        """Return a context in which the training loss includes the DPOP penalty."""
+        raise NotImplementedError
+
     def after_evaluation(self) -> None:
         """Finish a call of `evaluate` or `predict`."""
 

@@ -72,6 +72,8 @@ class RunConfig:
     """The value of `target_kl="auto"` for the length of this run's responses. It is set as the run measures that."""
     target_is_optional: bool = False
     """Whether `AutoCallback` chose the KL target, so that a run in which it cannot work goes on without it."""
+    allows_dpop: bool = False
+    """Whether offline DPO may get the DPOP penalty, which only `AutoCallback` allows."""
     packing: PackingSettings | None = None
     left_out: dict[str, str] | None = None
     """The reason for each method that `AutoCallback` left out. None without that callback."""

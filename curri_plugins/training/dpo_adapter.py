@@ -68,6 +68,9 @@ class DPOAdapter(Adapter):
         self._length_limit = stored_sampling["max_new_tokens"] if stored_sampling else None
         self._settle_length_limit(run.config, run.data.rows)
 
+    def dpop_penalty(self) -> AbstractContextManager[None]:
+        return compat.replaced(self.objective, has_dpop_penalty=True)
+
     def after_evaluation(self) -> None:
         if self.reference_cache:
             self.reference_cache.share("eval")

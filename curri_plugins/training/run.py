@@ -11,6 +11,7 @@ from curri_plugins.training import checkpoint
 from curri_plugins.training.component import Component, RunContext, Step
 from curri_plugins.training.features.auto import MethodsNotice
 from curri_plugins.training.features.curriculum import Curriculum, RowFeedback, Selection
+from curri_plugins.training.features.dpop import DPOPPenalty
 from curri_plugins.training.features.groups import OfflineSource
 from curri_plugins.training.features.grpo import EnvironmentPrompts, GenerationSource, RewardSource
 from curri_plugins.training.features.grpo_generation import EngineGeneration
@@ -64,6 +65,8 @@ COMPONENTS: list[type[Component]] = [
     Probe,
     TargetKL,
     ResumedLearningRate,
+    # The loss. It depends on whether the KL target could start.
+    DPOPPenalty,
     # The reference.
     ReferenceUpdater,
     InitialReference,

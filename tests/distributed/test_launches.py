@@ -19,7 +19,7 @@ pytestmark = pytest.mark.slow
 ROOT = Path(__file__).resolve().parents[2]
 COMMON = (
     *("held_out", "groups", "replay", "resumed_replay", "watched", "steered", "on_vllm", "on_sleeping_vllm"),
-    "held_out_grpo",
+    *("held_out_grpo", "penalised"),
 )
 JOBS = {
     "ddp": [
@@ -335,6 +335,13 @@ def test_the_shards_of_one_vllm_model_draw_the_same_tokens_and_separate_models_d
     assert len(first["2"]) == 32
     assert first["2"] == second["2"]
     assert first["1"] != second["1"]
+
+
+@pytest.mark.parametrize("backend", with_job("penalised"))
+def test_the_dpop_penalty_gives_the_losses_of_one_process(ranks, single, backend):
+    first, second = ranks(backend, "penalised")
+    assert first["is_on"]
+    assert first["losses"] == second["losses"] == pytest.approx(single("penalised")["losses"], abs=2e-5)
 
 
 @pytest.mark.parametrize("backend", with_job("steered"))

@@ -278,6 +278,20 @@ def steered(folder, **options):
     return {"unbroken": unbroken, "resumed": train(str(folder / "checkpoint-4"))}
 
 
+def penalised(folder, **options):
+    """The processes share the pairs that decide on the DPOP penalty. The other reference makes it nonzero at once."""
+    settings = {"gradient_accumulation_steps": 2, "adam_epsilon": 0.01, "max_steps": 2} | options
+    callbacks = AutoCallback("health"), TargetKLCallback(0.01)
+    reference = tiny.model()
+    reference.lm_head.weight.data[tiny.EOS] += 1e-3
+    trainer = tiny.trainer(folder, *callbacks, data=tiny.easy_pairs(8), ref_model=reference, **settings)
+    trainer.train()
+    return {
+        "losses": tiny.logged(trainer),
+        "is_on": trainer.state.is_world_process_zero and tiny.plan(folder)["settings"]["dpop"],
+    }
+
+
 def balanced(folder, **options):
     """Long and short rows, with the trainer's own shuffle and with a stream of groups."""
 

@@ -13,7 +13,6 @@ from curri_plugins.base.checks import check_choice
 from curri_plugins.base.errors import CurriError
 from curri_plugins.base.limits import MAX_RESPONSES
 from curri_plugins.base.text import IMAGE_COLUMNS
-from curri_plugins.sampling.online import OnlineConfig
 from curri_plugins.settings import Interval, SamplingDefaults
 from curri_plugins.training import compat
 from curri_plugins.training.adapter import Adapter, Capability
@@ -21,10 +20,11 @@ from curri_plugins.training.callback import CurriCallback
 from curri_plugins.training.component import Component, RunContext
 from curri_plugins.training.config import RunConfig
 from curri_plugins.training.features.curriculum import CurriculumCallback
+from curri_plugins.training.features.dpop import DPOPPenalty
 from curri_plugins.training.features.groups import GroupCallback, SoftLabelCallback
 from curri_plugins.training.features.health import HealthCallback
 from curri_plugins.training.features.packing import PackingCallback
-from curri_plugins.training.features.sampling import OfflineSamplingCallback, OnlineSamplingCallback
+from curri_plugins.training.features.sampling import OfflineSamplingCallback, OnlineSamplingCallback, describe_sampling
 from curri_plugins.training.features.target_kl import TargetKLCallback
 from curri_plugins.training.loss.forward import PAIRS_ONLY
 
@@ -59,11 +59,15 @@ class AutoCallback(CurriCallback):
     `learning_rate` has its default value. A method that the setup does not support is skipped, and the printed line
     gives the reason.
 
+    Offline DPO with a KL target also gets the DPOP penalty if the model already favours the chosen responses, because
+    plain DPO can make a model worse on such data.
+
     DPO is online if you also pass an `OnlineSamplingCallback`. Unless you set them there, it then samples four
     responses per prompt at every step, from the policy at temperature 1, with a length limit that fits the model.
 
     Args:
-        exclude: Methods to leave out, of `"groups"`, `"packing"`, `"curriculum"`, `"target_kl"` and `"health"`.
+        exclude: Methods to leave out, of `"groups"`, `"packing"`, `"curriculum"`, `"target_kl"`, `"dpop"` and
+            `"health"`.
 
     Example:
         ```python
@@ -78,7 +82,7 @@ class AutoCallback(CurriCallback):
         super().__init__()
         self._excluded = [exclude] if isinstance(exclude, str) else list(exclude)
         for name in self._excluded:
-            check_choice("exclude", name, tuple(_METHODS))
+            check_choice("exclude", name, (*_METHODS, "dpop"))
 
     def expand(
         self, adapter: Adapter, callbacks: list[CurriCallback], stored_settings: files.Record | None
@@ -96,9 +100,11 @@ class AutoCallback(CurriCallback):
                 left_out[method.title] = obstacle
             else:
                 chosen.append(method.build(others))
-        choices = _Choices(left_out, chose_target=any(isinstance(each, TargetKLCallback) for each in chosen))
-        defaults = _sampling_defaults([*others, *chosen], stored_settings)
-        others = [each.with_defaults(defaults) if isinstance(each, OnlineSamplingCallback) else each for each in others]
+        chose_target = any(isinstance(each, TargetKLCallback) for each in chosen)
+        choices = _Choices(left_out, chose_target, allows_dpop="dpop" not in self._excluded)
+        if sampling := _online_sampling(others):
+            defaults = _sampling_defaults([*others, *chosen], stored_settings)
+            others = [sampling.with_defaults(defaults) if each is sampling else each for each in others]
         return [*others, *chosen, choices]
 
 
@@ -142,11 +148,13 @@ class MethodsNotice(Component):
 
     def start(self) -> None:
         config = self.run.config
+        dpop = self.run.find(DPOPPenalty)
         is_active = {
             "online sampling": config.online,
             "offline sampling": config.sampling and not config.online,
             "soft labels": config.soft_labels,
             "groups": config.groups,
+            "DPOP penalty": dpop and dpop.is_on,
             "curriculum": config.curriculum,
             "reference updates": config.moves_reference,
             "packing": config.packing,
@@ -158,31 +166,23 @@ class MethodsNotice(Component):
             reasons = (f"{title}, because of {reason}" for title, reason in config.left_out.items())
             line += f" Left out: {'; '.join(reasons)}."
         ranks.notify(line)
-        if online := config.online:
-            ranks.notify(_describe_sampling(online, config.resample_every))
-
-
-def _describe_sampling(online: OnlineConfig, interval: int | str) -> str:
-    how_often = {"step": "at every step", 1: "once per epoch"}.get(interval, f"every {interval} epochs")
-    candidates = online.sampler.options.get("candidates")
-    responses = f"{candidates} responses per prompt" if candidates else "responses"
-    return (
-        f"Sampling: {responses} from {online.sampler.name} at temperature {online.decoding.temperature:g}, "
-        f"{how_often}, for the {online.judge}."
-    )
+        if config.online:
+            ranks.notify(describe_sampling(config.online, config.resample_every))
 
 
 class _Choices(CurriCallback):
     """Tells the run what `AutoCallback` has decided."""
 
-    def __init__(self, left_out: dict[str, str], chose_target: bool) -> None:
+    def __init__(self, left_out: dict[str, str], chose_target: bool, allows_dpop: bool) -> None:
         super().__init__()
         self._left_out = left_out
         self._chose_target = chose_target
+        self._allows_dpop = allows_dpop
 
     def configure(self, config: RunConfig) -> None:
         config.left_out = self._left_out
         config.target_is_optional = self._chose_target
+        config.allows_dpop = self._allows_dpop
 
 
 @dataclass(frozen=True)
@@ -248,7 +248,7 @@ def _groups_obstacle(adapter: Adapter, others: Sequence[CurriCallback]) -> str |
         return sampling.pairs_only_setting
     if trainer.compute_metrics is not None:
         return "compute_metrics"
-    if compat.overrides(trainer, "compute_loss") or compat.overrides(trainer, compat.LOSS_METHOD):
+    if compat.overrides_loss(trainer):
         return f"the loss of {type(trainer).__name__}"
     return setting_against_groups(trainer.args) or column_against_groups(trainer.train_dataset or ())
 

@@ -404,3 +404,14 @@ class StepSource(SampledSource):
         step = self.run.state.global_step
         records = files.iter_lines(self._path) if step and self._path.exists() else ()
         files.write_lines(self._path, (record for record in records if record["step"] <= step))
+
+
+def describe_sampling(online: OnlineConfig, interval: int | str) -> str:
+    """Say in one sentence how a run samples."""
+    how_often = {"step": "at every step", 1: "once per epoch"}.get(interval, f"every {interval} epochs")
+    candidates = online.sampler.options.get("candidates")
+    responses = f"{candidates} responses per prompt" if candidates else "responses"
+    return (
+        f"Sampling: {responses} from {online.sampler.name} at temperature {online.decoding.temperature:g}, "
+        f"{how_often}, for the {online.judge}."
+    )

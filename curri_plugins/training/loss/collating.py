@@ -38,7 +38,7 @@ class Target:
 
     @property
     def best(self) -> set[int]:
-        """The sequences that an SFT term trains on."""
+        """The sequences that an SFT term or the DPOP penalty applies to."""
         return {better for better, _ in self.comparisons} - {worse for _, worse in self.comparisons}
 
 

@@ -19,6 +19,8 @@ from curri_plugins.training.loss.micro_batches import MicroBatch
 PAIRS_ONLY = {"ld_alpha": None, "use_weighting": False, "f_divergence_type": "reverse_kl"}
 # Keeps an exponential finite in float32.
 _LARGEST_EXPONENT = 80.0
+# The weight of the DPOP penalty, in units of β. Above 1, it outweighs any pull of the preference loss on a response.
+_DPOP_WEIGHT = 2.0
 
 
 class MicroBatchLoss:
@@ -52,6 +54,7 @@ class MicroBatchLoss:
         log_ratios = log_ratios.index_put((own,), (log_probs - reference)[: len(own)])
         scores = _divergence_scores(log_ratios, trainer.f_divergence_type, trainer.f_alpha_divergence_coef)
         self._implicit_rewards = trainer.beta * scores
+        self._shortfalls = trainer.beta * (-log_ratios).relu()
         batch.implicit_rewards = self._implicit_rewards.detach()
         self._likelihoods = tokens.log_probs.sum(1)
         self._weights = log_probs.new_ones(len(self._targets.groups))
@@ -79,6 +82,14 @@ class MicroBatchLoss:
         tokens = sum(self._targets.completion_lengths[sequence] for sequence in best)
         own = [index for index, sequence in enumerate(self._part.sequences) if sequence in best]
         return -self._likelihoods[own].sum() / max(tokens, 1) * self._weights.mean()
+
+    def dpop(self) -> Tensor:
+        """Return the mean over the groups of how much less likely their best responses are than under the reference."""
+        total = 0 * self._likelihoods.sum()
+        for target in self._targets.groups:
+            for sequence in target.best.intersection(self._part.sequences):
+                total = total + target.weight * self._shortfalls[sequence] / len(target.best)
+        return _DPOP_WEIGHT * total / len(self._targets.groups)
 
 
 def check_loss_settings(args: Any, setting: str, remedy: str, *, allows_variants: bool) -> None:

@@ -46,6 +46,7 @@ class Objective:
         self.packing = Packing(trainer, self._trainer_loss)
         self.cache = ReferenceCache(trainer, self._trainer_loss, reference_version)
         self.packs = False
+        self.has_dpop_penalty = False
         self.groups: GroupConfig | None = None
         self.scale = RewardScale()
         self._pair_loss = resolve("loss", "all_pairs", reward_scale=1)
@@ -101,7 +102,7 @@ class Objective:
         with self._prepared(model, inputs, part, packs=not wants_outputs) as inputs:
             call_stock = functools.partial(stock, model, inputs, *args, **kwargs)
             if part is None:
-                return self._measure_pairs(call_stock, model, inputs) if self._collectors else call_stock()
+                return self._call_with_trls_loss(call_stock, model, inputs)
             result = self._call_with_our_loss(call_stock, part, model, inputs)
         # Terms other than ours, such as a subclass's, are then the mean over the parts.
         return result if part.batch.part_count == 1 else result / part.batch.part_count
@@ -136,6 +137,8 @@ class Objective:
             weight * (terms.sft() if kind == "sft" else preference)
             for kind, weight in zip(trainer.loss_types, weights, strict=True)
         )
+        if self._is_penalised:
+            loss = loss + batch.part_count * terms.dpop()
         if getattr(trainer, "aux_loss_enabled", False):
             batch.aux_losses.append(outputs.aux_loss.detach())
             loss = loss + trainer.router_aux_loss_coef * outputs.aux_loss
@@ -177,18 +180,26 @@ class Objective:
         factor = trainer_loss.factor_of_sigmoid_term(trainer, result, zero_weight, hard, token_outputs(outputs[-1]))
         soft = factor * terms.preference(self._pair_loss)
         self._collect(part.batch)
-        return result + weights[trainer.loss_types.index("sigmoid")] * soft
+        return self._with_dpop_penalty(result + weights[trainer.loss_types.index("sigmoid")] * soft, terms)
 
-    def _measure_pairs(self, call_stock: Callable[[], Any], model: Any, inputs: Any) -> Any:
-        """Return TRL's own loss. That has no value for each pair, so those are read off the same forward pass."""
+    def _call_with_trls_loss(self, call_stock: Callable[[], Any], model: Any, inputs: Any) -> Any:
+        """Return TRL's own loss. Each pair's value and the DPOP penalty are read off the same forward pass."""
+        if not (self._collectors or self._is_penalised):
+            return call_stock()
         with _forward_outputs(model) as outputs:
             result = call_stock()
         batch = Batch(inputs, Targets.of_hard_pairs(inputs))
-        with torch.no_grad(), global_generators_seeded(0):
+        with torch.set_grad_enabled(self._is_penalised), global_generators_seeded(0):
             terms = MicroBatchLoss(self._trainer, batch.whole(), inputs, outputs[-1], self._reference_log_probs(inputs))
             terms.preference(self._pair_loss)
         self._collect(batch)
-        return result
+        return self._with_dpop_penalty(result, terms)
+
+    def _with_dpop_penalty(self, result: Any, terms: MicroBatchLoss) -> Any:
+        """Add the penalty, if the run has it, to a loss or to a tuple of a loss and outputs."""
+        if not self._is_penalised:
+            return result
+        return (result[0] + terms.dpop(), *result[1:]) if isinstance(result, tuple) else result + terms.dpop()
 
     def _equals_trainers_loss(self, model: Any) -> bool:
         def our_loss(inputs: Any, targets: Targets) -> Tensor:
@@ -240,6 +251,11 @@ class Objective:
                     outputs = run_policy(trainer, model, inputs)
                     MicroBatchLoss(trainer, part, inputs, outputs, self._reference_log_probs(inputs))
         return parts
+
+    @property
+    def _is_penalised(self) -> bool:
+        """Whether this pass gets the DPOP penalty. An evaluation does not, so that its loss is plain DPO's."""
+        return self.has_dpop_penalty and torch.is_grad_enabled()
 
     @property
     def _counts_as_packed(self) -> bool:
