@@ -79,7 +79,7 @@ def _describe_audit(result: dict[str, Any]) -> str:
             )
             lines += [*map(_describe_example, finding["examples"][:_EXAMPLES_SHOWN]), ""]
     if not lines:
-        lines = ["No fault was found.", ""]
+        lines = ["No problems were found.", ""]
     more = "More examples" if result["reader"] == "questions" else "More examples, and plots"
     lines += [as_table(audit_rows(result)), "", f"{more}: {result['page']}"]
     return "\n".join(lines)

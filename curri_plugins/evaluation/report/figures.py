@@ -161,6 +161,8 @@ def describe_rate(rates: Mapping[str, Any]) -> str:
     low, high = rates["interval"]
     # A breakdown that an earlier release stored may not say how many prompts it has.
     basis = f"on {_describe_test(rates['test'])}" if "test" in rates else f"of {rates['count']:,} comparisons"
+    if "wins" in rates.get("test", {}) and rates["count"] > rates["test"]["prompts"]:
+        basis += " (by the majority of each prompt's comparisons)"
     return f"{rates['rate']:.1%} ({low:.1%} to {high:.1%}) {basis}"
 
 
