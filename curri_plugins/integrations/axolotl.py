@@ -83,7 +83,8 @@ class CurriPlugin(BasePlugin):
             options = defaults.inherit(options, checkpoint.load(Path(cfg.resume_from_checkpoint)) or {})
         options = defaults.fit_to_settings(options, trainer.args)
         options = defaults.fit_to_data(options, trainer.train_dataset)
-        attach(trainer, *methods.build_callbacks(options, trainer.args), *methods.health_callbacks(options))
+        callbacks = methods.build_callbacks(options, trainer.args, keeps_loss=bool(cfg.dpo_loss_type))
+        attach(trainer, *callbacks, *methods.health_callbacks(options))
         if wants_groups(options) and not cfg.max_steps:
             _count_steps_by_groups(cfg, trainer.args)
 

@@ -146,6 +146,11 @@ class Adapter:
     def begin(self, run: "RunContext") -> None:
         """Prepare for a run."""
 
+    @property
+    def has_plain_dpo_loss(self) -> bool:
+        """Whether the loss is `DPOTrainer`'s default one, with no setting, subclass or patch that changes it."""
+        return False
+
     def dpop_penalty(self) -> AbstractContextManager[None]:
         """Return a context in which the training loss includes the DPOP penalty."""
         raise NotImplementedError

@@ -142,11 +142,6 @@ def overrides(trainer: Any, method: str) -> bool:
     return getattr(type(trainer), method, None) is not getattr(dpo_class(trainer), method, None)
 
 
-def overrides_loss(trainer: Any) -> bool:
-    """Return whether a subclass of `DPOTrainer` has a loss of its own."""
-    return overrides(trainer, "compute_loss") or overrides(trainer, LOSS_METHOD)
-
-
 def is_trls(trainer: Any, method: str) -> bool:
     """Return whether `DPOTrainer`, beneath any subclass, has TRL's own code for `method`."""
     return _is_in_trl(getattr(dpo_class(trainer), method))

@@ -30,6 +30,7 @@ from curri_plugins.training.dataset import apply_transform, is_prompts_only
 from curri_plugins.training.features.groups import group_rows, served_as_groups
 from curri_plugins.training.features.packing import ReferenceCache
 from curri_plugins.training.features.source import Examples, Feed
+from curri_plugins.training.loss.forward import PAIRS_ONLY
 from curri_plugins.training.loss.objective import Objective
 
 
@@ -67,6 +68,13 @@ class DPOAdapter(Adapter):
         stored_sampling = (run.stored.get("settings") or {}).get("online")
         self._length_limit = stored_sampling["max_new_tokens"] if stored_sampling else None
         self._settle_length_limit(run.config, run.data.rows)
+
+    @property
+    def has_plain_dpo_loss(self) -> bool:
+        trainer = self.trainer
+        is_sigmoid = trainer.loss_types == ["sigmoid"] and trainer.loss_weights == [1]
+        is_variant = any(getattr(trainer.args, name, value) != value for name, value in PAIRS_ONLY.items())
+        return is_sigmoid and not (is_variant or compat.uses_liger_loss(trainer.args) or self.objective.is_extended)
 
     def dpop_penalty(self) -> AbstractContextManager[None]:
         return compat.replaced(self.objective, has_dpop_penalty=True)

@@ -7,7 +7,7 @@ import torch
 from torch.nn.functional import logsigmoid
 from transformers import TrainerCallback
 
-from curri_plugins import AutoCallback, GroupCallback, SoftLabelCallback, TargetKLCallback, load_preferences
+from curri_plugins import AutoCallback, CurriError, GroupCallback, SoftLabelCallback, TargetKLCallback, load_preferences
 from curri_plugins.cli.main import main
 from curri_plugins.training.features.dpop import favours_chosen
 from tests import tiny
@@ -110,8 +110,15 @@ def test_a_chosen_answer_that_the_model_often_gives_is_protected_even_if_the_rej
 
 @pytest.mark.parametrize(
     "args",
-    [{"learning_rate": 1e-3}, {"loss_type": "ipo"}, {"loss_type": ["sigmoid", "sft"]}, {"kind": OwnLoss}],
-    ids=["learning rate", "ipo", "sft", "subclass"],
+    [
+        {"learning_rate": 1e-3},
+        {"loss_type": "ipo"},
+        {"loss_type": ["sigmoid", "sft"]},
+        {"loss_weights": [0.1]},
+        {"ld_alpha": 0.5},
+        {"kind": OwnLoss},
+    ],
+    ids=["learning rate", "ipo", "sft", "weight", "variant", "subclass"],
 )
 def test_a_run_with_its_own_learning_rate_or_loss_keeps_its_loss(tmp_path, capsys, args):
     build(tmp_path, AutoCallback("health"), max_steps=1, **args).train()
@@ -126,6 +133,19 @@ def test_a_resumed_run_keeps_the_loss_that_it_began_with(tmp_path):
         resumed = build(folder, AutoCallback(), TargetKLCallback(0.1), max_steps=8)
         assert tiny.same(weights[-1], trained(resumed, str(folder / "checkpoint-1")))
     assert not tiny.same(*weights)
+    with pytest.raises(CurriError, match="trained with the DPOP penalty, which these settings turn off"):
+        build(tmp_path / "with", AutoCallback("dpop"), max_steps=8).train(str(tmp_path / "with" / "checkpoint-1"))
+
+
+def test_a_pair_with_a_label_of_0_is_treated_as_the_reversed_pair(tmp_path, capsys):
+    def loss(data, label):
+        data = data.add_column("agreement", [label] * 8)
+        callbacks = AutoCallback("health"), SoftLabelCallback("agreement")
+        (trainer := build(tmp_path, *callbacks, data=data, ref_model=tiny.model(seed=1), max_steps=1)).train()
+        assert "DPOP penalty" in line(capsys)
+        return tiny.logged(trainer)
+
+    assert loss(tiny.easy_pairs(8, hard=8), 0.0) == pytest.approx(loss(tiny.easy_pairs(8), 1.0), rel=1e-5)
 
 
 @pytest.mark.parametrize(("flags", "is_added"), [([], True), (["--loss_type", "sigmoid"], False)], ids=str)

@@ -152,7 +152,8 @@ class Runner:
         set_seed(seed)  # An adapter is initialized before the trainer sets the seed.
         every = 1 / CHECKS_PER_TRIAL if job.is_trial else sys.maxsize  # The last step is always checked.
         health = HealthCallback(every, max_kl := arm.settings.get("max_kl"), **{} if arm.is_steered else _HEALTH_SIZE)
-        methods = [] if arm.is_stock else build_callbacks(recipe.options, recipe.args)
+        keeps_loss = "loss_type" in arm.settings
+        methods = [] if arm.is_stock else build_callbacks(recipe.options, recipe.args, keeps_loss=keeps_loss)
         trainer = builder.build_trainer(recipe, rows, callbacks=[*methods, health])
         held_out = self.splits.validation if job.is_trial else self.splits.test
         measure = Measure(self.metric, trainer, held_out, self.cache)

@@ -59,7 +59,7 @@ class AutoCallback(CurriCallback):
     `learning_rate` has its default value. A method that the setup does not support is skipped, and the printed line
     gives the reason.
 
-    Offline DPO with a KL target also gets the DPOP penalty if the model already favours the chosen responses, because
+    Offline DPO with a KL target also gets the DPOP penalty if the chosen responses are already likely, because
     plain DPO can make a model worse on such data.
 
     DPO is online if you also pass an `OnlineSamplingCallback`. Unless you set them there, it then samples four
@@ -248,7 +248,7 @@ def _groups_obstacle(adapter: Adapter, others: Sequence[CurriCallback]) -> str |
         return sampling.pairs_only_setting
     if trainer.compute_metrics is not None:
         return "compute_metrics"
-    if compat.overrides_loss(trainer):
+    if compat.overrides(trainer, "compute_loss") or compat.overrides(trainer, compat.LOSS_METHOD):
         return f"the loss of {type(trainer).__name__}"
     return setting_against_groups(trainer.args) or column_against_groups(trainer.train_dataset or ())
 

@@ -10,16 +10,16 @@ import math
 from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean
-from typing import Any
 
 from curri_plugins.base import ranks
+from curri_plugins.base.errors import CurriError
 from curri_plugins.base.intervals import wilson_interval
 from curri_plugins.base.seeds import stream
 from curri_plugins.models.generation.draw import fit_to_context
 from curri_plugins.models.generation.likelihood import log_probs
 from curri_plugins.models.generation.models import Models
 from curri_plugins.references.drift import Completion
-from curri_plugins.training import compat
+from curri_plugins.sampling.groups import SIDES
 from curri_plugins.training.component import Component, RunContext
 from curri_plugins.training.features.probe import Probe
 
@@ -38,11 +38,17 @@ class DPOPPenalty(Component):
     name = "dpop"
     is_on = False
 
+    def __init__(self, run: RunContext) -> None:
+        super().__init__(run)
+        if not _is_allowed(run):
+            raise CurriError(
+                "The checkpoint was trained with the DPOP penalty, which these settings turn off. Resume with "
+                "AutoCallback and the same loss settings, or load the checkpoint as the model of a new run."
+            )
+
     @classmethod
     def is_used(cls, run: RunContext) -> bool:
-        config = run.config
-        is_offline_dpo = run.data.is_dpo and not config.samples
-        return config.allows_dpop and is_offline_dpo and _has_default_loss(run.trainer)
+        return _is_allowed(run) or bool(run.stored.get(cls.name))
 
     def restore(self, state: bool, folder: Path) -> None:
         self.is_on = state
@@ -56,8 +62,8 @@ class DPOPPenalty(Component):
             self.is_on = favours_chosen(totals[::2], totals[1::2])
         if self.is_on:
             ranks.notify(
-                "The initial model already favours the chosen responses. On such data, DPO can make them less likely, "
-                "so the loss has a penalty (DPOP) that prevents this."
+                "The chosen responses are already likely under the initial model. On such data, DPO can make them less "
+                "likely, so the loss has a penalty (DPOP) that prevents this."
             )
             run.cleanup.enter_context(run.adapter.dpop_penalty())
             run.log.add_settings(dpop=True)
@@ -66,17 +72,20 @@ class DPOPPenalty(Component):
         return self.is_on
 
     def _draw_pairs(self, models: Models) -> list[Completion]:
-        """Return the chosen and the rejected response of some rows, in turn. Tied pairs are skipped."""
+        """Return the better and the worse response of some rows, in turn. Tied pairs are skipped."""
         data = self.run.data
         indices = stream(self.run.args.seed, "dpop").permutation(len(data.rows))[:_PAIRS_SEEN].tolist()
         limit = min(filter(None, (data.max_length, models.context_length)), default=None)
+        label_column = self.run.config.soft_labels and self.run.config.soft_labels.column
         completions: list[Completion] = []
         for row, scores in zip(data.rows.with_format(None).select(indices), data.pair_scores(indices), strict=True):
-            responses = row["chosen_ids"], row["rejected_ids"]
+            label = float(row[label_column]) if label_column else 1.0
+            responses = [row[f"{side}_ids"] for side in (SIDES if label > 0.5 else reversed(SIDES))]
             prompt = row["prompt_ids"] or data.chat_tokenizer.encode("")
             prompt, room = fit_to_context(prompt, max(map(len, responses)), limit)
             chosen, rejected = (ids[:room] for ids in responses)
-            if chosen != rejected and len(set(scores)) != 1:
+            is_tied = label == 0.5 if label_column else len(set(scores)) == 1
+            if chosen != rejected and not is_tied:
                 completions += Completion(prompt, chosen), Completion(prompt, rejected)
         return completions
 
@@ -92,9 +101,9 @@ def favours_chosen(chosen: Sequence[float], rejected: Sequence[float]) -> bool:
     return share >= _MIN_PREFERRED_SHARE and not could_be_chance
 
 
-def _has_default_loss(trainer: Any) -> bool:
-    is_sigmoid = trainer.loss_types == ["sigmoid"]
-    return is_sigmoid and not (compat.uses_liger_loss(trainer.args) or compat.overrides_loss(trainer))
+def _is_allowed(run: RunContext) -> bool:
+    is_offline_dpo = run.data.is_dpo and not run.config.samples
+    return run.config.allows_dpop and is_offline_dpo and run.adapter.has_plain_dpo_loss
 
 
 def _total_log_probs(models: Models, completions: Sequence[Completion]) -> list[float]:

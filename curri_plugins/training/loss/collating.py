@@ -38,8 +38,15 @@ class Target:
 
     @property
     def best(self) -> set[int]:
-        """The sequences that an SFT term or the DPOP penalty applies to."""
+        """The sequences that an SFT term trains on."""
         return {better for better, _ in self.comparisons} - {worse for _, worse in self.comparisons}
+
+    @property
+    def winners(self) -> set[int]:
+        """The sequences with the highest reward, unless all tie. With a label below 0.5, that is the rejected one."""
+        highest = max(self.rewards)
+        winners = {each for each, reward in zip(self.sequences, self.rewards, strict=True) if reward == highest}
+        return winners if len(winners) < len(self.sequences) else set()
 
 
 @dataclass(frozen=True)

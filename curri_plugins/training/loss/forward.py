@@ -87,8 +87,9 @@ class MicroBatchLoss:
         """Return the mean over the groups of how much less likely their best responses are than under the reference."""
         total = 0 * self._likelihoods.sum()
         for target in self._targets.groups:
-            for sequence in target.best.intersection(self._part.sequences):
-                total = total + target.weight * self._shortfalls[sequence] / len(target.best)
+            winners = target.winners
+            for sequence in winners.intersection(self._part.sequences):
+                total = total + target.weight * self._shortfalls[sequence] / len(winners)
         return _DPOP_WEIGHT * total / len(self._targets.groups)
 
 

@@ -117,6 +117,11 @@ class Objective:
         finally:
             self._collectors.pop()
 
+    @property
+    def is_extended(self) -> bool:
+        """Whether a subclass or a patch has changed the trainer's loss."""
+        return self._trainer_loss.is_extended
+
     def close(self) -> None:
         self.packing.close()
         self._accumulated = []
@@ -183,7 +188,7 @@ class Objective:
         return self._with_dpop_penalty(result + weights[trainer.loss_types.index("sigmoid")] * soft, terms)
 
     def _call_with_trls_loss(self, call_stock: Callable[[], Any], model: Any, inputs: Any) -> Any:
-        """Return TRL's own loss. Each pair's value and the DPOP penalty are read off the same forward pass."""
+        """Return TRL's own loss. Each pair's value and the DPOP penalty come from the same pass of the policy."""
         if not (self._collectors or self._is_penalised):
             return call_stock()
         with _forward_outputs(model) as outputs:
