@@ -64,8 +64,8 @@ def remarks(result: Record) -> list[str]:
         sentences.append(f"The figures are {OPTIMISTIC}.")
     if result["trained_on"]:
         sentences.append(
-            f"The training data has {result['trained_on']:,} of these prompts too, so they are not held out. Remove "
-            "them from one of the two datasets."
+            f"The training data has {result['trained_on']:,} of these prompts too, so they are not held out. To remove "
+            "them, run curri audit TRAINING_FILE --eval_data EVALUATION_FILE --output train.jsonl."
         )
     return [*sentences, *result["notes"]]
 

@@ -45,6 +45,11 @@ def evaluate_command(options: argparse.Namespace) -> tuple[Any, str]:
         raise CurriError(f"{error} Pass that model's folder as --baseline.") from None
     if not baseline:
         raise CurriError(f"{model} does not say which model it was trained from. Name one with --baseline.")
+    if "baseline" not in options and settings.get("model_weights") and not Path(baseline).exists():
+        raise CurriError(
+            f"{model} was trained from the folder {baseline}, which does not exist from here. Pass that model's "
+            "current path as --baseline."
+        )
     data = _name_of_data(options) or _held_out_file(run_folder)
     arguments = given(options, *(inspect.signature(evaluate).parameters.keys() - {"model", "baseline", "data"}))
     arguments = _grid_arguments(settings, options) | {"chat": settings.get("chat", False)} | arguments
@@ -112,7 +117,8 @@ def _held_out_file(folder: Path | None) -> str:
     """Return the path of the file with the rows that the run in `folder` held out."""
     if folder is None or not (folder / files.HELD_OUT).exists():
         raise CurriError(
-            "The run of this model held nothing out. Name the data to evaluate on, or train with --test_size."
+            "There is no data to evaluate on. Name a file after the model, as in curri evaluate out test.jsonl. Only "
+            "the prompts that curri train held out are found automatically."
         )
     path = folder / files.HELD_OUT
     if files.read_lines(path, 1)[0].get("run") != identity.run_id(folder):

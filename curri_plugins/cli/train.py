@@ -12,6 +12,7 @@ from curri_plugins.base import files, identity, ranks
 from curri_plugins.base.errors import CurriError
 from curri_plugins.base.intervals import MIN_PROMPTS, wilson_interval
 from curri_plugins.base.reward_text import OPTIMISTIC, describe_result
+from curri_plugins.base.text import counted
 from curri_plugins.cli.progress import use_progress_bar
 from curri_plugins.data import prompt_index
 from curri_plugins.evaluation.report.runs import RunFiles, read_run
@@ -129,7 +130,7 @@ def _describe_data(dataset: Any, run: RunFiles) -> str:
         rounds = len(run.of_kind("round"))
         sampled = run.settings.get("sampled_prompts")
         prompts = f"some of {prompts}" if sampled is None else f"{sampled:,} prompts"
-        in_rounds = f", in {rounds:,} round{'' if rounds == 1 else 's'}"
+        in_rounds = f", in {counted(rounds, 'round')}"
         is_every_step = run.settings["online"]["resample_every"] == "step"
         return f"responses that were sampled and judged for {prompts}{'' if is_every_step else in_rounds}"
     if "scores" in dataset.column_names and (groups or run.settings["offline"] or run.settings["labels"]):

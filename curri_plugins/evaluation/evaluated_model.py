@@ -125,7 +125,7 @@ class EvaluatedModel:
                 truncated and token_budget < max_new_tokens
                 for (_, token_budget), (_, truncated, _) in zip(fitted, results, strict=True)
             ]
-            self._warn_of_cuts(was_cut, "answers were cut off before max_new_tokens")
+            self._warn_of_cuts(was_cut, "answers were stopped early")
         return answers
 
     def margins(self, title: str, pairs: Sequence[tuple[Ids, Ids, Ids]]) -> list[float]:

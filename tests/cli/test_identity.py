@@ -91,7 +91,14 @@ def test_a_model_that_stock_trl_saved_over_ours_does_not_get_our_split(curri):
     stock = tiny.trainer("out")
     stock.train()
     stock.save_model()
-    assert "held nothing out" in curri("evaluate", "out", "--baseline", "model", *EVALUATE, status=2)
+    assert "no data to evaluate on" in curri("evaluate", "out", "--baseline", "model", *EVALUATE, status=2)
+
+
+def test_a_baseline_that_has_moved_is_asked_for(curri):
+    curri(*TRAIN)
+    Path("model").rename("moved")
+    assert "current path as --baseline" in curri("evaluate", "out", *EVALUATE, status=2)
+    assert curri("evaluate", "out", "--baseline", "moved", *EVALUATE)["baseline"] == "moved"
 
 
 @pytest.mark.parametrize("output_dir", ["model", "./model/", "link"])

@@ -140,7 +140,7 @@ def test_repetition_is_reported_even_if_the_baseline_has_it_too():
     [
         ("</s>", ["a b c", "b c d"], None),
         ("</s>", ["a " * 9, "b"], "1 of 2 prompts lost their beginning"),
-        ("a", ["a b c", "b c d"], "2 of 2 answers were cut off before max_new_tokens"),
+        ("a", ["a b c", "b c d"], "2 of 2 answers were stopped early"),
     ],
 )
 def test_only_what_was_really_cut_is_reported_as_cut(recwarn, word, prompts, expected):

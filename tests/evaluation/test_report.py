@@ -86,13 +86,13 @@ def store_evaluation(folder, low, high, count=99, **more):
 
 def test_the_verdict_comes_first_then_results_one_prompt_and_the_run(tmp_path):
     trainer = train_watched(tmp_path)
-    assert page_of(tmp_path)[0].startswith(f"{tmp_path.name} Not evaluated yet The model moved")
+    assert page_of(tmp_path)[0].startswith(f"{tmp_path.name} No verdict yet The model moved")
     for (low, high), more, title in [
         ((0.4, 0.9), {}, "No detectable difference"),
         ((0.1, 0.4), {}, "Worse than its baseline"),
         ((0.8, 0.9), {"degenerate": True}, "The model has degenerated"),
-        ((0.8, 0.9), {"step": 3}, "Not evaluated yet"),
-        ((0.8, 0.9), {"trained_on": {"model": 2}}, "Evaluated on prompts that it was trained on"),
+        ((0.8, 0.9), {"step": 3}, "No verdict yet"),
+        ((0.8, 0.9), {"trained_on": {"model": 2}}, "No verdict, because some prompts are in the training data"),
         ((1, 1), {"count": 2}, "Too few prompts for a verdict"),
         ((0, 0), {}, "Worse than its baseline"),
         ((1, 1), {}, "Better than its baseline"),
@@ -120,7 +120,7 @@ def test_a_collapsed_run_is_called_that_whatever_it_wins_and_runs_share_a_table(
     assert re.match(r"wild The model has degenerated .*lower the learning rate.*95.0%", page_of(tmp_path / "wild")[0])
     text, titles = page_of(tmp_path / "sound", tmp_path / "wild")
     assert re.match(
-        r"The runs compared run verdict .* sound Not evaluated yet .* wild The model has degenerated 95.0%", text
+        r"The runs compared run verdict .* sound No verdict yet .* wild The model has degenerated 95.0%", text
     )
     assert titles[:3] == ["Training accuracy", "Training loss", "KL to the initial model"]
 

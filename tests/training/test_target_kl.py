@@ -134,7 +134,7 @@ def test_the_given_rate_does_not_matter_and_the_log_shows_the_one_in_use(tmp_pat
     assert tiny.same(low, high)
     found = tiny.plan(tmp_path)["settings"]["learning_rate"]
     assert found == pytest.approx(total / sum(1 - step / 12 for step in range(12)))
-    assert f"learning rate averaged {found:.2g}" in capsys.readouterr().out
+    assert f"would use learning_rate={found:.2g}" in capsys.readouterr().out
 
 
 def test_the_schedules_shape_and_the_groups_ratios_stay(tmp_path):

@@ -100,7 +100,7 @@ def test_no_measurement_is_past_twice_the_target_and_the_account_is_true(tmp_pat
     if few := re.search(r"only (\d+) of", printed):
         assert int(few[1]) == len(run.rates)
     rates, shares = zip(*run.rates, strict=True)
-    assert float(re.search(r"averaged (\S+),", printed)[1]) == pytest.approx(sum(rates) / sum(shares), rel=0.06)
+    assert float(re.search(r"learning_rate=(\S+)\.", printed)[1]) == pytest.approx(sum(rates) / sum(shares), rel=0.06)
 
 
 @pytest.mark.parametrize("pattern", ["binary", "sparse", "long ties", "late", "shrinking scale", "early outlier"])

@@ -18,6 +18,7 @@ from curri_plugins.base import files, redaction
 from curri_plugins.base.cache import Cache
 from curri_plugins.base.checks import Count, Whole, check, checked
 from curri_plugins.base.errors import CurriError, notify, warn
+from curri_plugins.base.text import counted
 from curri_plugins.curriculum.config import CurriculumConfig
 from curri_plugins.evaluation.comparing import results
 from curri_plugins.evaluation.comparing.arms import Arm, Arms, build_arms, digest_rows, split_by_prompt
@@ -109,12 +110,10 @@ def compare(
     deciding_metric = _choose_metric(base, judge, max_new_tokens, metric)
     runner = _prepare(base, build_arms(base.settings, arms), deciding_metric, search or {}, folder)
     estimate = _estimate_cost(runner, trials, seeds, len(workers))
+    judging = ", plus the judge's time" if deciding_metric.judge else ""
     notify(
-        (
-            f"{estimate['runs']} runs will take roughly {duration(estimate['seconds'])} on {estimate['devices']} "
-            f"device{'s' if estimate['devices'] > 1 else ''}, or less if some are pruned or already done"
-        )
-        + (", plus the judge's time." if deciding_metric.judge else ".")
+        f"{estimate['runs']} runs will take roughly {duration(estimate['seconds'])} on "
+        f"{counted(estimate['devices'], 'device')}, or less if some are pruned or already done{judging}."
     )
     setup = _describe_setup(base, runner) | {"trials": trials, "seeds": seeds, "estimate": estimate}
     data_warning = results.too_little_data(len(runner.splits.test.questions))

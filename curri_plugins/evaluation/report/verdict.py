@@ -28,8 +28,8 @@ _OUTCOMES = {
     "no_difference": ("unsure", "No detectable difference from its baseline"),
     "longer": ("unsure", "Wins with longer answers, but not detectably at equal lengths"),
     "too_few_prompts": ("unsure", "Too few prompts for a verdict"),
-    "trained_on": ("unsure", "Evaluated on prompts that it was trained on"),
-    "not_evaluated": ("unsure", "Not evaluated yet"),
+    "trained_on": ("unsure", "No verdict, because some prompts are in the training data"),
+    "not_evaluated": ("unsure", "No verdict yet"),
     "not_learning": ("bad", "The model is not learning"),
     "degenerate": ("bad", "The model has degenerated"),
     "unchanged": ("bad", MODEL_UNCHANGED),
@@ -197,7 +197,8 @@ def _by_win_rate(evaluation: files.Record) -> tuple[str, str]:
     Judges favour long answers, so a model with longer answers must also win at equal lengths.
     """
     outcome = evaluation["win_rate"]["test"]["outcome"]
-    text = f"Held-out win rate: {describe_rate(evaluation['win_rate'])}."
+    sampling = f" at temperature {evaluation['temperature']:g}" if "temperature" in evaluation else ""
+    text = f"Held-out win rate{sampling}: {describe_rate(evaluation['win_rate'])}."
     controlled = evaluation.get("length_controlled_win_rate")
     if outcome == "better" and controlled and evaluation["length"]["model"] > evaluation["length"]["baseline"]:
         text += f" Its answers are longer. Length-controlled win rate: {describe_rate(controlled)}."
@@ -206,7 +207,10 @@ def _by_win_rate(evaluation: files.Record) -> tuple[str, str]:
 
 
 def _judge_without_results(run: RunFiles | None) -> Verdict:
-    advice = "For a verdict, run curri evaluate on prompts that it has not seen, with pairs or a judge."
+    advice = (
+        "For a verdict, run curri evaluate on new prompts. Pass preference data, or a --judge such as a reward model "
+        "or exact_match."
+    )
     if run is None:
         return Verdict("not_evaluated", advice)
     text = f"{describe_health(run)} {advice}"

@@ -286,9 +286,10 @@ class Curriculum(Component):
         traversal = self._begin(grid.cells, unscored, steps, self.run.order_seed)
         self.run.log.traversal({"round": None, **plan.describe(grid, traversal, None, None)})
         binned = f", in {len(grid.cells):,} bins by {self._prompt_scorer.name}" if self._prompt_scorer else ""
-        ranks.notify(
-            f"Curriculum: {len(rows):,} prompts{binned}. The {self._config.selector} chooses each step's prompts."
-        )
+        choice = f"The {self._config.selector} chooses each step's prompts."
+        if self._config.selector.name == "learnability":
+            choice = "Each step favours the prompts whose responses get different rewards."
+        ranks.notify(f"Curriculum: {len(rows):,} prompts{binned}. {choice}")
 
     def traverse_grid(self, steps: range, rows: Rows | None = None, round: int | None = None) -> None:
         """Plan a traversal of the scored pairs. `rows` gives each pair's row in the dataset, in ascending order."""

@@ -110,10 +110,11 @@ class PackedPasses(Component):
         if not counts["stock_tokens"]:
             return
         saved = 1 - counts["tokens"] / counts["stock_tokens"]
-        line = f"PackingCallback saved {saved:.0%} of the tokens that TRL's forward and backward passes would have run"
+        line = f"Packing saved {saved:.0%} of the tokens that TRL would have run through the model"
         if self._skips:
+            skipped = counts["skipped_rows"] / counts["rows"]
             line += (
-                f", and skipped the {counts['skipped_rows'] / counts['rows']:.0%} of completions without an advantage"
+                f", including the {skipped:.0%} of completions that have no gradient, such as those with tied rewards"
             )
         ranks.notify(f"{line}.")
         self.run.log.add_settings(saved_token_share=round(saved, 4))

@@ -196,7 +196,7 @@ class TargetKL(Component):
             return
         rate = totals.learning_rate / totals.share / self._schedule.peak
         self.run.log.add_settings(learning_rate=rate)
-        ranks.notify(f"{self._describe_end()} The learning rate averaged {rate:.2g}, before the schedule's decay.")
+        ranks.notify(f"{self._describe_end()} A similar run without a KL target would use learning_rate={rate:.2g}.")
 
     def _begin(self) -> None:
         """Take the first measurements, or the checkpoint's, and set the learning rate of the first step."""
@@ -395,7 +395,7 @@ class TargetKL(Component):
         )
         if distance.kl < _LEVELLED_OFF * (distance.halfway_kl or 0):
             return f"{found}, and at that size KL levelled off. A model can still improve while its KL is level."
-        return f"{found}. KL was still growing, so more steps would go further."
+        return f"{found}. KL was still growing, so train for more steps if you want a larger change."
 
 
 def _mean_length(completions: Sequence[Completion]) -> float:
