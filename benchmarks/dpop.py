@@ -15,12 +15,10 @@ import torch
 from datasets import Dataset, disable_progress_bars
 from peft import LoraConfig
 from tabulate import tabulate
-from transformers import AutoModelForCausalLM, AutoTokenizer
 from trl import DPOConfig, DPOTrainer
 
-from benchmarks.study import puzzles
 from benchmarks.study.jobs import once
-from benchmarks.study.verifiable import TASKS, Task
+from benchmarks.study.verifiable import TASKS, Task, load, pass_rates
 from curri_plugins import AutoCallback
 from curri_plugins.base import files
 
@@ -71,12 +69,7 @@ def made_up_pairs(task: Task, kind: str, rng: random.Random) -> Dataset:
 
 
 def pass_rate(task: Task, model: Any, tokenizer: Any) -> float:
-    with torch.no_grad():
-        return 100 * puzzles.log_probs(model.eval(), tokenizer, task.rows()["test"]).exp().mean().item()
-
-
-def load(folder: Path) -> tuple[Any, Any]:
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32), AutoTokenizer.from_pretrained(folder)
+    return 100 * pass_rates(model, tokenizer, task.rows()["test"]).mean().item()
 
 
 def train(task: Task, folder: Path, kind: str, arm: str, seed: int, output: str) -> files.Record:
@@ -110,14 +103,14 @@ def main() -> None:
 
     table = []
     for name, kind in itertools.product(options.tasks, options.kinds):
-        task, folder = TASKS[name], options.runs / name / "model"
-        if not (folder / "model.safetensors").exists():
-            task.prepare(folder)
+        task, folder = TASKS[name], options.runs / name
+        if not (folder / "model" / "model.safetensors").exists():
+            task.prepare(folder / "model")
         row = [task.title, KINDS[kind], f"{pass_rate(task, *load(folder)):.1f}"]
         for arm in ARMS:
             rates = []
             for seed in range(1, options.seeds + 1):
-                path = folder.parent / "dpop" / f"{kind}-{arm}-{seed}.json"
+                path = folder / "dpop" / f"{kind}-{arm}-{seed}.json"
                 rates.append(once(path, functools.partial(train, task, folder, kind, arm, seed))["pass_rate"])
             row.append(f"{fmean(rates):.1f} ({min(rates):.1f} to {max(rates):.1f})")
         table.append(row)

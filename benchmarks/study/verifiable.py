@@ -167,7 +167,7 @@ def run(task: Task, folder: Path, tune_only: bool, processes: int) -> files.Reco
             targets = [*(float(f"{kl * share:.2g}") for share in task.targets), "auto"]
             seeds = list(enumerate(_GIVEN_RATES[: task.seeds], 1))
             run_all([replace(tuned, learning_rate=r, seed=s, target_kl=each) for each in targets for s, r in seeds])
-    return _summarise(task, results, fmean(measure(task, folder, _load(folder, task.bf16)[0], "test")["values"]))
+    return _summarise(task, results, fmean(measure(task, folder, load(folder, task.bf16)[0], "test")["values"]))
 
 
 def _stored(task: Task, folder: Path, job: Job) -> files.Record:
@@ -179,7 +179,7 @@ def _stored(task: Task, folder: Path, job: Job) -> files.Record:
 
 
 def train(task: Task, folder: Path, job: Job, output: str) -> files.Record:
-    (model, tokenizer), rows, sampled = _load(folder, task.bf16), task.rows(), list[float]()
+    (model, tokenizer), rows, sampled = load(folder, task.bf16), task.rows(), list[float]()
 
     def reward(completions: list[str], answer: list[str], completion_ids: list[list[int]], **_: Any) -> list[float]:
         sampled.extend(rewards := puzzles.is_right(completions, answer, completion_ids))
@@ -204,7 +204,7 @@ def train(task: Task, folder: Path, job: Job, output: str) -> files.Record:
         callbacks += [OnlineSamplingCallback(sampler, reward, **sampling), GroupCallback(replay=False)]
         callbacks += [PackingCallback()] if lora else []
         config = DPOConfig(output, per_device_train_batch_size=task.step_prompts, pad_to_multiple_of=None, **args)
-        trainer = DPOTrainer(model, None if lora else _load(folder)[0], args=config, callbacks=callbacks, **given)
+        trainer = DPOTrainer(model, None if lora else load(folder)[0], args=config, callbacks=callbacks, **given)
     else:
         args |= {"num_generations": RESPONSES, "max_completion_length": task.new_tokens}
         config = GRPOConfig(output, per_device_train_batch_size=RESPONSES * task.step_prompts, **args)
@@ -218,7 +218,7 @@ def train(task: Task, folder: Path, job: Job, output: str) -> files.Record:
         "responses": len(sampled),
         "tied_share": float((np.ptp(groups, axis=1) == 0).mean()),
         "all_right_share": float(groups.all(axis=1).mean()),
-        "on_training_prompts": float(_pass_rates(trainer.model, tokenizer, rows["train"][: task.held_out]).mean()),
+        "on_training_prompts": float(pass_rates(trainer.model, tokenizer, rows["train"][: task.held_out]).mean()),
         **measure(task, folder, trainer.model, "test" if job.seed else "validation"),
     }
 
@@ -226,19 +226,19 @@ def train(task: Task, folder: Path, job: Job, output: str) -> files.Record:
 @torch.no_grad()
 def measure(task: Task, folder: Path, model: Any, split: str) -> files.Record:
     """Each prompt's pass rate, and the KL to the start."""
-    (start, tokenizer), rows = _load(folder, task.bf16), task.rows()[split]
+    (start, tokenizer), rows = load(folder, task.bf16), task.rows()[split]
     return {
-        "values": _pass_rates(model, tokenizer, rows).tolist(),
+        "values": pass_rates(model, tokenizer, rows).tolist(),
         "kl": distance.kl(model, start, tokenizer, [row["prompt"] for row in rows], task.new_tokens),
     }
 
 
 @torch.no_grad()
-def _pass_rates(model: Any, tokenizer: Any, rows: list[files.Record]) -> torch.Tensor:
+def pass_rates(model: Any, tokenizer: Any, rows: list[files.Record]) -> torch.Tensor:
     return puzzles.log_probs(model.eval(), tokenizer, rows).exp()
 
 
-def _load(folder: Path, bf16: bool = False) -> tuple[Any, Any]:
+def load(folder: Path, bf16: bool = False) -> tuple[Any, Any]:
     model = AutoModelForCausalLM.from_pretrained(folder / "model", dtype="bfloat16" if bf16 else "float32")
     return model, AutoTokenizer.from_pretrained(folder / "model")
 

@@ -47,7 +47,7 @@ def evaluate_command(options: argparse.Namespace) -> tuple[Any, str]:
         raise CurriError(f"{model} does not say which model it was trained from. Name one with --baseline.")
     if "baseline" not in options and settings.get("model_weights") and not Path(baseline).exists():
         raise CurriError(
-            f"{model} was trained from the folder {baseline}, which does not exist from here. Pass that model's "
+            f"{model} was trained from the folder {baseline}, which was not found. Pass that model's "
             "current path as --baseline."
         )
     data = _name_of_data(options) or _held_out_file(run_folder)
@@ -117,7 +117,7 @@ def _held_out_file(folder: Path | None) -> str:
     """Return the path of the file with the rows that the run in `folder` held out."""
     if folder is None or not (folder / files.HELD_OUT).exists():
         raise CurriError(
-            "There is no data to evaluate on. Name a file after the model, as in curri evaluate out test.jsonl. Only "
+            "There is no data to evaluate on. Pass a data file, as in curri evaluate out test.jsonl. Only "
             "the prompts that curri train held out are found automatically."
         )
     path = folder / files.HELD_OUT

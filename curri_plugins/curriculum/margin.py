@@ -237,7 +237,7 @@ class HeldOutTrainer:
             )
         self._calls += 1
         training = dataclasses.replace(self._training, **options)
-        limit = min(filter(None, (training.max_length, self._models.context_length)), default=None)
+        limit = self._models.length_limit(training.max_length)
         if self._data is None or self._data.rows is not rows or self._data.max_length != limit:
             self._data = _TokenizedRows(rows, self._models.chat_tokenizer, self._model_key, limit)
         data = self._data

@@ -240,8 +240,8 @@ def _count_trained_on(held_out: HeldOut, *models: Any) -> dict[str, Any]:
         if count:
             counts[side] = count
             warn(
-                f"The {side} was trained on {count:,} of these {len(prompts):,} prompts, which may flatter it. A "
-                "verdict needs prompts that the model has not seen. To remove the others from the evaluation data, "
+                f"The {side} was trained on {count:,} of these {len(prompts):,} prompts, so its results may be "
+                "too good. A verdict needs new prompts. To remove the training prompts from the evaluation data, "
                 "run curri audit EVALUATION_FILE --eval_data TRAINING_FILE --output held_out.jsonl."
             )
     return {"trained_on": counts} if counts else {}

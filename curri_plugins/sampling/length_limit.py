@@ -35,7 +35,7 @@ def measure_length_limit(
     models: Models, dataset: Dataset, online: OnlineConfig, max_length: int | None, seed: int
 ) -> int:
     """Sample responses to some of the prompts, and return a limit that cuts off few. All processes must call this."""
-    context = min(filter(None, (max_length, models.context_length)), default=math.inf)
+    context = models.length_limit(max_length) or math.inf
     order = stream(seed, "length limit").permutation(len(dataset))
     rows = list(dataset.with_format(None).select(np.resize(order, _RESPONSES)))
     prompts = [ids for row in rows if len(ids := tuple(models.chat_tokenizer.encode(row))) < context]

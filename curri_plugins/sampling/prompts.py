@@ -64,7 +64,7 @@ class Prompts(Sequence[Prompt]):
 
 def prompts_to_sample(dataset: Dataset, models: Models, max_new_tokens: int, max_length: int | None) -> Prompts:
     """Return the prompts that leave room for a completion within both `max_length` and the model's context."""
-    limit = min(filter(None, (max_length, models.context_length)), default=None)
+    limit = models.length_limit(max_length)
     prompts: dict[int, Prompt] = {}
     lengths = np.zeros(len(dataset), np.int64)
     for number, row in enumerate(dataset.with_format(None)):

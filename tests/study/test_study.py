@@ -104,7 +104,7 @@ def test_every_verifiable_arm_samples_its_budget_and_the_pass_rate_is_exact(tmp_
         job = verifiable.Job(arm, 1e-4, 0.1 * arm.startswith("dpo"), budget=0.25)
         assert verifiable.train(task, tmp_path, job, str(tmp_path / arm))["responses"] == 5 * 2 * 4
 
-    (model, tokenizer), rows = verifiable._load(tmp_path), [{"prompt": "7>", "answer": "7"}]
+    (model, tokenizer), rows = verifiable.load(tmp_path), [{"prompt": "7>", "answer": "7"}]
     torch.manual_seed(0)
     drawn = model.generate(torch.tensor([[8, 11]] * 4000), do_sample=True, top_k=0, max_new_tokens=2)[:, 2:]
     rewards = puzzles.is_right(tokenizer.batch_decode(drawn, skip_special_tokens=True), ["7"] * 4000, drawn.tolist())

@@ -1,4 +1,4 @@
-"""`AutoCallback` adds the DPOP penalty if the model already favours the chosen responses, and in no other case."""
+"""`AutoCallback` adds the DPOP penalty if the chosen responses are already likely, and in no other case."""
 
 import math
 
@@ -9,7 +9,7 @@ from transformers import TrainerCallback
 
 from curri_plugins import AutoCallback, CurriError, GroupCallback, SoftLabelCallback, TargetKLCallback, load_preferences
 from curri_plugins.cli.main import main
-from curri_plugins.training.features.dpop import favours_chosen
+from curri_plugins.training.features.dpop import are_chosen_likely
 from tests import tiny
 from tests.training.test_auto import DEFAULT_RATE, OwnLoss, line, trained
 
@@ -101,11 +101,11 @@ def test_it_depends_on_the_share_of_pairs_that_the_model_already_ranks_right(tmp
     assert tiny.plan(tmp_path)["settings"].get("dpop", False) == is_added
 
 
-@pytest.mark.parametrize(("probability", "is_favoured"), [(0.11, True), (0.09, False)])
+@pytest.mark.parametrize(("probability", "is_likely"), [(0.11, True), (0.09, False)])
 def test_a_chosen_answer_that_the_model_often_gives_is_protected_even_if_the_rejected_one_is_likelier(
-    probability, is_favoured
+    probability, is_likely
 ):
-    assert favours_chosen([math.log(probability)] * 50, [math.log(0.5)] * 50) == is_favoured
+    assert are_chosen_likely([math.log(probability)] * 50, [math.log(0.5)] * 50) == is_likely
 
 
 @pytest.mark.parametrize(

@@ -53,8 +53,8 @@ def evaluation_rows(evaluation: Mapping[str, Any]) -> list[tuple[str, str]]:
     if difference := evaluation.get("preference_accuracy_difference"):
         rows.append(("difference in accuracy", describe_difference(difference) + caveat))
     if trained_on := evaluation.get("trained_on"):
-        counts = " and ".join(f"{count:,} in the {side}'s" for side, count in trained_on.items())
-        rows.append(("not held out", f"of the {evaluation['prompts']:,} prompts, {counts} training data"))
+        counts = " and ".join(f"the {side} was trained on {count:,}" for side, count in trained_on.items())
+        rows.append(("not held out", f"{counts} of the {evaluation['prompts']:,} prompts"))
     if evaluation.get("chose_weights"):
         rows.append(("optimistic", describe_choice(evaluation)))
     rows += [

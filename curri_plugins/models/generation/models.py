@@ -95,6 +95,10 @@ class Models:
     def context_length(self) -> int | None:
         return min(filter(None, (network.context_length for network in self.engine.networks)), default=None)
 
+    def length_limit(self, max_length: int | None) -> int | None:
+        """Return the smaller of `max_length` and the context length, or None if neither is set."""
+        return min(filter(None, (max_length, self.context_length)), default=None)
+
     @contextmanager
     def phase(self, backend: Backend | None = None) -> Iterator[None]:
         """Prepare the models for inference. All processes must enter this around their calls of `in_chunks`.

@@ -1,4 +1,4 @@
-"""Turns on the DPOP penalty in offline DPO, if the initial model already favours the chosen responses.
+"""Turns on the DPOP penalty in offline DPO, if the chosen responses are already likely under the initial model.
 
 DPO only widens the gap between two responses. If the rejected one is already the less likely, lowering it frees
 little probability, and the updates tend to make the chosen one less likely too. A KL target goes far enough for the
@@ -23,10 +23,10 @@ from curri_plugins.sampling.groups import SIDES
 from curri_plugins.training.component import Component, RunContext
 from curri_plugins.training.features.probe import Probe
 
-# The model favours the chosen responses if it finds them more likely than the rejected ones in this share of the pairs.
+# The chosen responses count as likely if the model prefers them to the rejected ones in this share of the pairs.
 # With the graded or human labels of our study, the share is 0.5 to 0.7.
 _MIN_PREFERRED_SHARE = 0.75
-# It also does if it would sample them with this mean probability, which happens only with short answers.
+# They also do if the model would sample them with this mean probability, which happens only with short answers.
 _MIN_PROBABILITY = 0.1
 # Both are estimated on at most this many pairs.
 _PAIRS_SEEN = 128
@@ -59,7 +59,7 @@ class DPOPPenalty(Component):
         if run.config.target_kl and not run.resumed_from:
             models = run.get(Probe).policy
             totals = _total_log_probs(models, self._draw_pairs(models))
-            self.is_on = favours_chosen(totals[::2], totals[1::2])
+            self.is_on = are_chosen_likely(totals[::2], totals[1::2])
         if self.is_on:
             ranks.notify(
                 "The chosen responses are already likely under the initial model. On such data, DPO can make them less "
@@ -75,7 +75,7 @@ class DPOPPenalty(Component):
         """Return the better and the worse response of some rows, in turn. Tied pairs are skipped."""
         data = self.run.data
         indices = stream(self.run.args.seed, "dpop").permutation(len(data.rows))[:_PAIRS_SEEN].tolist()
-        limit = min(filter(None, (data.max_length, models.context_length)), default=None)
+        limit = models.length_limit(data.max_length)
         label_column = self.run.config.soft_labels and self.run.config.soft_labels.column
         completions: list[Completion] = []
         for row, scores in zip(data.rows.with_format(None).select(indices), data.pair_scores(indices), strict=True):
@@ -90,8 +90,8 @@ class DPOPPenalty(Component):
         return completions
 
 
-def favours_chosen(chosen: Sequence[float], rejected: Sequence[float]) -> bool:
-    """Return whether a model already favours the chosen responses, given its log-probabilities of some pairs."""
+def are_chosen_likely(chosen: Sequence[float], rejected: Sequence[float]) -> bool:
+    """Return whether the chosen responses count as likely, given a model's log-probabilities of some pairs."""
     if not chosen:
         return False
     if fmean(map(math.exp, chosen)) >= _MIN_PROBABILITY:

@@ -218,7 +218,7 @@ class Probe(Component):
 
     def _request(self, prompt: Sequence[int], number: int) -> Request:
         run = self.run
-        limit = min(filter(None, (run.data.max_length, self.initial_model.models.context_length)), default=None)
+        limit = self.initial_model.models.length_limit(run.data.max_length)
         kept, new_tokens = fit_to_context(prompt, self.max_new_tokens, limit)
         return Request(tuple(kept), derive_seed(run.args.seed, "health", number), new_tokens, is_chat=run.data.is_chat)
 

@@ -54,7 +54,6 @@ class MicroBatchLoss:
         log_ratios = log_ratios.index_put((own,), (log_probs - reference)[: len(own)])
         scores = _divergence_scores(log_ratios, trainer.f_divergence_type, trainer.f_alpha_divergence_coef)
         self._implicit_rewards = trainer.beta * scores
-        self._shortfalls = trainer.beta * (-log_ratios).relu()
         batch.implicit_rewards = self._implicit_rewards.detach()
         self._likelihoods = tokens.log_probs.sum(1)
         self._weights = log_probs.new_ones(len(self._targets.groups))
@@ -84,12 +83,13 @@ class MicroBatchLoss:
         return -self._likelihoods[own].sum() / max(tokens, 1) * self._weights.mean()
 
     def dpop(self) -> Tensor:
-        """Return the mean over the groups of how much less likely their best responses are than under the reference."""
+        """Return the DPOP penalty, which grows as the implicit rewards of the groups' best responses fall below 0."""
+        shortfalls = (-self._implicit_rewards).relu()
         total = 0 * self._likelihoods.sum()
         for target in self._targets.groups:
             winners = target.winners
             for sequence in winners.intersection(self._part.sequences):
-                total = total + target.weight * self._shortfalls[sequence] / len(winners)
+                total = total + target.weight * shortfalls[sequence] / len(winners)
         return _DPOP_WEIGHT * total / len(self._targets.groups)
 
 
